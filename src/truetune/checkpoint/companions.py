@@ -1,0 +1,83 @@
+"""The export's files other than weights. They are the source's own, edited only where training changed a fact."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truetune.checkpoint.run import write_json
+from truetune.model.source import Source
+
+_COPIED = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True)
+class Companions:
+    """Gathered before training, so that writing them needs no network."""
+
+    files: dict[str, Path]
+    edited: dict[str, dict[str, Any]]
+    config: dict[str, Any]
+    stop_ids: list[int]
+    new_stop_ids: list[int]  # those at which the source does not stop
+
+    def write(self, folder: Path, with_config: bool) -> None:
+        for name, path in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        for name, content in self.edited.items():
+            write_json(folder / name, content)
+        if with_config:
+            write_json(folder / "config.json", self.config)
+
+
+def gather(source: Source, config: Any, tokenizer: Any, trained_stops: Sequence[int], dtype: str) -> Companions:
+    names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
+    names += [str(path.relative_to(source.folder)) for path in source.folder.glob("additional_chat_templates/*")]
+    files = {name: path for name in names if (path := source.file(name))}
+    raw, generation = source.read_json("config.json"), source.read_json("generation_config.json")
+    sections = [raw, *(section for key in config.sub_configs if isinstance(section := raw.get(key), dict))]
+    if dtype != "source":
+        for section in sections:
+            spellings = [key for key in ("torch_dtype", "dtype") if key in section]
+            section.update(dict.fromkeys(spellings or (["dtype"] if section is raw else []), _DTYPE_NAMES[dtype]))
+
+    # `generate` reads the model's config only when there is no generation config.
+    known = _listed(
+        generation.get("eos_token_id") if generation else config.get_text_config().to_dict().get("eos_token_id")
+    )
+    new = [token for token in trained_stops if token not in known]
+    stops = [*new, *known]
+    edited = {}
+    if new or (stops and not generation):
+        text = config.get_text_config()
+        others = {
+            key: value for key in ("bos_token_id", "pad_token_id") if (value := getattr(text, key, None)) is not None
+        }
+        base = {key: value for key, value in (generation or others).items() if key != "_from_model_config"}
+        edited["generation_config.json"] = {**base, "eos_token_id": stops if len(stops) > 1 else stops[0]}
+    if new:
+        for section in [section for section in sections if "eos_token_id" in section] or [raw]:
+            section["eos_token_id"] = stops if isinstance(section.get("eos_token_id"), list) else new[0]
+        # A template that prints `eos_token` would write other prompts if that changed.
+        if tokenizer.eos_token_id not in trained_stops and "eos_token" not in str(tokenizer.chat_template):
+            for name in {"tokenizer_config.json", "special_tokens_map.json"} & set(files):
+                edited[name] = {**source.read_json(name), "eos_token": tokenizer.convert_ids_to_tokens(new[0])}
+    return Companions(files, edited, raw, stops, new)
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

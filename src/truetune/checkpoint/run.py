@@ -1,0 +1,81 @@
+"""The run folder as its reader sees it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import BadInput
+from truetune.recipe import read
+from truetune.recipe.schema import Recipe
+
+FORMAT = 1  # of the folder as a whole, kept in MARKER
+MARKER = "run.json"
+RECIPE = "recipe.yaml"
+METRICS = "metrics.jsonl"
+VERIFICATION = "verification.json"
+EXPORT = "export"
+BASE = "base"
+PROBES = "probes"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. Each property reads from disk."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path).absolute())
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def export(self) -> Path:
+        """The folder for `from_pretrained`: a transformers model or a PEFT adapter."""
+        return self.path / EXPORT
+
+    @property
+    def recipe(self) -> Recipe:
+        """With every value resolved."""
+        return read.from_file(self.path / RECIPE)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl that are complete."""
+        return [json.loads(line) for line in (self.path / METRICS).read_text().split("\n")[:-1]]
+
+    @property
+    def verification(self) -> dict[str, Any]:
+        """The content of verification.json."""
+        return read_versioned(self.path / VERIFICATION, FORMAT)
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """One of our JSON files, unless a later release wrote it."""
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content["format"] > newest
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(f"{path} is damaged, or was not written by truetune.") from None
+    if is_newer:
+        raise BadInput(f"{path} has format {content['format']}, from a later truetune. This one reads up to {newest}.")
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old content or the new, also after a power cut."""
+    aside = path.with_name(f".{path.name}.partial")
+    with aside.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    aside.replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")

@@ -1,0 +1,1 @@
+"""From files to samples, from samples to steps, from steps to micro-batches."""

@@ -1,0 +1,57 @@
+"""The tensors of one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+
+from truetune.data.samples import IGNORE, Sample
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Where the samples of a row begin and end. Attention, the loss and FLOPs all read this."""
+
+    lengths: tuple[int, ...]
+    bounds: torch.Tensor  # int32 [samples + 1] on the device, as variable-length kernels take them
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate(self.lengths, initial=0)))
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Samples end to end in one row, without padding."""
+
+    input_ids: torch.Tensor  # [1, tokens]
+    position_ids: torch.Tensor  # [1, tokens], from 0 in each sample
+    scored: torch.Tensor  # [targets]: the places in the row whose next token is a target
+    targets: torch.Tensor  # [targets]: the token that each of those places should predict
+    segments: Segments
+
+
+def collate(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
+    """With no samples, a stand-in without targets: its rank joins the collectives and adds nothing."""
+    samples = samples or [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
+    lengths = tuple(len(sample) for sample in samples)
+    following = np.concatenate([np.append(sample.labels[1:], IGNORE) for sample in samples])
+    scored = np.flatnonzero(following != IGNORE)
+
+    def send(values: np.ndarray, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        tensor = torch.from_numpy(values).to(dtype)
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+    return MicroBatch(
+        input_ids=send(np.concatenate([sample.input_ids for sample in samples]))[None],
+        position_ids=send(np.concatenate([np.arange(length) for length in lengths]))[None],
+        scored=send(scored),
+        targets=send(following[scored]),
+        segments=Segments(lengths, send(np.cumsum([0, *lengths]), torch.int32)),
+    )

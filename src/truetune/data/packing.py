@@ -1,0 +1,39 @@
+"""How a step's samples are spread over ranks and micro-batches. This changes the speed, never the result."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+
+def distribute(lengths: Sequence[int], ranks: int, budget: int, pack: bool) -> list[list[list[int]]]:
+    """For each rank, its micro-batches as positions in `lengths`.
+
+    Every rank gets the same number of micro-batches, because sharded ranks communicate in each one; a micro-batch is
+    empty when there are too few samples. Those that run at the same time are of similar size, so that no rank waits.
+    A micro-batch exceeds `budget` tokens only when it is a single sample.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    if pack:
+        rounds = math.ceil(sum(min(length, budget) for length in lengths) / (budget * ranks))
+        while (bins := _balance(longest_first, lengths, rounds * ranks, budget)) is None:
+            rounds += max(1, rounds // 32)
+        bins = sorted(filter(None, bins), key=lambda members: -sum(lengths[position] for position in members))
+    else:
+        bins = [[position] for position in longest_first]
+    bins += [[] for _ in range(-len(bins) % ranks)]
+    rounds_of_bins = [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
+    # Alternate the direction, or rank 0 would take the largest of every round.
+    return [[row[-1 - rank if turn % 2 else rank] for turn, row in enumerate(rounds_of_bins)] for rank in range(ranks)]
+
+
+def _balance(order: Sequence[int], lengths: Sequence[int], size: int, budget: int) -> list[list[int]] | None:
+    """Put each sample into the lightest of `size` bins. None when that overfills one."""
+    bins: list[list[int]] = [[] for _ in range(size)]
+    lightest = [(0, number) for number in range(size)]
+    for position in order:
+        load, number = lightest[0]
+        if load and load + lengths[position] > budget:
+            return None
+        bins[number].append(position)
+        heapq.heapreplace(lightest, (load + lengths[position], number))
+    return bins

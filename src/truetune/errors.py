@@ -1,0 +1,58 @@
+"""One exception type per exit code, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TruetuneError(Exception):
+    """A failure whose message is complete: it is shown without a traceback."""
+
+    exit_code = 1
+
+
+class RunFailed(TruetuneError):
+    """The run broke down after it had started."""
+
+    exit_code = 1
+
+
+class BadInput(TruetuneError):
+    """The recipe, the data, the model or the output folder cannot be used."""
+
+    exit_code = 2
+
+
+class CheckFailed(TruetuneError):
+    """The export is not the model that was trained."""
+
+    exit_code = 3
+
+
+def error_for(exit_code: int, message: str) -> TruetuneError:
+    """Rebuild an error that crossed a process boundary."""
+    kinds = {kind.exit_code: kind for kind in (BadInput, CheckFailed)}
+    return kinds.get(exit_code, RunFailed)(message)
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """'a, b and 7 more'."""
+    names = [str(item) for item in items]
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def count(number: int, noun: str) -> str:
+    """'1 row', '1,200 rows'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str:
+    """A suggestion to append to a sentence, or nothing when no candidate is close."""
+    close = difflib.get_close_matches(word, list(candidates), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def brief(error: BaseException) -> str:
+    """A library's exception on one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

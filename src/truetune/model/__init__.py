@@ -1,0 +1,1 @@
+"""An unmodified transformers model: building, loading, adapting, and running it fast."""

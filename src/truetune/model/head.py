@@ -1,0 +1,83 @@
+"""The output layer and the cross-entropy in one piece: on target positions only, a chunk of them at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# Logits per chunk. Large enough for efficient products; in fp32, 64 MiB on a CPU and 1 GiB on a GPU.
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+
+
+@dataclass(frozen=True)
+class Head:
+    """What the model does to its output layer's result x: `scale * x`, or `cap * tanh(scale * x / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def finish(self, raw: torch.Tensor) -> torch.Tensor:
+        """Logits from the layer's fp32 output, in place."""
+        if self.cap is not None:
+            return raw.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return raw if self.scale == 1 else raw.mul_(self.scale)
+
+
+def cross_entropy(
+    hidden: torch.Tensor, layer: torch.nn.Linear, head: Head, targets: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss of `hidden` [targets, width], and each target's loss without a gradient."""
+    return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, head, torch.is_grad_enabled())
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Forms the gradients in the forward pass, while a chunk's logits exist, so none is kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        head: Head,
+        with_gradients: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
+        to_hidden = torch.empty_like(hidden) if wanted[0] else None
+        to_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+        to_bias = torch.zeros(len(weight), device=weight.device) if wanted[2] else None
+        losses = torch.empty(len(targets), device=hidden.device)
+        rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
+        for start in range(0, len(targets), rows):
+            chunk = slice(start, start + rows)
+            inputs, chosen = hidden[chunk], targets[chunk, None]
+            logits = head.finish(torch.nn.functional.linear(inputs, weight, bias).float())
+            slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(wanted) else None
+            log_probabilities = logits.log_softmax(-1)
+            del logits
+            losses[chunk] = -log_probabilities.gather(1, chosen)[:, 0]
+            if not any(wanted):
+                continue
+            delta = log_probabilities.exp_().scatter_(1, chosen, torch.expm1(-losses[chunk, None]))
+            delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
+            if to_hidden is not None:
+                torch.mm(delta, weight, out=to_hidden[chunk])
+            if to_weight is not None and weight.dtype == torch.float32:
+                to_weight.addmm_(delta.T, inputs)
+            elif to_weight is not None:
+                to_weight += delta.T @ inputs
+            if to_bias is not None:
+                to_bias += delta.sum(0, dtype=torch.float32)
+        ctx.gradients, ctx.scale, ctx.dtype = (to_hidden, to_weight, to_bias), head.scale, weight.dtype
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        factor = upstream * ctx.scale
+        gradients = ctx.gradients
+        del ctx.gradients  # they are scaled in place, so a second pass must fail
+        # In fp32: a factor rounded to bf16 would be a bias on the whole gradient.
+        scaled = [None if tensor is None else tensor.float().mul_(factor).to(ctx.dtype) for tensor in gradients]
+        return (*scaled, None, None, None)

@@ -1,0 +1,97 @@
+"""Every use of transformers' private API."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+
+@dataclass
+class Conversion:
+    """Tensors on disk that become one or more of the model's together, such as the experts of one projection."""
+
+    first_target: str
+    converter: Any  # None for a plain renaming
+    sources: dict[str, list[str]] = field(default_factory=dict)  # by the pattern that matched them, in order
+
+    @property
+    def stacks_rows(self) -> bool:
+        """Whether row i of the result depends only on the i-th source of each pattern."""
+        first, *rest = self.converter.operations
+        stacks = type(first) is MergeModulelist and first.dim == 0
+        return stacks and all(type(operation) is Concatenate and operation.dim > 0 for operation in rest)
+
+    def apply(self, model: Any, tensors: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """`tensors` is laid out as `sources`."""
+        converter = copy.deepcopy(self.converter)
+        for pattern, values in tensors.items():
+            for value in values:
+                converter.add_tensor(self.first_target, pattern, pattern, value)
+        result = converter.convert(self.first_target, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in result.items()}
+
+
+def match_keys(model: Any, keys: Iterable[str]) -> tuple[list[Conversion], list[str]]:
+    """Pair names on disk with the model's, as `from_pretrained` does. Also returns the names that pair with none."""
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state = model.state_dict()
+    found: dict[str, Conversion] = {}
+    unused = []
+    for key in sorted(keys, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if target not in state and key in state:
+            target, pattern = key, None
+        if target not in state or (pattern is None and target in found):
+            unused.append(key)
+            continue
+        conversion = found.setdefault(target, Conversion(target, by_pattern.get(pattern)))
+        conversion.sources.setdefault(pattern or key, []).append(key)
+    model._weight_conversions = [entry for entry in mapping if entry.was_used()]
+    return list(found.values()), unused
+
+
+def as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The model's tensors in their form on disk: that of the last `match_keys`, or else transformers' default."""
+    return revert_weight_conversion(model, tensors)
+
+
+def initialise(model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    """Give `modules` the random values that the model's own code chooses, children first."""
+    wanted = set(modules)
+
+    def visit(module: nn.Module, owner: Any) -> None:
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        for child in module.children():
+            visit(child, owner)
+        if module in wanted:
+            owner._init_weights(module)
+
+    with torch.no_grad():
+        visit(model, model)
+
+
+def needs_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether the model declares that its tensor `name` must not be rounded to `dtype`."""
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype))
+
+
+def attention_implementation(model: Any) -> str:
+    return model.config._attn_implementation

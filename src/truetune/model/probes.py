@@ -1,0 +1,186 @@
+"""Start-up probes: each fast path is compared with the model's own forward pass before it is used."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from truetune.data.batch import collate
+from truetune.data.samples import IGNORE, Sample
+from truetune.errors import BadInput, brief, count, some
+from truetune.model import lora, structure, varlen
+from truetune.model.forward import Paths
+from truetune.model.head import Head
+from truetune.model.mirror import Mirror
+
+# A difference counts when it is this many times the measured effect of rounding.
+NOISE_FACTOR = 20
+
+_SHORT = 12
+_SCORED = 12
+# Config keys that hold a length at which a model may begin to behave differently.
+_THRESHOLD = re.compile("window|chunk|position|floor|topk|block_size|seq_len|length|budget|context")
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The lengths that training will see."""
+
+    sample: int
+    row: int
+
+
+class Probes:
+    """Every rank runs them alike. `agree` turns one rank's objection into that of all."""
+
+    def __init__(self, mirror: Mirror, agree: Callable[[str | None], str | None], note: Callable[[str], None]) -> None:
+        self._mirror = mirror
+        self._agree = agree
+        self._note = note
+        self._random = np.random.default_rng(0)
+
+    def choose_paths(self, reach: Reach, packing: str | bool, dtype: torch.dtype) -> Paths:
+        sample = self._sample(min(_SHORT, reach.sample))
+        own, limit = self._baseline(sample)
+        paths = Paths()
+
+        def fit_head() -> str | None:
+            nonlocal paths
+            paths = Paths(head=self._measure_head(sample))
+            return _excess(self._logits(paths, [sample]), own, limit, "its logits are not a linear layer's")
+
+        if fault := self._attempt(fit_head):
+            self._note(f"The chunked loss is off, so full logits are computed: {fault}.")
+            paths = Paths()
+        if packing is False:
+            return paths
+        if fault := self._attempt(lambda: self._packing_fault(paths, reach, sample, limit)):
+            if packing is True:
+                raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
+            self._note(f"Packing is off, so samples run one at a time: {fault}.")
+            return paths
+        return replace(paths, packed=True, varlen=self._varlen_works(dtype))
+
+    def _baseline(self, sample: Sample) -> tuple[torch.Tensor, float]:
+        """The model's own logits, and how far from them a result may be. Refuses a model that cannot be trained."""
+        adapters = lora.adapted_layers(self._mirror.model)
+        called: set[nn.Module] = set()
+        try:
+            with self._mirror.hooked(lambda module, *_: called.add(module), *adapters.values()):
+                own = self._logits(Paths(), [sample])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise BadInput(f"The model's forward pass fails on {len(sample)} tokens: {brief(error)}") from None
+        if own.isnan().any():
+            raise BadInput("The model gives NaN before any training. Its weights or its config are damaged.")
+        if idle := [name for name, layer in adapters.items() if layer not in called]:
+            self._note(f"{count(len(idle), 'adapter')} may learn nothing: the model did not call {some(idle, 3)}.")
+        limit = self._limit(Paths(), sample, own)
+        half = len(sample) // 2
+        other_ending = np.concatenate([sample.input_ids[:half], self._sample(len(sample) - half).input_ids])
+        changed = self._logits(Paths(), [Sample(other_ending, sample.labels)])
+        if fault := self._agree(_excess(changed[:half], own[:half], limit, "later tokens change earlier logits")):
+            raise BadInput(f"The model is not causal, so it would learn to read its targets: {fault}.")
+        return own, limit
+
+    def _measure_head(self, sample: Sample) -> Head:
+        """Put known values in the place of the output layer's result, and see what the model makes of them."""
+        layer = self._mirror.model.get_output_embeddings()
+        if type(layer) is not nn.Linear:
+            raise NotImplementedError("its output layer is adapted, or is not a plain linear one")
+        known = torch.linspace(-200, 200, layer.out_features, device=self._mirror.device)
+        known[:2] = torch.tensor([2.0**-20, 2.0**60])
+        with self._mirror.hooked(lambda _, __, output: known.expand_as(output).clone(), layer):
+            result = self._logits(Paths(), [sample])[0]
+        tiny, huge = result[:2].tolist()
+        head = Head(tiny * 2.0**20, huge if huge < 2.0**30 else None)
+        if result.shape != known.shape or not torch.allclose(head.finish(known), result, rtol=1e-5, atol=1e-6):
+            raise NotImplementedError("it does more to its logits than scale and cap them")
+        return head
+
+    def _packing_fault(self, paths: Paths, reach: Reach, short: Sample, limit: float) -> str | None:
+        """Pack a long sample with short ones, in a row that crosses every threshold that training will cross."""
+        thresholds = list(_thresholds(self._mirror.model.config.to_dict()))
+
+        def past_thresholds(length: int) -> int:
+            return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
+
+        long = self._sample(past_thresholds(reach.sample))
+        filler = Sample(short.input_ids, np.full_like(short.labels, IGNORE))
+        fillers = math.ceil(max(0, past_thresholds(reach.row) - len(long)) / len(filler))
+        packed = replace(paths, packed=True)
+
+        # A leak can be fainter than rounding and still spoil the gradients. NaN is never faint.
+        def poison(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+            return output.index_fill(1, torch.arange(len(short), device=output.device), math.nan)
+
+        with self._mirror.hooked(poison, self._mirror.model.get_input_embeddings()):
+            if self._logits(packed, [short, short])[short.targets :].isnan().any():
+                return "a sample would see the one before it"
+
+        together = self._logits(packed, [long, *[filler] * fillers, short])
+        alone = self._logits(paths, [long])
+        what = "a sample's logits would depend on the others in its row"
+        long_fault = _excess(together[: long.targets], alone, max(limit, self._limit(paths, long, alone)), what)
+        return _excess(together[long.targets :], self._logits(paths, [short]), limit, what) or long_fault
+
+    def _varlen_works(self, dtype: torch.dtype) -> bool:
+        if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
+            return False
+        size = getattr(self._mirror.model.config.get_text_config(), "head_dim", None) or 64
+        if fault := self._agree(varlen.fault(self._mirror.device, size)):
+            self._note(f"The variable-length attention kernel is off, so each sample gets its own call: {fault}.")
+        return fault is None
+
+    def _attempt(self, probe: Callable[[], str | None]) -> str | None:
+        """The probe's objection. A model that breaks on a fast path objects too."""
+        try:
+            fault = probe()
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
+            raise  # of one rank, not of the path
+        except NotImplementedError as error:
+            fault = str(error)
+        except Exception as error:
+            fault = f"the model fails with {brief(error)}"
+        return self._agree(fault)
+
+    def _limit(self, paths: Paths, sample: Sample, exact: torch.Tensor) -> float:
+        with self._mirror.noisy(torch.float32):
+            return NOISE_FACTOR * _distance(self._logits(paths, [sample]), exact)
+
+    def _logits(self, paths: Paths, samples: Sequence[Sample]) -> torch.Tensor:
+        return self._mirror.logits(paths, collate(samples, self._mirror.device))
+
+    def _sample(self, length: int) -> Sample:
+        """Random tokens from the middle of the vocabulary, away from control tokens. Only its end is scored."""
+        size = structure.vocabulary(self._mirror.model)
+        ids = self._random.integers(size // 8, max(size // 2, 2), length, dtype=np.int32)
+        labels = np.where(np.arange(length) >= length - _SCORED, ids, IGNORE).astype(np.int32)
+        return Sample(ids, labels)
+
+
+def _thresholds(config: Any, key: str = "") -> Iterator[int]:
+    if isinstance(config, dict):
+        for name, value in config.items():
+            yield from _thresholds(value, str(name))
+    elif isinstance(config, list):
+        for value in config:
+            yield from _thresholds(value, key)
+    elif type(config) is int and _THRESHOLD.search(key):
+        yield config
+
+
+def _distance(logits: torch.Tensor, reference: torch.Tensor) -> float:
+    """The largest spread of the difference at any position. A shift of all logits changes no probability."""
+    return torch.where(logits == reference, 0.0, logits - reference).std(-1).max().item()
+
+
+def _excess(logits: torch.Tensor, reference: torch.Tensor, limit: float, what: str) -> str | None:
+    distance = _distance(logits, reference) if logits.shape == reference.shape else math.inf
+    return None if distance <= limit else f"{what} (off by {distance:.1e}; rounding explains {limit:.1e})"

@@ -1,0 +1,112 @@
+"""Finding a model's files, in a folder or on the hub, and reading everything but its weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+
+from truetune.errors import BadInput, brief
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model at one revision. `folder` holds the files that have been fetched so far."""
+
+    name: str  # hub id or absolute path: what an adapter calls its base
+    folder: Path
+    revision: str | None  # the commit, for a model on the hub
+
+    def file(self, name: str) -> Path | None:
+        """Downloads it if need be. None when the model has no such file."""
+        path = self.folder / name
+        if path.is_file() or self.revision is None:
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except (RemoteEntryNotFoundError, LocalEntryNotFoundError):
+            return None
+        except OSError as error:
+            raise BadInput(f"Cannot download {name} of {self.name}: {brief(error)}") from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's content, or nothing when there is no such file."""
+        if (path := self.file(name)) is None:
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise BadInput(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(content, dict):
+            raise BadInput(f"{path} must hold a JSON object.")
+        return content
+
+    def config(self) -> Any:
+        raw = self.read_json("config.json")
+        if quantisation := raw.get("quantization_config"):
+            method = quantisation.get("quant_method", "an unnamed method")
+            raise BadInput(f"{self.name} is quantised with {method}, which cannot be trained. Use its original.")
+        if raw.get("model_type") not in CONFIG_MAPPING:
+            cause = "needs its own code, which is not supported yet" if "auto_map" in raw else "transformers lacks"
+            raise BadInput(f"{self.name} has the model_type {raw.get('model_type')}, which {cause}.")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise BadInput(f"transformers refuses the config.json of {self.name}: {brief(error)}") from None
+
+    def tokenizer(self) -> Any:
+        """None for a model without one. transformers would make up an empty tokenizer instead."""
+        if not any(self.file(name) for name in _TOKENIZER_FILES):
+            return None
+        try:
+            return AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+        except Exception as error:
+            raise BadInput(f"Cannot load the tokenizer of {self.name}: {brief(error)}") from None
+
+    def weight_files(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            if path := self.file(name):
+                return [path]
+            if index := self.read_json(f"{name}.index.json"):
+                shards = {shard: self.file(shard) for shard in sorted(set(index.get("weight_map", {}).values()))}
+                if lost := [shard for shard, path in shards.items() if path is None]:
+                    raise BadInput(f"{self.name} lacks {', '.join(lost)}, named in its {name}.index.json.")
+                return [path for path in shards.values() if path]
+        raise BadInput(
+            f"Found no weights for {self.name} ({' or '.join(_WEIGHT_FILES)}). "
+            "To train from its config alone, set model.init to random."
+        )
+
+
+def locate(name: str) -> Source:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if (folder / "config.json").is_file():
+            return Source(str(folder.resolve()), folder.resolve(), None)
+        kind = "holds an adapter; name its base model" if (folder / "adapter_config.json").exists() else "is no model"
+        raise BadInput(f"model.name: the folder {name} has no config.json. It {kind}.")
+    if folder.exists():
+        raise BadInput(f"model.name: {name} is a file. Name the model's folder.")
+    try:
+        snapshot = Path(hf_hub_download(name, "config.json")).parent
+    except HFValidationError:
+        raise BadInput(f"model.name: there is no folder {name}.") from None
+    except GatedRepoError:
+        raise BadInput(f"model.name: {name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except (RepositoryNotFoundError, RemoteEntryNotFoundError):
+        raise BadInput(f"model.name: {name} is neither a folder nor a model on the hub that you can read.") from None
+    except OSError as error:
+        raise BadInput(f"model.name: {name} is not a folder, and the hub did not supply it: {brief(error)}") from None
+    return Source(name, snapshot, snapshot.name)

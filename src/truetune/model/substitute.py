@@ -1,0 +1,63 @@
+"""Running a module with other tensors in the place of its parameters."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from truetune.model import structure
+from truetune.model.private_torch import put_parameter
+
+Substitute = Callable[[str, torch.Tensor], torch.Tensor]  # (plain name, parameter) -> what to use instead
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One place that holds a parameter."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+
+
+def slots_by_unit(model: nn.Module) -> dict[nn.Module, list[Slot]]:
+    """The slots of each block. Those outside the blocks are listed under `model`."""
+    blocks = structure.blocks(model)
+    unit_of = {module: block for block in blocks for module in block.modules()}
+    units: dict[nn.Module, list[Slot]] = {unit: [] for unit in (model, *blocks)}
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        units[unit_of.get(module, model)].append(Slot(structure.plain_name(name), module, attribute))
+    return units
+
+
+@contextmanager
+def substituted(slots: Iterable[Slot], substitute: Substitute, keep_ties: bool = True) -> Iterator[None]:
+    originals = [(slot, getattr(slot.module, slot.attribute)) for slot in slots]
+    made: dict[int, torch.Tensor] = {}
+    try:
+        for slot, original in originals:
+            if not keep_ties or id(original) not in made:
+                made[id(original)] = substitute(slot.name, original)
+            put_parameter(slot.module, slot.attribute, made[id(original)])
+        yield
+    finally:
+        for slot, original in originals:
+            put_parameter(slot.module, slot.attribute, original)
+
+
+def substitute_in_forward(module: nn.Module, slots: Sequence[Slot], substitute: Substitute) -> None:
+    """Wraps this instance's `forward` instead of hooking it, so that a recomputation substitutes again."""
+    forward = module.forward
+
+    @wraps(forward)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with substituted(slots, substitute):
+            return forward(*args, **kwargs)
+
+    module.forward = wrapped

@@ -1,0 +1,1 @@
+"""What a run says about itself: metrics, FLOPs and terminal output."""

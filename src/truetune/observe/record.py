@@ -1,0 +1,39 @@
+"""Where each step's figures go: metrics.jsonl and the terminal."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import RunFailed
+from truetune.observe.terminal import Terminal
+
+Record = Callable[[dict[str, Any]], None]
+
+
+@contextmanager
+def recording(path: Path | None, terminal: Terminal, steps: int) -> Iterator[Record]:
+    """Yields a function that takes one line of metrics. `path` is None on all ranks but the leader."""
+    with terminal.progress("step", steps) as update:
+
+        def record(line: dict[str, Any]) -> None:
+            if path:
+                _append(path, line)
+            if "loss" in line:
+                update(line["step"], f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
+            if "validation_loss" in line:
+                when = f"after step {line['step']}" if line["step"] else "before training"
+                terminal.say(f"Validation loss {when}: {line['validation_loss']:.4f}")
+
+        yield record
+
+
+def _append(path: Path, line: dict[str, Any]) -> None:
+    text = json.dumps({key: value if math.isfinite(value) else None for key, value in line.items()})
+    try:
+        with path.open("a") as file:
+            file.write(text + "\n")
+    except OSError as error:
+        raise RunFailed(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,55 @@
+"""Everything a run prints: a live display on a terminal, plain lines in a log."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOG_EVERY_SECONDS = 10
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that users' text cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def show_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Terminal:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+    def note(self, text: str) -> None:
+        """Something that the user may not expect."""
+        self.say(f"note: {text}", "yellow")
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Callable[[int, str], None]]:
+        """Yields `update(done, details)`."""
+        if self._console.is_terminal:
+            columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.fields[details]}", markup=False))
+            bar = Progress(label, *columns, TimeRemainingColumn(elapsed_when_finished=True), console=self._console,
+                           speed_estimate_period=600, refresh_per_second=2)  # fmt: skip
+            with bar:
+                task = bar.add_task(label, total=total, details="")
+                yield lambda done, details: bar.update(task, completed=done, details=printable(details))
+            return
+        last = -float("inf")
+
+        def log(done: int, details: str) -> None:
+            nonlocal last
+            if done == total or time.monotonic() - last >= _LOG_EVERY_SECONDS:
+                last = time.monotonic()
+                self.say(f"{label} {done:,}/{total:,}  {details}".rstrip())
+
+        yield log

@@ -1,0 +1,1 @@
+"""The mesh, sharding, and the engine that runs a step on it."""

@@ -1,0 +1,1 @@
+"""The recipe: its schema, YAML and overrides. Imports no torch, so a typo fails at once."""

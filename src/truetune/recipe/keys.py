@@ -1,0 +1,151 @@
+"""The schema seen as a list of dotted keys, and the words for what is wrong with one."""
+
+import datetime
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import ValidationError
+
+from truetune.errors import did_you_mean
+from truetune.recipe.schema import Recipe, Section
+
+# What other trainers call our keys.
+_SYNONYMS = {
+    "learning_rate": "optimizer.lr",
+    "lr_scheduler": "optimizer.schedule",
+    "lr_scheduler_type": "optimizer.schedule",
+    "scheduler": "optimizer.schedule",
+    "max_grad_norm": "optimizer.clip_norm",
+    "max_steps": "train.steps",
+    "num_epochs": "train.epochs",
+    "num_train_epochs": "train.epochs",
+    "per_device_train_batch_size": "train.batch_size",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "eval_steps": "train.validate_every",
+    "max_seq_length": "data.max_length",
+    "dataset": "data.train",
+    "model_name_or_path": "model.name",
+    "output_dir": "output",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
+}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    list: "a list",
+    tuple: "a pair of numbers",
+    dict: "a mapping",
+    datetime.date: "a date such as 2026-01-31",
+    types.NoneType: "null",
+}
+_BOUNDS = {
+    "greater_than": "greater than",
+    "greater_than_equal": "at least",
+    "less_than": "less than",
+    "less_than_equal": "at most",
+}
+
+
+def alternatives(annotation: Any) -> Iterator[Any]:
+    """The members of a union, without their constraints."""
+    origin = typing.get_origin(annotation)
+    if origin is Annotated:
+        yield from alternatives(typing.get_args(annotation)[0])
+    elif origin in (typing.Union, types.UnionType):
+        for member in typing.get_args(annotation):
+            yield from alternatives(member)
+    else:
+        yield annotation
+
+
+def _section(annotation: Any) -> type[Section] | None:
+    return next(
+        (kind for kind in alternatives(annotation) if isinstance(kind, type) and issubclass(kind, Section)), None
+    )
+
+
+def annotations(section: type[Section] = Recipe, prefix: str = "") -> dict[str, Any]:
+    """The type of every dotted key, sections included."""
+    found = {}
+    for name, field in section.model_fields.items():
+        found[prefix + name] = field.annotation
+        if inner := _section(field.annotation):
+            found |= annotations(inner, f"{prefix}{name}.")
+    return found
+
+
+def unknown(key: str) -> str:
+    """The message for a key that the schema lacks."""
+    known = annotations()
+    section, _, name = key.rpartition(".")
+    misplaced = [other for other in known if other.rpartition(".")[2] == name or other.replace(".", "_") == name]
+    if name in _SYNONYMS:
+        misplaced = [_SYNONYMS[name]]
+    if misplaced:
+        return f"{key} is not a recipe key. Did you mean {' or '.join(misplaced)}?"
+    siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == section}
+    for names in (siblings, {other.rpartition(".")[2]: other for other in known}):
+        for short, full in names.items():
+            if did_you_mean(name, names) == f" Did you mean {short}?":
+                return f"{key} is not a recipe key. Did you mean {full}?"
+    hint = did_you_mean(key, known) or (f" The keys there are: {', '.join(siblings)}." if siblings else "")
+    return f"{key} is not a recipe key.{hint}"
+
+
+def explain(error: ValidationError) -> dict[str, str]:
+    """One sentence for each key that failed validation."""
+    known = annotations()
+    failures: dict[str, list[Mapping[str, Any]]] = {}
+    messages = {}
+    for failure in error.errors():
+        path = [str(part) for part in failure["loc"]]
+        if failure["type"] in ("extra_forbidden", "invalid_key"):
+            value = failure["input"]
+            misspelt_section = len(path) == 1 and isinstance(value, dict) and len(value) == 1
+            key = ".".join([*path, str(next(iter(value)))] if misspelt_section else path)
+            messages[key] = unknown(key)
+            continue
+        while path and ".".join(path) not in known:
+            path.pop()
+        failures.setdefault(".".join(path), []).append(failure)
+    return messages | {key: _wrong_value(key, known[key], found) for key, found in failures.items()}
+
+
+def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -> str:
+    first = failures[0]
+    if first["type"] == "missing" and isinstance(first["loc"][-1], str):
+        return f"{key} is required. Give it in the recipe or as --{key} VALUE."
+    if section := _section(annotation):
+        if first["type"] == "value_error":
+            return str(first["ctx"]["error"])
+        return f"{key} is a section, not a value. Set its keys, such as {key}.{next(iter(section.model_fields))}."
+    for failure in failures:
+        given = _shown(failure["input"])
+        if failure["type"] in _BOUNDS:
+            return f"{key} must be {_BOUNDS[failure['type']]} {next(iter(failure['ctx'].values())):g}, not {given}."
+        if failure["type"] == "finite_number":
+            return f"{key} must be finite, not {given}."
+        if failure["type"] in ("too_short", "string_too_short") and not failure["input"]:
+            return f"{key} must not be empty."
+    options, words = [], []
+    for kind in alternatives(annotation):
+        if typing.get_origin(kind) is Literal:
+            words += typing.get_args(kind)
+        else:
+            options.append("a mapping" if _section(kind) else _KINDS[typing.get_origin(kind) or kind])
+    hint = did_you_mean(first["input"], words) if isinstance(first["input"], str) else ""
+    return f"{key} must be {' or '.join([*words, *options])}, not {_shown(first['input'])}.{hint}"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list | tuple | dict) and any(isinstance(item, list | dict) for item in value):
+        return "a nested list"
+    if isinstance(value, dict):
+        return "a mapping"
+    text = {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,145 @@
+"""From a file and command-line overrides to a checked recipe."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from truetune.errors import BadInput
+from truetune.recipe import keys, syntax
+from truetune.recipe.schema import Recipe, flatten
+
+MAX_RECIPE_BYTES = 1 << 20
+
+# Keys of the contract whose feature does not exist yet, with the values that ask for nothing.
+_NOT_BUILT: dict[str, tuple[Any, ...]] = {
+    "model.trust_remote_code": (False,),
+    "model.keep_fp32": ([],),
+    "data.columns": ({},),
+    "train.compile": ("auto", False),
+    "parallel.tensor": (1,),
+    "parallel.sequence": (False,),
+    "parallel.pipeline": (1,),
+    "parallel.virtual_stages": (1,),
+    "parallel.context": (1,),
+    "parallel.expert": (1,),
+    "checkpoint.every": (None,),
+    "checkpoint.keep": (2,),
+    "env": ({},),
+    "slurm": ({},),
+}
+
+
+def from_arguments(arguments: Sequence[str]) -> Recipe:
+    """Read `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`."""
+    files, overrides = [], {}
+    rest = list(arguments)
+    while rest:
+        word = rest.pop(0)
+        if not word.startswith("--"):
+            files.append(word)
+            continue
+        key, equals, text = word[2:].partition("=")
+        key = key.replace("-", "_") if key.replace("-", "_") in keys.annotations() else key
+        if not equals:
+            if not rest or rest[0].startswith("--"):
+                raise BadInput(_needs_value(key))
+            text = rest.pop(0)
+        overrides[key] = _override_value(key, text)
+    if stray := [word for index, word in enumerate(files) if index or ("=" in word and not Path(word).exists())]:
+        raise BadInput(
+            f"Unexpected argument {stray[0]}. Give at most one recipe file, and keys as --section.key VALUE."
+        )
+    return from_file(Path(files[0]), overrides) if files else from_tree({}, overrides)
+
+
+def from_file(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    if len(text) > MAX_RECIPE_BYTES:
+        raise BadInput(f"{path} is larger than 1 MiB, so it is no recipe. Data files go in --data.train.")
+    try:
+        tree = syntax.load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise BadInput(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+    if not isinstance(tree, dict | None):
+        raise BadInput(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
+    return from_tree(tree or {}, overrides, origin=str(path))
+
+
+def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, origin: str = "") -> Recipe:
+    """Check nested dictionaries, after applying dotted `overrides`. `origin` names the file in errors."""
+    overrides = overrides or {}
+    merged = {key: copy.deepcopy(value) for key, value in tree.items()}
+    for key, value in overrides.items():
+        _assign(merged, key, value)
+    for name, field in Recipe.model_fields.items():
+        # A section whose keys are all commented out reads as null. For `lora`, null has a meaning of its own.
+        if merged.get(name) is None and (field.is_required() or field.default_factory or field.default == {}):
+            merged[name] = {}
+    try:
+        recipe = Recipe.model_validate(merged)
+    except ValidationError as error:
+        lines = [
+            f"{origin}: {message}" if origin and key not in overrides else message
+            for key, message in keys.explain(error).items()
+        ]
+        raise BadInput("\n".join(lines)) from None
+    return refuse_unusable(recipe)
+
+
+def refuse_unusable(recipe: Recipe) -> Recipe:
+    """Refuse valid keys that would have no effect."""
+    faults = [
+        f"{key} is not supported yet by this version of truetune. Remove it."
+        for key, value in flatten(recipe)
+        if value not in _NOT_BUILT.get(key, (value,))
+    ]
+    if recipe.train.validate_every and recipe.data.validation is None:
+        faults.append("train.validate_every is set, but there is no data.validation.")
+    if recipe.lora and recipe.export.dtype not in ("source", "fp32"):
+        faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
+    if faults:
+        raise BadInput("\n".join(faults))
+    return recipe
+
+
+def _needs_value(key: str) -> str:
+    if key not in keys.annotations():
+        return keys.unknown(key)
+    return "--lora needs a value: --lora {} for the defaults." if key == "lora" else f"--{key} needs a value."
+
+
+def _override_value(key: str, text: str) -> Any:
+    kinds = set(keys.alternatives(keys.annotations().get(key)))
+    try:
+        value = syntax.load(text)
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return text  # `*_proj` is a pattern here, though YAML would look for an anchor
+    if not text or (str in kinds and isinstance(value, str)):
+        return text  # a `#` in a file name starts no comment
+    if value is not None and str in kinds and kinds <= {str, type(None)}:
+        return text  # a folder may be called 2026
+    return value
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    if not sections and name not in Recipe.model_fields:
+        raise BadInput(keys.unknown(key))
+    for depth, section in enumerate(sections, 1):
+        if tree.get(section) is None:
+            tree[section] = {}
+        tree = tree[section]
+        if not isinstance(tree, dict):
+            raise BadInput(f"Cannot set {key}: {'.'.join(sections[:depth])} is a value, not a section.")
+    tree[name] = value

@@ -1,0 +1,50 @@
+"""YAML with the scalars that people expect: `1e-5` is a number, while `no`, `010` and `1:30` are not booleans,
+octal or base 60. These are YAML 1.2's rules; PyYAML follows 1.1 unless told otherwise."""
+
+import re
+from typing import Any
+
+import yaml
+
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9]+(_[0-9]+)*",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": r"<<",
+}
+_RESOLVERS = [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that either version of YAML would read as something else."""
+
+
+for _tag, _pattern in _RESOLVERS:
+    _Dumper.add_implicit_resolver(_tag, _pattern, None)
+
+
+def load(text: str | bytes) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def dump(tree: Any) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,1 @@
+"""Assembly and the loop. Names no parallel axis."""

@@ -1,0 +1,69 @@
+"""The training loop."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.data.order import derive_seed
+from truetune.data.samples import Samples
+from truetune.errors import RunFailed
+from truetune.observe.record import Record
+from truetune.parallel.engine import Engine
+from truetune.training.assemble import Trainer
+from truetune.training.job import Job
+from truetune.training.schedule import learning_rate
+
+_VALIDATION_CHUNK = 1024  # samples collated at a time
+
+
+def train(job: Job, trainer: Trainer, record: Record) -> None:
+    validation, every, steps = job.data.validation, job.recipe.train.validate_every, job.plan.steps
+    if validation:
+        record({"step": 0, "validation_loss": validate(trainer.engine, validation)})
+    for step in range(1, steps + 1):
+        line = take_step(job, trainer, step)
+        if validation and (step == steps or (every and step % every == 0)):
+            line["validation_loss"] = validate(trainer.engine, validation)
+        record(line)
+
+
+def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
+    """Returns the step's line of metrics."""
+    engine, optimizer, recipe = trainer.engine, trainer.optimizer, job.recipe
+    started = time.perf_counter()
+    samples = job.data.train.select(job.plan.samples(step))
+    targets = int(samples.targets.sum())
+    torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.rank))
+
+    loss = engine.forward_backward(engine.micro_batches(samples), targets).item()
+    norm = engine.clip(recipe.optimizer.clip_norm)
+    if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
+        raise RunFailed(
+            f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, so the run stops before its "
+            f"update. Look at its data, or lower optimizer.lr. The step holds {samples.rows()}."
+        )
+    lr = learning_rate(recipe.optimizer, step, job.plan.steps)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+    return {
+        "step": step,
+        "loss": loss,
+        "grad_norm": norm,
+        "lr": lr,
+        "tokens": int(samples.lengths.sum()),
+        "target_tokens": targets,
+        "flops": trainer.flops.of(samples),
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def validate(engine: Engine, samples: Samples) -> float:
+    """The mean loss of a target."""
+    chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / _VALIDATION_CHUNK))
+    total = sum(engine.total_loss(engine.micro_batches(samples.select(chunk))) for chunk in chunks)
+    return total / int(samples.targets.sum())

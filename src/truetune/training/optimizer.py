@@ -1,0 +1,43 @@
+"""AdamW on the fp32 master weights."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from truetune.errors import brief
+from truetune.parallel.mesh import Mesh
+from truetune.recipe.schema import Optimizer
+
+
+def adamw(
+    parameters: Sequence[nn.Parameter], options: Optimizer, mesh: Mesh, note: Callable[[str], None]
+) -> torch.optim.AdamW:
+    """The loop sets the learning rate."""
+    if fault := mesh.agree(_fused_fault(options, mesh.device)):
+        note(f"Fused AdamW is off: {fault}.")
+    return _build(parameters, options, 0.0, fused=not fault)
+
+
+def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.AdamW:
+    return torch.optim.AdamW(parameters, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
+
+
+def _fused_fault(options: Optimizer, device: torch.device) -> str | None:
+    """Three steps of the fused kernel against the plain one, on a size that no vector width divides."""
+    gradients = torch.randn(3, 1031, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def moved(fused: bool) -> torch.Tensor:
+        parameter = nn.Parameter(torch.zeros_like(gradients[0]))
+        optimizer = _build([parameter], options, 1e-2, fused)
+        for gradient in gradients:
+            parameter.grad = gradient.clone()
+            optimizer.step()
+        return parameter.detach()
+
+    plain = moved(False)
+    try:
+        error = (moved(True) - plain).norm() / plain.norm()
+    except RuntimeError as failure:
+        return brief(failure)
+    return None if error <= 1e-4 else f"its update is off by {error:.1e} of the plain one"

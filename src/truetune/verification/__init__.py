@@ -1,0 +1,1 @@
+"""The proof that the export is the trained model."""
