@@ -1,0 +1,49 @@
+import functools
+import os
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import torch
+
+from tests.support import tiny
+
+
+@pytest.fixture(autouse=True)
+def _device_and_folder(request, monkeypatch, tmp_path):
+    """Only tests marked `gpu` see a GPU, and none writes into the checkout."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(kind)` is the folder of a tiny model. Tests share it, so they leave it unchanged."""
+
+    @functools.cache
+    def save(kind, dtype=torch.float32, **changes):
+        return tiny.save(tmp_path_factory.mktemp(kind), kind, dtype, **changes)
+
+    return save
+
+
+@pytest.fixture
+def rows():
+    return tiny.token_rows([23, 2, 47, 9, 31, 14, 5])
+
+
+@pytest.fixture
+def tokens(tmp_path, rows):
+    return tiny.write_jsonl(tmp_path / "tokens.jsonl", rows)
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.sums(12))

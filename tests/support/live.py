@@ -1,0 +1,115 @@
+"""truetune's side of a comparison."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from truetune.model import structure
+from truetune.model.mirror import whole
+from truetune.observe.terminal import Terminal
+from truetune.parallel.mesh import join, own_device
+from truetune.recipe import read
+from truetune.training.assemble import assemble
+from truetune.training.job import plan_job
+from truetune.training.rank import run_rank
+from truetune.verification import stranger, verdict
+
+
+class Notes(Terminal):
+    def __init__(self):
+        super().__init__(quiet=True)
+        self.notes = []
+
+    def note(self, text):
+        self.notes.append(text)
+
+
+@dataclass
+class Step:
+    loss: float
+    norm: float
+    gradients: dict
+    adapters: dict
+    paths: object
+    notes: list
+    micro_batches: int
+
+
+def recipe(model, data, **keys):
+    """Keys are spelt with two underscores for the dot."""
+    overrides = {key.replace("__", "."): value for key, value in keys.items()}
+    return read.from_tree({"model": {"name": str(model), "precision": "fp32"}, "data": {"train": str(data)}}, overrides)
+
+
+@contextmanager
+def assembled(recipe):
+    terminal, device = Notes(), own_device()
+    job = plan_job(recipe, device, terminal)
+    with join(recipe.parallel, device) as mesh:
+        yield job, assemble(job, mesh, terminal), terminal.notes
+
+
+def parameters(trainer):
+    return {structure.plain_name(name): p for name, p in trainer.engine.objective.model.named_parameters()}
+
+
+def first_steps(*recipes):
+    return [first_step(recipe) for recipe in recipes]
+
+
+def first_step(recipe):
+    """Step 1 up to its gradients. LoRA's B is made non-zero first, or A would get no gradient."""
+    with assembled(recipe) as (job, trainer, notes):
+        engine = trainer.engine
+        trained = {name: p for name, p in parameters(trainer).items() if p.requires_grad}
+        generator = torch.Generator().manual_seed(1)
+        with torch.no_grad():
+            for parameter in (p for name, p in trained.items() if "lora_B" in name):
+                value = torch.randn(parameter.shape, generator=generator) * 0.1
+                is_sharded = isinstance(parameter, DTensor)
+                parameter.copy_(distribute_tensor(value, parameter.device_mesh, parameter.placements) if is_sharded else value)
+        samples = job.data.train.select(job.plan.samples(1))
+        batches = engine.micro_batches(samples)
+        loss = engine.forward_backward(batches, int(samples.targets.sum())).item()
+        return Step(
+            loss=loss,
+            norm=engine.clip(None),
+            gradients={name: whole(p.grad).cpu() for name, p in trained.items()},
+            adapters={name: whole(p).cpu() for name, p in trained.items() if "lora_" in name},
+            paths=engine.objective.paths,
+            notes=notes,
+            micro_batches=len(batches),
+        )
+
+
+@contextmanager
+def stranger_in_process():
+    """Saves the seconds that a fresh process spends on imports. The command's tests use the real one."""
+
+    def run(*paths):
+        try:
+            stranger.main(*paths)
+        except Exception as error:
+            return repr(error)
+        return None
+
+    with mock.patch.object(verdict, "run_stranger", run):
+        yield
+
+
+def train(recipe):
+    with stranger_in_process():
+        return run_rank(recipe)
+
+
+def command(*arguments, launcher=(), cwd=None):
+    """Run `truetune` as a user would."""
+    words = [sys.executable, *launcher, "-m", "truetune", *map(str, arguments)]
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(words, capture_output=True, text=True, cwd=cwd, env=environment, check=False)

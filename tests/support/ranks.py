@@ -1,0 +1,49 @@
+"""Gloo ranks forked from a server that has done the imports: a second or two instead of torchrun's fifteen."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def on_ranks(size, function, *args):
+    """Each rank's result of `function(*args)`. One rank is this process."""
+    if size == 1:
+        return [function(*args)]
+    with tempfile.TemporaryDirectory() as scratch:
+        ranks = [_CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args)) for n in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            while (running := [p.sentinel for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
+                wait(running)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        failures = sorted(Path(scratch).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+        assert not failures, failures[0].read_text()
+        return [pickle.loads((Path(scratch) / f"{n}.result").read_bytes()) for n in range(size)]
+
+
+def _rank(rank, size, scratch, function, args):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    dist.set_debug_level(dist.DebugLevel.DETAIL)  # a mismatched collective is then an error, not garbage
+    try:
+        dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=size)
+        (scratch / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
+        dist.barrier()
+    except BaseException:
+        (scratch / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,106 @@
+"""Tiny random models whose dimensions all differ, a tokenizer for them, and data."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 331
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_COMMON = {"vocab_size": VOCABULARY, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+_DECODER = {
+    "hidden_size": 40,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": False,
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 5,
+    "long_factor": [4.0] * 5,
+    "original_max_position_embeddings": 32,
+}
+CONFIGS = {
+    "llama": {**_DECODER, "head_dim": 8, "tie_word_embeddings": True},
+    "qwen3": {**_DECODER, "head_dim": 16},
+    "gpt2": {"n_embd": 40, "n_inner": 56, "n_layer": 2, "n_head": 4, "n_positions": 256}
+    | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gemma2": {**_DECODER, "head_dim": 8, "sliding_window": 6, "query_pre_attn_scalar": 5}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.5, "tie_word_embeddings": True},
+    "granite": {**_DECODER, "embedding_multiplier": 3.0, "logits_scaling": 1.7}
+    | {"residual_multiplier": 0.6, "attention_multiplier": 0.2},
+    # Its convolutions run across the boundaries of packed samples.
+    "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "mistral": {**_DECODER, "head_dim": 8, "sliding_window": 20},
+    "mixtral": {**_DECODER, "head_dim": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "gpt_oss": {**_DECODER, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
+    "phi": _DECODER | {"partial_rotary_factor": 0.4},  # a bias in the head
+    "phi3": {**_DECODER, "original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},
+    "llama4_text": {**_DECODER, "head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 3}
+    | {"attention_chunk_size": 10, "no_rope_layers": [1, 0], "floor_scale": 1000},
+    "bert": {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 4},
+}
+
+
+def build(kind, **changes):
+    """Every parameter is random and large enough to matter, norms and biases too."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**_COMMON, **CONFIGS[kind], **changes}))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.12)
+    return model
+
+
+def tokenizer(template=CHATML, eos="<|im_end|>"):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(["user\n", "assistant\n", "system\n", "\n\n", "what is it? it is the sum"] * 9, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=template)
+
+
+def save(folder, kind, dtype=torch.float32, **changes):
+    build(kind, **changes).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def token_rows(lengths, seed=0):
+    """Tokenised rows whose shares of targets differ widely."""
+    rng = random.Random(seed)
+    rows = []
+    for length in lengths:
+        ids = [rng.randrange(3, VOCABULARY - 1) for _ in range(length)]
+        prompt = rng.randrange(1, length)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def chat(*texts):
+    """Turns that alternate, beginning with the user's."""
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+
+def sums(count):
+    return [chat(f"what is {n} + {n % 7}?", f"it is {n + n % 7}") for n in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
