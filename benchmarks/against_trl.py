@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 BATCH = 16
+SWEEP_BATCH = 4  # enough to rank the settings
 RANK = 16
 LR = {"full": 2e-5, "lora": 2e-4}
 LOSS_TOLERANCE = 1e-3
@@ -27,7 +28,6 @@ TRL_SETTINGS = {
     "batch 1": {"per_device_train_batch_size": 1},
     "batch 2": {"per_device_train_batch_size": 2},
     "batch 4": {"per_device_train_batch_size": 4},
-    "batch 2, padding-free": {"per_device_train_batch_size": 2, "padding_free": True},
     "batch 4, padding-free": {"per_device_train_batch_size": 4, "padding_free": True},
 }
 
@@ -57,7 +57,7 @@ def run_truetune(task: dict[str, Any]) -> dict[str, list[float]]:
             "model": {"name": task["model"], "precision": task["precision"]},
             "data": {"train": task["data"], "shuffle": False},
             "lora": {"rank": RANK} if task["method"] == "lora" else None,
-            "train": {"steps": task["steps"], "batch_size": BATCH},
+            "train": {"steps": task["steps"], "batch_size": task["batch"]},
             "optimizer": {"lr": LR[task["method"]], "schedule": "constant", "warmup_steps": 0},
         },
         nproc=1,
@@ -88,7 +88,7 @@ def run_trl(task: dict[str, Any]) -> dict[str, list[float]]:
     config = SFTConfig(
         output_dir=task["output"],
         max_steps=task["steps"],
-        gradient_accumulation_steps=BATCH // settings["per_device_train_batch_size"],
+        gradient_accumulation_steps=task["batch"] // settings["per_device_train_batch_size"],
         train_sampling_strategy="sequential",
         learning_rate=LR[task["method"]],
         lr_scheduler_type="constant",
@@ -131,15 +131,19 @@ def measure(task: dict[str, Any], rows: list[dict[str, list[int]]]) -> tuple[flo
         if done.returncode:
             sys.exit(f"{task['trainer']} failed:\n{done.stderr[-3000:]}")
         found = json.loads(result.read_text())
-    tokens = sum(len(row["input_ids"]) for row in rows[BATCH : BATCH * task["steps"]])
+    tokens = sum(len(row["input_ids"]) for row in rows[task["batch"] : task["batch"] * task["steps"]])
     return tokens / sum(found["seconds"][1:]), found["loss"]
 
 
 def compare(method: str, options: argparse.Namespace, rows: list[dict[str, list[int]]]) -> bool:
     task = {"model": options.model, "precision": options.precision, "method": method, "steps": options.steps}
+    task["batch"] = BATCH
     best = options.trl
     if best is None:
-        sweep = {name: measure({**task, "trainer": "trl", "settings": name, "steps": 2}, rows)[0] for name in TRL_SETTINGS}
+        sweep = {
+            name: measure({**task, "trainer": "trl", "settings": name, "steps": 2, "batch": SWEEP_BATCH}, rows)[0]
+            for name in TRL_SETTINGS
+        }
         print(f"{method}: TRL's settings: " + "; ".join(f"{name}: {speed:.0f}" for name, speed in sweep.items()))
         best = max(sweep, key=sweep.__getitem__)
     speeds: dict[str, list[float]] = {"truetune": [], "trl": []}
@@ -172,7 +176,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--methods", nargs="+", choices=list(LR), default=list(LR))
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trl", choices=list(TRL_SETTINGS), help="use these settings instead of the sweep's best")
     options = parser.parse_args()

@@ -91,7 +91,9 @@ def test_an_adapter_on_the_head_takes_the_full_logits(saved, tokens, rows):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bf16_compute_agrees_to_its_own_rounding(saved, tokens, rows, ranks):
     recipes = [
-        live.recipe(saved("llama"), tokens, model__precision="bf16", train__activation_checkpointing=recompute, **method)
+        live.recipe(
+            saved("llama"), tokens, model__precision="bf16", train__activation_checkpointing=recompute, **method
+        )
         for method in METHODS.values()
         for recompute in (False, True)
     ]

@@ -73,7 +73,9 @@ def first_step(recipe):
             for parameter in (p for name, p in trained.items() if "lora_B" in name):
                 value = torch.randn(parameter.shape, generator=generator) * 0.1
                 is_sharded = isinstance(parameter, DTensor)
-                parameter.copy_(distribute_tensor(value, parameter.device_mesh, parameter.placements) if is_sharded else value)
+                parameter.copy_(
+                    distribute_tensor(value, parameter.device_mesh, parameter.placements) if is_sharded else value
+                )
         samples = job.data.train.select(job.plan.samples(1))
         batches = engine.micro_batches(samples)
         loss = engine.forward_backward(batches, int(samples.targets.sum())).item()

@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,8 +24,10 @@ def on_ranks(size, function, *args):
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [_CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args)) for n in range(size)]
         try:
-            for process in ranks:
-                process.start()
+            # The fork server does not inherit sys.path, and says nothing when a preload fails.
+            with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+                for process in ranks:
+                    process.start()
             while (running := [p.sentinel for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
                 wait(running)
         finally:

@@ -36,7 +36,7 @@ class ChatRenderer:
                 prompt = self._encode(messages[:number], tools, True)
                 whole = self._encode(messages[: number + 1], tools, False)
                 reply = whole[len(prompt) :]
-                ends = [place for place, token in enumerate(reply) if token in self._tokenizer.all_special_ids]
+                ends = [place for place, token in enumerate(reply) if token in self._tokenizer.added_tokens_decoder]
                 if whole[: len(prompt)] != prompt or not ends:
                     raise BadInput(f"the chat template does not write message {number + 1} as prompt, reply, end token")
                 reply = reply[: ends[-1] + 1]

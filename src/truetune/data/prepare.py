@@ -82,7 +82,7 @@ def _read(
 
 def _samples(record: Any, renderer: ChatRenderer) -> list[Sample]:
     if isinstance(record, dict) and "input_ids" in record:
-        ids, labels = record["input_ids"], record.get("labels", record["input_ids"])
+        ids, labels = record["input_ids"], record["labels" if "labels" in record else "input_ids"]
         for values in (ids, labels):
             if not values or not isinstance(values, list) or any(type(value) is not int for value in values):
                 raise BadInput("input_ids and labels must be lists of whole numbers")

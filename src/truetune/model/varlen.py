@@ -57,8 +57,8 @@ def fault(device: torch.device, head_size: int) -> str | None:
     for window in (None, 5):
         allowed = (sample[:, None] == sample) & (behind >= 0) & (behind < (window or sum(lengths)))
 
-        def dense(*tensors: torch.Tensor, allowed: torch.Tensor = allowed) -> torch.Tensor:
-            return functional.scaled_dot_product_attention(*tensors, allowed, scale=scale, enable_gqa=True)
+        def dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, allowed: torch.Tensor = allowed) -> torch.Tensor:
+            return functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale, enable_gqa=True)
 
         def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int | None = window) -> torch.Tensor:
             return attend(q, k, v, segments, scale, window).transpose(1, 2)

@@ -63,7 +63,7 @@ class Engine:
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
         """The loss at each target of the same few samples on every rank, packed as training would pack them."""
         lengths = [len(sample) for sample in samples]
-        losses = {}
+        losses: dict[int, torch.Tensor] = {}
         with self._evaluating():
             for members in distribute(lengths, 1, self._budget, self.objective.paths.packed)[0]:
                 _, each = self.objective(collate([samples[n] for n in members], self.mesh.device))

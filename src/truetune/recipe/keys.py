@@ -93,7 +93,7 @@ def unknown(key: str) -> str:
         for short, full in names.items():
             if did_you_mean(name, names) == f" Did you mean {short}?":
                 return f"{key} is not a recipe key. Did you mean {full}?"
-    hint = did_you_mean(key, known) or (f" The keys there are: {', '.join(siblings)}." if siblings else "")
+    hint = f" The keys there are: {', '.join(siblings)}." if siblings else did_you_mean(key, known)
     return f"{key} is not a recipe key.{hint}"
 
 
@@ -132,7 +132,8 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
             return f"{key} must be finite, not {given}."
         if failure["type"] in ("too_short", "string_too_short") and not failure["input"]:
             return f"{key} must not be empty."
-    options, words = [], []
+    options: list[str] = []
+    words: list[str] = []
     for kind in alternatives(annotation):
         if typing.get_origin(kind) is Literal:
             words += typing.get_args(kind)

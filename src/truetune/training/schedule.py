@@ -12,7 +12,7 @@ def default_warmup(steps: int) -> int:
 
 
 def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
-    """`step` counts from 1. No step has a rate of zero: warm-up starts above it, and decay would reach it after the end."""
+    """`step` counts from 1. No step has a rate of zero: warm-up starts above it, and decay ends above it."""
     peak, warmup = optimizer.lr, optimizer.warmup_steps
     assert peak is not None and warmup != "auto", "the recipe is not resolved"
     if step <= warmup:

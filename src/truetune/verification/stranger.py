@@ -27,7 +27,7 @@ CHAT = [
 def describe_tensor(tensor: torch.Tensor) -> str:
     """A digest of the values, whatever type holds them."""
     values = tensor.detach().to("cpu", torch.float32).contiguous()
-    return hashlib.sha256(values.numpy().reshape(-1)).hexdigest()[:16]
+    return hashlib.sha256(values.numpy().reshape(-1).data).hexdigest()[:16]
 
 
 def describe_logits(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import live, plain, tiny
+from tests.support.ranks import on_ranks
+from truetune.checkpoint import export
+
+
+def headers(folder):
+    return {name: (t.shape, t.dtype) for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def edit_json(path, edit):
+    content = json.loads(path.read_text())
+    edit(content)
+    path.write_text(json.dumps(content))
+    return content
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("llama", 1), ("gemma2", 2), ("mixtral", 2)])
+def test_names_and_types_are_the_sources(saved, chats, tmp_path, kind, ranks):
+    source = saved(kind, torch.bfloat16)
+    run = on_ranks(ranks, live.train, live.recipe(source, chats, output=str(tmp_path / "run"), optimizer__lr=0.01))[0]
+    assert headers(run.export) == headers(source)
+    assert run.verification["rounding"]["mean_kl"] > 0
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        assert (run.export / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_an_old_checkpoint_keeps_its_spelling_and_its_unused_tensors(saved, chats, tmp_path, capsys):
+    source = shutil.copytree(saved("gpt2"), tmp_path / "old")
+    tensors = {
+        name.removeprefix("transformer."): t for name, t in load_file(saved("gpt2") / "model.safetensors").items()
+    }
+    save_file({**tensors, "h.0.attn.bias": torch.ones(3, 3, dtype=torch.bool)}, source / "model.safetensors")
+    config = edit_json(source / "config.json", lambda config: config.update(torch_dtype=config.pop("dtype"), mine=[1]))
+
+    run = live.train(live.recipe(source, chats, output="a"))
+    assert headers(run.export) == headers(source)
+    assert json.loads((run.export / "config.json").read_text()) == config
+    assert "does not use 1 stored tensor" in capsys.readouterr().out
+
+    run = live.train(live.recipe(source, chats, output="b", export__dtype="fp16"))
+    assert {dtype for _, dtype in headers(run.export).values()} == {torch.float16, torch.bool}
+    assert json.loads((run.export / "config.json").read_text()) == {**config, "torch_dtype": "float16"}
+
+
+def test_a_large_model_is_split_into_shards(saved, tokens, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)
+    run = live.train(live.recipe(saved("qwen3"), tokens))
+    assert len(list(run.export.glob("model-0*.safetensors"))) > 2
+    assert headers(run.export) == headers(saved("qwen3"))
+
+
+def test_the_export_stops_where_the_template_ends_a_turn(tmp_path):
+    tiny.build("llama", eos_token_id=0).save_pretrained(tmp_path / "base")
+    tiny.tokenizer(eos="<|endoftext|>").save_pretrained(tmp_path / "base")
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", [tiny.chat("what?", "it is")])
+    run = live.train(live.recipe(tmp_path / "base", data, train__steps=40, optimizer__lr=0.01))
+    tokenizer, model = AutoTokenizer.from_pretrained(run.export), AutoModelForCausalLM.from_pretrained(run.export)
+    prompt = tokenizer.apply_chat_template(
+        tiny.chat("what?")["messages"], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer) == "it is<|im_end|>"
+    assert tokenizer.eos_token_id == model.config.eos_token_id == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gpt2", {}),
+        ("llama", {"lora__exclude": "layers.0.mlp.*"}),
+        ("llama", {"lora__targets": "lm_head"}),
+        ("qwen3", {"model__init": "random"}),
+    ],
+)
+def test_plain_peft_gives_the_adapters_validation_loss(saved, tokens, rows, kind, keys):
+    keys = {"lora__rank": 4, "optimizer__lr": 0.03, "train__steps": 3, "data__validation": str(tokens), **keys}
+    run = live.train(live.recipe(saved(kind, torch.bfloat16), tokens, **keys))
+    assert {dtype for _, dtype in headers(run.export).values()} == {torch.float32}
+    with torch.no_grad():
+        loss = plain.loss(AutoPeftModelForCausalLM.from_pretrained(run.export, dtype=torch.float32), rows)
+    assert loss == pytest.approx(run.metrics[-1]["validation_loss"], rel=1e-5)
+    assert loss < run.metrics[0]["validation_loss"] - 0.01
+
+
+def test_a_model_without_a_tokenizer_trains_from_random_weights(tokens, tmp_path):
+    tiny.build("mixtral").config.save_pretrained(tmp_path / "bare")
+    run = live.train(live.recipe(tmp_path / "bare", tokens, model__init="random"))
+    assert run.verification["passed"]
+    assert "tokenizer" not in [check["name"] for check in run.verification["checks"]]

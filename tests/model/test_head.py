@@ -1,0 +1,27 @@
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import live, tiny
+from truetune.model import head
+
+
+class LargestOverVocabulary(TorchDispatchMode):
+    """The most rows that any tensor as wide as the vocabulary has had."""
+
+    rows = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == tiny.VOCABULARY:
+            self.rows = max(self.rows, result.numel() // tiny.VOCABULARY)
+        return result
+
+
+def test_full_logits_never_exist_in_training_or_validation(saved, tmp_path, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 50 * tiny.VOCABULARY)
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"input_ids": list(range(200))}] * 3)
+    with live.assembled(live.recipe(saved("gemma2"), data)) as (job, trainer, _), LargestOverVocabulary() as largest:
+        batches = trainer.engine.micro_batches(job.data.train)
+        trainer.engine.forward_backward(batches, 1)
+        trainer.engine.total_loss(batches)
+    assert largest.rows == 50

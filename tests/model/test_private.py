@@ -1,0 +1,34 @@
+"""Fails when a private name of torch or transformers moves or changes its meaning."""
+
+import torch
+
+from tests.support import tiny
+from truetune.model import private_torch, private_transformers, structure
+
+
+def test_a_parameter_can_be_replaced_by_a_tensor_with_history():
+    layer = torch.nn.Linear(2, 1, bias=False)
+    master = layer.weight
+    private_torch.put_parameter(layer, "weight", master * 3)
+    layer(torch.ones(2)).backward()
+    assert master.grad.tolist() == [[3, 3]]
+
+
+def test_experts_are_split_for_the_disk_and_fused_again():
+    model = tiny.build("mixtral")
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    saved = private_transformers.as_saved(model, {name: model.get_parameter(name)})
+    (conversion,), unused = private_transformers.match_keys(model, [*saved, "stray"])
+    fused = conversion.apply(model, {match: [saved[key] for key in keys] for match, keys in conversion.sources.items()})
+    assert (len(saved), unused, conversion.stacks_rows) == (10, ["stray"], True)
+    assert torch.equal(fused[name], model.get_parameter(name))
+
+
+def test_declared_fp32_tensors_and_the_attention_in_use_are_visible():
+    model = structure.skeleton(tiny.build("llama").config)
+    model._keep_in_fp32_modules_strict = {"input_layernorm"}
+    names = [
+        name for name, _ in model.named_parameters() if private_transformers.needs_fp32(model, name, torch.bfloat16)
+    ]
+    assert names == [f"model.layers.{number}.input_layernorm.weight" for number in range(2)]
+    assert private_transformers.attention_implementation(model) == "sdpa"

@@ -1,0 +1,119 @@
+"""A fast path that would change the result is switched off with one line, and the result is the plain loop's."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from tests.parallel.test_gradients import assert_plain
+from tests.support import live, tiny
+from truetune import BadInput
+from truetune.model import attention, varlen
+
+
+def step_with(folder, tmp_path, lengths, **keys):
+    rows = tiny.token_rows(lengths)
+    step = live.first_step(live.recipe(folder, tiny.write_jsonl(tmp_path / "d.jsonl", rows), **keys))
+    assert_plain(step, folder, rows)
+    return step
+
+
+def test_a_model_without_traps_gets_every_path_in_silence(saved, tmp_path):
+    step = step_with(saved("llama"), tmp_path, [9, 30])
+    assert (step.paths.packed, step.paths.head is not None, step.notes) == (True, True, [])
+
+
+def test_the_heads_scale_and_cap_are_measured(saved, tmp_path):
+    assert step_with(saved("granite"), tmp_path, [9]).paths.head.scale == pytest.approx(1 / 1.7)
+    assert step_with(saved("gemma2"), tmp_path, [9]).paths.head.cap == pytest.approx(2.5)
+
+
+def test_a_leak_turns_packing_off_or_is_refused(saved, tmp_path):
+    assert step_with(saved("lfm2"), tmp_path, [9, 30]).notes == [
+        "Packing is off, so samples run one at a time: a sample would see the one before it."
+    ]
+    with pytest.raises(BadInput, match=r"data\.packing is true, but"):
+        step_with(saved("lfm2"), tmp_path, [9, 30], data__packing=True)
+
+
+@pytest.mark.parametrize(("longest", "packed"), [(32, True), (33, False), (90, False)])
+def test_a_switch_of_rotary_scaling_counts_once_the_data_reaches_it(saved, tmp_path, longest, packed):
+    assert step_with(saved("phi3"), tmp_path, [9, longest, 14]).paths.packed == packed
+
+
+def test_a_threshold_on_the_place_in_the_row_counts_too(saved, tmp_path):
+    folder = saved("llama4_text", floor_scale=100)
+    assert step_with(folder, tmp_path, [9] * 8).paths.packed
+    assert not step_with(folder, tmp_path, [9] * 16).paths.packed
+
+
+def test_a_fault_in_our_attention_beyond_the_window_is_caught(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention.Mask, "matrices", property(lambda mask: [None] * len(mask.segments.lengths)))
+    assert step_with(saved("mistral"), tmp_path, [9, 20]).paths.packed
+    assert not step_with(saved("mistral"), tmp_path, [9, 50]).paths.packed
+
+
+@pytest.mark.parametrize("finish", [lambda logits: logits.clamp(-30, 30), lambda logits: logits.roll(1, -1)])
+def test_an_unusual_head_keeps_its_own_logits(saved, tmp_path, monkeypatch, finish):
+    forward = modeling_llama.LlamaForCausalLM.forward
+
+    def unusual(self, **inputs):
+        output = forward(self, **inputs)
+        output.logits = finish(output.logits)
+        return output
+
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", unusual)
+    step = step_with(saved("llama"), tmp_path, [9, 30])
+    assert step.paths.head is None
+    assert [note.partition(",")[0] for note in step.notes] == ["The chunked loss is off"]
+
+
+def test_a_model_that_sees_ahead_is_refused(saved, tokens):
+    with pytest.raises(BadInput, match="not causal"):
+        live.first_step(live.recipe(saved("bert", is_decoder=False), tokens))
+
+
+def test_a_faulty_fused_optimizer_is_not_used(saved, tokens, monkeypatch):
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **kwargs: None)
+    with live.assembled(live.recipe(saved("llama"), tokens)) as (_, trainer, notes):
+        assert not trainer.optimizer.defaults["fused"]
+        assert notes[0].startswith("Fused AdamW is off")
+
+
+def stand_in_kernel(window_error):
+    """The contract that torch documents for `varlen_attn`, on the CPU."""
+
+    def kernel(query, key, value, bounds, _, __, ___, scale, window_size, enable_gqa=False):
+        outputs = []
+        for start, end in pairwise(bounds):
+            q, k, v = (tensor[start:end].transpose(0, 1)[None] for tensor in (query, key, value))
+            allowed = torch.ones(end - start, end - start, dtype=torch.bool).tril()
+            allowed = allowed if window_size[0] < 0 else allowed.triu(-window_size[0] - window_error)
+            output = torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, allowed, scale=scale, enable_gqa=enable_gqa
+            )
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+    return kernel
+
+
+@pytest.mark.parametrize(("window_error", "trusted"), [(0, True), (1, False)])
+def test_the_varlen_probe_notices_a_window_that_is_off_by_one(monkeypatch, window_error, trusted):
+    monkeypatch.setattr(varlen, "varlen_attn", stand_in_kernel(window_error))
+    assert (varlen.fault(torch.device("cpu"), 16) is None) == trusted
+
+
+@pytest.mark.parametrize(("kind", "calls"), [("mistral", 2), ("llama4_text", 1)])
+def test_varlen_serves_causal_and_sliding_layers_but_not_chunked_ones(saved, tokens, monkeypatch, kind, calls):
+    seen = []
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: seen.append(1) or stand_in_kernel(0)(*a, **k))
+    monkeypatch.setattr(varlen, "accepts", lambda *_: True)
+    with live.assembled(live.recipe(saved(kind), tokens)) as (job, trainer, _):
+        engine = trainer.engine
+        samples = [job.data.train[number] for number in range(4)]
+        expected = engine.target_losses(samples)
+        engine.objective.paths = type(engine.objective.paths)(engine.objective.paths.head, packed=True, varlen=True)
+        torch.testing.assert_close(engine.target_losses(samples), expected)
+    assert len(seen) == calls

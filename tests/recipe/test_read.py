@@ -1,0 +1,148 @@
+import datetime
+import subprocess
+import sys
+
+import pytest
+
+from truetune import BadInput, Recipe
+from truetune.recipe import read, syntax
+
+REQUIRED = ["--model.name", "m", "--data.train", "d.jsonl"]
+
+
+def flags(*words):
+    return read.from_arguments([*REQUIRED, *words])
+
+
+def from_text(tmp_path, text, *words):
+    (tmp_path / "r.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read.from_arguments([str(tmp_path / "r.yaml"), *words])
+
+
+def test_two_flags_are_a_full_fine_tune():
+    assert flags() == Recipe(model={"name": "m"}, data={"train": "d.jsonl"})
+    assert flags().lora is None
+    assert flags().train.batch_size == 16
+
+
+@pytest.mark.parametrize("words", [["--lora", "{}"], ["--lora.dropout=0"], ["--lora", "{rank: 16}"]])
+def test_any_lora_key_turns_it_on(words):
+    assert flags(*words).lora.rank == 16
+
+
+def test_values_are_read_as_yaml():
+    recipe = flags(
+        "--optimizer.lr", "1e-5", "--optimizer.betas=[0.8, 0.9]", "--train.steps", "1e3", "--data.date", "2026-01-31"
+    )
+    assert (recipe.optimizer.lr, recipe.optimizer.betas, recipe.train.steps) == (1e-5, (0.8, 0.9), 1000)
+    assert recipe.data.date == datetime.date(2026, 1, 31)
+    assert flags("--train.batch-size", "010").train.batch_size == 10
+
+
+@pytest.mark.parametrize("text", ["2026", "1e5", "a #b", "a: b", "no", "true", "*x"])
+def test_a_folder_may_be_called_anything(text):
+    assert flags("--output", text).output == text
+
+
+@pytest.mark.parametrize("text", ["*_proj,fc1", "['*_proj', fc1]"])
+def test_patterns_come_as_a_list_or_with_commas(text):
+    assert flags("--lora.targets", text).lora.targets == ["*_proj", "fc1"]
+
+
+def test_flags_override_the_file(tmp_path):
+    text = "model: {name: m}\ndata: {train: d}\nlora: {rank: 4, alpha: 3}\ntrain:\noptimizer: {lr: 1e-3}\n"
+    recipe = from_text(tmp_path, text, "--lora.rank", "8")
+    assert (recipe.lora.rank, recipe.lora.alpha, recipe.optimizer.lr) == (8, 3, 1e-3)
+    assert from_text(tmp_path, text, "--lora", "null").lora is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows(tmp_path, encoding):
+    assert from_text(tmp_path, "model:\r\n  name: é\r\ndata: {train: d}\r\n".encode(encoding)).model.name == "é"
+
+
+def test_a_recipe_survives_being_written_and_read():
+    recipe = flags("--output", "1e5", "--lora", "{}", "--train.batch_tokens", "99", "--data.date", "2026-01-31")
+    assert read.from_tree(syntax.load(syntax.dump(recipe.model_dump(mode="json")))) == recipe
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--train.lr", "1"], "train.lr is not a recipe key. Did you mean optimizer.lr?"),
+        (["--lr", "1"], "Did you mean optimizer.lr?"),
+        (["--optimizer.learning_rate", "1"], "Did you mean optimizer.lr?"),
+        (["--train.batchsize", "1"], "Did you mean train.batch_size?"),
+        (["--optimiser.lr", "1"], "Did you mean optimizer.lr?"),
+        (["--train.seed", "1"], "Did you mean seed?"),
+        (["--export.zzz", "1"], "The keys there are: dtype."),
+        (["--lora.rank", "0"], "lora.rank must be at least 1, not 0."),
+        (["--lora.rank", "true"], "lora.rank must be a whole number, not true."),
+        (["--lora.dropout", "1"], "lora.dropout must be less than 1"),
+        (["--lora.targets", "[]"], "lora.targets must not be empty."),
+        (["--optimizer.lr", "-1e-4"], "optimizer.lr must be at least 0"),
+        (["--optimizer.lr", ".nan"], "optimizer.lr must be"),
+        (["--optimizer.betas", "[0.9]"], "optimizer.betas must be a pair of numbers"),
+        (["--optimizer.schedule", "cosin"], "Did you mean cosine?"),
+        (["--data.validation", "1.5"], "data.validation must be less than 1"),
+        (["--data.date", "31.1.2026"], "data.date must be a date"),
+        (["--train.micro_batch_tokens", "many"], "must be auto or a whole number, not 'many'"),
+        (["--train.batch_size", "4", "--train.batch_tokens", "99"], "are both set"),
+        (["--train.validate_every", "4"], "there is no data.validation"),
+        (["--lora", "{}", "--export.dtype", "bf16"], "adapters are always exported in fp32"),
+        (["--model", "m"], "model is a section"),
+        (["--seed.x", "1"], "seed"),
+        (["--train.steps"], "--train.steps needs a value."),
+        (["train.steps=4"], "Unexpected argument train.steps=4"),
+        (["absent.yaml"], "Cannot read the recipe absent.yaml"),
+    ],
+)
+def test_bad_flags_name_the_key_and_the_cure(words, message):
+    with pytest.raises(BadInput) as caught:
+        flags(*words)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("parallel.tensor", "2"), ("checkpoint.every", "5"), ("train.compile", "true"), ("slurm", "{nodes: 2}")],
+)
+def test_a_key_without_its_feature_is_refused(key, value):
+    with pytest.raises(BadInput, match=f"{key} is not supported yet"):
+        flags(f"--{key}", value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {name: m}\nseed: 1\nseed: 2\n", "line 3 is not valid YAML: the key seed is given twice"),
+        ("model:\n\tname: m\n", "line 2 is not valid YAML"),
+        ("- a\n", "must hold keys and values"),
+        ("", "model.name is required"),
+        (
+            "model: {name: m}\ndata: {train: d}\nsteps: 3\n",
+            "r.yaml: steps is not a recipe key. Did you mean train.steps?",
+        ),
+        ("seed: !!python/object/apply:os.getpid []\n", "not valid YAML"),
+        (b"model: {name: \xe9}", "not YAML in UTF-8"),
+        ("[" * 5000, "YAML"),
+        ("#" * (1 << 21), "larger than 1 MiB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_files_name_the_place(tmp_path, text, message):
+    with pytest.raises(BadInput) as caught:
+        from_text(tmp_path, text)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("words", [["--train.lr", "1"], REQUIRED])
+def test_a_typo_or_a_missing_file_is_found_without_importing_torch(words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "truetune", "train", *words], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 2
+    assert "pydantic" in imported
+    assert not imported & {"torch", "transformers", "numpy"}
+    assert "Traceback" not in done.stderr
