@@ -62,10 +62,12 @@ def record(
     else:
         with mirror.noisy(dtype):
             noise = losses(logits()) - losses(trained)
+    # The softmax has rounding of its own, which grows with the vocabulary.
+    noise = noise.abs() + (functional.cross_entropy(trained, targets, reduction="none") - losses(trained)).abs()
     live = Check(
         "training forward",
         (engine.target_losses(samples) - losses(trained)).abs().mean().item(),
-        NOISE_FACTOR * max(noise.abs().mean().item(), torch.finfo(torch.float32).eps * losses(trained).mean().item()),
+        NOISE_FACTOR * max(noise.mean().item(), torch.finfo(torch.float32).eps * losses(trained).mean().item()),
         "mean difference in a token's loss between training's own path and a plain fp32 pass over its weights",
     )
 

@@ -4,7 +4,6 @@ Run as a script in a fresh process: `python stranger.py EXPORT PROBES OUT`. It n
 imports the `describe_` functions from here, so that both sides are measured alike.
 """
 
-import datetime
 import hashlib
 import inspect
 import json
@@ -16,12 +15,6 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-
-CHAT = [
-    {"role": "user", "content": "What is 2 + 2?"},
-    {"role": "assistant", "content": "It is 4."},
-    {"role": "user", "content": "Und 3 + 3?"},
-]
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
@@ -39,16 +32,13 @@ def describe_logits(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
 
 def describe_tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
     vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
-    try:
-        some_day = datetime.datetime(2000, 1, 1).strftime
-        prompt = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True, strftime_now=some_day)
-    except Exception as error:  # no template, or one that wants another kind of chat: both sides then fail alike
-        prompt = type(error).__name__
     return {
         "vocabulary": hashlib.sha256(vocabulary.encode()).hexdigest()[:16],
         "encodings": [list(tokenizer(text)["input_ids"]) for text in texts],
-        "template": tokenizer.chat_template,
-        "prompt": prompt,
+        "text": tokenizer.chat_template,
+        "special tokens": {
+            name: token for name, token in tokenizer.special_tokens_map.items() if name in str(tokenizer.chat_template)
+        },
     }
 
 
