@@ -23,6 +23,13 @@ def _device_and_folder(request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    """Set before the fork server starts, so that ranks inherit it."""
+    os.environ["TRUETUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """`saved(kind)` is the folder of a tiny model. Tests share it, so they leave it unchanged."""

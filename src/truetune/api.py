@@ -7,7 +7,7 @@ from typing import Any
 
 from truetune.checkpoint import folder
 from truetune.checkpoint.run import Run
-from truetune.data import files
+from truetune.data.read.sources import origins
 from truetune.errors import BadInput
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
@@ -32,7 +32,8 @@ def train(recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str], *, nproc:
         raise BadInput(f"nproc must be at least 1, not {nproc}.")
     if nproc is not None and is_rank:
         raise BadInput("nproc starts ranks, but torchrun has started this one already. Use one or the other.")
-    files.files(recipe.data)
+    for purpose in ("train", "validation"):
+        origins(recipe.data, purpose)
     if recipe.output:
         folder.require_ours(Path(recipe.output).expanduser())
 

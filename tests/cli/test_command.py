@@ -69,7 +69,7 @@ def test_two_nodes_under_plain_torchrun(saved, chats, tmp_path):
 
 
 def test_users_text_cannot_steer_the_terminal():
-    done = live.command("train", "--model.name", "m", "--data.train", "[red]\x1b[2Jx")
+    done = live.command("train", "--model.name", "m", "--data.train", "[red]\x1b[2Jx.csv")
     assert done.returncode == 2
     assert "[red]\\x1b[2Jx" in done.stderr
     assert "\x1b" not in done.stderr

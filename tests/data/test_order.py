@@ -1,12 +1,12 @@
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.data import seeded
 from tests.support.live import recipe
 from truetune.data.order import StepPlan, permutation
 from truetune.data.packing import distribute
 
-seeded = settings(derandomize=True, deadline=None, database=None)
 LENGTHS = st.lists(st.integers(2, 60), min_size=1, max_size=40)
 
 

@@ -1,29 +1,111 @@
+"""Nothing is lost silently, and the cache never serves another input's tokens."""
+
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
 import pytest
 
-from tests.support import live, tiny
+from tests.support import tiny
+from tests.support.data import exchange, load, texts
+from tests.support.ranks import on_ranks, server
 from truetune import BadInput
-from truetune.data.prepare import prepare
+from truetune.data import cache
+from truetune.data.tokenise import Tokeniser
+
+LONG_PROMPT, LONG_REPLY, SHORT = tiny.chat("q" * 200, "aaaaa"), tiny.chat("q", "a" * 200), tiny.chat("q", "a")
 
 
-def load(tmp_path, rows, **keys):
-    path = tiny.write_jsonl(tmp_path / "d.jsonl", rows)
-    return prepare(live.recipe("m", path, **keys), tiny.tokenizer(), tiny.VOCABULARY, print)
+def test_over_long_rows_are_errors_and_several_come_at_once():
+    with pytest.raises(BadInput) as caught:
+        load([SHORT, LONG_PROMPT] * 30, max_length=64)
+    lines = str(caught.value).splitlines()
+    assert [line.partition(":")[0] for line in lines[:10]] == [f"rows.jsonl line {n}" for n in range(2, 22, 2)]
+    assert "data.overlong" in lines[-1]
 
 
-def test_only_replies_and_their_end_tokens_are_targets_although_pad_is_eos(tmp_path):
-    sample = load(tmp_path, [tiny.chat("a?", "one", "b?", "two")]).train[0]
-    assert tiny.tokenizer().decode(sample.labels[sample.labels != -100]) == "one<|im_end|>two<|im_end|>"
+def test_dropped_and_truncated_rows_are_recorded():
+    data = load([LONG_PROMPT, SHORT, LONG_REPLY], max_length=64, overlong="drop")
+    assert (len(data.train), data.sources[0]["remarks"]) == (1, {"dropped: longer than 64 tokens": [1, 3]})
+    data = load([SHORT, LONG_REPLY], max_length=64, overlong="truncate")
+    assert (data.train.lengths[1], list(data.sources[0]["remarks"].values())) == (64, [[2]])
 
 
-def test_tokenised_rows_are_trained_as_given(tmp_path):
-    data = load(tmp_path, [{"input_ids": [5, 6, 7]}, {"input_ids": [5, 6, 7], "labels": [9, -100, 8]}]).train
-    assert [data[n].labels.tolist() for n in range(2)] == [[5, 6, 7], [9, -100, 8]]
-    assert data.targets.tolist() == [2, 1]
+def test_truncation_that_leaves_no_target_is_an_error_or_a_counted_drop():
+    with pytest.raises(BadInput, match="line 2: no target is left after truncation"):
+        load([SHORT, LONG_PROMPT], max_length=64, overlong="truncate")
+    assert "(row 2)" in load([SHORT, LONG_PROMPT], max_length=64, overlong="truncate", invalid="drop").remarks()[0]
+    with pytest.raises(BadInput, match="has no samples left"):
+        load([LONG_PROMPT], max_length=64, overlong="truncate", invalid="drop")
 
 
-@pytest.mark.parametrize(
-    "row", [{"input_ids": [5, 331]}, {"input_ids": [5, -1]}, {"input_ids": [5, 6], "labels": [5, 999]}]
-)
-def test_an_id_outside_the_vocabulary_names_its_line(tmp_path, row):
-    with pytest.raises(BadInput, match=r"d.jsonl line 2.*outside the model's vocabulary"):
-        load(tmp_path, [{"input_ids": [5, 6]}, row])
+def test_validation_rows_that_are_also_trained_are_reported():
+    tiny.write_jsonl(Path("held.jsonl"), tiny.sums(9)[4:])
+    assert load(tiny.sums(4), validation="held.jsonl").remarks() == []
+    (line,) = load(tiny.sums(6), validation="held.jsonl").remarks()
+    assert "2 samples" in line and "held.jsonl rows 1-2" in line
+
+
+def test_a_fraction_is_held_out_by_row():
+    split = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' }}"))
+    data = load([tiny.chat(f"{n}", "A", "b", "B") for n in range(10)], split, validation=0.3)
+    assert (len(data.train), len(data.validation)) == (14, 6)
+    assert not set(data.train.index["row"]) & set(data.validation.index["row"])
+
+
+def test_a_second_start_does_not_tokenise():
+    first = load(tiny.sums(5), invalid="drop")
+    with mock.patch.object(Tokeniser, "run", side_effect=AssertionError):
+        second = load(tiny.sums(5), invalid="drop")
+    assert (second.train.input_ids.tolist(), second.sources) == (first.train.input_ids.tolist(), first.sources)
+    assert not second.train.input_ids.flags.writeable  # mapped, not copied
+
+
+def test_the_key_is_the_content_of_data_tokenizer_and_template():
+    path = tiny.write_jsonl(Path("d.jsonl"), [tiny.chat("q", "a")])
+    assert texts(path) == [exchange("q", "a")]
+    stamp = path.stat().st_mtime_ns
+    os.utime(tiny.write_jsonl(path, [tiny.chat("q", "b")]), ns=(stamp, stamp))
+    assert texts(path) == [exchange("q", "b")]
+    assert texts(path, tiny.tokenizer(controls=["<|shifts|>"])) == [exchange("q", "b")]
+    for word in ("one", "two"):
+        Path("t.jinja").write_text(word + tiny.CHATML)
+        assert texts(path, chat_template="t.jinja")[0][0].startswith(word)
+
+
+def test_a_damaged_entry_is_made_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path))
+    expected = texts(tiny.sums(3))
+    (path,) = cache.home().glob("*/input_ids")
+    path.write_bytes(b"\x07" + path.read_bytes()[1:])
+    assert texts(tiny.sums(3)) == expected
+
+
+def counted_load(path, home, dies=False):
+    """The tokens, and whether this process made them."""
+    os.environ["TRUETUNE_CACHE"] = str(home)
+    run, made = Tokeniser.run, []
+
+    def watched(*args):
+        for made_so_far, item in enumerate(run(*args)):
+            made.append(item)
+            if dies and made_so_far == 600:
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield item
+
+    with mock.patch.object(Tokeniser, "run", watched):
+        return load(path).train.input_ids.tolist(), bool(made)
+
+
+def test_after_a_kill_one_of_several_ranks_tokenises_for_all(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.sums(2000))
+    with server() as context:
+        doomed = context.Process(target=counted_load, args=(path, tmp_path / "cache", True))
+        doomed.start()
+    doomed.join()
+    assert doomed.exitcode == -signal.SIGKILL
+    results = on_ranks(3, counted_load, path, tmp_path / "cache")
+    assert sum(made for _, made in results) == 1
+    assert [tokens for tokens, _ in results] == [load(path).train.input_ids.tolist()] * 3
+    assert not list((tmp_path / "cache").rglob("*.partial"))

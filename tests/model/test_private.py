@@ -3,7 +3,9 @@
 import torch
 
 from tests.support import tiny
-from truetune.model import private_torch, private_transformers, structure
+from truetune.model import structure
+from truetune.private import torch as private_torch
+from truetune.private import transformers as private_transformers
 
 
 def test_a_parameter_can_be_replaced_by_a_tensor_with_history():

@@ -49,6 +49,13 @@ def test_patterns_come_as_a_list_or_with_commas(text):
     assert flags("--lora.targets", text).lora.targets == ["*_proj", "fc1"]
 
 
+def test_a_source_gains_keys_and_templates_stay_text():
+    data = flags("--data.train.split", "test", "--data.prompt_template", "{question}", "--data.columns.text", "7").data
+    assert (data.train.path, data.train.split, data.columns) == ("d.jsonl", "test", {"text": "7"})
+    assert data.prompt_template == "{question}"
+    assert flags("--data.prompt_template", '"{a}\\n{b}"').data.prompt_template == "{a}\n{b}"
+
+
 def test_flags_override_the_file(tmp_path):
     text = "model: {name: m}\ndata: {train: d}\nlora: {rank: 4, alpha: 3}\ntrain:\noptimizer: {lr: 1e-3}\n"
     recipe = from_text(tmp_path, text, "--lora.rank", "8")
@@ -90,6 +97,13 @@ def test_a_recipe_survives_being_written_and_read():
         (["--train.batch_size", "4", "--train.batch_tokens", "99"], "are both set"),
         (["--train.validate_every", "4"], "there is no data.validation"),
         (["--lora", "{}", "--export.dtype", "bf16"], "adapters are always exported in fp32"),
+        (["--data.columns.promt", "q"], "promt is no role. Did you mean prompt?"),
+        (
+            ["--data.train", "[a, {path: b, splt: c}]"],
+            "data.train.splt is not a recipe key. Did you mean data.train.split?",
+        ),
+        (["--data.train", "{split: c}"], "data.train.path is required"),
+        (["--data.train", "7"], "data.train must be text or a mapping or a list, not 7"),
         (["--model", "m"], "model is a section"),
         (["--seed.x", "1"], "seed"),
         (["--train.steps"], "--train.steps needs a value."),

@@ -6,6 +6,7 @@ import pickle
 import sys
 import tempfile
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,13 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
+@contextmanager
+def server():
+    """Start processes inside this. The fork server does not inherit sys.path, and says nothing when a preload fails."""
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        yield _CONTEXT
+
+
 def on_ranks(size, function, *args):
     """Each rank's result of `function(*args)`. One rank is this process."""
     if size == 1:
@@ -24,8 +32,7 @@ def on_ranks(size, function, *args):
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [_CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args)) for n in range(size)]
         try:
-            # The fork server does not inherit sys.path, and says nothing when a preload fails.
-            with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            with server():
                 for process in ranks:
                     process.start()
             while (running := [p.sentinel for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):

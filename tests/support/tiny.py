@@ -62,17 +62,21 @@ def build(kind, **changes):
     return model
 
 
-def tokenizer(template=CHATML, eos="<|im_end|>"):
+def tokenizer(template=CHATML, eos="<|im_end|>", controls=(), **options):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=300,
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        vocab_size=300 + len(controls),
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", *controls],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator(["user\n", "assistant\n", "system\n", "\n\n", "what is it? it is the sum"] * 9, trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=template)
+    core.train_from_iterator(
+        ["user\n", "assistant\n", "system\n", "\n\n", "it is\n\n", "what is it? it is the sum"] * 9, trainer
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=template, **options
+    )
 
 
 def save(folder, kind, dtype=torch.float32, **changes):

@@ -1,12 +1,12 @@
 """The export's files other than weights. They are the source's own, edited only where training changed a fact."""
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint.run import write_json
+from truetune.data.prepare import Dataset
 from truetune.model.source import Source
 
 _COPIED = (
@@ -31,6 +31,7 @@ class Companions:
     files: dict[str, Path]
     edited: dict[str, dict[str, Any]]
     config: dict[str, Any]
+    template: str | None  # in the place of the source's
     stop_ids: list[int]
     new_stop_ids: list[int]  # those at which the source does not stop
 
@@ -40,11 +41,13 @@ class Companions:
             shutil.copyfile(path, folder / name)
         for name, content in self.edited.items():
             write_json(folder / name, content)
+        if self.template:
+            (folder / "chat_template.jinja").write_text(self.template, "utf-8")
         if with_config:
             write_json(folder / "config.json", self.config)
 
 
-def gather(source: Source, config: Any, tokenizer: Any, trained_stops: Sequence[int], dtype: str) -> Companions:
+def gather(source: Source, config: Any, tokenizer: Any, data: Dataset, dtype: str) -> Companions:
     names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
     names += [str(path.relative_to(source.folder)) for path in source.folder.glob("additional_chat_templates/*")]
     files = {name: path for name in names if (path := source.file(name))}
@@ -55,13 +58,14 @@ def gather(source: Source, config: Any, tokenizer: Any, trained_stops: Sequence[
             spellings = [key for key in ("torch_dtype", "dtype") if key in section]
             section.update(dict.fromkeys(spellings or (["dtype"] if section is raw else []), _DTYPE_NAMES[dtype]))
 
-    # `generate` reads the model's config only when there is no generation config.
-    known = _listed(
-        generation.get("eos_token_id") if generation else config.get_text_config().to_dict().get("eos_token_id")
-    )
-    new = [token for token in trained_stops if token not in known]
+    known = source.stop_ids(config)
+    new = [token for token in data.stop_ids if token not in known]
     stops = [*new, *known]
     edited = {}
+    if data.template:  # no copy of the old one may stay, since tools differ in which they prefer
+        files = {name: path for name, path in files.items() if "chat_template" not in name}
+        if "chat_template" in (settings := source.read_json("tokenizer_config.json")):
+            edited["tokenizer_config.json"] = {**settings, "chat_template": data.template}
     if new or (stops and not generation):
         text = config.get_text_config()
         others = {
@@ -73,11 +77,10 @@ def gather(source: Source, config: Any, tokenizer: Any, trained_stops: Sequence[
         for section in [section for section in sections if "eos_token_id" in section] or [raw]:
             section["eos_token_id"] = stops if isinstance(section.get("eos_token_id"), list) else new[0]
         # A template that prints `eos_token` would write other prompts if that changed.
-        if tokenizer.eos_token_id not in trained_stops and "eos_token" not in str(tokenizer.chat_template):
+        if tokenizer.eos_token_id not in data.stop_ids and "eos_token" not in str(tokenizer.chat_template):
             for name in {"tokenizer_config.json", "special_tokens_map.json"} & set(files):
-                edited[name] = {**source.read_json(name), "eos_token": tokenizer.convert_ids_to_tokens(new[0])}
-    return Companions(files, edited, raw, stops, new)
-
-
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+                edited[name] = {
+                    **(edited.get(name) or source.read_json(name)),
+                    "eos_token": tokenizer.convert_ids_to_tokens(new[0]),
+                }
+    return Companions(files, edited, raw, data.template, stops, new)

@@ -14,10 +14,11 @@ from safetensors.torch import save_file
 
 from truetune.checkpoint.run import write_json
 from truetune.errors import RunFailed
-from truetune.model import lora, private_transformers, structure
+from truetune.model import lora, structure
 from truetune.model.mirror import whole
 from truetune.model.structure import Model
 from truetune.model.weights import WeightMap
+from truetune.private import transformers as private_transformers
 
 SHARD_BYTES = 2 << 30
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -13,6 +13,7 @@ from truetune.recipe.schema import Recipe
 FORMAT = 1  # of the folder as a whole, kept in MARKER
 MARKER = "run.json"
 RECIPE = "recipe.yaml"
+DATA = "data.json"
 METRICS = "metrics.jsonl"
 VERIFICATION = "verification.json"
 EXPORT = "export"

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import truetune
+from truetune.cli.data import show_data
 from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.quiet import quiet_libraries
 from truetune.recipe import read
@@ -44,6 +45,17 @@ def train(
     """
     with _exit_codes():
         truetune.train(read.from_arguments(context.args), nproc=nproc)
+
+
+@app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
+def data(
+    context: typer.Context,
+    show: Annotated[int, typer.Option(min=0, help="How many samples to print.")] = 3,
+    jsonl: Annotated[Path | None, typer.Option(help="Write every training sample's tokens to this file.")] = None,
+) -> None:
+    """Show what will be trained. Loads no weights."""
+    with _exit_codes():
+        show_data(read.from_arguments(context.args), show, jsonl)
 
 
 @app.command()

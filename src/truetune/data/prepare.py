@@ -1,107 +1,145 @@
-"""From the recipe's data files to training and validation samples."""
+"""From the recipe's data keys to training and validation samples, through the token cache."""
 
+import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from truetune.data.chat import ChatRenderer
+from truetune.data import cache
+from truetune.data.chat.choice import chosen_templates, plain_template
 from truetune.data.order import derive_seed, permutation
-from truetune.data.samples import IGNORE, Sample, Samples, collect, name_rows
+from truetune.data.read.formats import content_digest
+from truetune.data.read.sources import Origin, origins
+from truetune.data.render import Renderer
+from truetune.data.samples import Sample, Samples, name_rows
+from truetune.data.tokenise import Account, Tokeniser
 from truetune.errors import BadInput, count
-from truetune.recipe.schema import Recipe
+from truetune.recipe.schema import Data, Recipe
 
-SHOWN_FAULTS = 5
+# Opens a display with the given label, and yields a function that takes the number of rows done.
+Progress = Callable[[str], AbstractContextManager[Callable[[int], None]]]
+_SHOWN_REMARKS = 8
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The sources with the digest of each. Reading them is the only cost of a second start."""
+
+    train: list[tuple[Origin, str]]
+    validation: list[tuple[Origin, str]]
+    digest: str  # of all that the recipe only names
+
+    @staticmethod
+    def of(data: Data) -> "Contents":
+        train, validation = ([(o, content_digest(o)) for o in origins(data, key)] for key in ("train", "validation"))
+        template = None if data.chat_template in (None, "plain") else chosen_templates(data, None)
+        parts = [[digest for _, digest in sources] for sources in (train, validation)]
+        return Contents(train, validation, hashlib.sha256(json.dumps([parts, template]).encode()).hexdigest())
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: Samples
     validation: Samples | None
-    stop_ids: tuple[int, ...]  # the tokens that end the trained replies
+    stop_ids: tuple[int, ...]  # the tokens that end what is trained
+    target_ids: tuple[int, ...]  # every token that is a target somewhere
+    template: str | None  # the chat template, if it is not the model's own
+    sources: list[dict[str, Any]]  # an Account of each, with its name and purpose
+    repeated: Samples | None  # the validation samples that training holds too
+
+    def as_json(self) -> dict[str, Any]:
+        repeated = self.repeated.rows() if self.repeated else None
+        return {"sources": self.sources, "validation_also_in_training": repeated}
+
+    def readings(self) -> list[str]:
+        """How each source was understood."""
+        lines = [
+            f"{source['name']}: {count(rows, 'row')} read as {shape}"
+            for source in self.sources
+            for shape, rows in source["shapes"].items()
+        ]
+        return _shortened(lines)
+
+    def remarks(self) -> list[str]:
+        """Whatever did not reach training as it stood."""
+        lines = [note for source in self.sources for note in source["notes"]]
+        for source in self.sources:
+            for remark, rows in source["remarks"].items():
+                lines.append(f"{source['name']}, {count(len(rows), 'row')}: {remark} ({name_rows(rows, 5)})")
+        lines = _shortened(lines)
+        if self.repeated:
+            first = self.repeated.select(np.arange(min(5, len(self.repeated)))).rows()
+            lines.append(
+                f"Training also holds {count(len(self.repeated), 'sample')} of the validation data, so the validation "
+                f"loss flatters the model ({first}{' and more' if len(self.repeated) > 5 else ''})"
+            )
+        return lines
 
 
-def prepare(recipe: Recipe, tokenizer: Any, vocabulary: int, note: Callable[[str], None]) -> Dataset:
-    """Expects `data.date` resolved. `vocabulary` is the number of the model's embedding rows."""
+def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: int, progress: Progress) -> Dataset:
+    """`data.max_length` and `data.date` are resolved. `vocabulary` is the number of ids that the model knows."""
     data = recipe.data
-    renderer = ChatRenderer(tokenizer, data.date)
+    options = [renderer.digest(), vocabulary, data.max_length, data.overlong, data.invalid]
+    summaries: list[dict[str, Any]] = []
+    accounts: list[dict[str, Any]] = []
 
-    def load(sources: str | list[str]) -> Samples:
-        names = [sources] if isinstance(sources, str) else sources
-        found: list[tuple[int, int, Sample]] = []
-        for number, name in enumerate(names):
-            found += [(number, row, sample) for row, sample in _read(name, recipe, renderer, vocabulary, note)]
-        if not found:
-            raise BadInput(f"No samples to train on in {', '.join(names)}.")
-        return collect(found, names)
+    def load(sources: Sequence[tuple[Origin, str]]) -> Samples:
+        found = [origin for origin, _ in sources]
 
-    train, validation = load(data.train), None
+        def produce(summary: dict[str, Any]) -> Iterator[tuple[int, int, Sample]]:
+            made: list[Account] = []
+            is_target = np.zeros(vocabulary, bool)
+            with progress(f"Tokenising data.{found[0].purpose}") as update:
+                for source, row, sample in Tokeniser(data, renderer, vocabulary).run(found, made, update):
+                    is_target[sample.labels[sample.labels >= 0]] = True
+                    yield source, row, sample
+            summary["target_ids"] = np.flatnonzero(is_target).tolist()
+            summary["accounts"] = [vars(account) for account in made]
+            summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
+
+        readings = [[o.name, o.format, o.columns, o.prompt_template, o.encoding, digest] for o, digest in sources]
+        arrays, summary = cache.cached(cache.key(options, readings), produce)
+        summaries.append(summary)
+        accounts.extend(
+            {"name": origin.name, "purpose": origin.purpose, **account}
+            for origin, account in zip(found, summary["accounts"], strict=True)
+        )
+        samples = Samples(**arrays, sources=tuple(origin.name for origin in found))
+        if not samples:
+            remarks = Dataset(samples, None, (), (), None, accounts, None).remarks()
+            raise BadInput("\n".join([f"data.{found[0].purpose} has no samples left.", *remarks]))
+        return samples
+
+    train, validation = load(contents.train), None
     if isinstance(data.validation, float):
         train, validation = _hold_out(train, data.validation, recipe.seed)
-    elif data.validation is not None:
-        validation = load(data.validation)
-    return Dataset(train, validation, renderer.stop_ids)
-
-
-def _read(
-    name: str, recipe: Recipe, renderer: ChatRenderer, vocabulary: int, note: Callable[[str], None]
-) -> Iterator[tuple[int, Sample]]:
-    limit, policy = recipe.data.max_length, recipe.data.overlong
-    faults, overlong = [], []
-    try:
-        lines = Path(name).read_text("utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise BadInput(f"Cannot read {name}: {error}.") from None
-    for row, (line, text) in enumerate(((n, text) for n, text in enumerate(lines, 1) if text.strip()), 1):
-        try:
-            for sample in _samples(json.loads(text), renderer):
-                if (worst := int(max(sample.input_ids.max(), sample.labels.max()))) >= vocabulary:
-                    raise BadInput(f"token id {worst} is outside the model's vocabulary of {vocabulary}")
-                if limit and len(sample) > limit:
-                    if policy == "error":
-                        raise BadInput(f"{len(sample)} tokens exceed data.max_length ({limit}); see data.overlong")
-                    overlong.append(row)
-                    if policy == "drop":
-                        continue
-                    sample = sample.head(limit)
-                if not sample.targets:
-                    raise BadInput("no token is a target")
-                yield row, sample
-        except (BadInput, ValueError) as error:
-            faults.append(f"{name} line {line}: {error}")
-            if len(faults) == SHOWN_FAULTS:
-                break
-    if faults:
-        raise BadInput("\n".join(faults))
-    if overlong:
-        note(f"{name}: data.overlong is {policy} for {count(len(overlong), 'sample')}, {name_rows(overlong)}")
-
-
-def _samples(record: Any, renderer: ChatRenderer) -> list[Sample]:
-    if isinstance(record, dict) and "input_ids" in record:
-        ids, labels = record["input_ids"], record["labels" if "labels" in record else "input_ids"]
-        for values in (ids, labels):
-            if not values or not isinstance(values, list) or any(type(value) is not int for value in values):
-                raise BadInput("input_ids and labels must be lists of whole numbers")
-        if len(ids) != len(labels):
-            raise BadInput(f"{len(ids)} input_ids but {len(labels)} labels")
-        for value in ids + [label for label in labels if label != IGNORE]:
-            if not 0 <= value < 2**31:
-                raise BadInput(f"token id {value} is outside the model's vocabulary")
-        return [Sample(np.array(ids, np.int32), np.array(labels, np.int32))]
-    if isinstance(record, dict) and "messages" in record:
-        return renderer.samples(record["messages"], record.get("tools"))
-    raise BadInput("expected an object with `messages` or `input_ids`")
+    elif contents.validation:
+        validation = load(contents.validation)
+    repeated = validation and validation.select(np.isin(validation.index["digest"], train.index["digest"]))
+    template = renderer.templates.get("default") if data.chat_template else None
+    if any(summary["plain"] for summary in summaries):
+        template = plain_template(renderer.tokenizer)
+    stop_ids, target_ids = (tuple(summaries[0][key]) for key in ("stop_ids", "target_ids"))
+    return Dataset(train, validation, stop_ids, target_ids, template, accounts, repeated or None)
 
 
 def _hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
-    """Split by row, so that the samples of one chat stay on one side."""
+    """Split by row, so that the samples of one chat stay on one side. A single document is split by piece."""
     rows, row_of_sample = np.unique((samples.index["source"] << 40) + samples.index["row"], return_inverse=True)
+    if len(rows) == 1 and (samples.lengths - samples.targets == 1).all():
+        rows = row_of_sample = np.arange(len(samples))
     held = max(1, round(fraction * len(rows)))
     if held >= len(rows):
         raise BadInput(f"data.validation: {fraction} of {count(len(rows), 'row')} leaves nothing to train on.")
     chosen = np.isin(row_of_sample, permutation(len(rows), derive_seed(seed, "validation"))[:held])
     return samples.select(~chosen), samples.select(chosen)
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    if len(lines) <= _SHOWN_REMARKS:
+        return lines
+    return [*lines[:_SHOWN_REMARKS], f"and {len(lines) - _SHOWN_REMARKS:,} more, which a run lists in its data.json"]

@@ -1,6 +1,6 @@
 """Tokenised samples, stored end to end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -32,8 +32,8 @@ class Sample:
         return Sample(self.input_ids[:length], self.labels[:length])
 
 
-# One entry per sample. `row` counts the records of source number `source` from 1.
-INDEX = np.dtype([("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("source", "<i8"), ("row", "<i8")])
+# One entry per sample. `row` counts the records of source number `source` from 1; `digest` is of the tokens.
+INDEX = np.dtype([(name, "<i8") for name in ("start", "length", "targets", "source", "row", "digest")])
 
 
 @dataclass(frozen=True)
@@ -72,24 +72,9 @@ class Samples:
         )
 
 
-def name_rows(rows: Sequence[int]) -> str:
-    """'rows 1-4, 9', for ascending `rows`."""
+def name_rows(rows: Sequence[int], limit: int | None = None) -> str:
+    """'rows 1-4, 9', for ascending `rows`, with at most `limit` spans."""
     runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), key=lambda pair: pair[1] - pair[0])]
-    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:limit])
+    spans += " and more" if limit and len(runs) > limit else ""
     return f"row {spans}" if len(rows) == 1 else f"rows {spans}"
-
-
-def collect(found: Iterable[tuple[int, int, Sample]], sources: Sequence[str]) -> Samples:
-    """Store `(source, row, sample)` triples."""
-    entries, samples, start = [], [], 0
-    for source, row, sample in found:
-        entries.append((start, len(sample), sample.targets, source, row))
-        samples.append(sample)
-        start += len(sample)
-    empty = np.empty(0, np.int32)
-    return Samples(
-        np.concatenate([empty, *(sample.input_ids for sample in samples)]),
-        np.concatenate([empty, *(sample.labels for sample in samples)]),
-        np.array(entries, INDEX),
-        tuple(sources),
-    )

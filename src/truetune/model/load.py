@@ -11,11 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from truetune.data.order import derive_seed
 from truetune.errors import BadInput, some
-from truetune.model import lora, private_torch, private_transformers, structure
+from truetune.model import lora, structure
 from truetune.model.stored import Part
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_by_unit, substituted
 from truetune.model.weights import WeightMap
+from truetune.private import torch as private_torch
+from truetune.private import transformers as private_transformers
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:

@@ -14,10 +14,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from truetune.data.batch import MicroBatch
-from truetune.model import attention, forward, private_transformers, structure
+from truetune.model import attention, forward, structure
 from truetune.model.forward import Paths
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_by_unit, substitute_in_forward, substituted
+from truetune.private import transformers as private_transformers
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

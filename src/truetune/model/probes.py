@@ -13,10 +13,11 @@ from torch import nn
 from truetune.data.batch import collate
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, brief, count, some
-from truetune.model import lora, structure, varlen
+from truetune.model import lora, varlen
 from truetune.model.forward import Paths
 from truetune.model.head import Head
 from truetune.model.mirror import Mirror
+from truetune.model.source import vocabulary
 
 # A difference counts when it is this many times the measured effect of rounding.
 NOISE_FACTOR = 20
@@ -159,7 +160,7 @@ class Probes:
 
     def _sample(self, length: int) -> Sample:
         """Random tokens from the middle of the vocabulary, away from control tokens. Only its end is scored."""
-        size = structure.vocabulary(self._mirror.model)
+        size = vocabulary(self._mirror.model.config)
         ids = self._random.integers(size // 8, max(size // 2, 2), length, dtype=np.int32)
         labels = np.where(np.arange(length) >= length - _SCORED, ids, IGNORE).astype(np.int32)
         return Sample(ids, labels)

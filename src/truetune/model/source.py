@@ -75,6 +75,12 @@ class Source:
         except Exception as error:
             raise BadInput(f"Cannot load the tokenizer of {self.name}: {brief(error)}") from None
 
+    def stop_ids(self, config: Any) -> list[int]:
+        """Where `generate` stops. It reads the model's config only when there is no generation config."""
+        settings = self.read_json("generation_config.json") or config.get_text_config().to_dict()
+        ids = settings.get("eos_token_id")
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
     def weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
             if path := self.file(name):
@@ -110,3 +116,15 @@ def locate(name: str) -> Source:
     except OSError as error:
         raise BadInput(f"model.name: {name} is not a folder, and the hub did not supply it: {brief(error)}") from None
     return Source(name, snapshot, snapshot.name)
+
+
+def vocabulary(config: Any) -> int:
+    """How many token ids the model knows."""
+    return config.get_text_config().vocab_size
+
+
+def context_length(config: Any) -> int | None:
+    """None for a model without a limit."""
+    keys = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    lengths = (getattr(config.get_text_config(), key, None) for key in keys)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)

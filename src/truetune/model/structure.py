@@ -74,20 +74,6 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
 
 
-def vocabulary(model: Model) -> int:
-    """How many token ids the model can both read and predict."""
-    size = model.config.get_text_config().vocab_size
-    head = model.get_output_embeddings()
-    return min(size, getattr(head, "out_features", size))
-
-
-def context_length(model: Model) -> int | None:
-    """None for a model without a limit."""
-    config = model.config.get_text_config()
-    lengths = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
-    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
-
-
 def active_share(model: Model, parameter: torch.Tensor) -> float:
     """The fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
     if parameter.ndim == 2:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from truetune.model import structure
-from truetune.model.private_torch import put_parameter
+from truetune.private.torch import put_parameter
 
 Substitute = Callable[[str, torch.Tensor], torch.Tensor]  # (plain name, parameter) -> what to use instead
 

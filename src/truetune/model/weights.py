@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from truetune.errors import BadInput, brief, count, some
-from truetune.model import private_transformers, structure
-from truetune.model.private_transformers import Conversion
+from truetune.model import structure
 from truetune.model.stored import Part, Stored
 from truetune.model.structure import Model
+from truetune.private import transformers as private_transformers
+from truetune.private.transformers import Conversion
 
 
 @dataclass(frozen=True)

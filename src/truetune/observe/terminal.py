@@ -3,11 +3,12 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOG_EVERY_SECONDS = 10
@@ -29,27 +30,30 @@ class Terminal:
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
 
+    def say_marked(self, stretches: Iterable[tuple[str, bool]], style: str) -> None:
+        self._console.print(Text.assemble(*((printable(text), style if marked else "") for text, marked in stretches)))
+
     def note(self, text: str) -> None:
         """Something that the user may not expect."""
         self.say(f"note: {text}", "yellow")
 
     @contextmanager
-    def progress(self, label: str, total: int) -> Iterator[Callable[[int, str], None]]:
-        """Yields `update(done, details)`."""
+    def progress(self, label: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
+        """Yields `update(done, details)`. Work of unknown size leaves no trace unless it takes long."""
         if self._console.is_terminal:
             columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.fields[details]}", markup=False))
             bar = Progress(label, *columns, TimeRemainingColumn(elapsed_when_finished=True), console=self._console,
-                           speed_estimate_period=600, refresh_per_second=2)  # fmt: skip
+                           speed_estimate_period=600, refresh_per_second=2, transient=total is None)  # fmt: skip
             with bar:
                 task = bar.add_task(label, total=total, details="")
                 yield lambda done, details: bar.update(task, completed=done, details=printable(details))
             return
-        last = -float("inf")
+        last = -float("inf") if total else time.monotonic()
 
         def log(done: int, details: str) -> None:
             nonlocal last
             if done == total or time.monotonic() - last >= _LOG_EVERY_SECONDS:
                 last = time.monotonic()
-                self.say(f"{label} {done:,}/{total:,}  {details}".rstrip())
+                self.say(f"{label} {done:,}/{total:,}  {details}" if total else f"{label}: {done:,} {details}")
 
         yield log

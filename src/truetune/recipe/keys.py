@@ -1,6 +1,7 @@
 """The schema seen as a list of dotted keys, and the words for what is wrong with one."""
 
 import datetime
+import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ValidationError
 
 from truetune.errors import did_you_mean
-from truetune.recipe.schema import Recipe, Section
+from truetune.recipe.schema import DataSource, Recipe, Role, Section
 
 # What other trainers call our keys.
 _SYNONYMS = {
@@ -32,6 +33,8 @@ _SYNONYMS = {
     "r": "lora.rank",
     "target_modules": "lora.targets",
 }
+# What pydantic puts into an error's path to say which member of a union, or which item, it tried.
+_UNION_MEMBER = re.compile(r"DataSource|.*\[.*\]|\d+|constrained-.*")
 _KINDS = {
     int: "a whole number",
     float: "a number",
@@ -84,6 +87,7 @@ def unknown(key: str) -> str:
     known = annotations()
     section, _, name = key.rpartition(".")
     misplaced = [other for other in known if other.rpartition(".")[2] == name or other.replace(".", "_") == name]
+    misplaced = [other for other in misplaced if other.count(".") < 2] or misplaced
     if name in _SYNONYMS:
         misplaced = [_SYNONYMS[name]]
     if misplaced:
@@ -104,6 +108,12 @@ def explain(error: ValidationError) -> dict[str, str]:
     messages = {}
     for failure in error.errors():
         path = [str(part) for part in failure["loc"]]
+        if path[-1] == "[key]" and "columns" in path:
+            roles = typing.get_args(Role)
+            hint = did_you_mean(path[-2], roles) or f" The roles are {', '.join(roles)}."
+            messages["data.columns"] = f"data.columns maps roles to your columns, and {path[-2]} is no role.{hint}"
+            continue
+        path = [part for part in path if not _UNION_MEMBER.fullmatch(part)]
         if failure["type"] in ("extra_forbidden", "invalid_key"):
             value = failure["input"]
             misspelt_section = len(path) == 1 and isinstance(value, dict) and len(value) == 1
@@ -113,6 +123,9 @@ def explain(error: ValidationError) -> dict[str, str]:
         while path and ".".join(path) not in known:
             path.pop()
         failures.setdefault(".".join(path), []).append(failure)
+    # A value is tried as each member of a union. What is wrong inside a mapping says more than that it is no text.
+    inner = [*messages, *failures]
+    failures = {key: found for key, found in failures.items() if not any(name.startswith(f"{key}.") for name in inner)}
     return messages | {key: _wrong_value(key, known[key], found) for key, found in failures.items()}
 
 
@@ -120,7 +133,7 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
     first = failures[0]
     if first["type"] == "missing" and isinstance(first["loc"][-1], str):
         return f"{key} is required. Give it in the recipe or as --{key} VALUE."
-    if section := _section(annotation):
+    if (section := _section(annotation)) and section is not DataSource:
         if first["type"] == "value_error":
             return str(first["ctx"]["error"])
         return f"{key} is a section, not a value. Set its keys, such as {key}.{next(iter(section.model_fields))}."

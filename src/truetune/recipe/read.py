@@ -18,7 +18,6 @@ MAX_RECIPE_BYTES = 1 << 20
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "model.trust_remote_code": (False,),
     "model.keep_fp32": ([],),
-    "data.columns": ({},),
     "train.compile": ("auto", False),
     "parallel.tensor": (1,),
     "parallel.sequence": (False,),
@@ -125,6 +124,10 @@ def _override_value(key: str, text: str) -> Any:
         value = syntax.load(text)
     except (yaml.YAMLError, RecursionError, ValueError):
         return text  # `*_proj` is a pattern here, though YAML would look for an anchor
+    if key.endswith((".prompt_template", ".chat_template")) and value is not None and text[0] in "'\"":
+        return value  # quoted, for the sake of escapes such as \n
+    if key.startswith("data.columns."):
+        return text
     if not text or (str in kinds and isinstance(value, str)):
         return text  # a `#` in a file name starts no comment
     if value is not None and str in kinds and kinds <= {str, type(None)}:
@@ -139,6 +142,8 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     for depth, section in enumerate(sections, 1):
         if tree.get(section) is None:
             tree[section] = {}
+        if sections[:depth] in (["data", "train"], ["data", "validation"]) and isinstance(tree[section], str):
+            tree[section] = {"path": tree[section]}  # --data.train NAME --data.train.split test
         tree = tree[section]
         if not isinstance(tree, dict):
             raise BadInput(f"Cannot set {key}: {'.'.join(sections[:depth])} is a value, not a section.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 DEFAULT_BATCH_SIZE = 16
 ALL_LINEAR = "all-linear"
@@ -38,7 +38,6 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[list[Text], BeforeValidator(_patterns)]
 Auto = Literal["auto"]
-Sources = Text | Annotated[list[Text], Field(min_length=1)]
 
 
 class Section(BaseModel):
@@ -53,12 +52,37 @@ class Model(Section):
     keep_fp32: Patterns = []
 
 
+Role = Literal[
+    "messages", "prompt", "completion", "context", "system", "reasoning", "tools", "text", "input_ids", "labels"
+]
+
+
+class DataSource(Section):
+    """A source that needs more than its path. What it leaves out, the `data` section decides."""
+
+    path: Text
+    subset: Text | None = None
+    split: Text | None = None
+    columns: dict[Role, Text] = {}
+    prompt_template: Text | None = None
+    encoding: Text | None = None
+
+
+Sources = Text | DataSource | Annotated[list[Text | DataSource], Field(min_length=1)]
+
+
 class Data(Section):
     train: Sources
     validation: Sources | Fraction | None = None
-    columns: dict[str, Text] = {}
+    columns: dict[Role, Text] = {}
+    prompt_template: Text | None = None
+    encoding: Text | None = None
+    chat_template: Text | None = None
+    template_args: dict[str, JsonValue] = {}
+    train_on: Literal["replies", "last", "all"] = "replies"
     max_length: Annotated[Count, Field(ge=2)] | None = None
     overlong: Literal["error", "drop", "truncate"] = "error"
+    invalid: Literal["error", "drop"] = "error"
     shuffle: bool = True
     packing: Auto | bool = "auto"
     date: Annotated[datetime.date, BeforeValidator(_date)] | None = None
@@ -153,7 +177,7 @@ def flatten(recipe: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each dotted key with its value as JSON would hold it."""
     values = recipe.model_dump(mode="json")
     for name, value in recipe:
-        if isinstance(value, Section):
+        if isinstance(value, Section) and not prefix:
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", values[name]

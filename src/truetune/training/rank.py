@@ -7,8 +7,9 @@ from contextlib import ExitStack
 import torch
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.run import METRICS, VERIFICATION, Run
+from truetune.checkpoint.run import DATA, FORMAT, METRICS, VERIFICATION, Run, write_json
 from truetune.errors import BadInput, RunFailed, count
+from truetune.observe.preview import summary
 from truetune.observe.record import recording
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, check_layout, join, own_device, world
@@ -85,6 +86,7 @@ def _train(job: Job, mesh: Mesh, terminal: Terminal) -> None:
 def _begin(job: Job, trainer: Trainer) -> None:
     (job.run.path / VERIFICATION).unlink(missing_ok=True)  # of an export that has been removed
     folder.begin(job.run, trainer.recipe, job.identity)
+    write_json(job.run.path / DATA, {"format": FORMAT, **job.data.as_json()})
 
 
 def _introduce(job: Job, trainer: Trainer, terminal: Terminal) -> None:
@@ -94,8 +96,7 @@ def _introduce(job: Job, trainer: Trainer, terminal: Terminal) -> None:
     held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
     terminal.say(
         f"Model  {recipe.model.name}, {method}: {trained:,} parameters to train\n"
-        f"Data   {count(len(data.train), 'sample')}, {int(data.train.lengths.sum()):,} tokens, "
-        f"{int(data.train.targets.sum()):,} of them targets{held_out}\n"
+        f"Data   {summary(data.train)}{held_out}\n"
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}), into {recipe.output}"
     )

@@ -85,7 +85,10 @@ def _stranger_checks(
         _none_of("stop ids", lost_stops, f"generation stops at {found['stop_ids']}", "generation runs past token {}"),
     ]
     if expected["tokenizer"]:
-        for name, aspects in (("tokenizer", ("vocabulary", "encodings")), ("chat template", ("text", "special tokens"))):
+        for name, aspects in (
+            ("tokenizer", ("vocabulary", "encodings")),
+            ("chat template", ("text", "special tokens")),
+        ):
             differing = [key for key in aspects if found["tokenizer"][key] != expected["tokenizer"][key]]
             checks.append(_none_of(name, differing, "as in training", "differs from training in its {}"))
     return checks

@@ -5,15 +5,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from truetune.model.stored import Part
-
 
 def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
     """Unlike `setattr`, takes a tensor with a history, as `torch.func.functional_call` does."""
     module._parameters[name] = value  # type: ignore[assignment]
 
 
-def local_part(tensor: DTensor) -> Part:
+def local_part(tensor: DTensor) -> tuple[slice, ...]:
     """Which part of the whole this rank holds."""
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))

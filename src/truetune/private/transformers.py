@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 
 @dataclass
@@ -95,3 +96,8 @@ def needs_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
 
 def attention_implementation(model: Any) -> str:
     return model.config._attn_implementation
+
+
+def compile_template(text: str) -> Callable[..., str]:
+    """A chat template in the sandbox that `apply_chat_template` uses. That method cannot be told what day it is."""
+    return _compile_jinja_template(text).render

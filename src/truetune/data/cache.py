@@ -1,0 +1,106 @@
+"""Tokenised samples on disk, memory-mapped, under a key made of everything that decided them."""
+
+import hashlib
+import json
+import os
+import shutil
+import struct
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from truetune.data.samples import INDEX, Sample
+from truetune.errors import BadInput
+
+FORMAT = 1
+_ARRAYS = {"input_ids": np.dtype("<i4"), "labels": np.dtype("<i4"), "index": INDEX}
+_SUMMARY = "summary.json"
+
+# Yields (source, row, sample), and by the end has filled the dictionary with what else should be kept.
+Producer = Callable[[dict[str, Any]], Iterable[tuple[int, int, Sample]]]
+Entry = tuple[dict[str, Any], dict[str, Any]]  # the arrays and the summary
+
+
+def home() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TRUETUNE_CACHE") or caches / "truetune") / "tokens"
+
+
+def key(*parts: Any) -> str:
+    """Also covers the code that tokenises, so that a corrected release never reads an older one's mistakes."""
+    code = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
+    return hashlib.sha256(json.dumps([FORMAT, code, libraries, parts], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def cached(name: str, produce: Producer) -> Entry:
+    """Of several processes that ask at once, one produces and the others wait. A kill leaves no entry behind."""
+    folder = home() / name
+    if entry := _open(folder):
+        return entry
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if (entry := _open(folder)) is None:
+                _write(folder, produce)
+                entry = _open(folder)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write the token cache in {folder.parent}: {error.strerror}. Set TRUETUNE_CACHE to another folder."
+        ) from None
+    if entry is None:
+        raise BadInput(f"The token cache in {folder} was removed or damaged while it was written.")
+    return entry
+
+
+def _open(folder: Path) -> Entry | None:
+    """None unless the entry is whole."""
+    try:
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        if any(_checksum(folder / name) != summary["checksums"][name] for name in _ARRAYS):
+            return None
+        return {name: _map(folder / name, dtype) for name, dtype in _ARRAYS.items()}, summary
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _map(path: Path, dtype: np.dtype[Any]) -> Any:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _write(folder: Path, produce: Producer) -> None:
+    aside = folder.with_suffix(".partial")
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir()
+    try:
+        summary: dict[str, Any] = {"format": FORMAT}
+        with ExitStack() as stack:
+            ids, labels, index = (stack.enter_context((aside / name).open("wb", 1 << 20)) for name in _ARRAYS)
+            start = 0
+            for source, row, sample in produce(summary):
+                tokens = sample.input_ids.astype("<i4", copy=False).tobytes()
+                ids.write(tokens)
+                labels.write(sample.labels.astype("<i4", copy=False).tobytes())
+                index.write(struct.pack("<5q", start, len(sample), sample.targets, source, row))
+                index.write(hashlib.blake2b(tokens, digest_size=8).digest())
+                start += len(sample)
+        summary["checksums"] = {name: _checksum(aside / name) for name in _ARRAYS}
+        (aside / _SUMMARY).write_text(json.dumps(summary))
+        shutil.rmtree(folder, ignore_errors=True)
+        aside.rename(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""From a chat to the text and tokens that inference will see."""

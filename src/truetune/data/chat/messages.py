@@ -1,0 +1,143 @@
+"""Chats in one form, whichever dialect they were written in."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from truetune.data.read.record import RowFault
+from truetune.data.values import as_structure, as_text, is_absent
+
+MAX_MESSAGES = 4000
+THINK, END_THINK = "<think>", "</think>"
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_READ = {"role", "from", "content", "value", "tool_calls", "function_call", "weight", *_REASONING}
+_INLINE = re.compile(f"\\s*(?:{THINK})?(.*?){END_THINK}(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    is_trained: bool = False
+    inline: str | None = None  # the content as written, where the reasoning was part of it
+    others: dict[str, Any] = field(default_factory=dict)  # such as `name`, for the template
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: list[Any] | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+
+def read_messages(value: Any) -> list[Message]:
+    """OpenAI's messages or ShareGPT's conversations."""
+    items = as_structure(value, list, "the chat")
+    if len(items) > MAX_MESSAGES:
+        raise RowFault(f"the chat has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}")
+    messages = []
+    for number, item in enumerate(items, 1):
+        try:
+            messages.append(_message(as_structure(item, dict, "it")))
+        except RowFault as fault:
+            raise RowFault(f"message {number}: {fault}") from None
+    return messages
+
+
+def read_tools(value: Any) -> list[Any] | None:
+    if is_absent(value):
+        return None
+    return [as_structure(tool, dict, "each tool") for tool in as_structure(value, list, "tools")] or None
+
+
+def reply(content: str, reasoning: str = "", calls: tuple[Call, ...] = (), is_trained: bool = True) -> Message:
+    """An assistant's message. Reasoning that is written into the content is moved to its own field."""
+    message = Message("assistant", content, reasoning, calls, is_trained)
+    if END_THINK in content and not reasoning and (found := _INLINE.fullmatch(content)):
+        inline = content if THINK in content else THINK + content  # sampled replies lack the tag that the prompt gave
+        message = replace(message, reasoning=found[1].strip("\n"), content=found[2].lstrip("\n"), inline=inline)
+    if any(tag in text for tag in (THINK, END_THINK) for text in (message.reasoning, message.content)):
+        raise RowFault(f"its {THINK} and {END_THINK} tags do not form one block at the start of the reply")
+    if is_trained and not message.content.strip() and not calls:
+        raise RowFault("the reply is empty or null")
+    return message if message.reasoning.strip() or not message.reasoning else replace(message, reasoning="")
+
+
+def _message(item: dict[str, Any]) -> Message:
+    written = item.get("role") or item.get("from")
+    if not isinstance(written, str):
+        raise RowFault(f"it has no role, only {', '.join(item) or 'nothing'}")
+    if (role := _ROLES.get(written := written.strip().lower())) is None:
+        raise RowFault(f"the role {written[:40]!r} is unknown; use system, user, assistant or tool")
+    value = item["value"] if item.get("content") is None and "value" in item else item.get("content")
+    others = {key: other for key, other in item.items() if key not in _READ and other is not None}
+    if role != "assistant":
+        if role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        if value is None:
+            raise RowFault(f"the {role} message is null")
+        return Message(role, _content(value)[0], others=others)
+
+    calls = item.get("tool_calls") or item.get("function_call")
+    if written in ("function_call", "tool_call"):
+        calls, value = value, ""
+    content, reasoning = _content(value)
+    reasoning = next((as_text(item[key], key) for key in _REASONING if item.get(key)), reasoning)
+    if (weight := item.get("weight")) not in (None, 0, 1):
+        raise RowFault(f"its weight must be 0 or 1, not {weight!r}")
+    message = reply(content, reasoning, _calls(calls) if calls else (), is_trained=weight != 0)
+    return replace(message, others=others) if others else message
+
+
+def _is_parts(value: Any) -> bool:
+    kinds = ("text", "image", "image_url")
+    return bool(value) and isinstance(value, list) and all(type(p) is dict and p.get("type") in kinds for p in value)
+
+
+def _content(value: Any) -> tuple[str, str]:
+    """The text and the reasoning in a string or a list of parts."""
+    if not isinstance(value, list):
+        return as_text(value, "its content"), ""
+    content = reasoning = ""
+    for part in value:
+        kind = part.get("type", "text") if isinstance(part, dict) else None
+        if isinstance(part, str):
+            content += part
+        elif kind in ("text", "input_text", "output_text") and "text" in part:
+            content += as_text(part["text"], "a part's text")
+        elif kind in ("thinking", "reasoning"):
+            reasoning += as_text(part.get(kind) or part.get("text"), "a part's reasoning")
+        else:
+            raise RowFault(f"it has a content part of type {kind}, and only text can be trained")
+    return content, reasoning
+
+
+def _calls(value: Any) -> tuple[Call, ...]:
+    is_one = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
+    calls = []
+    for item in [value] if is_one else as_structure(value, list, "tool_calls"):
+        call = as_structure(item, dict, "a tool call")
+        function = as_structure(call.get("function", call), dict, "a tool call's function")
+        if not isinstance(name := function.get("name"), str) or not name:
+            raise RowFault("a tool call has no name")
+        arguments = function.get("arguments", function.get("parameters"))
+        arguments = {} if is_absent(arguments) else as_structure(arguments, dict, f"the arguments of {name}")
+        calls.append(Call(name, arguments, call.get("id")))
+    return tuple(calls)

@@ -1,0 +1,162 @@
+"""Which of a row's columns play which role: by the names of a known shape, or as the recipe says."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from truetune.data.read.record import RowFault
+from truetune.data.read.sources import Origin
+from truetune.errors import did_you_mean, some
+
+_ANSWERS = ("answer", "response", "output", "completion", "solution")
+# The names under which each shape's roles are found. Shapes that need more come before those that they include.
+_SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
+    ("tokenised rows", {"input_ids": ("input_ids",)}),
+    ("OpenAI messages", {"messages": ("messages",)}),
+    ("ShareGPT conversations", {"messages": ("conversations", "conversation")}),
+    ("HellaSwag", {"prompt": ("ctx",), "endings": ("endings",), "label": ("label",)}),
+    ("SQuAD", {"context": ("context",), "prompt": ("question",), "answers": ("answers",)}),
+    ("Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}),
+    ("prompt and completion", {"prompt": ("prompt",), "completion": _ANSWERS}),
+    ("question and answer", {"prompt": ("question", "query", "problem"), "completion": _ANSWERS}),
+    ("input and output", {"prompt": ("input",), "completion": ("output",)}),
+    ("plain text", {"text": ("text",)}),
+)
+# Columns that belong to a shape when they are there, by the role that they accompany.
+_OPTIONAL = {
+    "input_ids": {
+        "labels": ("labels",),
+        "attention_mask": ("attention_mask",),
+        "mask": ("completion_mask", "assistant_masks"),
+    },
+    "messages": {
+        "system": ("system", "system_prompt"),
+        "tools": ("tools", "functions"),
+        "args": ("chat_template_kwargs",),
+    },
+    "completion": {
+        "system": ("system", "system_prompt"),
+        "tools": ("tools",),
+        "context": ("context", "input"),
+        "history": ("history",),
+        "reasoning": ("reasoning", "reasoning_content"),
+        "args": ("chat_template_kwargs",),
+    },
+}
+_NEEDED = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})
+FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class ShapeFault(RowFault):
+    """The columns, not this row's values, are the trouble."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    shape: str
+    paths: Mapping[str, tuple[str, ...]]  # for each role: its column as written, then any keys within it
+    columns: tuple[str, ...]
+    unused: tuple[str, ...]
+
+    @cached_property
+    def description(self) -> str:
+        used = ", ".join(dict.fromkeys(".".join(path) for path in self.paths.values()))
+        return f"{self.shape} ({used})" + (f"; not used: {some(self.unused, 8)}" if self.unused else "")
+
+
+def normalised(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+class Columns:
+    """Of one source."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._columns, self._template = origin.columns, origin.prompt_template
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        try:
+            return bool(self._named(tuple(names)) if self._columns or self._template else _candidates(tuple(names)))
+        except ShapeFault:
+            return False
+
+    def reading(self, names: tuple[str, ...]) -> Reading:
+        if self._columns or self._template:
+            return self._named(names)
+        found = _candidates(names)
+        if not found:
+            raise ShapeFault(
+                f"no known shape has the columns {some(names, 12) or '(none)'}. Say which to use in data.columns, "
+                "such as {prompt: COLUMN, completion: COLUMN}, {messages: COLUMN} or {text: COLUMN}"
+            )
+        if len(found) > 1:
+            options = " or ".join(
+                "{" + ", ".join(f"{role}: {path[0]}" for role, path in _as_columns(reading)) + "}" for reading in found
+            )
+            raise ShapeFault(f"the row can be read in {len(found)} ways. Choose one in data.columns: {options}")
+        return found[0]
+
+    def _named(self, names: tuple[str, ...]) -> Reading:
+        paths = {role: _find(name, names, f"data.columns.{role}") for role, name in self._columns.items()}
+        roles = set(paths)
+        if self._template:
+            if roles & {"prompt", "context"}:
+                raise ShapeFault("data.prompt_template makes the prompt, so data.columns cannot name one too")
+            fields = [match[1] for match in FIELD.finditer(self._template) if match[1]]
+            paths |= {f"{{{name}}}": _find(name, names, "data.prompt_template") for name in fields}
+            used = {path[0] for path in paths.values()}
+            answers = [name for name in names if normalised(name) in (*_ANSWERS, "answers") and name not in used]
+            if "completion" not in paths and len(answers) == 1:
+                paths["answers" if normalised(answers[0]) == "answers" else "completion"] = (answers[0],)
+                roles.add("completion")
+            roles.add("prompt")
+        complete = [needed for needed in _NEEDED if needed <= roles]
+        allowed = {role for main in roles for role in _OPTIONAL.get(main, ())}
+        if len(complete) != 1 or roles - complete[0] - allowed:
+            raise ShapeFault(
+                f"data.columns gives the roles {', '.join(sorted(roles))}, which make no one shape. "
+                "It needs messages, or prompt and completion, or text, or input_ids"
+            )
+        # A chat's or a tokenised row's companions mean nothing else. Beside a prompt, only what is named counts.
+        return _reading("the named columns", paths, names, with_optional="completion" not in roles)
+
+
+def _candidates(names: tuple[str, ...]) -> list[Reading]:
+    found: list[Reading] = []
+    for shape, roles in _SHAPES:
+        options: list[dict[str, tuple[str, ...]]] = [{}]
+        for role, wanted in roles.items():
+            options = [{**paths, role: (name,)} for paths in options for name in names if normalised(name) in wanted]
+        for paths in options:
+            if not any(set(paths.values()) <= set(earlier.paths.values()) for earlier in found):
+                found.append(_reading(shape, paths, names, with_optional=True))
+    return found
+
+
+def _reading(shape: str, paths: dict[str, tuple[str, ...]], names: tuple[str, ...], with_optional: bool) -> Reading:
+    for main in [main for main in _OPTIONAL if main in paths and with_optional]:
+        for role, wanted in _OPTIONAL[main].items():
+            free = [name for name in names if normalised(name) in wanted and (name,) not in paths.values()]
+            paths = {**paths, role: (free[0],)} if free and role not in paths else paths
+    used = {path[0] for path in paths.values()}
+    return Reading(shape, paths, names, tuple(name for name in names if name not in used))
+
+
+def _as_columns(reading: Reading) -> list[tuple[str, tuple[str, ...]]]:
+    """The reading as data.columns would spell it, as far as it can."""
+    hidden = ("attention_mask", "mask", "args", "history", "endings", "label")
+    return [(role.replace("answers", "completion"), path) for role, path in reading.paths.items() if role not in hidden]
+
+
+def _find(wanted: str, names: tuple[str, ...], key: str) -> tuple[str, ...]:
+    """`a.b.0` is a column of that name if there is one, or else a path into the column `a`."""
+    for column, *inner in ([wanted], wanted.split(".")):
+        matches = [name for name in names if name == column] or [
+            name for name in names if normalised(name) == normalised(column)
+        ]
+        if len(matches) == 1:
+            return (matches[0], *inner)
+    raise ShapeFault(
+        f"{key} names the column {wanted}, but the row has {some(names, 12)}.{did_you_mean(wanted, names)}".rstrip(".")
+    )

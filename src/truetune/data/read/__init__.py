@@ -1,0 +1,1 @@
+"""From the files people have to records with known places."""

@@ -1,0 +1,85 @@
+"""Parquet, Arrow, and whatever the `datasets` library loads.
+
+These formats give all rows one schema, and fill the gaps with nulls. A field that was null cannot be told from one
+that was absent, so both are read as absent.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+
+from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record, RowFault
+from truetune.data.read.sources import Origin
+from truetune.data.read.text import open_bytes
+from truetune.errors import BadInput, brief, some
+
+_BATCH_ROWS = 256
+
+
+def read_columnar(origin: Origin) -> Iterator[Record]:
+    if origin.format == "dataset":
+        tables = load_dataset(origin).with_format("arrow").iter(_BATCH_ROWS)
+        yield from _records(batch for table in tables for batch in table.to_batches())
+        return
+    with open_bytes(origin.path) as file:
+        is_random_access = file.read(6) == b"ARROW1"
+        file.seek(0)
+        try:
+            if origin.format == "parquet":
+                yield from _records(pyarrow.parquet.ParquetFile(file).iter_batches(_BATCH_ROWS))
+            elif is_random_access:
+                reader = pyarrow.ipc.open_file(file)
+                yield from _records(map(reader.get_batch, range(reader.num_record_batches)))
+            else:
+                yield from _records(pyarrow.ipc.open_stream(file))
+        except pyarrow.ArrowException as error:
+            raise BadInput(f"{origin.name} cannot be read as {origin.format.title()}: {brief(error)}") from None
+
+
+def load_dataset(origin: Origin) -> Any:
+    """The split that `origin` names: by default the one called as its purpose is."""
+    import datasets
+
+    path, subset, split, purpose = origin.path, origin.subset, origin.split, origin.purpose
+    is_saved = any(Path(path, name).exists() for name in ("state.json", "dataset_dict.json"))
+    if is_saved and subset:
+        raise BadInput(f"data.{purpose}: {path} was written by save_to_disk, so it has no subsets.")
+    try:
+        found = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, subset, split=split)
+    except Exception as error:
+        what = "cannot be loaded" if Path(path).exists() else "is no file or folder, and the hub did not supply it"
+        raise BadInput(f"data.{purpose}: {path} {what}: {brief(error.__cause__ or error)}") from None
+    if not isinstance(found, dict):
+        if is_saved and split:
+            raise BadInput(f"data.{purpose}: {path} is a single split already. Remove `split`.")
+        return found
+    if (split or purpose) in found:
+        return found[split or purpose]
+    if len(found) == 1 and not split and Path(path).exists():
+        return next(iter(found.values()))
+    raise BadInput(f"data.{purpose}: {path} has the splits {some(found, 10)}. Name one in data.{purpose}.split.")
+
+
+def _records(batches: Iterable[Any]) -> Iterator[Record]:
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            rows = batch.slice(start, _BATCH_ROWS)
+            if rows.nbytes <= MAX_ROW_CHARACTERS:
+                yield from (Record(_plain(row, is_top=True)) for row in rows.to_pylist())
+                continue
+            for row in (rows.slice(number, 1) for number in range(len(rows))):
+                is_small = row.nbytes <= MAX_ROW_CHARACTERS
+                yield Record(_plain(row.to_pylist()[0], is_top=True) if is_small else RowFault(TOO_LARGE))
+
+
+def _plain(value: Any, is_top: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if item is not None or is_top}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        # A map column comes as pairs.
+        return _plain(dict(value)) if isinstance(value[0], tuple) else [_plain(item) for item in value]
+    return value

@@ -1,0 +1,193 @@
+"""JSON and JSON Lines. Each row is read as written: nothing is added to it, and no row shapes another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from truetune.data.read.record import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, RowFault
+from truetune.data.read.sources import Origin
+from truetune.data.read.text import lines, open_text, require_decoded
+from truetune.errors import BadInput
+
+MAX_DOCUMENT_CHARACTERS = 256 << 20  # of one object that holds all rows, as SQuAD's files do
+_CHUNK = 1 << 20
+_CONTENT = re.compile(r"[^\s\ufeff]")
+_WRAPPERS = ("data", "rows", "train", "examples", "items", "records", "instances")
+
+
+class Decimal(float):
+    """A number that remembers its spelling: as an answer, 3.10 is not 3.1."""
+
+    spelling: str
+
+
+def _decimal(spelling: str) -> Decimal:
+    number = Decimal(spelling)
+    number.spelling = spelling
+    return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        found[_REPEATED] = next(key for key in found if keys.count(key) > 1)
+    return found
+
+
+_REPEATED = "\0repeated"
+_DECODER = json.JSONDecoder(parse_float=_decimal, object_pairs_hook=_object)
+
+
+def parse(text: str) -> Any:
+    """One JSON value, from a line or a cell."""
+    try:
+        return _checked(_DECODER.decode(text))
+    except RecursionError:
+        raise RowFault(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise RowFault(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}") from None
+    except ValueError as error:
+        raise RowFault(f"not valid JSON: {error}") from None
+
+
+def _checked(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        below: list[Any] = []
+        for item in level:
+            if type(item) is dict:
+                if _REPEATED in item:
+                    raise RowFault(f"the key {item[_REPEATED]} is given twice")
+                below += [inner for inner in item.values() if type(inner) in (dict, list)]
+            elif type(item) is list and not set(map(type, item)).isdisjoint((dict, list)):
+                below += item
+        if not (level := below):
+            return value
+    raise RowFault(TOO_DEEP)
+
+
+def read_json(origin: Origin) -> Iterator[Record]:
+    """The content decides between the two: people mix up the endings."""
+    with open_text(origin) as file:
+        start = file.read(_CHUNK).lstrip()
+    first, _, rest = start.partition("\n")
+    try:
+        is_by_line = bool(rest.strip()) and isinstance(parse(first), dict | list)
+    except RowFault:
+        is_by_line = False
+    opens_document = first.strip() == "{" or first.startswith("[")
+    with open_text(origin) as file:
+        if is_by_line or (origin.format == "jsonl" and not opens_document):
+            for number, text in lines(file, origin):
+                if isinstance(text, RowFault):
+                    yield Record(text, number)
+                elif text.strip():
+                    yield from _rows(_attempt(parse, text.strip()), number)
+        else:
+            yield from _Document(file, origin).records()
+
+
+def _attempt(function: Any, argument: Any) -> Any:
+    try:
+        return function(argument)
+    except RowFault as fault:
+        return fault
+
+
+def _rows(value: Any, line: int | None) -> Iterator[Record]:
+    """An article in SQuAD's nested form is one record for each of its questions."""
+    if not (type(value) is dict and type(value.get("paragraphs")) is list):
+        yield Record(value, line)
+        return
+    for paragraph in value["paragraphs"]:
+        if not (isinstance(paragraph, dict) and isinstance(paragraph.get("qas"), list)):
+            yield Record(RowFault("a paragraph of this article has no list `qas`"), line)
+            continue
+        for question in paragraph["qas"]:
+            yield Record({"context": paragraph.get("context"), **question} if type(question) is dict else question)
+
+
+class _Document:
+    """Top-level values one after another. The items of a list are read one at a time, however long it is."""
+
+    def __init__(self, file: TextIO, origin: Origin) -> None:
+        self._file, self._origin = file, origin
+        self._text, self._place, self._line = "", 0, 1
+
+    def records(self) -> Iterator[Record]:
+        while character := self._peek():
+            if character == "[":
+                yield from self._items()
+                continue
+            line = self._line
+            value, size = self._value(MAX_DOCUMENT_CHARACTERS)
+            lists = [key for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
+            if len(lists) == 1 and all(isinstance(item, dict) for item in value[lists[0]]):
+                if others := [key for key, other in value.items() if isinstance(other, list) and key not in lists]:
+                    raise self._error(f"it holds the lists {lists[0]} and {others[0]}. Give each its own file", line)
+                for item in value[lists[0]]:
+                    yield from _rows(_attempt(_sized, item), None)
+            else:
+                yield from _rows(RowFault(TOO_LARGE) if size > MAX_ROW_CHARACTERS else _attempt(_checked, value), line)
+
+    def _items(self) -> Iterator[Record]:
+        self._advance(self._place + 1)
+        while self._peek() != "]":
+            line = self._line
+            yield from _rows(_attempt(_checked, self._value(MAX_ROW_CHARACTERS)[0]), line)
+            if self._peek() == ",":
+                self._advance(self._place + 1)
+            elif self._peek() != "]":
+                raise self._error("not valid JSON: expected a comma or the end of the list", self._line)
+        self._advance(self._place + 1)
+
+    def _value(self, limit: int) -> tuple[Any, int]:
+        while True:
+            held = len(self._text) - self._place
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._place)
+            except RecursionError:
+                raise self._error(TOO_DEEP, self._line) from None
+            except json.JSONDecodeError as error:
+                is_cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if is_cut_off and held > limit:
+                    raise self._error(f"the value is larger than the limit of {limit >> 20} MiB", self._line) from None
+                line = self._line + self._text.count("\n", self._place, error.pos)
+                if not (is_cut_off and self._fill(max(min(held, limit + 1 - held), _CHUNK))):
+                    raise self._error(f"not valid JSON: {error.msg.removesuffix(' at')}", line) from None
+            except ValueError as error:
+                raise self._error(f"not valid JSON: {error}", self._line) from None
+            else:
+                size = end - self._place
+                self._advance(end)
+                return value, size
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while not (found := _CONTENT.search(self._text, self._place)):
+            self._advance(len(self._text))
+            if not self._fill(_CHUNK):
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def _advance(self, place: int) -> None:
+        self._line += self._text.count("\n", self._place, place)
+        self._place = place
+
+    def _fill(self, size: int) -> bool:
+        more = self._file.read(size)
+        self._text, self._place = self._text[self._place :] + more, 0
+        require_decoded(self._text, self._origin, self._line)
+        return bool(more)
+
+    def _error(self, what: str, line: int) -> BadInput:
+        return BadInput(f"{self._origin.name} line {line}: {what}.")
+
+
+def _sized(item: Any) -> Any:
+    if len(json.dumps(_checked(item), ensure_ascii=False)) > MAX_ROW_CHARACTERS:
+        raise RowFault(TOO_LARGE)
+    return item

@@ -1,0 +1,100 @@
+"""What the recipe's data keys name. Imports nothing heavy, so a wrong path fails at once."""
+
+import codecs
+import glob
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from truetune.errors import BadInput, did_you_mean
+from truetune.recipe.schema import Data, DataSource
+
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".md": "text",
+}
+TEXT_FORMATS = ("jsonl", "json", "csv", "text")
+_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*|[\w-]+")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One file, or one split of a data set."""
+
+    path: str
+    format: str  # one of FORMATS, or "dataset"
+    subset: str | None
+    split: str | None
+    columns: Mapping[str, str]
+    prompt_template: str | None
+    encoding: str | None
+    purpose: str  # "train" or "validation"
+
+    @property
+    def name(self) -> str:
+        part = "/".join(filter(None, (self.subset, self.split)))
+        return f"{self.path} ({part})" if part else self.path
+
+
+def origins(data: Data, purpose: str) -> list[Origin]:
+    """The sources of `data.train` or `data.validation`, with each glob expanded."""
+    value = getattr(data, purpose)
+    found = []
+    for item in value if isinstance(value, list) else [value] if isinstance(value, str | DataSource) else []:
+        source = DataSource(path=item) if isinstance(item, str) else item
+        columns = {str(role): name for role, name in (source.columns or data.columns).items()}
+        template, encoding = source.prompt_template or data.prompt_template, source.encoding or data.encoding
+        _require_encoding(encoding)
+        origin = Origin(source.path, "", source.subset, source.split, columns, template, encoding, purpose)
+        for path in _expand(str(Path(source.path).expanduser()) if source.path[0] == "~" else source.path, purpose):
+            found.append(replace(origin, path=path, format=_format(path, purpose)))
+            if found[-1].format != "dataset" and (source.subset or source.split):
+                raise BadInput(f"data.{purpose}: {path} is a single file, so it has no subsets or splits.")
+    return found
+
+
+def _expand(name: str, purpose: str) -> list[str]:
+    path = Path(name)
+    try:
+        if path.exists():
+            return [name]
+    except OSError as error:
+        raise BadInput(f"data.{purpose}: cannot use {name}: {error.strerror}.") from None
+    if glob.has_magic(name) and (matches := glob.glob(name, recursive=True)):  # noqa: PTH207
+        files = [match for match in matches if not Path(match).is_dir()] or matches
+        return sorted(files, key=lambda match: [int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", match)])
+    if _HUB_ID.fullmatch(name) and path.suffix.lower() not in (*FORMATS, ".gz"):
+        return [name]
+    neighbours = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise BadInput(f"data.{purpose}: there is no file {name}.{did_you_mean(name, neighbours)}")
+
+
+def _format(name: str, purpose: str) -> str:
+    if Path(name).is_dir() or not Path(name).exists():
+        return "dataset"
+    if not Path(name).is_file():
+        raise BadInput(f"data.{purpose}: {name} is not a regular file. It has to be read more than once.")
+    if kind := FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix):
+        return kind
+    raise BadInput(
+        f"data.{purpose}: the name of {name} does not say what it holds. It should end in {', '.join(FORMATS)}, "
+        "or one of these and .gz. Save a spreadsheet as CSV."
+    )
+
+
+def _require_encoding(encoding: str | None) -> None:
+    try:
+        if encoding:
+            codecs.lookup(encoding)
+            "".encode(encoding)
+    except LookupError:
+        raise BadInput(f"data.encoding: {encoding} is no text encoding. Examples: cp1252, cp1251, gbk.") from None

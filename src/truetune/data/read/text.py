@@ -1,0 +1,100 @@
+"""Opening text files as people save them, and reading plain ones."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TextIO
+
+from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Passage, Record, RowFault
+from truetune.data.read.sources import Origin
+from truetune.errors import BadInput
+
+_PASSAGE_CHARACTERS = 1 << 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BINARY = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"PAR1": "Parquet",
+    b"\xd0\xcf\x11\xe0": "an Excel file",
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def open_bytes(path: str) -> IO[bytes]:
+    """Unpacks gzip, whatever the file is called."""
+    with Path(path).open("rb") as file:
+        is_packed = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_packed else Path(path).open("rb")  # type: ignore[return-value]
+
+
+@contextmanager
+def open_text(origin: Origin) -> Iterator[TextIO]:
+    """Every line ends in LF. Bytes that do not decode are kept, for `require_decoded` to find with their line."""
+    with open_bytes(origin.path) as file:
+        start = file.read(4096)
+        file.seek(0)
+        if start.startswith(b"version https://git-lfs"):
+            raise BadInput(f"{origin.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if kind := _BINARY.get(start[:4]):
+            raise BadInput(f"{origin.name} is {kind}, not the text that its name promises.")
+        yield io.TextIOWrapper(file, _encoding(start, origin.encoding), "surrogateescape")
+
+
+def _encoding(start: bytes, stated: str | None) -> str:
+    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
+        return marked
+    if stated:
+        return stated
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if even + odd > len(start) / 50 and min(even, odd) < max(even, odd) / 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def require_decoded(text: str, origin: Origin, line: int) -> None:
+    """Code pages cannot be told apart, so none is guessed. The whole file is in doubt, so no row is just dropped."""
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        line += text.count("\n", 0, found.start())
+        byte = ord(found[0]) & 0xFF
+        raise BadInput(
+            f"{origin.name} line {line}: the byte 0x{byte:02x} is not valid {origin.encoding or 'UTF-8'}. "
+            "Save the file as UTF-8, or name its encoding in data.encoding (cp1252 for Western Windows)."
+        )
+
+
+def lines(file: TextIO, origin: Origin) -> Iterator[tuple[int, str | RowFault]]:
+    """Numbered from 1. A line past the limit is never held whole."""
+    number = 0
+    while text := file.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
+        if len(text) > MAX_ROW_CHARACTERS:
+            while text and not text.endswith("\n"):
+                text = file.readline(MAX_ROW_CHARACTERS)
+            yield number, RowFault(TOO_LARGE)
+        else:
+            require_decoded(text, origin, number)
+            yield number, text.removeprefix("\ufeff")  # files that were joined keep their marks
+
+
+def read_passages(origin: Origin) -> Iterator[Record]:
+    """The file is one document. It is handed on in stretches, cut before white space, to keep memory bounded."""
+    with open_text(origin) as file:
+        line, held, is_first = 1, file.read(_PASSAGE_CHARACTERS), True
+        while held and (not is_first or held.strip() or len(held) == _PASSAGE_CHARACTERS):
+            following = file.read(_PASSAGE_CHARACTERS)
+            cut = len(held[: max(held.rfind(" "), 0)].rstrip()) if following else 0
+            text, held = (held[:cut], held[cut:] + following) if cut else (held, following)
+            require_decoded(text, origin, line)
+            if "\0" in text:
+                raise BadInput(f"{origin.name} holds NUL characters, so it is not plain text, or not in UTF-8.")
+            yield Record(Passage(text, is_first, not held), line)
+            line, is_first = line + text.count("\n"), False

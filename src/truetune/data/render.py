@@ -1,0 +1,144 @@
+"""From examples of any shape to samples, with the model's tokenizer and template."""
+
+import datetime
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from truetune.data.chat import choice
+from truetune.data.chat.dropped import DroppedParts
+from truetune.data.chat.encode import Encoder, Encoding
+from truetune.data.chat.messages import Chat
+from truetune.data.chat.template import Template, token_pattern
+from truetune.data.chat.turns import turns
+from truetune.data.read.record import Passage, RowFault
+from truetune.data.samples import Sample
+from truetune.data.shapes import Continuation, Example
+from truetune.errors import BadInput
+from truetune.recipe.schema import Data
+
+Rendered = tuple[list[Sample], set[str]]  # with what the user should know about the row
+
+
+class Renderer:
+    def __init__(self, data: Data, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        """`stop_ids` are those at which the model stops now. `tokenizer` is None for a model without one."""
+        self._data, self.tokenizer = data, tokenizer
+        self._stop_ids = sorted(stop_ids)
+        self.templates = choice.chosen_templates(data, tokenizer)
+        choice.require_known_args(data, self.templates)
+        self._compiled: dict[str, tuple[Template, DroppedParts]] = {}
+        self.used_plain_template = False
+
+    def digest(self) -> str:
+        """Of everything here that decides the tokens."""
+        tokenizer, data = self.tokenizer, self._data
+        parts: list[Any] = [self.templates, data.template_args, data.train_on, self._stop_ids]
+        if any("strftime_now" in text for text in self.templates.values()):
+            parts.append(str(data.date))
+        if tokenizer is not None:
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            rules = backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
+            parts += [rules, tokenizer.special_tokens_map, getattr(tokenizer, "sanitize_control_tokens", False)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def take_stop_ids(self) -> list[int]:
+        """The tokens that ended what was rendered since the last call."""
+        if self.tokenizer is None:
+            return []
+        found, self._encoder.stop_ids = sorted(self._encoder.stop_ids), set()
+        return found
+
+    def render_all(self, examples: Sequence[Example | RowFault]) -> Iterator[Rendered | RowFault]:
+        """One result for each, in order. All their texts are tokenised in one batch, on all cores."""
+        started: list[tuple[Encoding, int, set[str]] | Rendered | RowFault] = []
+        texts: list[str] = []
+        for example in examples:
+            if isinstance(example, RowFault | Sample):
+                started.append(example if isinstance(example, RowFault) else ([example], set()))
+                continue
+            try:
+                encoding, remarks = self._start(example)
+                wanted = next(encoding)
+                for text in wanted:
+                    text.encode()
+            except RowFault as fault:
+                started.append(fault)
+            except UnicodeEncodeError:
+                started.append(RowFault("it holds half of a surrogate pair, which is no character"))
+            else:
+                started.append((encoding, len(wanted), remarks))
+                texts += wanted
+        encoded = iter(self._encoder.encode_all(texts) if texts else ())
+        for entry in started:
+            if isinstance(entry, RowFault) or len(entry) == 2:
+                yield entry
+                continue
+            try:
+                entry[0].send([next(encoded) for _ in range(entry[1])])
+            except StopIteration as done:
+                yield self._finish(done.value), entry[2]
+            except RowFault as fault:
+                yield fault
+
+    def _start(self, example: Chat | Continuation | Passage) -> tuple[Encoding, set[str]]:
+        if self.tokenizer is None:
+            raise BadInput("The model has no tokenizer, so its data has to be tokenised rows (input_ids).")
+        if isinstance(example, Passage):
+            return self._encoder.passage(*example), self._spelt([example.text])
+        if isinstance(example, Continuation):
+            return self._encoder.continuation(*example), self._spelt(example)
+        messages = example.messages
+        if self._data.train_on == "all" and any(m.role == "assistant" and not m.is_trained for m in messages):
+            raise RowFault("a reply has a weight of 0, but data.train_on is all")
+        template, dropped = self._template(bool(example.tools))
+        found = list(turns(template, example, self._data.template_args, last_only=self._data.train_on != "replies"))
+        texts = [text for m in messages for text in (m.content, m.reasoning, *(str(c.arguments) for c in m.calls))]
+        remarks = self._spelt([*texts, str(example.tools or "")])
+        remarks |= {f"the chat template drops {what}" for what in dropped.of(example)}
+        if self._data.train_on == "all" and any(m.reasoning.strip() not in "".join(found[0][:2]) for m in messages):
+            remarks.add("the chat template drops reasoning")
+        if messages[-1].role != "assistant":
+            remarks.add("the messages after the last reply are not trained")
+        return self._encoder.chat(found), remarks
+
+    def _finish(self, samples: list[Sample]) -> list[Sample]:
+        return [Sample(s.input_ids, s.input_ids) for s in samples] if self._data.train_on == "all" else samples
+
+    def _spelt(self, texts: Sequence[str]) -> set[str]:
+        """Inference reads such text as the token itself, and so does training."""
+        found = self._reserved.search("\0".join(texts))
+        if found and getattr(self.tokenizer, "sanitize_control_tokens", False):
+            raise RowFault(f"its text spells the control token {found[0]}, which this tokenizer would escape")
+        return {f"the text spells the control token {found[0]}, and is read as that token"} if found else set()
+
+    def _template(self, has_tools: bool) -> tuple[Template, DroppedParts]:
+        name = "tool_use" if has_tools and "tool_use" in self.templates else "default"
+        if name not in self._compiled:
+            if self._data.chat_template == choice.NONE:
+                raise BadInput("data.chat_template is none, but only prompts with completions can do without one.")
+            if self.templates and name not in self.templates:
+                raise BadInput("The model has several chat templates and no default. Give one in data.chat_template.")
+            text = self.templates.get(name) or choice.plain_template(self.tokenizer)
+            stops = self.tokenizer.convert_ids_to_tokens([n for n in self._stop_ids if 0 <= n < len(self.tokenizer)])
+            template = Template(text, self.tokenizer, self._data.date or datetime.date.today(), stops)
+            self._compiled[name] = (
+                template,
+                DroppedParts(template, self._data.template_args, self._data.train_on != "replies"),
+            )
+            self.used_plain_template = not self.templates
+        return self._compiled[name]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return Encoder(self.tokenizer, token_pattern(token.content for token in added))
+
+    @cached_property
+    def _reserved(self) -> Any:
+        """Special tokens, and the other added ones that the template writes."""
+        written = " ".join(self.templates.values())
+        added = self.tokenizer.added_tokens_decoder.values()
+        return token_pattern(token.content for token in added if token.special or token.content in written)

@@ -1,0 +1,155 @@
+"""From a row to the example that it holds. Each row is read by its own columns, so one file may mix shapes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
+from truetune.data.columns import FIELD, Columns, Reading, normalised
+from truetune.data.read.record import Passage, RowFault
+from truetune.data.read.sources import Origin
+from truetune.data.samples import IGNORE, Sample
+from truetune.data.values import as_structure, as_text, is_absent, kind
+
+
+class Continuation(NamedTuple):
+    """A prompt and what follows it, with nothing between them."""
+
+    prompt: str
+    completion: str
+
+
+Example = Chat | Continuation | Passage | Sample
+
+
+class Shapes:
+    """Turns the rows of one source into examples."""
+
+    def __init__(self, origin: Origin, has_template: bool) -> None:
+        self.columns, self._template = Columns(origin), origin.prompt_template
+        self._has_template = has_template
+        self._readings: dict[tuple[str, ...], Reading] = {}
+
+    def read(self, row: Any) -> tuple[Reading, Example]:
+        if isinstance(row, list) and row and isinstance(row[0], dict):
+            row = {"messages": row}
+        if not isinstance(row, dict):
+            raise RowFault(f"a row must be an object, not {kind(row)}")
+        # Where shapes were stored together, each row has the others' columns as nulls.
+        names = tuple(name for name, value in row.items() if value is not None)
+        if (reading := self._readings.get(names)) is None:
+            reading = self.columns.reading(names if self.columns.is_header(names) else tuple(row))
+            if len(self._readings) < 1000 and reading.columns == names:
+                self._readings[names] = reading
+        values = {role: _follow(row, path) for role, path in reading.paths.items()}
+        return reading, self._example(reading, values)
+
+    def _example(self, reading: Reading, values: dict[str, Any]) -> Example:
+        def text(role: str) -> str:
+            return as_text(values.get(role), ".".join(reading.paths.get(role, (role,))))
+
+        if "input_ids" in values:
+            return _tokenised(values)
+        if "text" in values:
+            if not text("text").strip():
+                raise RowFault("the text is empty or null")
+            return Passage(text("text"))
+        if "endings" in values:
+            return Continuation(text("prompt"), " " + _ending(values))
+        if "messages" in values:
+            messages = read_messages(values["messages"])
+        elif isinstance(values.get("prompt"), list):
+            messages = _split_chat(values["prompt"], values["completion"])
+        else:
+            prompt = self._prompt(reading, text)
+            completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
+            is_literal = reading.shape in ("prompt and completion", "the named columns")
+            is_bare = all(is_absent(values.get(role)) for role in ("system", "history", "tools", "reasoning"))
+            if is_literal and is_bare and not self._has_template:
+                if not completion.strip():
+                    raise RowFault("the completion is empty or null")
+                return Continuation(prompt, completion)
+            messages = [*_history(values.get("history")), Message("user", prompt), reply(completion, text("reasoning"))]
+        if system := text("system"):
+            if messages and messages[0].role == "system" and messages[0].content != system:
+                raise RowFault("the chat has a system message, and the system column holds another")
+            messages = messages if messages and messages[0].role == "system" else [Message("system", system), *messages]
+        args = {} if is_absent(values.get("args")) else as_structure(values["args"], dict, "chat_template_kwargs")
+        return Chat(tuple(messages), read_tools(values.get("tools")), args)
+
+    def _prompt(self, reading: Reading, text: Callable[[str], str]) -> str:
+        if self._template:
+            return FIELD.sub(lambda match: text(match[0]) if match[1] else match[0][0], self._template)
+        if not text("prompt").strip():
+            raise RowFault(f"the column {reading.paths['prompt'][0]} is empty or null")
+        # A passage comes before its question; Alpaca's input comes after its instruction.
+        is_after = normalised(reading.paths["prompt"][0]) == "instruction"
+        parts = (text("prompt"), text("context")) if is_after else (text("context"), text("prompt"))
+        return "\n\n".join(part for part in parts if part.strip())
+
+
+def _follow(row: dict[str, Any], path: tuple[str, ...]) -> Any:
+    value = row[path[0]]
+    for key in path[1:]:
+        try:
+            value = value[int(key)] if isinstance(value, list) else as_structure(value, dict, path[0])[key]
+        except (KeyError, IndexError, ValueError):
+            raise RowFault(f"the row has nothing at {'.'.join(path)}") from None
+    return value
+
+
+def _tokenised(values: dict[str, Any]) -> Sample:
+    lists = {role: as_structure(value, list, role) for role, value in values.items() if not is_absent(value)}
+    ids = lists.get("input_ids", [])
+    for role, numbers in lists.items():
+        if not set(map(type, numbers)) <= ({int} if role in ("input_ids", "labels") else {int, bool}):
+            raise RowFault(f"{role} must hold whole numbers only")
+        if len(numbers) != len(ids):
+            raise RowFault(f"it has {len(ids)} input_ids but {len(numbers)} values in {role}")
+    if not all(lists.get("attention_mask", ())):
+        raise RowFault("its attention_mask marks padding; store rows without padding")
+    labels = lists.get("labels", ids)
+    if "mask" in lists:
+        labels = [label if kept else IGNORE for label, kept in zip(labels, lists["mask"], strict=True)]
+    tokens = [*ids, *(label for label in labels if label != IGNORE)]
+    if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
+        raise RowFault(f"token id {min(tokens) if min(tokens) < 0 else max(tokens)} is outside the model's vocabulary")
+    return Sample(np.array(ids, np.int32), np.array(labels, np.int32))
+
+
+def _ending(values: dict[str, Any]) -> str:
+    endings, label = as_structure(values["endings"], list, "endings"), as_text(values["label"], "label").strip()
+    if not label.isdecimal() or int(label) >= len(endings):
+        raise RowFault(f"the label {label!r} is not the number of one of the {len(endings)} endings")
+    return as_text(endings[int(label)], "an ending")
+
+
+def _first_answer(answers: Any) -> str:
+    """SQuAD's answers: a list of objects, or an object of lists. The others are variants, for scoring."""
+    if isinstance(answers, str):
+        answers = as_structure(answers, dict if answers.lstrip().startswith("{") else list, "answers")
+    options = answers.get("text") if isinstance(answers, dict) else answers
+    if not options:
+        raise RowFault("the question has no answer")
+    first = options[0] if isinstance(options, list) else options
+    return as_text(first.get("text") if isinstance(first, dict) else first, "the answer")
+
+
+def _split_chat(prompt: list[Any], completion: Any) -> list[Message]:
+    """A prompt that is itself a chat. Replies within it are context."""
+    context = read_messages([{**item, "weight": 0} if isinstance(item, dict) else item for item in prompt])
+    return context + (read_messages(completion) if isinstance(completion, list) else [reply(as_text(completion, "it"))])
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges, as pairs."""
+    messages = []
+    for pair in [] if is_absent(value) else as_structure(value, list, "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise RowFault("history must be a list of [prompt, reply] pairs")
+        messages += [
+            Message("user", as_text(pair[0], "a prompt in history")),
+            reply(as_text(pair[1], "a reply in history")),
+        ]
+    return messages

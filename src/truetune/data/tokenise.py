@@ -1,0 +1,178 @@
+"""One pass over some sources: read, render, judge each sample, and account for every row."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from truetune.data.columns import ShapeFault
+from truetune.data.read import formats
+from truetune.data.read.record import Passage, RowFault
+from truetune.data.read.sources import Origin
+from truetune.data.render import Renderer
+from truetune.data.samples import IGNORE, Sample
+from truetune.data.shapes import Example, Shapes
+from truetune.errors import BadInput, count
+from truetune.recipe.schema import Data
+
+SHOWN_FAULTS = 10
+PIECE_TOKENS = 4096  # for plain text, where neither the recipe nor the model limits the length
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 1 << 20
+_MAX_KINDS = 200  # of remarks on one source
+
+_Row = tuple[int, int | None, Example | RowFault]  # its number, its line and its content
+
+
+@dataclass
+class Account:
+    """What became of one source's rows."""
+
+    rows: int = 0
+    samples: int = 0
+    shapes: Counter[str] = field(default_factory=Counter)
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # the rows to which each applies
+    notes: list[str] = field(default_factory=list)  # on the source as a whole
+
+    def remark(self, text: str, row: int) -> None:
+        if text not in self.remarks and len(self.remarks) >= _MAX_KINDS:
+            text = text.partition(":")[0]
+        rows = self.remarks.setdefault(text, [])
+        if rows[-1:] != [row]:
+            rows.append(row)
+
+
+class Tokeniser:
+    def __init__(self, data: Data, renderer: Renderer, vocabulary: int) -> None:
+        """`data.max_length` is resolved. `vocabulary` is the number of ids that the model knows."""
+        self._data, self._renderer, self._vocabulary = data, renderer, vocabulary
+        self._faults: list[str] = []
+        self._cures: dict[str, None] = {}
+        self._last_token = np.empty(0, np.int32)
+
+    def run(
+        self, origins: Sequence[Origin], accounts: list[Account], progress: Callable[[int], None]
+    ) -> Iterator[tuple[int, int, Sample]]:
+        """Yields `(source, row, sample)`, and appends to `accounts`. Faults are raised together, several at once."""
+        for number, origin in enumerate(origins):
+            accounts.append(account := Account())
+            try:
+                for batch in self._batches(origin, account):
+                    for row, sample in self._judged(origin, account, batch):
+                        account.samples += 1
+                        yield number, row, sample
+                    progress(sum(each.rows for each in accounts))
+            except BadInput as error:
+                raise self._refusal(str(error)) from None
+            if not account.rows:
+                raise self._refusal(f"{origin.name} holds no rows.")
+        if self._faults:
+            raise self._refusal()
+
+    def _batches(self, origin: Origin, account: Account) -> Iterator[list[_Row]]:
+        shapes = Shapes(origin, has_template=bool(self._renderer.templates))
+        batch: list[_Row] = []
+        size = 0
+        for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
+            example = record.value
+            if isinstance(example, Passage):
+                account.rows, account.shapes["plain text, as one document"] = 1, 1
+            elif not isinstance(example, RowFault):
+                try:
+                    reading, example = shapes.read(example)
+                    account.shapes[reading.description] += 1
+                except RowFault as fault:
+                    example = fault
+            account.rows += not isinstance(record.value, Passage)
+            batch.append((account.rows, record.line, example))
+            size += _size(example)
+            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _judged(self, origin: Origin, account: Account, batch: Sequence[_Row]) -> Iterator[tuple[int, Sample]]:
+        results = self._renderer.render_all([example for _, _, example in batch])
+        for (row, line, example), result in zip(batch, results, strict=True):
+            place = f"{origin.name} line {line}" if line else f"{origin.name} row {row}"
+            try:
+                if isinstance(result, RowFault):
+                    raise result
+                samples, remarks = result
+                kept = (
+                    self._pieces(samples[0], example)
+                    if isinstance(example, Passage)
+                    else self._fitted(samples, remarks)
+                )
+                for sample in kept:
+                    self._require_trainable(sample)
+            except _Overlong as fault:
+                self._fault(place, fault, "To drop or cut over-long samples, set data.overlong to drop or truncate.")
+            except RowFault as fault:
+                if isinstance(fault, ShapeFault) and not account.shapes and self._data.invalid == "error":
+                    raise BadInput(f"{place}: {fault}") from None
+                if self._data.invalid == "drop":
+                    account.remark(f"dropped: {fault}", row)
+                else:
+                    self._fault(place, fault, "To leave faulty rows out, set data.invalid to drop.")
+            else:
+                for remark in sorted(remarks):
+                    account.remark(remark, row)
+                yield from ((row, sample) for sample in kept)
+
+    def _fitted(self, samples: list[Sample], remarks: set[str]) -> list[Sample]:
+        limit, policy = self._data.max_length, self._data.overlong
+        if limit is None or (longest := max(map(len, samples))) <= limit:
+            return samples
+        if policy == "error":
+            raise _Overlong(f"its {longest:,} tokens exceed data.max_length ({limit:,})")
+        if policy == "drop":
+            kept = [sample for sample in samples if len(sample) <= limit]
+            remarks.add(f"{'some replies dropped' if kept else 'dropped'}: longer than {limit:,} tokens")
+            return kept
+        remarks.add(f"truncated to {limit:,} tokens, so the end of a reply is not trained")
+        cut = [sample.head(limit) for sample in samples]
+        if not (kept := [sample for sample in cut if sample.targets]):
+            raise RowFault(f"no target is left after truncation to {limit:,} tokens")
+        if len(kept) < len(cut):
+            remarks.add(f"some replies dropped: they begin after {limit:,} tokens")
+        return kept
+
+    def _pieces(self, sample: Sample, passage: Passage) -> list[Sample]:
+        """Each piece begins with the last token of the one before, so that every token is a target exactly once."""
+        ids = sample.input_ids if passage.is_first else np.concatenate([self._last_token, sample.input_ids])
+        self._last_token = ids[-1:]
+        limit = self._data.max_length or PIECE_TOKENS
+        pieces = [ids[start : start + limit] for start in range(0, max(len(ids) - 1, 1), limit - 1)]
+        return [Sample(piece, np.concatenate([[IGNORE], piece[1:]], dtype=np.int32)) for piece in pieces]
+
+    def _require_trainable(self, sample: Sample) -> None:
+        if not sample.targets:
+            raise RowFault("no token is a target")
+        if (worst := max(sample.input_ids.max(), sample.labels.max())) >= self._vocabulary:
+            raise RowFault(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
+
+    def _fault(self, place: str, fault: RowFault, cure: str) -> None:
+        self._faults.append(f"{place}: {fault}")
+        self._cures[cure] = None
+        if len(self._faults) == SHOWN_FAULTS:
+            raise BadInput(f"Reading stopped after {count(SHOWN_FAULTS, 'fault')}.")
+
+    def _refusal(self, *last: str) -> BadInput:
+        return BadInput("\n".join([*self._faults, *last, *self._cures]))
+
+
+class _Overlong(RowFault):
+    pass
+
+
+def _size(example: Example | RowFault) -> int:
+    """Roughly, in characters."""
+    if isinstance(example, tuple):
+        return sum(len(part) for part in example if isinstance(part, str))
+    if isinstance(example, Sample | RowFault):
+        return len(example) if isinstance(example, Sample) else 0
+    # Each reply of a chat that its template rewrites comes with all that went before.
+    text = sum(len(message.content) + len(message.reasoning) for message in example.messages)
+    return (text + (1000 if example.tools else 0)) * max(1, len(example.messages) // 2)

@@ -1,0 +1,59 @@
+"""The model's description and the data made for it: all that `truetune data` needs, and the start of every run."""
+
+import datetime
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.data.order import StepPlan
+from truetune.data.prepare import Contents, Dataset, prepare
+from truetune.data.render import Renderer
+from truetune.errors import BadInput
+from truetune.model.source import Source, context_length, locate, vocabulary
+from truetune.observe.terminal import Terminal
+from truetune.recipe.schema import Recipe, updated
+
+
+@dataclass(frozen=True)
+class Described:
+    """A model without its weights."""
+
+    source: Source
+    config: Any
+    tokenizer: Any  # None if it has none
+
+    @staticmethod
+    def of(name: str) -> "Described":
+        source = locate(name)
+        return Described(source, source.config(), source.tokenizer())
+
+
+def resolve_data(recipe: Recipe, config: Any, earlier: Recipe | None = None) -> Recipe:
+    """The date is that of the run's first start."""
+    context, limit = context_length(config), recipe.data.max_length
+    if context and limit and limit > context:
+        raise BadInput(f"data.max_length is {limit}, but the model's context holds {context} tokens.")
+    date = recipe.data.date or (earlier.data.date if earlier else datetime.date.today())
+    return updated(recipe, {"data.max_length": limit or context, "data.date": date})
+
+
+def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Terminal) -> tuple[Dataset, StepPlan]:
+    """Tells the user how the data was understood. A template that is not the model's own becomes the tokenizer's."""
+
+    @contextmanager
+    def progress(label: str) -> Iterator[Callable[[int], None]]:
+        with terminal.progress(label, None) as update:
+            yield lambda rows: update(rows, "rows")
+
+    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config))
+    data = prepare(recipe, contents, renderer, vocabulary(model.config), progress)
+    for line in data.readings():
+        terminal.say(f"Read   {line}")
+    for line in data.remarks():
+        terminal.note(line)
+    if data.template:
+        if recipe.data.chat_template is None:
+            terminal.note("The model has no chat template, so a plain one is used. The export carries it.")
+        model.tokenizer.chat_template = data.template
+    return data, StepPlan(data.train.lengths, recipe)

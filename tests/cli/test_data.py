@@ -1,0 +1,79 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+from typer.testing import CliRunner
+
+from tests.support import live, tiny
+from truetune import BadInput
+from truetune.cli.main import app
+
+
+def data(model, *words):
+    return CliRunner().invoke(app, ["data", "--model.name", str(model), "--data.train", "d.jsonl", *words])
+
+
+def test_it_shows_targets_counts_and_steps_without_weights(saved, tmp_path):
+    model = shutil.copytree(saved("llama"), tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    rows = [tiny.chat("[bold]\x1b[2J?", "it is"), tiny.chat("q", None), *tiny.sums(9)]
+    tiny.write_jsonl(Path("d.jsonl"), rows)
+    done = data(model, "--show", "1", "--jsonl", "out.jsonl", "--data.invalid", "drop", "--train.batch_size=4")
+    assert done.exit_code == 0
+    assert "[bold]\\x1b[2J?<|im_end|>\n<|im_start|>assistant\n⟦it is<|im_end|>⟧" in done.output
+    for words in ("read as OpenAI messages", "(row 2)", "10 samples", "Steps       3", "█"):
+        assert words in done.output
+    lines = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert [(line["source"], line["row"]) for line in lines] == [("d.jsonl", row) for row in (1, *range(3, 12))]
+    assert lines[0].keys() == {"source", "row", "input_ids", "labels"}
+    assert tiny.tokenizer().decode([label for label in lines[0]["labels"] if label != -100]) == "it is<|im_end|>"
+
+
+def test_it_never_writes_over_its_input(saved):
+    before = tiny.write_jsonl(Path("d.jsonl"), tiny.sums(2)).read_text()
+    assert data(saved("llama"), "--jsonl", "./d.jsonl").exit_code == 2
+    assert Path("d.jsonl").read_text() == before
+
+
+def test_a_run_records_what_it_dropped(saved):
+    path = tiny.write_jsonl(Path("d.jsonl"), [*tiny.sums(2), tiny.chat("q" * 300, "a")])
+    run = live.train(live.recipe(saved("llama"), path, data__overlong="drop"))
+    (source,) = json.loads((run.path / "data.json").read_text())["sources"]
+    assert (source["rows"], source["samples"], source["remarks"]) == (3, 2, {"dropped: longer than 256 tokens": [3]})
+
+
+@pytest.mark.parametrize("given", [None, "Hello " + tiny.CHATML])
+def test_the_export_carries_the_template_that_was_trained(chats, tmp_path, given):
+    tiny.build("llama").save_pretrained(tmp_path / "base")
+    tiny.tokenizer(template=given and tiny.CHATML).save_pretrained(tmp_path / "base")
+    run = live.train(live.recipe(tmp_path / "base", chats, data__chat_template=given))
+    chat = tiny.chat("q")["messages"]
+    prompt = AutoTokenizer.from_pretrained(run.export).apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True
+    )
+    assert prompt.startswith("Hello <|im_start|>" if given else "User: q\n\nAssistant:")
+
+
+def test_tokens_that_the_base_never_trained_are_refused_with_cures_that_work(chats, tmp_path, capsys):
+    model = tiny.build("qwen3")
+    with torch.no_grad():
+        model.lm_head.weight[1:4] = model.lm_head.weight[1]
+    model.save_pretrained(tmp_path / "base")
+    tiny.tokenizer(eos="<|endoftext|>", controls=["<|spare|>"]).save_pretrained(tmp_path / "base")
+    with pytest.raises(BadInput, match=r"never trained <\|im_end\|>.*all-linear,lm_head"):
+        live.train(live.recipe(tmp_path / "base", chats, lora={}))
+
+    live.train(live.recipe(tmp_path / "base", chats, lora={}, data__chat_template="plain"))
+    assert "never trained" not in capsys.readouterr().out
+    keys = {
+        "train__steps": 60,
+        "optimizer__lr": 0.01,
+        "lora__targets": "all-linear,lm_head",
+        "data__train": "one.jsonl",
+    }
+    tiny.write_jsonl(Path("one.jsonl"), [tiny.chat("q", "a")])
+    run = live.train(live.recipe(tmp_path / "base", chats, **keys))
+    assert "never trained" in capsys.readouterr().out
+    assert run.metrics[-1]["loss"] < 0.1  # with three equal rows, it could not fall below ln(3) / 2

@@ -1,0 +1,136 @@
+"""The rule on every stock template that the installed trl ships, judged by transformers' own `apply_chat_template`."""
+
+import datetime
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+from tests.support.data import load, replies
+from truetune import BadInput
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem}
+MARKUP = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|</?\w+>|\[/?[A-Z_]+\]")
+BUILT_FROM_ROLES = ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
+
+# The token at which each family stops after a text reply, by the longest prefix of its name. Model-labelled.
+STOPS = {
+    "": "<|im_end|>",
+    "cohere": "<|END_OF_TURN_TOKEN|>",
+    "deepseek": "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "diffusion_gemma": "<turn|>",
+    "gemma": "<end_of_turn>",
+    "gemma4": "<turn|>",
+    "glm": "<|user|>",
+    "gptoss": "<|return|>",
+    "idefics": "<end_of_utterance>",
+    "inkling": "<|content_model_end_sampling|>",
+    "laguna": "</assistant>",
+    "llama3": "<|eot_id|>",
+    "llava_next": "</s>",
+    "mistral": "</s>",
+    "muse": "<|eot|>",
+    "olmo3": "</s>",
+    "phi3": "<|end|>",
+    "phi4_mini": "<|end|>",
+    "smolvlm": "<end_of_utterance>",
+}
+CALL_STOPS = {"glm": "<|observation|>", "gptoss": "<|call|>"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Where."}},
+    "required": ["city"],
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": PARAMETERS}}]
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+CHATS = {
+    "plain": tiny.chat("Ask one", "Reply one", "Ask two", "Reply two", "Ask three", "Reply three")["messages"],
+    "system": [
+        {"role": "system", "content": "Be brief"},
+        *tiny.chat("Ask one", "Reply one", "Ask two", "Reply two")["messages"],
+    ],
+    "reasoning": [
+        message | ({"reasoning_content": f"Thought {n}"} if n % 2 else {})
+        for n, message in enumerate(tiny.chat("Ask one", "Reply one", "Ask two", "Reply two")["messages"])
+    ],
+    "tools": [
+        {"role": "user", "content": "Ask one"},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "Sleet"},
+        {"role": "assistant", "content": "Reply two"},
+    ],
+}
+
+
+def family(table, name):
+    return table.get(max((prefix for prefix in table if name.startswith(prefix)), key=len, default=None))
+
+
+def tokenizer_for(name):
+    controls = sorted(
+        {"<s>", "</s>", *BUILT_FROM_ROLES, *MARKUP.findall(TEMPLATES[name])}
+        - {"<|im_start|>", "<|im_end|>", "<|endoftext|>"}
+    )
+    return tiny.tokenizer(TEMPLATES[name], eos="</s>", controls=controls, bos_token="<s>")
+
+
+def inference_prompts(tokenizer, messages, tools):
+    """Every prompt a server could give: thinking or not, content as text or parts, arguments as object or text."""
+    as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    text_call = CALL | {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    as_text = [m | {"tool_calls": [text_call]} if "tool_calls" in m else m for m in messages]
+    prompts = []
+    for chat in (messages, as_parts, as_text):
+        for mode in ({}, *({"enable_thinking": on, "thinking": on} for on in (False, True))):
+            try:
+                prompts.append(
+                    tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, return_dict=False, **mode)
+                )
+            except Exception:
+                continue
+    return prompts
+
+
+def obeys_the_rule(name, kind):
+    """False for a clear refusal. Anything wrong fails."""
+    tokenizer, messages, tools = tokenizer_for(name), CHATS[kind], TOOLS if kind == "tools" else None
+    try:
+        data = load([{"messages": messages, "tools": tools}], tokenizer, date=datetime.date.today())
+    except BadInput as error:
+        assert "chat template" in str(error), name
+        return False
+    trained = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    found, remarks = replies(data.train), " ".join(data.remarks())
+    assert len(found) == len(trained), name
+    for number, (prompt, reply) in zip(trained, found, strict=True):
+        message, before, text = messages[number], tokenizer.decode(prompt), tokenizer.decode(reply)
+        stop = tokenizer.decode(reply[-1:])
+        assert prompt in inference_prompts(tokenizer, messages[:number], tools), (name, before)
+        assert text.count(message["content"] or "Oslo") == 1, (name, text)
+        assert "Ask" not in text and text.count(stop) == 1, (name, text)
+        assert all(m["content"] in before for m in messages[:number]) or "drops a" in remarks, (name, before)
+        if "tool_calls" in message:
+            assert stop == (family(CALL_STOPS, name) or stop) and reply[-1] in tokenizer.added_tokens_decoder, (
+                name,
+                text,
+            )
+            assert "The weather." in before or "drops the tools" in remarks, (name, before)
+        else:
+            assert stop == family(STOPS, name), (name, text)
+        if thought := message.get("reasoning_content"):
+            assert (thought in text.partition(message["content"])[0]) != ("drops reasoning" in remarks), (name, text)
+        if re.search(r"<think>\s*$", before) or "<think>" in text:
+            assert text.partition(message["content"] or "Oslo")[0].count("</think>") == 1, (name, text)
+    return True
+
+
+@pytest.mark.parametrize(("kind", "share"), [("plain", 0.95), ("system", 0.95), ("reasoning", 0.95), ("tools", 0.7)])
+def test_nearly_all_obey_the_rule_and_the_rest_are_refused(kind, share):
+    """Many templates have no tool calls at all."""
+    refused = [name for name in TEMPLATES if not obeys_the_rule(name, kind)]
+    print(f"{kind}: {len(TEMPLATES) - len(refused)} of {len(TEMPLATES)}; refused: {', '.join(refused)}")
+    assert len(TEMPLATES) > 90
+    assert len(refused) <= (1 - share) * len(TEMPLATES), refused
