@@ -5,8 +5,8 @@ The names in `__all__` are the whole Python interface. Every submodule is privat
 
 from truetune.api import train, verify
 from truetune.checkpoint.run import Run
-from truetune.errors import BadInput, CheckFailed, RunFailed, TruetuneError
+from truetune.errors import BadInput, CheckFailed, RunFailed, Stopped, TruetuneError
 from truetune.recipe.schema import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "CheckFailed", "Recipe", "Run", "RunFailed", "TruetuneError", "train", "verify"]
+__all__ = ["BadInput", "CheckFailed", "Recipe", "Run", "RunFailed", "Stopped", "TruetuneError", "train", "verify"]

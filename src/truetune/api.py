@@ -2,24 +2,31 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint import folder
 from truetune.checkpoint.run import Run
-from truetune.data.read.sources import origins
-from truetune.errors import BadInput
+from truetune.data.read.sources import require_sources
+from truetune.launch.ranks import on_ranks, require_nproc
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
 
 
-def train(recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str], *, nproc: int | None = None) -> Run:
-    """Train, export and verify. `recipe` may also be nested dictionaries or the path of a YAML file.
+def train(
+    recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    nproc: int | None = None,
+    accept_changes: bool = False,
+) -> Run:
+    """Train or resume, export and verify. `recipe` may also be nested dictionaries or the path of a YAML file.
 
     `nproc` is the number of ranks to start on this machine: by default one per GPU, or one. Under torchrun this
-    process is one of the ranks, and only rank 0 waits for the verdict.
+    process is one of the ranks, and only rank 0 waits for the verdict. `accept_changes` resumes although the data,
+    the base model or the maths have changed.
 
-    Raises BadInput, RunFailed or CheckFailed, where the command would exit with 2, 1 or 3.
+    Raises BadInput, RunFailed, CheckFailed or Stopped, where the command would exit with 2, 1, 3 or 75.
     """
     if isinstance(recipe, Recipe):
         recipe = read.refuse_unusable(recipe)
@@ -27,25 +34,17 @@ def train(recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str], *, nproc:
         recipe = read.from_tree(recipe)
     else:
         recipe = read.from_file(Path(recipe))
-    is_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if nproc is not None and nproc < 1:
-        raise BadInput(f"nproc must be at least 1, not {nproc}.")
-    if nproc is not None and is_rank:
-        raise BadInput("nproc starts ranks, but torchrun has started this one already. Use one or the other.")
-    for purpose in ("train", "validation"):
-        origins(recipe.data, purpose)
+    require_nproc(nproc)
+    require_sources(recipe.data)
     if recipe.output:
         folder.require_ours(Path(recipe.output).expanduser())
+    return on_ranks(partial(_train_rank, recipe, accept_changes), nproc)
 
-    import torch
 
-    if not is_rank and (ranks := nproc or torch.cuda.device_count()) > 1:
-        from truetune.launch.local import launch
-
-        return launch(recipe, ranks)
+def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:
     from truetune.training.rank import run_rank
 
-    return run_rank(recipe)
+    return run_rank(recipe, accept_changes)
 
 
 def verify(run: Run | str | os.PathLike[str], *, export: str | os.PathLike[str] | None = None) -> dict[str, Any]:

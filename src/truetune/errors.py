@@ -28,10 +28,10 @@ class CheckFailed(TruetuneError):
     exit_code = 3
 
 
-def error_for(exit_code: int, message: str) -> TruetuneError:
-    """Rebuild an error that crossed a process boundary."""
-    kinds = {kind.exit_code: kind for kind in (BadInput, CheckFailed)}
-    return kinds.get(exit_code, RunFailed)(message)
+class Stopped(TruetuneError):
+    """A signal stopped the run, and a checkpoint holds all that it did."""
+
+    exit_code = 75
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

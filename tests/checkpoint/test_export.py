@@ -8,19 +8,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import live, plain, tiny
+from tests.support.files import edit_json
 from tests.support.ranks import on_ranks
-from truetune.checkpoint import export
+from truetune.checkpoint import shards
 
 
 def headers(folder):
     return {name: (t.shape, t.dtype) for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
-
-
-def edit_json(path, edit):
-    content = json.loads(path.read_text())
-    edit(content)
-    path.write_text(json.dumps(content))
-    return content
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("llama", 1), ("gemma2", 2), ("mixtral", 2)])
@@ -52,7 +46,7 @@ def test_an_old_checkpoint_keeps_its_spelling_and_its_unused_tensors(saved, chat
 
 
 def test_a_large_model_is_split_into_shards(saved, tokens, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
     run = live.train(live.recipe(saved("qwen3"), tokens))
     assert len(list(run.export.glob("model-0*.safetensors"))) > 2
     assert headers(run.export) == headers(saved("qwen3"))

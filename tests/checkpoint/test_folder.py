@@ -1,12 +1,9 @@
 import pytest
 
 from tests.support import live, tiny
+from tests.support.files import contents
 from truetune import BadInput, Run
 from truetune.checkpoint import folder
-
-
-def contents(path):
-    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in path.rglob("*") if file.is_file()}
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "recipe.yaml", "run.json", "export/model.safetensors"])
@@ -41,7 +38,7 @@ def test_the_default_folder_follows_the_maths_and_the_data_but_not_the_layout():
 
 
 def test_two_jobs_cannot_share_a_folder(saved, tokens, tmp_path):
-    with folder.locked(Run(tmp_path / "out")), pytest.raises(BadInput, match="another job is writing"):
+    with folder.locked(Run(tmp_path / "out"), print), pytest.raises(BadInput, match="another job is writing"):
         live.train(live.recipe(saved("llama"), tokens, output="out"))
 
 

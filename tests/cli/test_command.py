@@ -1,13 +1,17 @@
 """The real command, in real processes."""
 
 import shutil
+import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
-from tests.checkpoint.test_export import edit_json
 from tests.support import live
+from tests.support.files import edit_json
 from truetune import Run
 
 
@@ -73,3 +77,47 @@ def test_users_text_cannot_steer_the_terminal():
     assert done.returncode == 2
     assert "[red]\\x1b[2Jx" in done.stderr
     assert "\x1b" not in done.stderr
+
+
+def wait_for_a_step(process, run):
+    while not ((run.path / "metrics.jsonl").exists() and run.metrics):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGUSR1, 2)])
+def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, chats, number, ranks):
+    words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
+    with live.start("train", *words, "--nproc", ranks) as process:
+        wait_for_a_step(process, run := Run("out"))
+        process.send_signal(number)
+        errors = process.communicate()[1]
+    step = run.metrics[-1]["step"]
+    assert process.returncode == 75
+    assert errors == f"stopped: {number.name} came, and step {step} is saved. Run the same command to go on.\n"
+    done = live.command("export", "out", "--out", "model", "--step", step, "--dtype", "bf16")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Verified" in done.stdout
+
+
+def test_ranks_do_not_outlive_their_launcher(saved, chats):
+    words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
+    with live.start("train", *words, "--nproc", 2) as process:
+        wait_for_a_step(process, Run("out"))
+        ranks = psutil.Process(process.pid).children()
+        process.kill()
+        try:
+            process.communicate(timeout=60)  # the ranks hold the pipes open for as long as they live
+        finally:
+            for rank in ranks:
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
+    assert len(ranks) == 2
+
+
+def test_a_rehearsal_prints_one_table_and_leaves_nothing_behind(saved, chats, tmp_path):
+    done = live.command("rehearse", "--model.name", saved("gpt2"), "--data.train", chats, "--lora.dropout", 0.1)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("\npass ") == 6
+    assert "saved on 1 rank, read by 2" in done.stdout
+    assert list(tmp_path.iterdir()) == [chats]

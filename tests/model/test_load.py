@@ -10,8 +10,8 @@ from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
 from truetune import BadInput
 from truetune.model import structure
-from truetune.model.mirror import whole
 from truetune.model.stored import Stored
+from truetune.model.values import whole
 
 
 def edited(source, tmp_path, edit):

@@ -1,24 +1,29 @@
 """truetune's side of a comparison."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from truetune import Stopped
 from truetune.model import structure
-from truetune.model.mirror import whole
+from truetune.model.values import whole
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
+from truetune.training import loop
 from truetune.training.assemble import assemble
 from truetune.training.job import plan_job
+from truetune.training.later_export import export_step
 from truetune.training.rank import run_rank
-from truetune.verification import stranger, verdict
+from truetune.verification import judge, stranger
 
 
 class Notes(Terminal):
@@ -91,27 +96,56 @@ def first_step(recipe):
 
 
 @contextmanager
-def stranger_in_process():
+def stranger_in_process(room=None):
     """Saves the seconds that a fresh process spends on imports. The command's tests use the real one."""
 
     def run(*paths):
         try:
-            stranger.main(*paths)
+            stranger.main(*paths, room)
         except Exception as error:
             return repr(error)
         return None
 
-    with mock.patch.object(verdict, "run_stranger", run):
+    with mock.patch.object(judge, "run_stranger", run):
         yield
 
 
-def train(recipe):
+def train(recipe, accept_changes=False):
     with stranger_in_process():
-        return run_rank(recipe)
+        return run_rank(recipe, accept_changes)
 
 
-def command(*arguments, launcher=(), cwd=None):
-    """Run `truetune` as a user would."""
+def train_until(recipe, last, number=signal.SIGTERM):
+    """The last rank alone gets a signal during step `last`."""
+    take_step = loop.take_step
+
+    def signalled(job, trainer, step):
+        if step == last and trainer.engine.mesh.rank == trainer.engine.mesh.size - 1:
+            signal.raise_signal(number)
+        return take_step(job, trainer, step)
+
+    with mock.patch.object(loop, "take_step", signalled):
+        try:
+            train(recipe)
+        except Stopped as stopped:
+            return str(stopped)
+    raise AssertionError("the run did not stop")
+
+
+def export(run, out, step=None, merge=False, dtype=None):
+    with stranger_in_process():
+        export_step(run, Path(out).absolute(), step, merge, dtype, Terminal())
+    return Path(out)
+
+
+def start(*arguments, launcher=(), cwd=None):
+    """Start `truetune` as a user would."""
     words = [sys.executable, *launcher, "-m", "truetune", *map(str, arguments)]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(words, capture_output=True, text=True, cwd=cwd, env=environment, check=False)
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=cwd, env=environment)
+
+
+def command(*arguments, **options):
+    with start(*arguments, **options) as process:
+        output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)

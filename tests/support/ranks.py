@@ -29,6 +29,20 @@ def on_ranks(size, function, *args):
     """Each rank's result of `function(*args)`. One rank is this process."""
     if size == 1:
         return [function(*args)]
+    with _ended(size, function, args) as (scratch, _):
+        failures = sorted(scratch.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+        assert not failures, failures[0].read_text()
+        return [pickle.loads((scratch / f"{n}.result").read_bytes()) for n in range(size)]
+
+
+def exit_codes(size, function, *args):
+    """For ranks that may die. Once one has, the others are killed."""
+    with _ended(size, function, args) as (_, codes):
+        return codes
+
+
+@contextmanager
+def _ended(size, function, args):
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [_CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args)) for n in range(size)]
         try:
@@ -41,9 +55,7 @@ def on_ranks(size, function, *args):
             for process in ranks:
                 process.kill()
                 process.join()
-        failures = sorted(Path(scratch).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-        assert not failures, failures[0].read_text()
-        return [pickle.loads((Path(scratch) / f"{n}.result").read_bytes()) for n in range(size)]
+        yield Path(scratch), [process.exitcode for process in ranks]
 
 
 def _rank(rank, size, scratch, function, args):

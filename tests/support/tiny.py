@@ -41,6 +41,8 @@ CONFIGS = {
     | {"residual_multiplier": 0.6, "attention_multiplier": 0.2},
     # Its convolutions run across the boundaries of packed samples.
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {**_DECODER, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "tie_word_embeddings": True},
     "mistral": {**_DECODER, "head_dim": 8, "sliding_window": 20},
     "mixtral": {**_DECODER, "head_dim": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
     "gpt_oss": {**_DECODER, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
@@ -52,9 +54,9 @@ CONFIGS = {
 }
 
 
-def build(kind, **changes):
+def build(kind, seed=0, **changes):
     """Every parameter is random and large enough to matter, norms and biases too."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**_COMMON, **CONFIGS[kind], **changes}))
     with torch.no_grad():
         for parameter in model.parameters():

@@ -4,15 +4,16 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
-from tests.checkpoint.test_export import edit_json
 from tests.support import live, tiny
+from tests.support.files import edit_json, edit_tensors
 from tests.support.ranks import on_ranks
 from truetune.checkpoint import export
 from truetune.model import forward, head
+from truetune.training import loop
+from truetune.verification import judge, stranger
 from truetune.verification.checks import Check, divergence
 
 
@@ -28,51 +29,6 @@ def runs(saved, tmp_path_factory):
     }
 
 
-def tensors(edit):
-    def apply(folder):
-        (path,) = folder.glob("*.safetensors")
-        values = {name: tensor.clone() for name, tensor in load_file(path).items()}
-        edit(values, sorted(values)[-1])
-        save_file(values, path)
-
-    return apply
-
-
-def setting(file, **changes):
-    return lambda folder: edit_json(folder / file, lambda content: content.update(changes))
-
-
-def swap_two_tokens(content):
-    vocabulary = content["model"]["vocab"]
-    vocabulary["x"], vocabulary["y"] = vocabulary["y"], vocabulary["x"]
-
-
-FAULTS = [
-    ("full", tensors(lambda t, last: t[last][:1].mul_(1.01)), "tensors"),
-    ("full", tensors(lambda t, last: t[last][:1].fill_(math.nan)), r"logits \(max KL\)"),
-    ("full", tensors(lambda t, last: t.pop(last)), "loads"),
-    ("full", setting("config.json", tie_word_embeddings=False), "loads"),
-    ("full", setting("config.json", rope_parameters={"rope_type": "default", "rope_theta": 10100.0}), "logits"),
-    ("full", setting("config.json", rms_norm_eps=1e-5), "logits"),
-    ("full", setting("generation_config.json", eos_token_id=0), "stop ids"),
-    ("full", lambda folder: (folder / "chat_template.jinja").write_text(tiny.CHATML + " "), "chat template"),
-    ("full", lambda folder: edit_json(folder / "tokenizer.json", swap_two_tokens), "tokenizer"),
-    ("full", lambda folder: (folder / "config.json").unlink(), "loads"),
-    ("lora", setting("adapter_config.json", lora_alpha=16), "logits"),
-    ("lora", setting("adapter_config.json", target_modules=["q_proj"]), "loads"),
-    ("lora", tensors(lambda t, last: t.update({last.removeprefix("base_model."): t.pop(last)})), "loads"),
-]
-
-
-@pytest.mark.parametrize(("method", "fault", "check"), FAULTS)
-def test_a_planted_fault_fails_its_check(runs, tmp_path, method, fault, check):
-    copy = shutil.copytree(runs[method].export, tmp_path / "copy")
-    fault(copy)
-    with live.stranger_in_process(), pytest.raises(truetune.CheckFailed, match=f"\n  {check}"):
-        truetune.verify(runs[method], export=copy)
-    assert runs[method].verification["passed"]
-
-
 def test_a_harmless_re_save_passes(runs, tmp_path):
     for kind in (AutoModelForCausalLM, AutoTokenizer):
         kind.from_pretrained(runs["full"].export).save_pretrained(tmp_path / "copy", max_shard_size="20KB")
@@ -80,8 +36,62 @@ def test_a_harmless_re_save_passes(runs, tmp_path):
         assert truetune.verify(runs["full"].path, export=tmp_path / "copy")["passed"]
 
 
+def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
+    copy = shutil.copytree(runs["full"].export, tmp_path / "copy")
+    edit_json(copy / "config.json", lambda config: config.update(max_position_embeddings=9999, use_cache=False))
+    with live.stranger_in_process():
+        truetune.verify(runs["full"], export=copy)
+    assert "max_position_embeddings in config.json is 9999, not 256. That" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("keys", [{}, {"lora": {}, "model__precision": "bf16"}])
+def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, keys):
+    run = live.train(live.recipe(saved(kind), chats, optimizer__lr=0.01, **keys))
+    resident, logits_at = [], stranger.logits_at
+
+    def counting(model, *rest):
+        resident.extend(name for name, p in model.named_parameters() if not p.is_meta and "lora_" not in name)
+        return logits_at(model, *rest)
+
+    monkeypatch.setattr(stranger, "logits_at", counting)
+    copy = shutil.copytree(run.export, tmp_path / "copy")
+    edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "0.self_attn.v_proj" in name).mul_(2))
+    with live.stranger_in_process(room=judge.LEAST_ROOM):
+        assert truetune.verify(run)["passed"]
+        with pytest.raises(truetune.CheckFailed, match=r"differs: model.layers.0.self_attn.v_proj"):
+            truetune.verify(run, export=copy)
+    assert resident == []
+
+
+def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, monkeypatch):
+    script = tmp_path / "short_of_memory.py"
+    script.write_text(
+        "import os, runpy, sys\n"
+        "if len(sys.argv) < 5: os.kill(os.getpid(), 9)\n"
+        f"runpy.run_path({stranger.__file__!r}, run_name='__main__')\n"
+    )
+    monkeypatch.setattr(stranger, "__file__", str(script))
+    assert truetune.verify(runs["lora"])["passed"]
+
+
+def test_only_a_close_call_of_the_router_is_replayed():
+    def choice(third, recorded=None):
+        with stranger.CloseCalls(recorded) as calls:
+            values, indices = torch.tensor([[0.1, 0.9, 0.5, third]]).topk(2, dim=-1)
+        return indices.tolist(), values.tolist(), calls.seen
+
+    chosen, _, seen = choice(0.5 - 1e-7)
+    assert (chosen, choice(0.5 + 1e-7)[0]) == ([[1, 2]], [[1, 3]])
+    assert choice(0.5 + 1e-7, seen)[:2] == ([[1, 2]], [[pytest.approx(0.9), 0.5]])
+    assert choice(0.501, seen)[0] == [[1, 3]]
+
+
 def test_a_failed_export_is_kept_and_fails_again_on_a_rerun(saved, tokens, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "whole", lambda tensor: tensor.detach() * math.nan)
+    write = export.write_shards
+    monkeypatch.setattr(
+        export, "write_shards", lambda f, h, tensors: write(f, h, ((n, t * math.nan) for n, t in tensors))
+    )
     for _ in range(2):
         with pytest.raises(truetune.CheckFailed):
             live.train(live.recipe(saved("llama"), tokens, output="out"))
@@ -89,6 +99,13 @@ def test_a_failed_export_is_kept_and_fails_again_on_a_rerun(saved, tokens, tmp_p
     assert report["passed"] is False
     assert all(check.keys() == {"name", "passed", "value", "limit", "detail"} for check in report["checks"])
     assert (tmp_path / "out/export/model.safetensors").exists()
+    assert "NOT the trained model" in (tmp_path / "out/export/VERIFICATION_FAILED.txt").read_text()
+
+    monkeypatch.undo()
+    shutil.rmtree(tmp_path / "out/export")
+    run = live.train(live.recipe(saved("llama"), tokens, output=str(tmp_path / "out")))
+    assert run.verification["passed"]
+    assert not list(run.export.glob("*.txt"))
 
 
 def spoil_buffer(model):
@@ -99,13 +116,26 @@ def break_tie(model):
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight * 1.001)
 
 
-@pytest.mark.parametrize("spoil", [spoil_buffer, break_tie])
-def test_a_fault_in_the_live_model_fails_too(saved, tokens, monkeypatch, spoil):
-    write = export.write_weights
-    monkeypatch.setattr(
-        export, "write_weights", lambda folder, model, *rest: spoil(model) or write(folder, model, *rest)
-    )
-    with pytest.raises(truetune.CheckFailed, match="logits"):
+def spoiling(monkeypatch, spoil):
+    take_step = loop.take_step
+
+    def step(job, trainer, number):
+        line = take_step(job, trainer, number)
+        spoil(trainer.engine.objective.model)
+        return line
+
+    monkeypatch.setattr(loop, "take_step", step)
+
+
+def test_a_wrong_buffer_in_the_live_model_is_located(saved, tokens, monkeypatch):
+    spoiling(monkeypatch, spoil_buffer)
+    with pytest.raises(truetune.CheckFailed, match=r"differs: model.rotary_emb\n.*\(buffer\).*rotary_emb.inv_freq"):
+        live.train(live.recipe(saved("llama"), tokens))
+
+
+def test_a_tie_that_breaks_in_training_is_never_saved(saved, tokens, monkeypatch):
+    spoiling(monkeypatch, break_tie)
+    with pytest.raises(truetune.RunFailed, match="The tie of model.embed_tokens.weight, lm_head.weight broke"):
         live.train(live.recipe(saved("llama"), tokens))
 
 

@@ -1,12 +1,12 @@
 """The export's files other than weights. They are the source's own, edited only where training changed a fact."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint.run import write_json
-from truetune.data.prepare import Dataset
+from truetune.checkpoint.durable import write_json
 from truetune.model.source import Source
 
 _COPIED = (
@@ -28,14 +28,16 @@ _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 class Companions:
     """Gathered before training, so that writing them needs no network."""
 
-    files: dict[str, Path]
+    sources: list[Path]  # those of the base model
+    files: dict[str, Path]  # to copy
     edited: dict[str, dict[str, Any]]
     config: dict[str, Any]
     template: str | None  # in the place of the source's
     stop_ids: list[int]
     new_stop_ids: list[int]  # those at which the source does not stop
 
-    def write(self, folder: Path, with_config: bool) -> None:
+    def write(self, folder: Path, with_config: bool, untied: bool = False) -> None:
+        """`untied` says that the output layer has weights of its own, whatever the source's config says."""
         for name, path in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
@@ -44,13 +46,17 @@ class Companions:
         if self.template:
             (folder / "chat_template.jinja").write_text(self.template, "utf-8")
         if with_config:
-            write_json(folder / "config.json", self.config)
+            write_json(folder / "config.json", _untied(self.config) if untied else self.config)
 
 
-def gather(source: Source, config: Any, tokenizer: Any, data: Dataset, dtype: str) -> Companions:
+def gather(
+    source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int], dtype: str
+) -> Companions:
+    """`template` is the one trained on, if it is not the model's own. `stop_ids` end what is trained."""
     names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
     names += [str(path.relative_to(source.folder)) for path in source.folder.glob("additional_chat_templates/*")]
     files = {name: path for name in names if (path := source.file(name))}
+    sources = list(files.values())
     raw, generation = source.read_json("config.json"), source.read_json("generation_config.json")
     sections = [raw, *(section for key in config.sub_configs if isinstance(section := raw.get(key), dict))]
     if dtype != "source":
@@ -59,13 +65,13 @@ def gather(source: Source, config: Any, tokenizer: Any, data: Dataset, dtype: st
             section.update(dict.fromkeys(spellings or (["dtype"] if section is raw else []), _DTYPE_NAMES[dtype]))
 
     known = source.stop_ids(config)
-    new = [token for token in data.stop_ids if token not in known]
+    new = [token for token in stop_ids if token not in known]
     stops = [*new, *known]
     edited = {}
-    if data.template:  # no copy of the old one may stay, since tools differ in which they prefer
+    if template:  # no copy of the old one may stay, since tools differ in which they prefer
         files = {name: path for name, path in files.items() if "chat_template" not in name}
         if "chat_template" in (settings := source.read_json("tokenizer_config.json")):
-            edited["tokenizer_config.json"] = {**settings, "chat_template": data.template}
+            edited["tokenizer_config.json"] = {**settings, "chat_template": template}
     if new or (stops and not generation):
         text = config.get_text_config()
         others = {
@@ -77,10 +83,16 @@ def gather(source: Source, config: Any, tokenizer: Any, data: Dataset, dtype: st
         for section in [section for section in sections if "eos_token_id" in section] or [raw]:
             section["eos_token_id"] = stops if isinstance(section.get("eos_token_id"), list) else new[0]
         # A template that prints `eos_token` would write other prompts if that changed.
-        if tokenizer.eos_token_id not in data.stop_ids and "eos_token" not in str(tokenizer.chat_template):
+        if tokenizer.eos_token_id not in stop_ids and "eos_token" not in str(tokenizer.chat_template):
             for name in {"tokenizer_config.json", "special_tokens_map.json"} & set(files):
                 edited[name] = {
                     **(edited.get(name) or source.read_json(name)),
                     "eos_token": tokenizer.convert_ids_to_tokens(new[0]),
                 }
-    return Companions(files, edited, raw, data.template, stops, new)
+    return Companions(sources, files, edited, raw, template, stops, new)
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    key = "tie_word_embeddings"
+    sections = {name: value for name, value in config.items() if isinstance(value, dict) and key in value}
+    return {**config, **{name: {**section, key: False} for name, section in sections.items()}, key: False}

@@ -3,21 +3,57 @@
 import errno
 import fcntl
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from truetune.checkpoint.run import FORMAT, MARKER, METRICS, RECIPE, Run, read_versioned, write_atomically, write_json
+from truetune.checkpoint import manifest
+from truetune.checkpoint.durable import write_atomically, write_json, writing
+from truetune.checkpoint.identity import Identity
+from truetune.checkpoint.run import CHECKPOINTS, FORMAT, MARKER, METRICS, RECIPE, Run, read_versioned
 from truetune.errors import BadInput, some
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe
 
-_LOCK = ".lock"
+LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.
-_NOT_CONTENT = {_LOCK, f".{MARKER}.partial", "lost+found", ".DS_Store"}
+_NOT_CONTENT = {LOCK, f".{MARKER}.partial", "lost+found", ".DS_Store"}
+
+
+@dataclass(frozen=True)
+class Marker:
+    """The content of run.json."""
+
+    identity: Identity
+    steps: int
+    finished: bool  # the export and the probes are those of the last step
+    accepted: list[dict[str, Any]]  # for each resume with --accept-changes, its `step` and the `changes`
+
+    @staticmethod
+    def of(run: Run) -> "Marker | None":
+        if not (run.path / MARKER).is_file():
+            return None
+        content = read_versioned(run.path / MARKER, FORMAT)
+        try:
+            return Marker(Identity(**content["identity"]), *(content[key] for key in ("steps", "finished", "accepted")))
+        except (KeyError, TypeError):
+            raise BadInput(f"{run.path / MARKER} is damaged, or was not written by truetune.") from None
+
+    def write(self, run: Run) -> None:
+        write_json(run.path / MARKER, {"format": FORMAT, **asdict(self)})
+
+
+def require_run(run: Run) -> Marker:
+    if (marker := Marker.of(run)) is None:
+        raise BadInput(f"{run.path} is not a run folder.")
+    return marker
 
 
 def default_output(recipe: Recipe, data_digest: str) -> str:
@@ -38,11 +74,11 @@ def require_ours(path: Path) -> None:
 
 
 @contextmanager
-def locked(run: Run) -> Iterator[None]:
+def locked(run: Run, note: Callable[[str], None]) -> Iterator[None]:
     """Create the folder and keep other jobs out of it. The lock ends with this process, however that ends."""
     try:
         run.path.mkdir(parents=True, exist_ok=True)
-        file = (run.path / _LOCK).open("a")
+        file = (run.path / LOCK).open("a")
     except OSError as error:
         raise BadInput(f"output: cannot write to {run.path}: {error.strerror}.") from None
     with file:
@@ -51,26 +87,30 @@ def locked(run: Run) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster file systems
                 raise BadInput(f"output: another job is writing to {run.path}.") from None
+            note(f"The file system of {run.path} has no locks, so nothing keeps a second job out of it.")
         require_ours(run.path)
         yield
 
 
-def require_same(run: Run, recipe: Recipe, identity: Mapping[str, str | None]) -> None:
-    """`recipe` is resolved. `identity` stands for the content behind its names: the data and the base model."""
-    before, now = maths(run.recipe), maths(recipe)
-    changes = [
-        f"{key}: {json.dumps(before.get(key))} there, {json.dumps(now.get(key))} here"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-    ]
-    stored = read_versioned(run.path / MARKER, FORMAT)["identity"]
-    changes += [f"the {key} has changed" for key, value in identity.items() if stored.get(key) != value]
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise BadInput(f"output: {run.path} holds the model of another run. Name a new folder.{listed}")
-
-
-def begin(run: Run, recipe: Recipe, identity: Mapping[str, str | None]) -> None:
-    write_json(run.path / MARKER, {"format": FORMAT, "identity": identity})
+def begin(run: Run, marker: Marker, recipe: Recipe, done: int) -> None:
+    """Make the folder that of a run with `done` steps. Any later checkpoint was found damaged."""
+    marker.write(run)
     write_atomically(run.path / RECIPE, syntax.dump(recipe.model_dump(mode="json")))
-    write_atomically(run.path / METRICS, "")
+    with writing(run.path):
+        for step in (step for step in manifest.saved_steps(run) if step > done):
+            damaged = manifest.place(run, step)
+            names = (damaged.with_name("damaged-" * times + damaged.name) for times in itertools.count(1))
+            damaged.rename(next(name for name in names if not name.exists()))
+        for leftover in (run.path / CHECKPOINTS).glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        write_atomically(run.path / METRICS, "".join(_metrics_up_to(run, done)))
+
+
+def _metrics_up_to(run: Run, done: int) -> Iterator[str]:
+    if done and (run.path / METRICS).exists():
+        for line in (run.path / METRICS).read_text(errors="replace").splitlines():
+            try:
+                if json.loads(line)["step"] <= done:
+                    yield line + "\n"
+            except (ValueError, KeyError, TypeError):
+                continue  # torn by a kill, so it came after the checkpoint

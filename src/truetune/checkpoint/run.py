@@ -1,7 +1,6 @@
 """The run folder as its reader sees it."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ VERIFICATION = "verification.json"
 EXPORT = "export"
 BASE = "base"
 PROBES = "probes"
+CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -66,17 +66,3 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if is_newer:
         raise BadInput(f"{path} has format {content['format']}, from a later truetune. This one reads up to {newest}.")
     return content
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old content or the new, also after a power cut."""
-    aside = path.with_name(f".{path.name}.partial")
-    with aside.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    aside.replace(path)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")

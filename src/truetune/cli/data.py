@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from truetune.data.read.sources import origins
+from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput
 from truetune.recipe.schema import Recipe
 
 
 def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
-    sources = [*origins(recipe.data, "train"), *origins(recipe.data, "validation")]
+    sources = require_sources(recipe.data)
     if jsonl and any(jsonl.resolve() == Path(origin.path).resolve() for origin in sources):
         raise BadInput(f"--jsonl would overwrite the data in {jsonl}.")
 

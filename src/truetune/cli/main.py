@@ -10,13 +10,17 @@ import typer
 
 import truetune
 from truetune.cli.data import show_data
-from truetune.errors import RunFailed, TruetuneError
+from truetune.cli.export import export_checkpoint
+from truetune.cli.rehearse import rehearse_recipe
+from truetune.errors import RunFailed, Stopped, TruetuneError
 from truetune.launch.quiet import quiet_libraries
 from truetune.recipe import read
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 _RECIPE_USAGE = "[RECIPE] [--section.key VALUE]... [OPTIONS]"
+_Nproc = Annotated[int | None, typer.Option(help="Ranks to start here. Default: one per GPU, or 1.")]
+_RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,16 +39,19 @@ def _root(
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
 def train(
     context: typer.Context,
-    nproc: Annotated[int | None, typer.Option(help="Ranks to start here. Default: one per GPU, or 1.")] = None,
+    nproc: _Nproc = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume although the data, base model or maths changed.")
+    ] = False,
 ) -> None:
-    """Train, export and verify.
+    """Train or resume, export and verify.
 
     Any recipe key can be given as a flag, and flags alone are enough:
 
     truetune train --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.train chats.jsonl --lora.rank 16
     """
     with _exit_codes():
-        truetune.train(read.from_arguments(context.args), nproc=nproc)
+        truetune.train(read.from_arguments(context.args), nproc=nproc, accept_changes=accept_changes)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
@@ -60,12 +67,32 @@ def data(
 
 @app.command()
 def verify(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: _RunFolder,
     export: Annotated[Path | None, typer.Option(help="A copy of the export to check instead.")] = None,
 ) -> None:
     """Check a run's export against what the live model computed."""
     with _exit_codes():
         truetune.verify(run, export=export)
+
+
+@app.command()
+def export(
+    run: _RunFolder,
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add LoRA to the weights, for a whole model.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="source, fp32, bf16 or fp16. Default: the recipe's.")] = None,
+) -> None:
+    """Export any checkpoint, verified."""
+    with _exit_codes():
+        export_checkpoint(truetune.Run(run), out, step, merge, dtype)
+
+
+@app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
+def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
+    """Run a few steps of a recipe in a scratch folder, then every check."""
+    with _exit_codes():
+        rehearse_recipe(read.from_arguments(context.args), nproc)
 
 
 @contextmanager
@@ -75,12 +102,13 @@ def _exit_codes() -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            raise RunFailed("Stopped by SIGINT before the run had finished.") from None
+            raise RunFailed("Stopped by SIGINT, without saving.") from None
     except TruetuneError as error:
         from truetune.observe.terminal import show_error
 
         # torchrun ends the other ranks as soon as one exits, so each has to speak for itself.
-        show_error(f"rank {os.environ['RANK']}: {error}" if "RANK" in os.environ else str(error))
+        message = f"rank {os.environ['RANK']}: {error}" if "RANK" in os.environ else str(error)
+        show_error(message, "stopped" if isinstance(error, Stopped) else "error")
         raise typer.Exit(error.exit_code) from None
 
 

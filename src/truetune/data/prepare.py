@@ -31,14 +31,23 @@ class Contents:
 
     train: list[tuple[Origin, str]]
     validation: list[tuple[Origin, str]]
-    digest: str  # of all that the recipe only names
+    template: str | None  # the digest of a chat template that the recipe gives
 
     @staticmethod
     def of(data: Data) -> "Contents":
         train, validation = ([(o, content_digest(o)) for o in origins(data, key)] for key in ("train", "validation"))
-        template = None if data.chat_template in (None, "plain") else chosen_templates(data, None)
-        parts = [[digest for _, digest in sources] for sources in (train, validation)]
-        return Contents(train, validation, hashlib.sha256(json.dumps([parts, template]).encode()).hexdigest())
+        template = None if data.chat_template in (None, "plain") else _digest(chosen_templates(data, None))
+        return Contents(train, validation, template)
+
+    @property
+    def named(self) -> list[list[str]]:
+        """The name and the digest of all that the recipe only names."""
+        sources = [[origin.name, digest] for origin, digest in (*self.train, *self.validation)]
+        return [*sources, ["data.chat_template", self.template]] if self.template else sources
+
+    @property
+    def digest(self) -> str:
+        return _digest([digest for _, digest in self.named])
 
 
 @dataclass(frozen=True)
@@ -143,3 +152,7 @@ def _shortened(lines: list[str]) -> list[str]:
     if len(lines) <= _SHOWN_REMARKS:
         return lines
     return [*lines[:_SHOWN_REMARKS], f"and {len(lines) - _SHOWN_REMARKS:,} more, which a run lists in its data.json"]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,37 +1,60 @@
 """A rank that `launch` started. It prints no error: it leaves it in the mailbox, and the launcher shows the first."""
 
-import json
 import os
+import pickle
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
-from truetune.checkpoint.run import write_json
-from truetune.errors import TruetuneError
+import psutil
+
+from truetune.checkpoint.durable import aside
+from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.quiet import quiet_libraries
-from truetune.recipe import read
 
 
 def main(mailbox: Path) -> None:
     rank = int(os.environ["RANK"])
     try:
+        _post(mailbox / f"{rank}.pid", os.getpid())
+        threading.Thread(target=_end_with_the_others, args=(mailbox, os.getppid()), daemon=True).start()
         quiet_libraries()
-        from truetune.training.rank import run_rank
-
-        run = run_rank(read.from_tree(json.loads((mailbox / "recipe.json").read_text())))
-        if rank == 0:
-            (mailbox / "run").write_text(str(run.path))
-        return
+        _post(mailbox / f"{rank}.result", pickle.loads((mailbox / "work").read_bytes())())
+        failure = None
     except TruetuneError as error:
-        code, message = error.exit_code, str(error)
+        failure = error
     except KeyboardInterrupt:
-        code, message = 1, "Stopped by SIGINT before the run had finished."
+        failure = RunFailed("Stopped by SIGINT, without saving.")
     except Exception:
-        code, message = 1, f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}"
-    write_json(mailbox / f"{rank}.error", {"exit_code": code, "message": message, "time": time.time()})
+        failure = RunFailed(f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}")
+    if failure:
+        _post(mailbox / f"{rank}.error", (time.time(), failure))
     sys.stdout.flush()
-    os._exit(code)  # an orderly exit would wait for collectives that will never finish
+    os._exit(failure.exit_code if failure else 0)  # an orderly exit may wait for collectives that will never finish
+
+
+def posted(mailbox: Path, kind: str) -> dict[int, Any]:
+    """What each rank has left under that ending. The mailbox is a private folder of the launcher."""
+    return {int(path.stem): pickle.loads(path.read_bytes()) for path in mailbox.glob(f"[0-9]*.{kind}")}
+
+
+def _post(path: Path, value: object) -> None:
+    aside(path).write_bytes(pickle.dumps(value))
+    aside(path).rename(path)
+
+
+def _end_with_the_others(mailbox: Path, launcher: int) -> None:
+    """A rank takes SIGTERM as a request to save, which it cannot do once a peer has died. Nor may it outlive the
+    launcher, and keep the run folder locked."""
+    while os.getppid() == launcher:
+        gone = [rank for rank, pid in posted(mailbox, "pid").items() if not psutil.pid_exists(pid)]
+        if any(not (mailbox / f"{rank}.result").exists() for rank in gone):
+            break
+        time.sleep(0.2)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -48,14 +48,14 @@ def load_random(model: Model, base: Model, weights: WeightMap, seed: int, device
     for name, value in _random_values(copy.deepcopy(base), seed, device):
         if name in weights:
             # As if saved and loaded, since an adapter's export refers to a stored copy of these weights.
-            _fill(live[name], value.to(weights.stored_dtype(name)))
+            fill(live[name], value.to(weights.stored_dtype(name)))
 
 
 @torch.no_grad()
 def load_adapters(model: Model, seed: int) -> None:
     for name, tensor in structure.tensors(model).items():
         if lora.is_adapter(name):
-            _fill(tensor, lora.initial_value(name, tensor.shape, seed))
+            fill(tensor, lora.initial_value(name, tensor.shape, seed))
 
 
 def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
@@ -76,7 +76,9 @@ def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tup
         yield from values.items()
 
 
-def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
+@torch.no_grad()
+def fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`value` is the whole, of which this rank takes its part."""
     local, part = _local(tensor)
     if local.numel():
         local.copy_(value[part])

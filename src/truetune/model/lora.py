@@ -16,6 +16,7 @@ from truetune.data.order import derive_seed
 from truetune.errors import BadInput, brief, did_you_mean, some
 from truetune.model import structure
 from truetune.model.structure import Model
+from truetune.model.values import Values
 from truetune.recipe.schema import ALL_LINEAR, Lora
 
 
@@ -62,6 +63,20 @@ def adapted_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def is_adapter(name: str) -> bool:
     return name.endswith((".lora_A.weight", ".lora_B.weight"))
+
+
+def merged_values(model: Model, values: Values) -> Values:
+    """The values of a model without adapters that computes the same: each update is added to its weight in fp32."""
+    layers: dict[str, Any] = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
+
+    def value(name: str) -> torch.Tensor:
+        if (layer := layers.get(name)) is None:
+            return values(name)
+        down, up = (values(name.removesuffix("weight") + f"lora_{side}.weight").float() for side in "AB")
+        left, right = (down.T, up.T) if isinstance(layer.get_base_layer(), Conv1D) else (up, down)
+        return torch.addmm(values(name).float(), left, right, alpha=layer.scaling["default"])
+
+    return value
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:

@@ -17,10 +17,8 @@ from truetune.model import lora, varlen
 from truetune.model.forward import Paths
 from truetune.model.head import Head
 from truetune.model.mirror import Mirror
+from truetune.model.noise import NOISE_FACTOR, hooked
 from truetune.model.source import vocabulary
-
-# A difference counts when it is this many times the measured effect of rounding.
-NOISE_FACTOR = 20
 
 _SHORT = 12
 _SCORED = 12
@@ -72,7 +70,7 @@ class Probes:
         adapters = lora.adapted_layers(self._mirror.model)
         called: set[nn.Module] = set()
         try:
-            with self._mirror.hooked(lambda module, *_: called.add(module), *adapters.values()):
+            with hooked(lambda module, *_: called.add(module), adapters.values()):
                 own = self._logits(Paths(), [sample])
         except torch.OutOfMemoryError:
             raise
@@ -97,7 +95,7 @@ class Probes:
             raise NotImplementedError("its output layer is adapted, or is not a plain linear one")
         known = torch.linspace(-200, 200, layer.out_features, device=self._mirror.device)
         known[:2] = torch.tensor([2.0**-20, 2.0**60])
-        with self._mirror.hooked(lambda _, __, output: known.expand_as(output).clone(), layer):
+        with hooked(lambda _, __, output: known.expand_as(output).clone(), [layer]):
             result = self._logits(Paths(), [sample])[0]
         tiny, huge = result[:2].tolist()
         head = Head(tiny * 2.0**20, huge if huge < 2.0**30 else None)
@@ -121,7 +119,7 @@ class Probes:
         def poison(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
             return output.index_fill(1, torch.arange(len(short), device=output.device), math.nan)
 
-        with self._mirror.hooked(poison, self._mirror.model.get_input_embeddings()):
+        with hooked(poison, [self._mirror.model.get_input_embeddings()]):
             if self._logits(packed, [short, short])[short.targets :].isnan().any():
                 return "a sample would see the one before it"
 

@@ -96,7 +96,8 @@ class Source:
         )
 
 
-def locate(name: str) -> Source:
+def locate(name: str, revision: str | None = None) -> Source:
+    """A commit that is in the cache needs no network."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if (folder / "config.json").is_file():
@@ -106,7 +107,7 @@ def locate(name: str) -> Source:
     if folder.exists():
         raise BadInput(f"model.name: {name} is a file. Name the model's folder.")
     try:
-        snapshot = Path(hf_hub_download(name, "config.json")).parent
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
     except HFValidationError:
         raise BadInput(f"model.name: there is no folder {name}.") from None
     except GatedRepoError:

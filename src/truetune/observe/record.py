@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from truetune.errors import RunFailed
+from truetune.checkpoint.durable import writing
 from truetune.observe.terminal import Terminal
 
 Record = Callable[[dict[str, Any]], None]
 
 
 @contextmanager
-def recording(path: Path | None, terminal: Terminal, steps: int) -> Iterator[Record]:
+def recording(path: Path | None, terminal: Terminal, done: int, steps: int) -> Iterator[Record]:
     """Yields a function that takes one line of metrics. `path` is None on all ranks but the leader."""
-    with terminal.progress("step", steps) as update:
+    with terminal.progress("step", steps, done) as update:
 
         def record(line: dict[str, Any]) -> None:
             if path:
@@ -32,8 +32,5 @@ def recording(path: Path | None, terminal: Terminal, steps: int) -> Iterator[Rec
 
 def _append(path: Path, line: dict[str, Any]) -> None:
     text = json.dumps({key: value if math.isfinite(value) else None for key, value in line.items()})
-    try:
-        with path.open("a") as file:
-            file.write(text + "\n")
-    except OSError as error:
-        raise RunFailed(f"Cannot write {path}: {error.strerror}.") from None
+    with writing(path), path.open("a") as file:
+        file.write(text + "\n")

@@ -19,8 +19,8 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def show_error(message: str) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+def show_error(message: str, kind: str = "error") -> None:
+    print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class Terminal:
@@ -38,14 +38,14 @@ class Terminal:
         self.say(f"note: {text}", "yellow")
 
     @contextmanager
-    def progress(self, label: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
+    def progress(self, label: str, total: int | None, start: int = 0) -> Iterator[Callable[[int, str], None]]:
         """Yields `update(done, details)`. Work of unknown size leaves no trace unless it takes long."""
         if self._console.is_terminal:
             columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.fields[details]}", markup=False))
             bar = Progress(label, *columns, TimeRemainingColumn(elapsed_when_finished=True), console=self._console,
                            speed_estimate_period=600, refresh_per_second=2, transient=total is None)  # fmt: skip
             with bar:
-                task = bar.add_task(label, total=total, details="")
+                task = bar.add_task(label, total=total, completed=start, details="")
                 yield lambda done, details: bar.update(task, completed=done, details=printable(details))
             return
         last = -float("inf") if total else time.monotonic()

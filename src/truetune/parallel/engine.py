@@ -26,9 +26,9 @@ class Engine:
         shares = distribute(samples.lengths.tolist(), self.mesh.size, self._budget, self.objective.paths.packed)
         return [collate([samples[n] for n in members], self.mesh.device) for members in shares[self.mesh.rank]]
 
-    def forward_backward(self, batches: Sequence[MicroBatch], divisor: int) -> torch.Tensor:
+    def forward_backward(self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True) -> torch.Tensor:
         """The loss summed over all ranks' micro-batches and divided by `divisor`. Leaves its gradients behind."""
-        self.objective.train()
+        self.objective.train(dropout)
         total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for number, batch in enumerate(batches, 1):
             data_parallel.sync_replicas(self.objective, number == len(batches))

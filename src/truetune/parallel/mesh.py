@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TypeVar
 
@@ -25,10 +25,21 @@ class Mesh:
     shards: int = 1  # over how many ranks one copy of the weights is spread
     weights: DeviceMesh | None = None  # as FSDP2 takes it: [shard] or [replicate, shard]
     patient: dist.ProcessGroup | None = None  # for waiting on a rank that works alone
+    background: dist.ProcessGroup | None = None
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def for_background(self) -> "Mesh":
+        """For one other thread, whose `collect` must not meet that of the main one."""
+        return replace(self, patient=self.background, background=None)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank raises it."""
+        if self.size == 1:
+            return list(flags)
+        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over all ranks, in place."""
@@ -97,7 +108,7 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
         on_gpu = device.type == "cuda"
         # Ranks may arrive far apart, after downloading and tokenising. The recipe's limit applies once all are here.
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None)
-    patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    patient, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
     shards = size // parallel.replicas
     if parallel.replicas == 1:
         weights = init_device_mesh(device.type, (shards,), mesh_dim_names=("shard",))
@@ -106,7 +117,7 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
     assert dist.group.WORLD is not None
     for group in (dist.group.WORLD, *weights.get_all_groups()):
         group.set_timeout(timeout)  # a sub-group would otherwise wait 30 minutes, whatever the world does
-    yield Mesh(device, rank, size, shards, weights, patient)
+    yield Mesh(device, rank, size, shards, weights, patient, background)
     # Not after an error: the peers may be inside a collective, and the launcher ends them.
     if is_ours:
         dist.barrier(patient)

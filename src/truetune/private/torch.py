@@ -15,3 +15,10 @@ def local_part(tensor: DTensor) -> tuple[slice, ...]:
     """Which part of the whole this rank holds."""
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+
+# What the metadata of torch.distributed.checkpoint pickles besides its public records.
+CHECKPOINT_RECORDS = (
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+)

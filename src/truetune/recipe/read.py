@@ -25,8 +25,6 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "parallel.virtual_stages": (1,),
     "parallel.context": (1,),
     "parallel.expert": (1,),
-    "checkpoint.every": (None,),
-    "checkpoint.keep": (2,),
     "env": ({},),
     "slurm": ({},),
 }

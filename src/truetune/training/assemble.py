@@ -1,15 +1,15 @@
 """From a job to a model that is ready for its first step. The order of the stages matters, so it is in one place."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from truetune.model import attention, load, lora
+from truetune.model import attention, load
 from truetune.model.forward import Objective, recompute_blocks
 from truetune.model.mirror import Mirror
 from truetune.model.probes import Probes, Reach
+from truetune.model.values import live_values
 from truetune.observe.flops import Flops, count_flops
 from truetune.observe.terminal import Terminal
 from truetune.parallel import data_parallel
@@ -36,28 +36,28 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     sets = [samples for samples in (job.data.train, job.data.validation) if samples]
     longest = max(int(samples.lengths.max()) for samples in sets)
 
-    model = copy.deepcopy(job.base)
-    # Before sharding, or each rank would train adapters of its own.
-    adapter_config = lora.add_adapters(model, recipe.lora, job.lora_layers) if recipe.lora else None
-    mirror, flops = Mirror(model, device), count_flops(model)
-    recipe = updated(recipe, memory.fit(recipe, model, job.dtype, longest, mesh))
+    blueprint = job.model
+    # Adapters come before sharding, or each rank would train its own.
+    model, adapter_config = blueprint.build()
+    mirror, flops = Mirror(model, live_values(model), device), count_flops(model)
+    recipe = updated(recipe, memory.fit(recipe, model, blueprint.dtype, longest, mesh))
     objective = Objective(model)
-    data_parallel.compute_in(objective, mesh, job.dtype)
+    data_parallel.compute_in(objective, mesh, blueprint.dtype)
     if recipe.train.activation_checkpointing:
         recompute_blocks(model)
-    data_parallel.shard(objective, mesh, job.dtype, bool(recipe.parallel.reshard_after_forward))
+    data_parallel.shard(objective, mesh, blueprint.dtype, bool(recipe.parallel.reshard_after_forward))
 
     load.allocate(model, device)
     if recipe.model.init == "random":
-        load.load_random(model, job.base, job.weights, recipe.seed, device)
+        load.load_random(model, blueprint.base, blueprint.weights, recipe.seed, device)
     else:
-        load.load_pretrained(model, job.weights)
+        load.load_pretrained(model, blueprint.weights)
     load.load_adapters(model, recipe.seed)
 
     budget = int(recipe.train.micro_batch_tokens)
     row = min(budget, max(int(samples.lengths.sum()) for samples in sets))
     probes = Probes(mirror, mesh.agree, terminal.note)
-    objective.paths = probes.choose_paths(Reach(longest, max(longest, row)), recipe.data.packing, job.dtype)
+    objective.paths = probes.choose_paths(Reach(longest, max(longest, row)), recipe.data.packing, blueprint.dtype)
     if objective.paths.packed:
         attention.install(model)
 

@@ -24,8 +24,8 @@ class Described:
     tokenizer: Any  # None if it has none
 
     @staticmethod
-    def of(name: str) -> "Described":
-        source = locate(name)
+    def of(name: str, revision: str | None = None) -> "Described":
+        source = locate(name, revision)
         return Described(source, source.config(), source.tokenizer())
 
 

@@ -1,28 +1,31 @@
 """Everything that can be known, and refused, before ranks meet and weights load."""
 
 import copy
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from truetune.checkpoint import companions, folder
-from truetune.checkpoint.companions import Companions
+from truetune.checkpoint import companions, folder, manifest
 from truetune.checkpoint.export import DTYPES
+from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import RECIPE, Run
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset
-from truetune.errors import BadInput, count, some
+from truetune.errors import BadInput, some
 from truetune.model import lora, structure
-from truetune.model.source import Source, vocabulary
-from truetune.model.stored import open_weights
+from truetune.model.source import vocabulary
 from truetune.model.structure import Model
 from truetune.model.untrained import untrained_tokens
-from truetune.model.weights import WeightMap, untie
+from truetune.model.weights import WeightMap
 from truetune.observe.terminal import Terminal
 from truetune.private import transformers as private_transformers
 from truetune.recipe.schema import Recipe, updated
+from truetune.training.blueprint import Blueprint, map_weights
 from truetune.training.inputs import Described, load_data, resolve_data
 from truetune.training.schedule import default_warmup
 
@@ -31,22 +34,16 @@ DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe  # its maths resolved
     run: Run
-    identity: dict[str, str | None]
-    source: Source
-    tokenizer: Any
-    base: Model  # a skeleton without adapters, which stays as it is
-    weights: WeightMap
-    lora_layers: list[str]
+    identity: Identity
+    model: Blueprint
     data: Dataset
     plan: StepPlan
-    companions: Companions
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The compute type."""
-        return DTYPES[self.recipe.model.precision]
+    def recipe(self) -> Recipe:
+        """Its maths resolved."""
+        return self.model.recipe
 
 
 def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
@@ -54,27 +51,36 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     recipe = updated(recipe, {"output": recipe.output or folder.default_output(recipe, contents.digest)})
     run = Run(Path(str(recipe.output)).expanduser())
     folder.require_ours(run.path)
+    marker = Marker.of(run)
+    has_progress = marker and (run.export.is_dir() or manifest.saved_steps(run)) and (run.path / RECIPE).exists()
+    earlier = run.recipe if has_progress else None
 
-    model = Described.of(recipe.model.name)
+    is_same_name = marker and earlier and marker.identity.base == recipe.model.name
+    model = Described.of(recipe.model.name, marker.identity.revision if marker and is_same_name else None)
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = structure.skeleton(copy.deepcopy(config))
-    earlier = run.recipe if run.export.is_dir() and (run.path / RECIPE).exists() else None
     recipe = _resolve(resolve_data(recipe, config, earlier), earlier, device)
     layers = lora.choose_layers(base, recipe.lora) if recipe.lora else []
     _require_precision(recipe, base)
 
     data, plan = load_data(recipe, contents, model, terminal)
     if recipe.optimizer.warmup_steps == "auto":
-        recipe = updated(recipe, {"optimizer.warmup_steps": default_warmup(plan.steps)})
+        warmup = earlier.optimizer.warmup_steps if earlier else default_warmup(plan.steps)
+        recipe = updated(recipe, {"optimizer.warmup_steps": warmup})
     elif recipe.optimizer.warmup_steps > plan.steps:
         terminal.note(f"The run ends at step {plan.steps}, before warm-up reaches optimizer.lr.")
 
-    extras = companions.gather(source, config, tokenizer, data, "source" if layers else recipe.export.dtype)
-    weights = _map_weights(recipe, source, config, base, terminal)
+    dtype = "source" if layers else recipe.export.dtype
+    extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids, dtype)
+    weights = map_weights(recipe, model, base, terminal.note)
+    if not recipe.lora or recipe.model.init == "random":
+        weights.require_reversible()
     if tokenizer is not None and recipe.model.init == "pretrained":
         _mind_untrained_tokens(base, weights, layers, data, tokenizer, terminal)
-    identity = {"data": contents.digest, "base model": source.revision}
-    return Job(recipe, run, identity, source, tokenizer, base, weights, layers, data, plan, extras)
+    blueprint = Blueprint(recipe, model, base, weights, layers, extras)
+    samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
+    identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
+    return Job(run, identity, blueprint, data, plan)
 
 
 def _resolve(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> Recipe:
@@ -100,22 +106,6 @@ def _require_precision(recipe: Recipe, base: Model) -> None:
             f"The model needs {some(delicate, 3)} in fp32, which bf16 training does not support yet. "
             "Set model.precision to fp32."
         )
-
-
-def _map_weights(recipe: Recipe, source: Source, config: Any, base: Model, terminal: Terminal) -> WeightMap:
-    if recipe.model.init == "random":
-        weights = WeightMap.for_new(base, config.dtype or torch.float32)
-    else:
-        weights = WeightMap(base, open_weights(source.weight_files()), source.name)
-        for kept, other in list(weights.contradicted_ties()):
-            terminal.note(f"The config ties {other} to {kept}, but their stored values differ. They stay apart.")
-            untie(base, other)
-        if unused := weights.unused:
-            fate = "" if recipe.lora else ", and they are exported unchanged"
-            terminal.note(f"The model does not use {count(len(unused), 'stored tensor')}{fate}: {some(unused, 3)}.")
-    if not recipe.lora or recipe.model.init == "random":
-        weights.require_reversible()
-    return weights
 
 
 def _mind_untrained_tokens(

@@ -14,20 +14,23 @@ from truetune.observe.record import Record
 from truetune.parallel.engine import Engine
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
+from truetune.training.saving import Checkpointer
 from truetune.training.schedule import learning_rate
 
 _VALIDATION_CHUNK = 1024  # samples collated at a time
 
 
-def train(job: Job, trainer: Trainer, record: Record) -> None:
+def train(job: Job, trainer: Trainer, done: int, record: Record, checkpointer: Checkpointer) -> None:
     validation, every, steps = job.data.validation, job.recipe.train.validate_every, job.plan.steps
-    if validation:
+    if validation and not done:
         record({"step": 0, "validation_loss": validate(trainer.engine, validation)})
-    for step in range(1, steps + 1):
+    for step in range(done + 1, steps + 1):
         line = take_step(job, trainer, step)
         if validation and (step == steps or (every and step % every == 0)):
             line["validation_loss"] = validate(trainer.engine, validation)
         record(line)
+        if step < steps:
+            checkpointer.after(step)
 
 
 def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """One rank's part in a run, from the recipe to the verdict."""
 
 import gc
-import zlib
-from contextlib import ExitStack
+import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.run import DATA, FORMAT, METRICS, VERIFICATION, Run, write_json
+from truetune.checkpoint.durable import write_json
+from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.run import DATA, FORMAT, METRICS, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, count
 from truetune.observe.preview import summary
 from truetune.observe.record import recording
@@ -15,67 +19,75 @@ from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, check_layout, join, own_device, world
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe
-from truetune.training import loop, memory
+from truetune.training import finish, loop, memory, signals
 from truetune.training.assemble import Trainer, assemble
-from truetune.training.finish import export_and_record
 from truetune.training.job import Job, plan_job
+from truetune.training.resume import Start, find_start
+from truetune.training.saving import Checkpointer, stopped
+from truetune.training.state import restore
 from truetune.verification import verdict
 
 
-def run_rank(recipe: Recipe) -> Run:
+def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     rank, ranks = world()
-    terminal = Terminal(quiet=rank != 0)
+    terminal, request = Terminal(quiet=rank != 0), signals.StopRequest()
     check_layout(recipe.parallel, ranks)
     device = own_device()
     job = plan_job(recipe, device, terminal)
-    with ExitStack() as lock:
+    with ExitStack() as stack:
         with join(recipe.parallel, device) as mesh:
-            _require_one_job(job, mesh)
-            if mesh.on_leader(lambda: _claim(job, lock, terminal)):
-                _train(job, mesh, terminal)
-        if not mesh.is_leader:
-            return job.run
-        if (job.run.path / VERIFICATION).exists():
-            verdict.announce(job.run.verification, job.run.export, terminal)
-        else:
-            gc.collect()  # the stranger needs the room
-            torch.cuda.empty_cache()
-            verdict.verify(job.run, terminal)
+            require_one_job(job, mesh)
+            mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
+            if start := find_start(job, mesh, accept_changes, terminal.note):
+                with naming_the_cure(mesh):
+                    _run(job, mesh, start, request, stack, terminal)
+            else:
+                terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
+        if mesh.is_leader:
+            _conclude(job, request, terminal)
     return job.run
 
 
-def _require_one_job(job: Job, mesh: Mesh) -> None:
-    """Nodes read their own copies of the recipe and the data."""
-    settings = {key: value for key, value in maths(job.recipe).items() if key != "data.date"}
-    views = mesh.collect((settings, job.identity, zlib.crc32(job.data.train.index.tobytes())))
-    if others := [rank for rank, view in enumerate(views) if view != views[0]]:
-        raise BadInput(f"Rank {others[0]} read another recipe, model or data than rank 0. All nodes need the same.")
-
-
-def _claim(job: Job, lock: ExitStack, terminal: Terminal) -> bool:
-    """Take the run folder. Returns whether there is training left to do."""
-    run = job.run
-    lock.enter_context(folder.locked(run))
-    if run.export.is_dir():
-        folder.require_same(run, job.recipe, job.identity)
-        terminal.say(f"{job.recipe.output} has finished training already. To train again, name another output.")
-        return False
-    if (run.path / METRICS).exists():
-        terminal.note(f"{job.recipe.output} holds a run without an export. Training starts again from step 1.")
-    return True
-
-
-def _train(job: Job, mesh: Mesh, terminal: Terminal) -> None:
+def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
+    """The model and the optimizer as they were at the start."""
     if mesh.device.type == "cpu":
         memory.keep_freed_memory()
+    trainer = assemble(job, mesh, terminal)
+    if start.checkpoint:
+        restore(job.model, trainer, start.checkpoint)
+    return trainer
+
+
+def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest, terminal: Terminal) -> Checkpointer:
+    """Every step that is left. The last is not saved yet."""
+    mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
+    mesh.on_leader(lambda: _begin(job, trainer, start))
+    if finish.has_own_base(job):
+        finish.write_base(job, trainer)
     try:
-        trainer = assemble(job, mesh, terminal)
-        _introduce(job, trainer, terminal)
-        mesh.on_leader(lambda: _begin(job, trainer))
-        with recording(job.run.path / METRICS if mesh.is_leader else None, terminal, job.plan.steps) as record:
-            loop.train(job, trainer, record)
-        trainer.optimizer.state.clear()
-        export_and_record(job, trainer, terminal)
+        with recording(
+            job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
+        ) as record:
+            loop.train(job, trainer, start.done, record, checkpointer)
+    except Exception:
+        checkpointer.saver.settle()
+        raise
+    return checkpointer
+
+
+def require_one_job(job: Job, mesh: Mesh) -> None:
+    """Nodes read their own copies of the recipe and the data."""
+    settings = {key: value for key, value in maths(job.recipe).items() if key != "data.date"}
+    views = mesh.collect((settings, job.identity))
+    for rank, (others, identity) in enumerate(views):
+        if others != views[0][0] or identity.changes_since(views[0][1]):
+            raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
+
+
+@contextmanager
+def naming_the_cure(mesh: Mesh) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise RunFailed(
             f"Rank {mesh.rank} ran out of memory. Lower train.micro_batch_tokens, set train.activation_checkpointing "
@@ -83,16 +95,63 @@ def _train(job: Job, mesh: Mesh, terminal: Terminal) -> None:
         ) from None
 
 
-def _begin(job: Job, trainer: Trainer) -> None:
-    (job.run.path / VERIFICATION).unlink(missing_ok=True)  # of an export that has been removed
-    folder.begin(job.run, trainer.recipe, job.identity)
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _run(
+    job: Job, mesh: Mesh, start: Start, request: signals.StopRequest, stack: ExitStack, terminal: Terminal
+) -> None:
+    trainer = prepare(job, mesh, start, terminal)
+    introduce(job, trainer, start, terminal)
+    stack.enter_context(signals.handled(request))  # from here on there is something to save
+    checkpointer = train(job, trainer, start, request, terminal)
+    witness, unsaved = checkpointer.observe(), None
+    try:
+        if start.done < job.plan.steps:
+            checkpointer.save(job.plan.steps, witness)
+        checkpointer.saver.wait()
+    except RunFailed as error:
+        if not checkpointer.saver.has_failed:
+            raise
+        unsaved = error
+        terminal.note(f"{error} The export is much smaller, so it is tried all the same.")
+    if not unsaved and (name := mesh.agree(request.name)):
+        raise stopped(name, job.plan.steps)
+    trainer.optimizer.state.clear()
+    finish.export_and_record(job, trainer, witness, terminal)
+    if unsaved:
+        raise RunFailed(f"{unsaved} The export is written. Run the same command to verify it.")
+
+
+def _conclude(job: Job, request: signals.StopRequest, terminal: Terminal) -> None:
+    if (job.run.path / VERIFICATION).exists():
+        verdict.announce(job.run.verification, job.run.export, terminal)
+        return
+
+    def stop(received: signal.Signals) -> None:
+        raise stopped(received.name, job.plan.steps)
+
+    with signals.handled(stop):
+        if request.name:
+            stop(signal.Signals[request.name])
+        release_memory()  # the stranger needs the room
+        verdict.verify(job.run, terminal)
+
+
+def _begin(job: Job, trainer: Trainer, start: Start) -> None:
+    earlier = Marker.of(job.run)
+    accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
+    accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
+    folder.begin(job.run, Marker(job.identity, job.plan.steps, False, accepted), trainer.recipe, start.done)
     write_json(job.run.path / DATA, {"format": FORMAT, **job.data.as_json()})
 
 
-def _introduce(job: Job, trainer: Trainer, terminal: Terminal) -> None:
-    recipe, mesh, data = trainer.recipe, trainer.engine.mesh, job.data
+def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
+    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.lora_layers
     trained = sum(parameter.numel() for parameter in trainer.engine.parameters)
-    method = f"LoRA of rank {recipe.lora.rank} on {count(len(job.lora_layers), 'layer')}" if recipe.lora else "in full"
+    method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
     held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
     terminal.say(
         f"Model  {recipe.model.name}, {method}: {trained:,} parameters to train\n"
@@ -100,3 +159,15 @@ def _introduce(job: Job, trainer: Trainer, terminal: Terminal) -> None:
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}), into {recipe.output}"
     )
+    if start.checkpoint:
+        terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
+        if (ranks := start.checkpoint.manifest.ranks) != mesh.size:
+            terminal.note(
+                f"It was saved on {count(ranks, 'rank')}. The samples stay the same, and the result agrees to rounding "
+                "unless there is dropout, whose draws depend on the layout."
+            )
+    elif mesh.is_leader:
+        # A weight and Adam's two moments in fp32. The oldest checkpoint goes only once the newest is there.
+        needed, free = 12 * trained * (recipe.checkpoint.keep + 1), shutil.disk_usage(job.run.path).free
+        if needed > free:
+            terminal.note(f"Checkpoints will need up to {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free.")

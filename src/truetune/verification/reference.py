@@ -1,118 +1,118 @@
-"""What the live model computes on a few real samples, stored so that any copy of the export can be judged by it."""
+"""What an export is meant to be and to compute, stored so that any copy of it can be judged."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import save_file
-from torch.nn import functional
+import transformers
+from safetensors.torch import save
 
-from truetune.checkpoint.run import write_json
-from truetune.data.batch import collate
-from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model import structure
-from truetune.model.forward import Paths
-from truetune.model.mirror import Mirror, whole
-from truetune.model.probes import NOISE_FACTOR
-from truetune.parallel.engine import Engine
+from truetune.model.mirror import Mirror
+from truetune.model.values import Values
 from truetune.verification import stranger
 from truetune.verification.checks import Check, divergence
+from truetune.verification.witness import Inputs, logits_of
 
 FORMAT = 1
-MAX_TOKENS = 8192  # of one sample
-POSITIONS = 32  # in one sample
 LIKELIEST = 255  # tokens kept apart at one position
 
 
 @dataclass(frozen=True)
 class Exported:
-    """What the export is meant to be."""
+    """How the export differs from the values that it is made of, and what comes with it."""
 
-    types: Mapping[str, torch.dtype]  # of the parameters that are rounded on the way out
-    base_dtype: torch.dtype | None  # to which an adapter's base was rounded for training
-    tokenizer: Any
-    stop_ids: Sequence[int]
+    types: Mapping[str, torch.dtype] = field(default_factory=dict)  # of the tensors that are rounded on the way out
+    declared_type: str | None = None  # in its config
+    base_dtype: torch.dtype | None = None  # to which the weights that it refers to were rounded for training
+    adapter_config: Any = None
+    start: Values | None = None  # the values before training
+    tokenizer: Any = None
+    stop_ids: Sequence[int] = ()
 
 
-def record(
-    folder: Path | None, engine: Engine, mirror: Mirror, data: Samples, dtype: torch.dtype, exported: Exported
-) -> None:
-    """Every rank calls; `folder` is None on all but the leader. `dtype` is the compute type of training."""
-    samples = _choose(data)
-    batches = [collate([sample], mirror.device) for sample in samples]
-    targets = torch.cat([batch.targets for batch in batches])
-    paths = Paths(head=engine.objective.paths.head)
+def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Exported, checks: Sequence[Check]) -> None:
+    """Every rank calls; `folder` is None on all but the leader. `checks` have been made already, and are kept."""
 
-    def logits(rounding: Mapping[str, torch.dtype] | None = None) -> torch.Tensor:
-        return torch.cat([mirror.logits(paths, batch, rounding) for batch in batches])
+    def run(close_calls: Any = None) -> tuple[torch.Tensor, dict[str, torch.Tensor], Any]:
+        with (
+            mirror.running(exported.types) as model,
+            stranger.watched(model) as sketches,
+            stranger.CloseCalls(close_calls) as calls,
+        ):
+            return stranger.logits_at(model, inputs, mirror.device), sketches, calls.seen
 
-    def losses(values: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(values.double(), targets, reduction="none")
-
-    is_rounded = any(kind != torch.float32 for kind in exported.types.values())
-    reference = logits(exported.types)
-    trained = logits() if is_rounded else reference
+    logits, sketches, close_calls = run()
     with mirror.noisy(torch.float32):
-        disturbed = logits(exported.types)
-    if dtype == torch.float32:
-        noise = losses(disturbed) - losses(reference)
-    else:
-        with mirror.noisy(dtype):
-            noise = losses(logits()) - losses(trained)
-    # The softmax has rounding of its own, which grows with the vocabulary.
-    noise = noise.abs() + (functional.cross_entropy(trained, targets, reduction="none") - losses(trained)).abs()
-    live = Check(
-        "training forward",
-        (engine.target_losses(samples) - losses(trained)).abs().mean().item(),
-        NOISE_FACTOR * max(noise.mean().item(), torch.finfo(torch.float32).eps * losses(trained).mean().item()),
-        "mean difference in a token's loss between training's own path and a plain fp32 pass over its weights",
-    )
-
-    digests = {}
-    parameters = {
-        structure.plain_name(name) for name, _ in engine.objective.model.named_parameters(remove_duplicate=False)
-    }
-    for name, tensor in structure.tensors(engine.objective.model).items():
-        if name in parameters:
-            value = whole(tensor)
-            digests[name] = folder and stranger.describe_tensor(value.to(exported.types.get(name, value.dtype)))
+        disturbed, disturbed_sketches, _ = run(close_calls)
+    is_rounded = any(kind != torch.float32 for kind in exported.types.values())
+    trained = logits_of(mirror, inputs) if is_rounded else logits
+    tensors = _describe_tensors(mirror, exported, is_rounded, folder is not None)
     if folder is None:
         return
 
-    tokens = reference.topk(min(LIKELIEST, reference.shape[-1] - 1)).indices.cpu()
-    expected = stranger.describe_logits(reference, tokens)
-    spread = divergence(expected, stranger.describe_logits(disturbed, tokens))
-    cost = divergence(stranger.describe_logits(trained, tokens), expected)
-    tensors = {"tokens": tokens, "log_probabilities": expected, "noise": spread, "rounding": cost}
-    for number, batch in enumerate(batches):
-        tensors |= {f"input_ids.{number}": batch.input_ids[0].cpu(), f"positions.{number}": batch.scored.cpu()}
-    save_file(tensors, folder / "probes.safetensors")
-    tokenizer = exported.tokenizer
-    texts = [] if tokenizer is None else [tokenizer.decode(sample.input_ids[-512:]) for sample in samples]
+    tokens = logits.topk(min(LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
+    expected = stranger.describe_logits(logits, tokens)
+    arrays = {
+        "tokens": tokens,
+        "log_probabilities": expected,
+        "noise": divergence(expected, stranger.describe_logits(disturbed, tokens)),
+        "rounding": divergence(stranger.describe_logits(trained, tokens), expected),
+    }
+    for number, (input_ids, positions) in enumerate(inputs):
+        arrays |= {f"input_ids.{number}": input_ids, f"positions.{number}": positions}
+    (folder / "probes.safetensors").write_bytes(save(arrays))
+
+    tokenizer, adapter = exported.tokenizer, exported.adapter_config
+    texts = [] if tokenizer is None else [tokenizer.decode(input_ids[-512:]) for input_ids, _ in inputs]
     description = {
         "format": FORMAT,
-        "samples": len(samples),
-        "parameters": sum(parameter.numel() for parameter in engine.objective.parameters()),
-        "base_dtype": exported.base_dtype and str(exported.base_dtype).removeprefix("torch."),
-        "live": asdict(live),
+        "samples": len(inputs),
+        "parameters": sum(parameter.numel() for parameter in mirror.model.parameters()),
+        "vocabulary": logits.shape[-1],
+        "transformers": transformers.__version__,
+        "base_dtype": exported.base_dtype and type_name(exported.base_dtype),
+        "declared_type": exported.declared_type,
+        "checks": [asdict(check) for check in checks],
+        "close_calls": close_calls,
+        "modules": {
+            name: {"sketch": value.tolist(), "noise": (disturbed_sketches.get(name, value) - value).norm().item()}
+            for name, value in sketches.items()
+        },
+        "config": stranger.describe_settings(mirror.model.config.to_dict()),
+        "adapter": stranger.describe_settings(adapter.to_dict()) if adapter else {},
+        "ties": structure.ties(mirror.model),
         "stop_ids": list(exported.stop_ids),
         "texts": texts,
         "tokenizer": None if tokenizer is None else stranger.describe_tokenizer(tokenizer, texts),
-        "tensors": digests,
     }
-    write_json(folder / "probes.json", description)
+    (folder / "probes.json").write_text(json.dumps(description | tensors))
 
 
-def _choose(data: Samples) -> list[Sample]:
-    """The longest sample and the first, each scored at positions spread over its whole length."""
-    chosen = []
-    for number in dict.fromkeys([int(data.lengths.argmax()), 0]):
-        ids = np.array(data[number].input_ids[:MAX_TOKENS])
-        places = np.linspace(1, len(ids) - 1, POSITIONS).round().astype(int)
-        labels = np.full_like(ids, IGNORE)
-        labels[places] = ids[places]
-        chosen.append(Sample(ids, labels))
-    return chosen
+def _describe_tensors(mirror: Mirror, exported: Exported, is_rounded: bool, is_leader: bool) -> dict[str, Any]:
+    """Also measures how much of the change that training made is left after rounding."""
+    found: dict[str, Any] = {"tensors": {}, "buffers": {}}
+    buffers = {structure.plain_name(name) for name, _ in mirror.model.named_buffers(remove_duplicate=False)}
+    repeated = {name for group in structure.ties(mirror.model) for name in group[1:]}
+    change = lost = 0.0
+    for name in structure.tensors(mirror.model):
+        value = mirror.values(name)
+        if not is_leader:
+            continue
+        dtype = exported.types.get(name, value.dtype)
+        # The buffers that are in no file come from the model's code, and so only help to find a cause.
+        kind = "buffers" if name in buffers and name not in exported.types else "tensors"
+        found[kind][name] = stranger.describe_tensor(value.to(dtype))
+        if exported.start and is_rounded and name in exported.types and name not in repeated:
+            for new, old in zip(*(t.reshape(-1).split(1 << 24) for t in (value, exported.start(name))), strict=True):
+                new, old = new.float(), old.to(new.device, torch.float32)
+                change += (new - old).square().sum().item()
+                lost += (new.to(dtype).float() - old.to(dtype).float() - (new - old)).square().sum().item()
+    return found | {"survives": max(0.0, 1 - lost / change) if change > 0 else None}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,115 +1,106 @@
-"""Sends the stranger to an export, and compares its findings with what the live model recorded."""
+"""Giving the verdict on an export: which reference applies, where the result is kept, and how it is said."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
-
-from truetune.checkpoint import run as layout
-from truetune.checkpoint.run import Run, read_versioned, write_json
-from truetune.errors import BadInput, CheckFailed, RunFailed, some
-from truetune.model.probes import NOISE_FACTOR
+from truetune.checkpoint.durable import write_atomically, write_json, writing
+from truetune.checkpoint.folder import require_run
+from truetune.checkpoint.run import PROBES, VERIFICATION, Run, read_versioned
+from truetune.errors import BadInput, CheckFailed, some
 from truetune.observe.terminal import Terminal
-from truetune.verification import reference, stranger
-from truetune.verification.checks import Check, divergence
+from truetune.verification import reference
+from truetune.verification.judge import judge
 
-# Under these variables transformers would take the stranger for a rank.
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+UNVERIFIED = "UNVERIFIED.txt"
+FAILED = "VERIFICATION_FAILED.txt"
+_LITTLE = 0.9  # of the learned change
 
 
 def verify(run: Run, terminal: Terminal, copy: Path | None = None) -> dict[str, Any]:
     """Check the run's export and store the verdict, or check `copy` and store nothing. Raises if a check fails."""
-    export, probes = copy or run.export, run.path / layout.PROBES
-    if not (run.path / layout.MARKER).is_file():
-        raise BadInput(f"{run.path} is not a run folder.")
-    if not export.is_dir():
+    require_run(run)
+    if not (run.path / PROBES).is_dir():
+        raise BadInput(f"{run.path} has not finished, so there is nothing to verify yet. Run its command again.")
+    if not (export := copy or run.export).is_dir():
         raise BadInput(f"There is no export at {export}.")
-    if not probes.is_dir():
-        raise BadInput(f"{run.path} ended before it recorded its probes, so its export cannot be verified.")
-    expected = read_versioned(probes / "probes.json", reference.FORMAT)
-    recorded = load_file(probes / "probes.safetensors")
+    if copy:
+        return check(copy, _probes_for(run, copy), None, terminal)
+    return check(export, run.path / PROBES, run.path / VERIFICATION, terminal)
+
+
+def check(export: Path, probes: Path, keep_in: Path | None, terminal: Terminal) -> dict[str, Any]:
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
-    checks = [Check(**expected["live"]), *_stranger_checks(export, probes, expected, recorded)]
-    cost = recorded["rounding"].nan_to_num(torch.finfo(torch.float32).max, posinf=torch.finfo(torch.float32).max)
-    report = {
-        "format": layout.FORMAT,
-        "passed": all(check.passed for check in checks),
-        "checks": [check.as_json() for check in checks],
-        "rounding": {"mean_kl": cost.mean().item(), "max_kl": cost.max().item()},
-    }
-    if copy is None:
-        write_json(run.path / layout.VERIFICATION, report)
+    report = judge(export, probes)
+    if keep_in:
+        _mark(export, report)
+        write_json(keep_in, report)
     announce(report, export, terminal)
     return report
 
 
+def mark_unverified(export: Path) -> None:
+    (export / UNVERIFIED).write_text("truetune has not checked this export yet. A pass removes this file.\n")
+
+
 def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
-    for check in report["checks"]:
-        value, limit = ("not finite" if check[key] is None else f"{check[key]:.2g}" for key in ("value", "limit"))
-        line = f"  {'pass' if check['passed'] else 'FAIL'}  {check['name']:<17} {value:>8}  (limit {limit})"
-        terminal.say(line, None if check["passed"] else "red")
+    for entry in report["checks"]:
+        value, limit = ("not finite" if entry[key] is None else f"{entry[key]:.2g}" for key in ("value", "limit"))
+        line = f"  {'pass' if entry['passed'] else 'FAIL'}  {entry['name']:<17} {value:>8}  (limit {limit})"
+        terminal.say(line, None if entry["passed"] else "red")
     if not report["passed"]:
-        causes = "".join(f"\n  {check['name']}: {check['detail']}" for check in report["checks"] if not check["passed"])
-        raise CheckFailed(f"The export at {export} is NOT the trained model.{causes}")
-    if cost := report["rounding"]["mean_kl"]:
-        terminal.say(f"  Rounding to the export's type moves predictions by a mean KL of {cost:.2g} nats.")
+        raise CheckFailed(f"The export at {export} is NOT the trained model.{explanation(report)}")
+    cost, survives = report["rounding"]["mean_kl"], report["rounding"]["survives"]
+    if cost or survives is not None:
+        share = "" if survives is None else f"keeps {survives:.1%} of the learned change, and "
+        terminal.say(f"  Rounding to the export's type {share}moves predictions by a mean KL of {cost:.2g} nats.")
+    if survives is not None and survives < _LITTLE:
+        terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype fp32` keeps it.")
+    if others := report["other_settings"]:
+        terminal.note(f"{some(others, 3)}. That changes nothing on the probes, but may on other input.")
     terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
 
 
-def _stranger_checks(
-    export: Path, probes: Path, expected: dict[str, Any], recorded: dict[str, torch.Tensor]
-) -> list[Check]:
-    with tempfile.TemporaryDirectory() as scratch:
-        if failure := run_stranger(export, probes, Path(scratch)):
-            return [Check("loads", 1, 0, f"plain transformers fails on it: {failure}")]
-        found = json.loads((Path(scratch) / "found.json").read_text())
-        observed = load_file(Path(scratch) / "found.safetensors")["log_probabilities"].clone()
-
-    names = {**expected["tensors"], **found["tensors"]}
-    changed = [name for name in names if expected["tensors"].get(name) != found["tensors"].get(name)]
-    lost_stops = [token for token in expected["stop_ids"] if token not in found["stop_ids"]]
-    # KL grows with the square of an error.
-    kl, limits = divergence(recorded["log_probabilities"], observed), NOISE_FACTOR**2 * recorded["noise"]
-    where = f"KL from the trained model in nats, over {len(kl)} positions of real samples"
-    checks = [
-        _none_of("loads", found["problems"], "plain transformers loads every tensor", "{}"),
-        _none_of("tensors", changed, f"all {len(names)} hold the trained values, bit for bit", "these differ: {}"),
-        Check("logits (max KL)", kl.max().item(), limits.max().item(), f"largest {where}"),
-        Check("logits (mean KL)", kl.mean().item(), limits.mean().item(), f"mean {where}"),
-        _none_of("stop ids", lost_stops, f"generation stops at {found['stop_ids']}", "generation runs past token {}"),
-    ]
-    if expected["tokenizer"]:
-        for name, aspects in (
-            ("tokenizer", ("vocabulary", "encodings")),
-            ("chat template", ("text", "special tokens")),
-        ):
-            differing = [key for key in aspects if found["tokenizer"][key] != expected["tokenizer"][key]]
-            checks.append(_none_of(name, differing, "as in training", "differs from training in its {}"))
-    return checks
+def explanation(report: dict[str, Any]) -> str:
+    """Of a failure, with each line indented."""
+    lines = [f"{entry['name']}: {entry['detail']}" for entry in report["checks"] if not entry["passed"]]
+    found = report.get("diagnosis", {})
+    if found.get("module"):
+        lines.append(f"First module whose output differs: {found['module']}")
+    for number, cause in enumerate(found.get("causes", ())):
+        lines.append(f"{'Also' if number else 'Likely cause'} ({cause['kind']}): {cause['detail']}")
+    return "".join(f"\n  {line}" for line in lines)
 
 
-def run_stranger(export: Path, probes: Path, out: Path) -> str | None:
-    """Its last words if it failed."""
-    environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
-    environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    # -P keeps the script's own folder off the import path.
-    command = [sys.executable, "-P", stranger.__file__, str(export.absolute()), str(probes), str(out)]
-    done = subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+def variant(run: Run, export: Path) -> Path:
+    """Where the reference is kept for the run's last step in the form of `export`, which is a whole model."""
+    try:
+        config = json.loads((export / "config.json").read_bytes())
+        declared = config.get("dtype") or config.get("torch_dtype")
+    except (OSError, ValueError, AttributeError):
+        declared = None
+    return run.path / PROBES / (declared if declared in ("float32", "bfloat16", "float16") else "undeclared")
+
+
+def _probes_for(run: Run, copy: Path) -> Path:
+    own = run.path / PROBES
+    if (copy / "adapter_config.json").exists() or not (copy / "config.json").exists():
+        return own
+    if variant(run, copy).is_dir():
+        return variant(run, copy)
+    if not read_versioned(own / "probes.json", reference.FORMAT)["adapter"]:
+        return own
+    if merged := sorted(path for path in own.iterdir() if path.is_dir() and not path.name.startswith(".")):
+        return merged[0]
+    raise BadInput(
+        f"{copy} is a whole model, but {run.path} exported an adapter. `truetune export --merge` makes a merged model, "
+        "and the reference for copies of it."
     )
-    if done.returncode < 0:
-        raise RunFailed(
-            f"The verifier was killed by signal {-done.returncode}, perhaps for want of memory: it loads the model in "
-            f"fp32. The export is kept, unverified. Run `truetune verify {probes.parent}` where there is room."
-        )
-    return (done.stderr.strip().splitlines() or ["no message"])[-1] if done.returncode else None
 
 
-def _none_of(name: str, faults: list[Any], if_none: str, otherwise: str) -> Check:
-    return Check(name, len(faults), 0, otherwise.format(some(faults)) if faults else if_none)
+def _mark(export: Path, report: dict[str, Any]) -> None:
+    if not report["passed"]:
+        write_atomically(export / FAILED, f"This export is NOT the trained model.{explanation(report)}\n")
+    with writing(export):
+        for name in (UNVERIFIED, FAILED) if report["passed"] else (UNVERIFIED,):
+            (export / name).unlink(missing_ok=True)

@@ -62,6 +62,11 @@ def origins(data: Data, purpose: str) -> list[Origin]:
     return found
 
 
+def require_sources(data: Data) -> list[Origin]:
+    """Those for training and for validation."""
+    return [*origins(data, "train"), *origins(data, "validation")]
+
+
 def _expand(name: str, purpose: str) -> list[str]:
     path = Path(name)
     try:

@@ -1,0 +1,85 @@
+"""Writing so that a kill or a power cut at any moment leaves the old state or the new, never a mixture."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import RunFailed
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with writing(path):
+        aside(path).write_text(text, "utf-8")
+        sync(aside(path))
+        aside(path).replace(path)
+        sync(path.parent)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def aside(path: Path) -> Path:
+    """Where `path` is written before it gets its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def published(folder: Path, is_leader: bool = True) -> Iterator[Path | None]:
+    """A folder to fill, for the leader alone. It gets its name only once it is complete and on disk."""
+    if not is_leader:
+        yield None
+        return
+    with writing(folder):
+        try:
+            yield begin_folder(folder)
+            publish(folder)
+        finally:
+            shutil.rmtree(aside(folder), ignore_errors=True)
+
+
+def begin_folder(folder: Path) -> Path:
+    shutil.rmtree(aside(folder), ignore_errors=True)
+    aside(folder).mkdir(parents=True)
+    return aside(folder)
+
+
+def publish(folder: Path) -> None:
+    """Give the folder that was written aside its name."""
+    for path in (*aside(folder).rglob("*"), aside(folder)):
+        sync(path)
+    discard(folder)
+    aside(folder).rename(folder)
+    sync(folder.parent)
+
+
+def discard(folder: Path) -> None:
+    """It loses its name first, so that half of it is never taken for the whole."""
+    removed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(removed, ignore_errors=True)
+    if folder.exists():
+        folder.rename(removed)
+        shutil.rmtree(removed, ignore_errors=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -1,0 +1,103 @@
+"""A checkpoint as its manifest describes it, and whether its files are still those."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from truetune.checkpoint.identity import Identity
+from truetune.checkpoint.run import CHECKPOINTS, Run
+from truetune.errors import BadInput
+from truetune.recipe.schema import Recipe
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+WITNESS = "probes.json"
+
+
+class Damaged(Exception):
+    """The message is a clause that says how."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    steps: int  # of the whole run, as planned then
+    ranks: int
+    recipe: Recipe  # every value resolved
+    identity: Identity
+    template: str | None  # the chat template, if it is not the model's own
+    stop_ids: list[int]  # the tokens that end what was trained
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+    files: dict[str, dict[str, Any]]  # the `bytes` and `sha256` of each
+
+    def require_whole(self, rank: int = 0, ranks: int = 1) -> None:
+        """Each of `ranks` reads its share of the files."""
+        for name in sorted(self.files)[rank::ranks]:
+            try:
+                if (size := (self.path / name).stat().st_size) != self.files[name]["bytes"]:
+                    raise Damaged(f"{name} has {size:,} bytes instead of {self.files[name]['bytes']:,}")
+                if describe_file(self.path / name) != self.files[name]:
+                    raise Damaged(f"{name} does not match its checksum")
+            except OSError as error:
+                raise Damaged(f"{name} cannot be read ({error.strerror})") from None
+
+
+def place(run: Run, step: int) -> Path:
+    return run.path / CHECKPOINTS / f"step-{step:06d}"
+
+
+def saved_steps(run: Run) -> list[int]:
+    """Newest first."""
+    names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in (run.path / CHECKPOINTS).glob("step-*"))
+    return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:
+    content = {"format": FORMAT, **asdict(manifest), "recipe": manifest.recipe.model_dump(mode="json"), "files": files}
+    (folder / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n")
+
+
+def read(run: Run, step: int) -> Checkpoint:
+    """Raises Damaged. Does not look at the other files."""
+    folder = place(run, step)
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        if content.pop("checksum") != _checksum(content):
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        if (version := content.pop("format")) > FORMAT:
+            raise BadInput(f"{folder} has format {version}, from a later truetune. This one reads up to {FORMAT}.")
+        files = dict(content.pop("files"))
+        _require_inside(files)
+        parts = {"recipe": Recipe.model_validate(content["recipe"]), "identity": Identity(**content["identity"])}
+        manifest = Manifest(**content | parts)
+    except OSError as error:
+        raise Damaged(f"{MANIFEST} cannot be read ({error.strerror})") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise Damaged(f"{MANIFEST} is incomplete or garbled") from None
+    if manifest.step != step:
+        raise Damaged(f"it holds step {manifest.step}")
+    return Checkpoint(folder, manifest, files)
+
+
+def _require_inside(names: Iterable[str]) -> None:
+    if outside := [name for name in names if Path(name).name != name]:
+        raise Damaged(f"{MANIFEST} names {outside[0]}, which is not in its folder")
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """The same in every format, so that damage is never taken for a later release."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,98 @@
+"""Saving a checkpoint while training goes on: written aside, synced, published, and only then are old ones pruned."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+from typing import Any
+
+from truetune.checkpoint import durable, manifest
+from truetune.checkpoint.manifest import Manifest
+from truetune.checkpoint.run import METRICS, Run
+from truetune.checkpoint.tensors import METADATA, State, Writer
+from truetune.errors import RunFailed, brief
+from truetune.parallel.mesh import Mesh
+
+
+class Saver:
+    """Every rank makes the same calls. One save runs at a time."""
+
+    def __init__(self, run: Run, mesh: Mesh) -> None:
+        self._run, self._mesh = run, mesh.for_background()
+        self._thread: threading.Thread | None = None
+        self._failure: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def start(self, state: State, description: Manifest, witness: dict[str, Any]) -> None:
+        """Returns once this rank's slices are copied to the host."""
+        self.wait()
+        folder = manifest.place(self._run, description.step)
+        writer = Writer(durable.aside(folder))
+        staged = writer.stage(dict(state))
+
+        def save() -> None:
+            try:
+                self._save(folder, writer, staged, description, witness)
+            except Exception as error:
+                if self._mesh.is_leader:
+                    shutil.rmtree(durable.aside(folder), ignore_errors=True)
+                cause = str(error).removesuffix(".") if isinstance(error, RunFailed) else brief(error)
+                self._failure = f"Cannot save {folder}: {cause}."
+
+        self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def settle(self) -> None:
+        """Let the save that is running come to its end."""
+        if self._thread:
+            self._thread.join()
+
+    def wait(self) -> None:
+        """Raises on every rank if the last save failed."""
+        self.settle()
+        if self._failure:
+            kept = manifest.saved_steps(self._run)
+            fate = f"The checkpoint of step {kept[0]} is kept" if kept else "There is no earlier checkpoint"
+            raise RunFailed(f"{self._failure} {fate}.")
+
+    def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, witness: Any) -> None:
+        mesh, partial = self._mesh, durable.aside(folder)
+        mesh.on_leader(lambda: self._begin(folder, sum(tensor.nbytes for tensor in staged.values())))
+        writer.save(staged, mesh)
+        own: dict[str, Any] | str
+        try:
+            own = {name: manifest.describe_file(partial / name) for name in writer.files}
+        except OSError as error:
+            own = f"rank {mesh.rank}: {error.strerror}"
+        files: dict[str, Any] = {}
+        for share in mesh.collect(own):
+            if isinstance(share, str):
+                raise RunFailed(share)
+            files |= share
+        mesh.on_leader(lambda: self._publish(folder, description, witness, files))
+
+    def _begin(self, folder: Path, size: int) -> None:
+        try:
+            if size > (free := shutil.disk_usage(self._run.path).free):
+                raise RunFailed(f"it needs {size / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free")
+            durable.begin_folder(folder)
+        except OSError as error:
+            raise RunFailed(error.strerror) from None
+
+    def _publish(self, folder: Path, description: Manifest, witness: Any, files: dict[str, Any]) -> None:
+        partial = durable.aside(folder)
+        try:
+            if unseen := [name for name in files if not (partial / name).exists()]:
+                raise RunFailed(f"rank 0 cannot see {unseen[0]}. The output has to be on a shared file system")
+            (partial / manifest.WITNESS).write_text(json.dumps(witness))
+            files |= {name: manifest.describe_file(partial / name) for name in (METADATA, manifest.WITNESS)}
+            manifest.write(partial, description, files)
+            durable.sync(self._run.path / METRICS)  # a resumed run does not write these steps' lines again
+            durable.publish(folder)
+            for step in manifest.saved_steps(self._run)[description.recipe.checkpoint.keep :]:
+                durable.discard(manifest.place(self._run, step))
+        except OSError as error:
+            raise RunFailed(error.strerror) from None

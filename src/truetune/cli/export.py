@@ -1,0 +1,29 @@
+"""`truetune export`."""
+
+from pathlib import Path
+
+from truetune.checkpoint.folder import require_run
+from truetune.checkpoint.run import Run
+from truetune.errors import BadInput, some
+
+_DTYPES = {"source": "source", "fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_DTYPES |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None) -> None:
+    if dtype is not None and dtype not in _DTYPES:
+        raise BadInput(f"--dtype must be source, fp32, bf16 or fp16, not {dtype}.")
+    require_run(run)
+    out = out.expanduser().resolve()
+    try:
+        if out.exists() and (names := sorted(entry.name for entry in out.iterdir())):
+            raise BadInput(f"--out: {out} holds other files ({some(names, 3)}). Name a new or empty folder.")
+    except OSError as error:
+        raise BadInput(f"--out: cannot use {out} as a folder: {error.strerror}.") from None
+    if out == Path.cwd() or out.is_mount():
+        raise BadInput(f"--out: the export is written aside and renamed, so name a folder inside {out}.")
+
+    from truetune.observe.terminal import Terminal
+    from truetune.training.later_export import export_step
+
+    export_step(run, out, step, merge, dtype and _DTYPES[dtype], Terminal())

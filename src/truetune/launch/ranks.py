@@ -1,0 +1,31 @@
+"""Where a command's work runs: in this process, which may be one of torchrun's, or on ranks started for it."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from truetune.errors import BadInput
+
+T = TypeVar("T")
+
+
+def is_rank() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def require_nproc(nproc: int | None) -> None:
+    if nproc is not None and nproc < 1:
+        raise BadInput(f"nproc must be at least 1, not {nproc}.")
+    if nproc is not None and is_rank():
+        raise BadInput("nproc starts ranks, but torchrun has started this one already. Use one or the other.")
+
+
+def on_ranks(work: Callable[[], T], nproc: int | None) -> T:
+    """By default there is one rank per GPU, or one. `work` and its result can be pickled."""
+    import torch
+
+    if is_rank() or (ranks := nproc or torch.cuda.device_count()) <= 1:
+        return work()
+    from truetune.launch.local import launch
+
+    return launch(work, ranks)

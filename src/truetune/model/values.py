@@ -1,0 +1,28 @@
+"""A model's values, one whole tensor at a time, wherever they are kept."""
+
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from truetune.model import structure
+
+Values = Callable[[str], torch.Tensor]  # by plain name
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """For a sharded tensor this is a collective: every rank must ask for the same ones in the same order."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def live_values(model: nn.Module) -> Values:
+    """Looks each tensor up when it is asked for, since sharding and loading replace them."""
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    places = {structure.plain_name(name): attrgetter(name) for name, _ in named}
+    return lambda name: whole(places[name](model))
+
+
+def rounded(values: Values, types: Mapping[str, torch.dtype]) -> Values:
+    return lambda name: values(name).to(types[name]) if name in types else values(name)

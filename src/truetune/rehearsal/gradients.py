@@ -1,0 +1,144 @@
+"""The layout's gradients against the plain loop's, parameter by parameter.
+
+In fp32 and without dropout, whatever the recipe says: the noise of bf16 would hide an error of several percent.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.checkpoint.run import BASE, Run
+from truetune.data.samples import Sample, Samples
+from truetune.errors import BadInput, brief, count
+from truetune.model import load, structure
+from truetune.model.noise import NOISE_FACTOR, noisy
+from truetune.model.values import whole
+from truetune.observe.terminal import Terminal
+from truetune.parallel.engine import Engine
+from truetune.parallel.mesh import Mesh
+from truetune.recipe.schema import updated
+from truetune.rehearsal import plain, twin
+from truetune.rehearsal.table import GRADIENTS, NotRun, Row
+from truetune.training import finish
+from truetune.training.assemble import assemble
+from truetune.training.job import Job, plan_job
+from truetune.training.rank import release_memory
+from truetune.verification.checks import Check
+from truetune.verification.stranger import CloseCalls
+
+_MAX_SAMPLES = 64
+_TOKENS = 1024  # the plain loop holds full logits
+
+
+@dataclass(frozen=True)
+class _Found:
+    """What the layout computed. The tensors are on the leader alone."""
+
+    gradients: dict[str, torch.Tensor]
+    norm: float
+    adapters: dict[str, torch.Tensor]
+    adapter_config: Any
+    close_calls: list[Any]
+
+
+def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
+    """Every rank calls."""
+    recipe = updated(job.recipe, {"model.precision": "fp32", "output": str(scratch / "gradients")})
+    job = replace(job, model=replace(job.model, recipe=recipe), run=Run(scratch / "gradients"))
+    layers = twin.layers_that_fit(job.model, mesh.collect(twin.room(mesh.device))[0])
+    subject = "the whole model" if layers is None else f"a twin with the first {count(layers, 'layer')}"
+    if layers == 0:
+        return NotRun(GRADIENTS, "not even one layer fits the plain loop on one device")
+    if layers:
+        mesh.on_leader(lambda: twin.write_twin(scratch / "twin", job.model, layers))
+        try:
+            job = plan_job(updated(recipe, {"model.name": str(scratch / "twin")}), mesh.device, Terminal(quiet=True))
+            fault = None if len(structure.blocks(job.model.base)) == layers else "its config does not set its depth"
+        except BadInput as error:
+            fault = str(error)
+        if fault := mesh.agree(fault):
+            return NotRun(GRADIENTS, f"the model is too large for the plain loop, and {subject} fails: {fault}")
+
+    samples = _choose(job, mesh.size)
+    found = _on_the_layout(job, mesh, samples)
+    release_memory()
+    folder = job.run.path / BASE if recipe.model.init == "random" else job.model.described.source.folder
+    where = f"{subject}, {count(len(samples), 'sample')}, {count(mesh.size, 'rank')}, fp32"
+    return mesh.on_leader(lambda: _against_plain(folder, found, samples, mesh.device, where))
+
+
+def _choose(job: Job, ranks: int) -> Samples:
+    """Enough for several packed micro-batches on each rank. A long sample is cut to its end, where its targets are."""
+    train = job.data.train
+    numbers = np.linspace(0, len(train) - 1, min(4 * ranks + 1, _MAX_SAMPLES)).round().astype(np.int64)
+    index = train.index[numbers].copy()
+    for entry, number in zip(index, numbers, strict=True):
+        end = int(np.flatnonzero(train[number].labels >= 0)[-1]) + 1
+        start = max(0, end - _TOKENS)
+        entry["start"], entry["length"] = entry["start"] + start, end - start
+        entry["targets"] = np.count_nonzero(train[number].labels[start + 1 : end] >= 0)
+    return replace(train, index=index)
+
+
+def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
+    trainer = assemble(job, mesh, Terminal(quiet=True))
+    if job.recipe.model.init == "random":
+        finish.write_base(job, trainer)
+    model = trainer.engine.objective.model
+    trained = {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
+    generator = torch.Generator().manual_seed(0)
+    for parameter in (parameter for name, parameter in trained.items() if ".lora_B." in name):
+        load.fill(parameter, 0.01 * torch.randn(parameter.shape, generator=generator))  # or A gets no gradient
+    budget = min(int(trainer.recipe.train.micro_batch_tokens), math.ceil(samples.lengths.sum() / (2 * mesh.size)))
+    engine = Engine(trainer.engine.objective, mesh, budget)
+    with CloseCalls() as calls:
+        engine.forward_backward(engine.micro_batches(samples), int(samples.targets.sum()), dropout=False)
+
+    def on_leader(tensor: Any) -> torch.Tensor:
+        return whole(tensor).to("cpu" if mesh.is_leader else "meta")
+
+    return _Found(
+        {name: on_leader(parameter.grad) for name, parameter in trained.items()},
+        engine.clip(None),
+        {name: on_leader(parameter) for name, parameter in trained.items() if job.recipe.lora},
+        trainer.adapter_config,
+        [call for seen in mesh.collect(calls.seen) for call in seen],
+    )
+
+
+def _against_plain(folder: Path, found: _Found, samples: Samples, device: torch.device, where: str) -> Row:
+    each: list[Sample] = [samples[number] for number in range(len(samples))]
+    try:
+        model = plain.load(folder, found.adapter_config, found.adapters, device)
+        with CloseCalls(found.close_calls):
+            exact = plain.gradients(model, each)
+            with noisy(model, torch.float32, device):
+                noise = {name: _size(value - exact[name]) for name, value in plain.gradients(model, each).items()}
+    except Exception as error:
+        return NotRun(GRADIENTS, f"the plain loop fails: {brief(error)}")
+    if odd := sorted(exact.keys() ^ found.gradients.keys()):
+        return Check(GRADIENTS, len(odd), 0, f"only one of the two trains {odd[0]}")
+
+    measured = {
+        name: (_size(found.gradients[name] - value), noise[name], _size(value)) for name, value in exact.items()
+    }
+    norm = math.hypot(*(size for _, _, size in measured.values()))
+    measured["the gradient norm"] = (abs(found.norm - norm), math.hypot(*noise.values()), norm)
+    checks = [
+        Check(
+            GRADIENTS,
+            error / (size or 1),
+            NOISE_FACTOR * max(spread / (size or 1), torch.finfo(torch.float32).eps),
+            f"{where}; relative error of the worst, {name}",
+        )
+        for name, (error, spread, size) in measured.items()
+    ]
+    return max(checks, key=lambda check: (not check.passed, check.value / check.limit))
+
+
+def _size(tensor: torch.Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item()

@@ -1,0 +1,68 @@
+"""Whether what was saved comes back: on the same layout, and on another."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import psutil
+import torch
+
+from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.run import Run
+from truetune.checkpoint.tensors import Reader
+from truetune.errors import count, some
+from truetune.launch.local import launch
+from truetune.model.values import whole
+from truetune.observe.terminal import Terminal
+from truetune.parallel.mesh import join, own_device
+from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
+from truetune.training.assemble import Trainer
+from truetune.training.job import Job, plan_job
+from truetune.training.later_export import rebuild
+from truetune.training.rank import prepare
+from truetune.training.resume import Start
+from truetune.training.state import state
+from truetune.verification.checks import Check
+from truetune.verification.stranger import describe_tensor
+from truetune.verification.witness import Witness, check_rebuilt
+
+Digests = Mapping[str, str]
+
+
+def live_digests(job: Job, trainer: Trainer) -> Digests:
+    """Of the weights and the optimizer's state. Every rank calls; the leader has them."""
+    tensors = ((name, whole(tensor)) for name, tensor in state(job.model, trainer).items())
+    return _digests((name, tensor) for name, tensor in tensors if trainer.engine.mesh.is_leader)
+
+
+def check_reload(name: str, expected: Digests, found: Digests, behaviour: Check, how: str) -> Check:
+    if differing := [key for key in {**expected, **found} if expected.get(key) != found.get(key)]:
+        return Check(name, len(differing), 0, f"{how}; these differ: {some(differing, 3)}")
+    return replace(behaviour, name=name, detail=f"{how}; {len(found):,} tensors bit for bit, then the logits' mean KL")
+
+
+def check_other_layout(run: Run, checkpoint: Checkpoint, expected: Digests, witness: Witness) -> Row:
+    """What several ranks saved is read by this process, and what one saved by two. Call once the ranks have ended."""
+    reader, (blueprint, mirror, _, _) = Reader(checkpoint), rebuild(run, checkpoint)
+    saved = f"saved on {count(checkpoint.manifest.ranks, 'rank')}"
+    if checkpoint.manifest.ranks > 1:
+        found = _digests((name, reader.read(name)) for name in reader.headers)
+        return check_reload(OTHER_LAYOUT, expected, found, check_rebuilt(witness, mirror, ""), f"{saved}, read by 1")
+    on_cpu = torch.cuda.device_count() < 2
+    needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *blueprint.base.parameters()))
+    if on_cpu and needed > 0.8 * psutil.virtual_memory().available:
+        return NotRun(OTHER_LAYOUT, f"two ranks on the CPU would need {needed / 1e9:.3g} GB of memory")
+    found, behaviour = launch(partial(_reload_rank, checkpoint, witness), 2, on_cpu)
+    return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 2")
+
+
+def _reload_rank(checkpoint: Checkpoint, witness: Witness) -> tuple[Digests, Check]:
+    terminal, device = Terminal(quiet=True), own_device()
+    job = plan_job(checkpoint.manifest.recipe, device, terminal)
+    with join(job.recipe.parallel, device) as mesh:
+        trainer = prepare(job, mesh, Start(checkpoint), terminal)
+        return live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
+
+
+def _digests(tensors: Iterable[tuple[str, torch.Tensor]]) -> Digests:
+    return {name: describe_tensor(tensor)["digest"] for name, tensor in tensors}

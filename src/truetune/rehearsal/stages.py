@@ -1,0 +1,175 @@
+"""The rehearsal in order: what the ranks do together, and what one process does once they have made room."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.checkpoint import manifest
+from truetune.checkpoint.durable import published
+from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.run import PROBES, Run
+from truetune.checkpoint.tensors import Reader
+from truetune.data.order import StepPlan
+from truetune.errors import RunFailed
+from truetune.model.mirror import Mirror
+from truetune.model.values import whole
+from truetune.observe.terminal import Terminal
+from truetune.parallel.mesh import Mesh, check_layout, join, own_device, world
+from truetune.recipe.schema import Recipe, updated
+from truetune.rehearsal import table
+from truetune.rehearsal.gradients import check_gradients
+from truetune.rehearsal.reloads import Digests, check_other_layout, check_reload, live_digests
+from truetune.rehearsal.table import NotRun, Row
+from truetune.training import finish, rank
+from truetune.training.assemble import Trainer
+from truetune.training.job import Job, plan_job
+from truetune.training.resume import Start, newest_whole, require_shared
+from truetune.training.signals import StopRequest
+from truetune.training.state import state
+from truetune.verification import reference
+from truetune.verification.checks import Check
+from truetune.verification.judge import judge
+from truetune.verification.verdict import explanation
+from truetune.verification.witness import Witness, check_rebuilt, observe
+
+STEPS = 4
+_VALIDATION_SAMPLES = 8
+# Two runs with the same kernels differ by about the same each time, and the yardstick takes twice as many steps.
+_RUN_TO_RUN_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Findings:
+    run: Run
+    source: Path | None  # the base model's folder, unless its weights are random
+    checkpoint: Checkpoint
+    digests: Digests
+    witness: Witness
+    gradients: Row
+    reload: Row
+    resume: Row
+
+
+def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
+    """The leader's `scratch` is used, and the leader gets the findings."""
+    terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
+    check_layout(recipe.parallel, world()[1])
+    device = own_device()
+    real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
+    with join(recipe.parallel, device) as mesh, rank.naming_the_cure(mesh):
+        rank.require_one_job(real, mesh)
+        scratch = mesh.collect(scratch)[0]
+        job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
+        terminal.say(f"Rehearsing {STEPS} steps. The whole run has {real.plan.steps:,}.")
+        digests, witness = _run_through(job, mesh, scratch, terminal)
+        if (last := newest_whole(job.run, mesh, terminal.note)) is None or last.manifest.step != STEPS:
+            raise RunFailed(f"The checkpoint of step {STEPS} was damaged as soon as it had been written.")
+
+        terminal.say("Reloading")
+        rank.release_memory()
+        trainer = rank.prepare(job, mesh, Start(last), quiet)
+        found, behaviour = live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
+        reload = check_reload(table.RELOAD, digests, found, behaviour, f"the checkpoint of step {STEPS}")
+        del trainer
+
+        terminal.say(f"Resuming after step {STEPS // 2}")
+        resume = _check_resume(job, mesh, scratch, digests, last)
+        terminal.say("Comparing gradients with a plain loop")
+        rank.release_memory()
+        gradients = check_gradients(job, mesh, scratch)
+    source = job.model.described.source.folder if recipe.model.init == "pretrained" else None
+    return Findings(job.run, source, last, digests, witness, gradients, reload, resume) if mesh.is_leader else None
+
+
+def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
+    run = findings.run
+    rank.release_memory()
+    terminal.say("Loading the base model and the export in fresh processes")
+    loaded: Row = NotRun(table.LOADED, "model.init is random, so nothing is loaded")
+    if findings.source:
+        loaded = _as_row(table.LOADED, judge(findings.source, run.path.with_name("loaded")))
+    stranger = _as_row(table.STRANGER, judge(run.export, run.path / PROBES))
+    terminal.say("Reloading on another layout")
+    other = check_other_layout(run, findings.checkpoint, findings.digests, findings.witness)
+    return [loaded, findings.gradients, findings.reload, stranger, other, findings.resume]
+
+
+def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
+    """The same job with its first few steps only, in a new folder."""
+    values = {"output": str(output), "train.steps": STEPS, "checkpoint.every": save_every, "checkpoint.keep": 2}
+    recipe, data = updated(job.recipe, values), job.data
+    if data.validation:
+        few = np.arange(min(len(data.validation), _VALIDATION_SAMPLES))
+        data = replace(data, validation=data.validation.select(few))
+    mesh.on_leader(lambda: output.mkdir(parents=True))
+    require_shared(output, mesh)
+    return Job(Run(output), job.identity, replace(job.model, recipe=recipe), data, StepPlan(data.train.lengths, recipe))
+
+
+def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, Witness]:
+    """As `train` does it, with a record of the model as it was loaded."""
+    trainer = rank.prepare(job, mesh, Start(), terminal)
+    rank.introduce(job, trainer, Start(), terminal)
+    if job.recipe.model.init == "pretrained":
+        dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
+        mirror = Mirror(job.model.base, trainer.mirror.values, mesh.device)
+        stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
+        declared = job.model.described.config.dtype
+        exported = reference.Exported(stored, declared and reference.type_name(declared), dtype)
+        inputs = observe(trainer.engine, trainer.mirror, job.data.train).inputs
+        with published(scratch / "loaded", mesh.is_leader) as folder:
+            reference.record(folder, mirror, inputs, exported, [])
+    checkpointer = rank.train(job, trainer, Start(), StopRequest(), terminal)
+    checkpointer.save(STEPS, witness := checkpointer.observe())
+    checkpointer.saver.wait()
+    digests = live_digests(job, trainer)
+    finish.export_and_record(job, trainer, witness, terminal)
+    return digests, witness
+
+
+def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: Checkpoint) -> Check:
+    halfway, quiet = manifest.read(job.run, STEPS // 2), Terminal(quiet=True)
+
+    def distance(name: str, start: Start) -> tuple[float, bool]:
+        """How far another run ends from the continuous one, and whether it is the same bit for bit."""
+        rank.release_memory()
+        other = _shortened(job, scratch / name, mesh, save_every=STEPS)
+        trainer = rank.prepare(other, mesh, start, quiet)
+        rank.train(other, trainer, start, StopRequest(), quiet)
+        if mesh.collect(live_digests(other, trainer) == digests)[0]:
+            return 0.0, True
+        return _distance(other, trainer, Reader(last), Reader(halfway)), False
+
+    resumed, is_same = distance("resumed", Start(halfway))
+    if is_same:
+        return Check(table.RESUME, 0, 0, f"after step {STEPS // 2} of {STEPS}; weights and optimizer state bit for bit")
+    noise, is_deterministic = distance("repeated", Start())
+    if is_deterministic:
+        return Check(
+            table.RESUME, resumed or 1, 0, "the continuous run repeats bit for bit, and the resumed one differs"
+        )
+    detail = f"the kernels are not deterministic: a second continuous run is off by {noise:.2g} of the weights' change"
+    return Check(table.RESUME, resumed, _RUN_TO_RUN_FACTOR * noise, detail)
+
+
+def _distance(job: Job, trainer: Trainer, end: Reader, halfway: Reader) -> float:
+    """Of the live weights from those at the `end`, as a share of the way since `halfway`."""
+    mesh, apart, way = trainer.engine.mesh, 0.0, 0.0
+    for name, tensor in state(job.model, trainer).items():
+        if name.startswith("model.") and (value := whole(tensor)).is_floating_point() and mesh.is_leader:
+            goal = end.read(name).double()
+            apart += (value.cpu() - goal).square().sum().item()
+            way += (halfway.read(name) - goal).square().sum().item()
+    return mesh.collect(math.sqrt(apart / (way or 1)))[0]
+
+
+def _as_row(name: str, report: dict[str, Any]) -> Check:
+    """The first check that failed, or else the logits."""
+    checks = sorted(report["checks"], key=lambda check: (check["passed"], check["name"] != "logits (mean KL)"))
+    value, limit = (math.nan if checks[0][key] is None else checks[0][key] for key in ("value", "limit"))
+    passed = "every tensor bit for bit, then the logits' mean KL"
+    return Check(name, value, limit, passed if report["passed"] else explanation(report).strip())

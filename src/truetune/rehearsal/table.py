@@ -1,0 +1,41 @@
+"""The rehearsal's one table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from truetune.errors import CheckFailed, count
+from truetune.observe.terminal import Terminal
+from truetune.verification.checks import Check
+
+LOADED = "the loaded model equals plain transformers"
+GRADIENTS = "the layout's gradients equal the plain loop's"
+RELOAD = "our own reload is exact"
+STRANGER = "the stranger's reload passes"
+OTHER_LAYOUT = "a reload on another layout passes"
+RESUME = "a resumed run equals the continuous one"
+
+
+@dataclass(frozen=True)
+class NotRun:
+    name: str
+    detail: str
+
+
+Row = Check | NotRun
+
+
+def show(rows: Sequence[Row], terminal: Terminal) -> None:
+    """Raises if a check failed."""
+    terminal.say(f"\n{'':<9}{'Check':<47}{'Value':>8}  {'Limit':>8}", "bold")
+    for row in rows:
+        if isinstance(row, NotRun):
+            terminal.say(f"{'not run':<9}{row.name}", "yellow")
+        else:
+            line = f"{'pass' if row.passed else 'FAIL':<9}{row.name:<47}{row.value:>8.2g}  {row.limit:>8.2g}"
+            terminal.say(line, None if row.passed else "red")
+        terminal.say(f"{'':<11}{row.detail.splitlines()[0]}", "dim")
+    checks = [row for row in rows if isinstance(row, Check)]
+    if failed := [check for check in checks if not check.passed]:
+        raise CheckFailed("The rehearsal failed." + "".join(f"\n{check.name}: {check.detail}" for check in failed))
+    skipped = f"; {len(rows) - len(checks)} could not run" if len(checks) < len(rows) else ""
+    terminal.say(f"\nRehearsed: {count(len(checks), 'check')} passed{skipped}.", "yellow" if skipped else "bold green")

@@ -1,0 +1,116 @@
+"""`truetune export`: any checkpoint, in one process, with one layer in memory at a time."""
+
+import copy
+import json
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from truetune.checkpoint import companions, manifest
+from truetune.checkpoint.durable import published
+from truetune.checkpoint.folder import Marker, require_run
+from truetune.checkpoint.manifest import Checkpoint, Damaged
+from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
+from truetune.errors import BadInput, RunFailed, some
+from truetune.model import lora, structure
+from truetune.model.mirror import Mirror
+from truetune.observe.terminal import Terminal
+from truetune.parallel.mesh import Mesh, own_device
+from truetune.recipe.schema import updated
+from truetune.training import exporting
+from truetune.training.blueprint import Blueprint, map_weights
+from truetune.training.inputs import Described
+from truetune.training.resume import newest_whole
+from truetune.training.state import saved_values
+from truetune.verification import reference, verdict
+from truetune.verification.witness import Witness, check_rebuilt, check_training
+
+
+def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, terminal: Terminal) -> None:
+    """`out` is new or empty. Without `step`, the newest whole checkpoint; without `dtype`, the recipe's."""
+    marker = require_run(run)
+    checkpoint = _choose(run, step, terminal)
+    recipe = checkpoint.manifest.recipe
+    if merge and not recipe.lora:
+        raise BadInput(f"--merge is for LoRA, and {run.path} is a full fine-tune.")
+    if recipe.lora and not merge and dtype not in (None, "source", "fp32"):
+        raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
+    blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype)
+    terminal.say(f"Exporting step {checkpoint.manifest.step} of {run.path}")
+
+    checks = [check_rebuilt(witness, mirror, "checkpoint"), check_training(witness, mirror, blueprint.dtype)]
+    if merge:
+        mirror = exporting.merged(blueprint, mirror)
+        checks.append(check_rebuilt(witness, mirror, "merge"))
+    if is_whole_model := merge or not recipe.lora:
+        blueprint.weights.require_reversible()
+    with published(out) as folder:
+        if is_whole_model:
+            exported = exporting.write_model(folder, blueprint, mirror)
+        else:
+            source = blueprint.described.source
+            adapter = exporting.Adapter(adapter_config, source.name, source.revision)
+            exported = exporting.write_adapter(folder, blueprint, mirror, adapter)
+    with tempfile.TemporaryDirectory() as probes:
+        reference.record(Path(probes), mirror, witness.inputs, exported, checks)
+        verdict.check(out, Path(probes), out / VERIFICATION, terminal)
+        if is_whole_model:
+            _keep_reference(run, marker, checkpoint, Path(probes), out, terminal)
+
+
+def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None) -> tuple[Blueprint, Mirror, Any, Witness]:
+    """The checkpoint's model, peft's config for it, and what it computed when it was live. Needs no data."""
+    then = checkpoint.manifest
+    recipe = updated(then.recipe, {"export.dtype": dtype or then.recipe.export.dtype})
+    if has_own_base := recipe.lora and recipe.model.init == "random":
+        recipe, described = updated(recipe, {"model.init": "pretrained"}), Described.of(str(run.path / BASE))
+    else:
+        is_there = then.identity.revision or Path(then.identity.base).is_dir()
+        described = Described.of(then.identity.base if is_there else recipe.model.name, then.identity.revision)
+    if then.template:
+        described.tokenizer.chat_template = then.template
+    base = structure.skeleton(copy.deepcopy(described.config))
+    layers = lora.choose_layers(base, recipe.lora) if recipe.lora else []
+    extras = companions.gather(
+        described.source, described.config, described.tokenizer, then.template, then.stop_ids, recipe.export.dtype
+    )
+    blueprint = Blueprint(recipe, described, base, map_weights(recipe, described, base, lambda _: None), layers, extras)
+    now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
+    if not has_own_base and (changes := now.base_changes_since(then.identity)):
+        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
+
+    model, adapter_config = blueprint.build()
+    witness = Witness(**json.loads((checkpoint.path / manifest.WITNESS).read_bytes()))
+    return blueprint, Mirror(model, saved_values(blueprint, checkpoint), own_device()), adapter_config, witness
+
+
+def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
+    if step is None:
+        if checkpoint := newest_whole(run, Mesh(own_device()), terminal.note):
+            return checkpoint
+        raise BadInput(f"{run.path} holds no usable checkpoint.")
+    if step not in (steps := manifest.saved_steps(run)):
+        raise BadInput(f"{run.path} has no checkpoint of step {step}. It has: {some(steps[::-1], 20) or 'none'}.")
+    try:
+        checkpoint = manifest.read(run, step)
+        checkpoint.require_whole()
+    except Damaged as error:
+        raise BadInput(f"{manifest.place(run, step)} is damaged: {error}.") from None
+    return checkpoint
+
+
+def _keep_reference(
+    run: Run, marker: Marker, checkpoint: Checkpoint, probes: Path, out: Path, terminal: Terminal
+) -> None:
+    """So that `verify` can judge copies of the trained model in this form too."""
+    is_last = marker.finished and marker.steps == checkpoint.manifest.step and (run.path / PROBES).is_dir()
+    recipe, place = checkpoint.manifest.recipe, verdict.variant(run, out)
+    if not is_last or (not recipe.lora and place == verdict.variant(run, run.export)):
+        return
+    try:
+        with published(place) as folder:
+            shutil.copytree(probes, str(folder), dirs_exist_ok=True, copy_function=shutil.copyfile)
+    except RunFailed as error:
+        terminal.note(f"`truetune verify` will not know this form of the model. {error}")

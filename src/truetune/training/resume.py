@@ -1,0 +1,133 @@
+"""Where a job starts in its run folder: at step 1, after a checkpoint, not at all, or only with consent."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from truetune.checkpoint import folder, manifest
+from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.identity import Identity
+from truetune.checkpoint.manifest import Checkpoint, Damaged
+from truetune.checkpoint.run import CHECKPOINTS, METRICS, Run
+from truetune.errors import BadInput
+from truetune.parallel.mesh import Mesh
+from truetune.recipe.maths import maths
+from truetune.recipe.schema import Recipe
+from truetune.training.job import Job
+from truetune.training.schedule import learning_rate
+
+_LENGTH = ("train.steps", "train.epochs")
+_VISIBLE_WITHIN_SECONDS = 90  # network file systems remember for a while that a file was absent
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    accepted: list[str] = field(default_factory=list)
+
+    @property
+    def done(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+
+def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str], None]) -> Start | None:
+    """None if the run has finished. Every rank calls, while the leader holds the lock. Changes nothing."""
+    run, steps = job.run, job.plan.steps
+    require_shared(run.path / folder.LOCK, mesh)
+    marker, has_export = mesh.on_leader(lambda: (Marker.of(run), run.export.is_dir()))
+    if marker and marker.finished and has_export and steps <= marker.steps:
+        changes = mesh.on_leader(lambda: _changes(run.recipe, marker.identity, job, ignored=_LENGTH))
+        changes += [f"steps: {marker.steps} there, {steps} here"] * (steps != marker.steps)
+        if changes:
+            raise _refusal(
+                f"{run.path} holds the finished model of another recipe. Name a new output, train it further with more "
+                "train.steps and --accept-changes, or get an earlier step or another type with `truetune export`.",
+                changes,
+            )
+        return None
+
+    if (checkpoint := newest_whole(run, mesh, note)) is None:
+        if has_export:
+            raise BadInput(f"output: {run.path} holds an export, but no checkpoint to go on from. Name a new output.")
+        if mesh.is_leader and (run.path / METRICS).exists():
+            note(f"{job.recipe.output} holds no usable checkpoint, so training starts from step 1.")
+        return Start()
+
+    then = checkpoint.manifest
+    changes = _changes(then.recipe, then.identity, job, ignored=(*_LENGTH, "export.dtype"))
+    changes += _other_rates(then.recipe, then.steps, job, then.step)
+    if steps < then.step or (changes and steps == then.step):
+        raise _refusal(
+            f"{run.path} is at step {then.step}, and this recipe ends at step {steps}. Name a new output, raise "
+            "train.steps, or get a checkpoint with `truetune export`.",
+            changes,
+        )
+    if changes and not accept_changes:
+        raise _refusal(
+            f"{run.path} was trained up to step {then.step} in another way. Name a new output, or go on from there "
+            "with --accept-changes.",
+            changes,
+        )
+    for change in changes:
+        note(f"Accepted from step {then.step + 1} on: {change}.")
+    return Start(checkpoint, changes)
+
+
+def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoint | None:
+    """Names those that it passes over. The ranks share the reading."""
+    for path in sorted((run.path / CHECKPOINTS).glob(".step-*.partial")):
+        note(f"Passing over {path}: it is half-written.")
+    for step in mesh.on_leader(lambda: manifest.saved_steps(run)):
+        checkpoint, damage = None, None
+        try:
+            checkpoint = manifest.read(run, step)
+            checkpoint.require_whole(mesh.rank, mesh.size)
+        except Damaged as error:
+            damage = str(error)
+        if (damage := mesh.agree(damage)) is None:
+            return checkpoint
+        note(f"Passing over {manifest.place(run, step)}, which is damaged: {damage}.")
+    return None
+
+
+def require_shared(path: Path, mesh: Mesh) -> None:
+    """The leader has made `path`."""
+    deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+    while not (is_seen := path.exists()) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    if fault := mesh.agree(None if is_seen else f"rank {mesh.rank} cannot see {path.parent}"):
+        raise BadInput(f"output: {fault}. Every rank writes checkpoints there, so it needs a shared file system.")
+
+
+def _changes(before: Recipe, identity: Identity, job: Job, ignored: tuple[str, ...]) -> list[str]:
+    old, new = maths(before), maths(job.recipe)
+    changes = job.identity.changes_since(identity)
+    # What a name stands for is compared by its content.
+    ignored += ("model.name",)
+    if not changes:
+        ignored += tuple(key for key in ("data.train", "data.validation") if _are_names(old[key], new[key]))
+    keys = [key for key in {**old, **new} if key not in ignored and old.get(key) != new.get(key)]
+    if keys:
+        changes = [change for change in changes if "same data" not in change]
+    return [f"{key}: {json.dumps(old.get(key))} there, {json.dumps(new.get(key))} here" for key in keys] + changes
+
+
+def _are_names(*values: object) -> bool:
+    return all(isinstance(name, str) for value in values for name in (value if isinstance(value, list) else [value]))
+
+
+def _other_rates(before: Recipe, steps: int, job: Job, done: int) -> list[str]:
+    """Most schedules depend on the run's length."""
+    for step in range(1, done + 1 if steps != job.plan.steps >= done else 0):
+        old, new = (learning_rate(before.optimizer, step, total) for total in (steps, job.plan.steps))
+        if old != new:
+            return [
+                f"with {job.plan.steps} steps instead of {steps}, step {step} has the rate {new:.4g}, not {old:.4g}"
+            ]
+    return []
+
+
+def _refusal(message: str, changes: list[str]) -> BadInput:
+    return BadInput(f"output: {message}" + "".join(f"\n  {change}" for change in changes))

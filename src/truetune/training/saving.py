@@ -1,0 +1,52 @@
+"""When to save and when to stop: one decision on all ranks, after each step."""
+
+import time
+from dataclasses import asdict
+
+from truetune.checkpoint.manifest import Manifest
+from truetune.checkpoint.saver import Saver
+from truetune.errors import Stopped
+from truetune.observe.terminal import Terminal
+from truetune.training.assemble import Trainer
+from truetune.training.job import Job
+from truetune.training.signals import StopRequest
+from truetune.training.state import state
+from truetune.verification.witness import Witness, observe
+
+EVERY_SECONDS = 600  # where the recipe gives no number of steps
+
+
+class Checkpointer:
+    def __init__(self, job: Job, trainer: Trainer, request: StopRequest, terminal: Terminal) -> None:
+        self.saver = Saver(job.run, trainer.engine.mesh)
+        self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
+        self._last = time.monotonic()
+
+    def after(self, step: int) -> None:
+        """Raises Stopped, or RunFailed if a save in the background has failed."""
+        every, mesh = self._job.recipe.checkpoint.every, self._trainer.engine.mesh
+        is_due = step % every == 0 if every else time.monotonic() - self._last >= EVERY_SECONDS
+        is_due, must_stop, has_failed = mesh.any(is_due, bool(self._request.name), self.saver.has_failed)
+        if has_failed:
+            self.saver.wait()
+        if must_stop:
+            self._terminal.say(f"Saving step {step} before stopping")
+        if is_due or must_stop:
+            self.save(step, self.observe())
+        if must_stop:
+            self.saver.wait()
+            raise stopped(str(mesh.agree(self._request.name)), step)
+
+    def observe(self) -> Witness:
+        return observe(self._trainer.engine, self._trainer.mirror, self._job.data.train)
+
+    def save(self, step: int, witness: Witness) -> None:
+        job, trainer = self._job, self._trainer
+        ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
+        manifest = Manifest(step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids)
+        self.saver.start(state(job.model, trainer), manifest, asdict(witness))
+        self._last = time.monotonic()
+
+
+def stopped(signal_name: str, step: int) -> Stopped:
+    return Stopped(f"{signal_name} came, and step {step} is saved. Run the same command to go on.")

@@ -1,0 +1,63 @@
+"""What a checkpoint holds, under names without a trace of the layout.
+
+The sample order, the learning rate and dropout's seed are functions of the step, so they need no state.
+"""
+
+import torch
+
+from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.tensors import Reader
+from truetune.errors import RunFailed, some
+from truetune.model import structure
+from truetune.model.structure import Model
+from truetune.model.values import Values
+from truetune.training.assemble import Trainer
+from truetune.training.blueprint import Blueprint
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
+    """The live tensors, not copies. Under adapters, only those."""
+    model = trainer.engine.objective.model
+    _require_ties(model, blueprint.base)
+    found = {}
+    for name, parameter in model.named_parameters():
+        name = structure.plain_name(name)
+        if parameter.requires_grad or not blueprint.recipe.lora:
+            found[f"model.{name}"] = parameter.detach()
+        if parameter.requires_grad:
+            found |= {f"optimizer.{moment}.{name}": trainer.optimizer.state[parameter][moment] for moment in _MOMENTS}
+    if not blueprint.recipe.lora:
+        found |= {f"model.{name}": buffer for name, buffer in model.named_buffers() if name in blueprint.weights}
+    return found
+
+
+def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> None:
+    for group in trainer.optimizer.param_groups:
+        for parameter in group["params"]:
+            # Every parameter has a gradient in every step, so all have taken the same number.
+            step = torch.tensor(float(checkpoint.manifest.step), device=parameter.device if group["fused"] else "cpu")
+            moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS}
+            trainer.optimizer.state[parameter] = {"step": step, **moments}
+    reader, live = Reader(checkpoint), state(blueprint, trainer)
+    reader.require_fit(live)
+    reader.fill(live)
+
+
+def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:
+    """The model of that step, read from the disk whenever a tensor is asked for."""
+    reader, base = Reader(checkpoint), blueprint.base_values()
+    first = {name: group[0] for group in structure.ties(blueprint.base) for name in group}
+
+    def value(name: str) -> torch.Tensor:
+        key = f"model.{first.get(name, name)}"
+        return reader.read(key) if key in reader.headers else base(name)
+
+    return value
+
+
+def _require_ties(model: Model, base: Model) -> None:
+    live = [set(group) for group in structure.ties(model)]
+    if broken := [name for group in structure.ties(base) if set(group) not in live for name in group]:
+        raise RunFailed(f"The tie of {some(broken)} broke during training, so this model is not saved.")

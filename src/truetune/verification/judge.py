@@ -1,0 +1,114 @@
+"""Sends the stranger to an export, and compares its findings with the reference."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+
+from truetune.checkpoint import run as layout
+from truetune.checkpoint.run import read_versioned
+from truetune.errors import BadInput, RunFailed, brief, some
+from truetune.model.noise import NOISE_FACTOR
+from truetune.verification import diagnosis, reference, stranger
+from truetune.verification.checks import Check, divergence
+
+# Under these variables transformers would take the stranger for a rank.
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+LEAST_ROOM = 1  # every weight stays on the disk until it is used
+
+
+def judge(export: Path, probes: Path) -> dict[str, Any]:
+    """The verdict, in the form of verification.json."""
+    expected = read_versioned(probes / "probes.json", reference.FORMAT)
+    try:
+        recorded = load((probes / "probes.safetensors").read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise BadInput(f"{probes / 'probes.safetensors'} is damaged: {brief(error)}") from None
+    checks = [Check(**check) for check in expected["checks"]]
+    report: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if failure := run_stranger(export, probes, scratch):
+            checks.append(Check("loads", 1, 0, f"plain transformers fails on it: {failure}"))
+        else:
+            found, logits = json.loads((scratch / "found.json").read_text()), scratch / "found.safetensors"
+            observed = load(logits.read_bytes())["log_probabilities"] if logits.exists() else torch.tensor(math.nan)
+            checks += [*_model_checks(expected, found, recorded, observed), *_text_checks(expected, found)]
+            if all(check.passed for check in checks):
+                report["other_settings"] = diagnosis.differing_settings(expected, found)
+            else:
+                report["diagnosis"] = diagnosis.diagnose(expected, found)
+    cost = recorded["rounding"].nan_to_num(torch.finfo(torch.float32).max, posinf=torch.finfo(torch.float32).max)
+    return {
+        "format": layout.FORMAT,
+        "passed": all(check.passed for check in checks),
+        "checks": [check.as_json() for check in checks],
+        "rounding": {"mean_kl": cost.mean().item(), "max_kl": cost.max().item(), "survives": expected["survives"]},
+        **report,
+    }
+
+
+def run_stranger(export: Path, probes: Path, out: Path) -> str | None:
+    """Its last words if it failed. Short of memory, it tries again with the weights left on the disk."""
+    environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
+    environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # -P keeps the script's own folder off the import path.
+    command = [sys.executable, "-P", stranger.__file__, str(export.absolute()), str(probes.absolute()), str(out)]
+    for room in ([], [str(LEAST_ROOM)]):
+        done = subprocess.run(
+            command + room, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        )
+        words = (done.stderr.strip().splitlines() or ["no message"])[-1] if done.returncode else ""
+        is_short = any(sign in words for sign in ("MemoryError", "allocate memory", "No space left"))
+        if not (is_short or done.returncode == -signal.SIGKILL):
+            break
+    if is_short or done.returncode < 0:
+        cause = words if is_short else f"it was killed by {signal.Signals(-done.returncode).name}"
+        raise RunFailed(
+            f"The verifier could not finish: {cause}. The export is kept, unverified. Run `truetune verify` where "
+            "there is more memory, or more room in TMPDIR."
+        )
+    return words or None
+
+
+def _model_checks(
+    expected: dict[str, Any], found: dict[str, Any], recorded: dict[str, torch.Tensor], observed: torch.Tensor
+) -> list[Check]:
+    problems = [f"{key} is missing" for key in found["missing"]]
+    problems += [f"{key} binds to no layer" for key in found["unbound"]]
+    narrower = [found["type"]] * diagnosis.declares_a_narrower_type(expected, found)
+    exact = f"all {len(expected['tensors'])} hold the trained values, bit for bit"
+    # KL grows with the square of an error.
+    kl, limits = divergence(recorded["log_probabilities"], observed), NOISE_FACTOR**2 * recorded["noise"]
+    where = f"KL from the trained model in nats, over {len(kl)} positions of real samples"
+    return [
+        _none_of("loads", problems, "plain transformers loads every tensor", "{}"),
+        _none_of("tensors", diagnosis.differing_tensors(expected, found), exact, "these differ: {}"),
+        _none_of("declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}"),
+        Check("logits (max KL)", kl.max().item(), limits.max().item(), f"largest {where}"),
+        Check("logits (mean KL)", kl.mean().item(), limits.mean().item(), f"mean {where}"),
+    ]
+
+
+def _text_checks(expected: dict[str, Any], found: dict[str, Any]) -> list[Check]:
+    lost = [token for token in expected["stop_ids"] if token not in found["stop_ids"]]
+    checks = [_none_of("stop ids", lost, f"generation stops at {found['stop_ids']}", "generation runs past token {}")]
+    if expected["tokenizer"]:
+        aspects = {"tokenizer": ("vocabulary", "encodings"), "chat template": ("text", "special tokens")}
+        for name, keys in aspects.items():
+            differing = [key for key in keys if found["tokenizer"][key] != expected["tokenizer"][key]]
+            checks.append(_none_of(name, differing, "as in training", "differs from training in its {}"))
+    return checks
+
+
+def _none_of(name: str, faults: list[Any], if_none: str, otherwise: str) -> Check:
+    return Check(name, len(faults), 0, otherwise.format(some(faults)) if faults else if_none)

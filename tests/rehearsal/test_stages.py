@@ -1,0 +1,146 @@
+"""Each of the rehearsal's checks passes on a right trainer, and fails on the fault that it is there for."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import live
+from tests.support.ranks import on_ranks
+from truetune import CheckFailed
+from truetune.model import load
+from truetune.observe.terminal import Terminal
+from truetune.parallel import data_parallel
+from truetune.rehearsal import stages, table, twin
+from truetune.training import loop, rank
+
+
+def averaged_over_ranks():
+    shard = data_parallel.shard
+
+    def wrong(objective, *rest):
+        shard(objective, *rest)
+        objective.model.model.layers[0].set_gradient_divide_factor(1.001)
+
+    return mock.patch.object(data_parallel, "shard", wrong)
+
+
+def garbage_buffer():
+    allocate = load.allocate
+
+    def wrong(model, device):
+        allocate(model, device)
+        model.model.rotary_emb.inv_freq.mul_(1.01)
+
+    return mock.patch.object(load, "allocate", wrong)
+
+
+def after_restoring(spoil):
+    restore = rank.restore
+
+    def wrong(blueprint, trainer, checkpoint):
+        restore(blueprint, trainer, checkpoint)
+        for state in trainer.optimizer.state.values():
+            spoil(state)
+
+    return mock.patch.object(rank, "restore", wrong)
+
+
+def lost_moment():
+    return after_restoring(lambda state: state["exp_avg"].zero_())
+
+
+def lost_step_count():
+    return after_restoring(lambda state: state["step"].zero_())
+
+
+def unsteady_kernels():
+    take_step, generator = loop.take_step, torch.Generator().manual_seed(0)
+
+    def unsteady(job, trainer, step):
+        with torch.no_grad():
+            for parameter in trainer.engine.parameters:
+                parameter.mul_(1 + 1e-6 * torch.randn((), generator=generator).item())
+        return take_step(job, trainer, step)
+
+    return mock.patch.object(loop, "take_step", unsteady)
+
+
+def room_for_two_layers():
+    return mock.patch.object(twin, "room", lambda _: 40_000)
+
+
+def no_room():
+    return mock.patch.object(twin, "room", lambda _: 1)
+
+
+def on_each_rank(recipe, scratch, conditions):
+    with conditions[0](), conditions[-1]() if len(conditions) > 1 else nullcontext():
+        return stages.on_each_rank(recipe, scratch)
+
+
+@pytest.fixture
+def rehearse(saved, tokens, tmp_path):
+    def run(*conditions, model=None, **keys):
+        recipe = live.recipe(model or saved("llama"), tokens, optimizer__lr=0.01, train__batch_size=3, **keys)
+        findings = on_ranks(2, on_each_rank, recipe, tmp_path / "scratch", conditions or [nullcontext])[0]
+        with live.stranger_in_process():
+            return {row.name: row for row in stages.conclude(findings, Terminal(quiet=True))}
+
+    return run
+
+
+def failed(rows):
+    return {name for name, row in rows.items() if not isinstance(row, table.NotRun) and not row.passed}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gemma2", {"data__validation": 0.2, "train__activation_checkpointing": True}),
+        ("mixtral", {"model__precision": "bf16", "parallel__replicas": 2}),
+        ("lfm2_moe", {"model__precision": "bf16", "lora__dropout": 0.2}),
+    ],
+)
+def test_a_right_trainer_passes_all_six(rehearse, saved, kind, keys):
+    rows = rehearse(model=saved(kind), **keys)
+    assert [row.passed for row in rows.values()] == [True] * 6, rows
+    assert 0 < rows[table.GRADIENTS].value < rows[table.GRADIENTS].limit < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("faults", "checks"),
+    [
+        ([averaged_over_ranks], {table.GRADIENTS}),
+        ([garbage_buffer], {table.LOADED, table.GRADIENTS, table.STRANGER, table.OTHER_LAYOUT}),
+        ([lost_moment], {table.RELOAD, table.RESUME}),
+        ([lost_step_count], {table.RESUME}),
+        ([lost_step_count, unsteady_kernels], {table.RESUME}),
+    ],
+)
+def test_a_fault_fails_its_checks(rehearse, faults, checks):
+    rows = rehearse(*faults)
+    assert failed(rows) == checks
+    with pytest.raises(CheckFailed):
+        table.show(list(rows.values()), Terminal())
+
+
+def test_run_to_run_noise_is_measured_where_kernels_are_not_deterministic(rehearse):
+    row = rehearse(unsteady_kernels)[table.RESUME]
+    assert 0 < row.value <= row.limit < 0.01
+    assert "not deterministic" in row.detail
+
+
+def test_a_large_model_is_compared_on_a_twin(rehearse, saved):
+    rows = rehearse(room_for_two_layers, averaged_over_ranks, model=saved("gemma2", num_hidden_layers=5))
+    assert failed(rows) == {table.GRADIENTS}
+    assert "a twin with the first 2 layers" in rows[table.GRADIENTS].detail
+
+
+def test_a_check_that_could_not_run_is_not_shown_as_passed(rehearse, capsys):
+    table.show(list(rehearse(no_room, model__init="random").values()), Terminal())
+    said = capsys.readouterr().out
+    assert f"not run  {table.LOADED}" in said
+    assert f"not run  {table.GRADIENTS}" in said
+    assert "4 checks passed; 2 could not run" in said

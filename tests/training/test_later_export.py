@@ -1,0 +1,150 @@
+import json
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import truetune
+from tests.support import live, tiny
+from tests.support.files import edit_json, edit_tensors, flip_a_bit, weight_bytes, weights
+from tests.support.ranks import on_ranks
+from truetune import BadInput, CheckFailed
+from truetune.checkpoint import tensors
+from truetune.cli.export import export_checkpoint
+from truetune.model import lora, structure
+
+LEARN = {"optimizer__lr": 0.02, "optimizer__schedule": "constant", "train__steps": 3}
+
+
+def logits(model):
+    return model(input_ids=torch.arange(5, 60)[None]).logits.detach()
+
+
+@pytest.mark.parametrize("keys", [{}, {"lora": {}}, {"model__init": "random"}])
+def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tmp_path, keys):
+    def recipe(steps):
+        own = {"train__steps": steps, "output": str(tmp_path / str(steps)), "data__chat_template": "plain"}
+        return live.recipe(saved("mixtral", torch.bfloat16), chats, checkpoint__every=2, **LEARN | keys | own)
+
+    short, long = on_ranks(2, live.train, recipe(2))[0], on_ranks(2, live.train, recipe(3))[0]
+    chats.unlink()
+    out = live.export(long, "out", step=2)
+    assert weight_bytes(out) == weight_bytes(short.export)
+    assert {path.name for path in out.iterdir()} == {"verification.json", *(p.name for p in short.export.iterdir())}
+    assert AutoTokenizer.from_pretrained(out).chat_template == AutoTokenizer.from_pretrained(long.export).chat_template
+    with live.stranger_in_process(), pytest.raises(CheckFailed):
+        truetune.verify(long, export=out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gpt2", {}),
+        ("phi3", {}),
+        ("llama4_text", {}),
+        ("llama", {"lora__targets": "all-linear,lm_head"}),
+        ("qwen3", {"model__init": "random"}),
+    ],
+)
+def test_a_merged_model_computes_what_plain_peft_does_with_the_adapter(saved, tokens, kind, keys):
+    run = live.train(live.recipe(saved(kind, torch.bfloat16), tokens, lora__rank=4, **LEARN, **keys))
+    out = live.export(run, "out", merge=True, dtype="fp32")
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.export, dtype=torch.float32)
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(out)), logits(adapted), atol=2e-5, rtol=0)
+    with adapted.disable_adapter():
+        assert (logits(adapted) - logits(AutoModelForCausalLM.from_pretrained(out))).abs().max() > 0.05
+
+    rounded = weights(live.export(run, "rounded", merge=True))
+    assert all(value.bfloat16().equal(rounded[name]) for name, value in weights(out).items())
+    if kind == "llama":
+        assert "lm_head.weight" in rounded
+        assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    with live.stranger_in_process():
+        assert all(truetune.verify(run, export=copy)["passed"] for copy in (out, "rounded", run.export))
+
+
+def test_a_wrong_merge_fails_and_is_kept_marked(saved, tokens, monkeypatch):
+    run = live.train(live.recipe(saved("llama"), tokens, lora={}, **LEARN))
+    monkeypatch.setattr(lora, "merged_values", lambda _, values: values)
+    with pytest.raises(CheckFailed, match="\n  merge: "):
+        live.export(run, "out", merge=True)
+    assert {"model.safetensors", "VERIFICATION_FAILED.txt"} <= {path.name for path in Path("out").iterdir()}
+
+
+def test_a_model_that_is_rebuilt_differently_fails_against_the_checkpoints_probes(saved, tokens, monkeypatch):
+    run = live.train(live.recipe(saved("llama"), tokens, model__precision="bf16"))
+    skeleton = structure.skeleton
+
+    def of_another_release(config):
+        config.rope_parameters["rope_theta"] *= 1.02
+        return skeleton(config)
+
+    monkeypatch.setattr(structure, "skeleton", of_another_release)
+    with pytest.raises(CheckFailed, match="\n  checkpoint: "):
+        live.export(run, "out")
+
+
+def test_one_layer_is_in_memory_at_a_time(saved, tokens, monkeypatch):
+    run = live.train(live.recipe(saved("qwen3", num_hidden_layers=6), tokens))
+    alive, most, read = weakref.WeakValueDictionary(), [], tensors.Reader.read
+
+    def counting(reader, name):
+        alive[name] = tensor = read(reader, name)
+        most.append(len({name.split(".")[3] for name in alive if ".layers." in name}))
+        return tensor
+
+    monkeypatch.setattr(tensors.Reader, "read", counting)
+    live.export(run, "out")
+    assert 1 <= max(most) <= 2  # the last tensor of one layer meets the first of the next
+
+
+@pytest.mark.parametrize(("lr", "warns"), [(1e-6, True), (0.02, False)])
+def test_the_share_of_the_change_that_survives_rounding_is_reported(saved, tokens, capsys, lr, warns):
+    source = saved("llama", torch.bfloat16)
+    run = live.train(live.recipe(source, tokens, optimizer__lr=lr))
+    assert ("Rounding loses much of what was learned" in capsys.readouterr().out) == warns
+    start, kept, exact = (
+        torch.cat([tensor.double().flatten() for _, tensor in sorted(weights(folder).items())])
+        for folder in (source, run.export, live.export(run, "exact", dtype="fp32"))
+    )
+    share = 1 - (kept - exact).square().sum() / (exact - start).square().sum()
+    assert run.verification["rounding"]["survives"] == pytest.approx(share.item(), abs=1e-4)
+
+
+def test_a_tie_that_the_weights_contradict_is_taken_out_of_the_config(saved, tokens, tmp_path):
+    source = shutil.copytree(saved("qwen3"), tmp_path / "source")
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    run = live.train(live.recipe(source, tokens))
+    assert json.loads((run.export / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_bad_requests_are_refused(saved, tokens, tmp_path):
+    source = shutil.copytree(saved("llama"), tmp_path / "source")
+    full, adapter = (live.train(live.recipe(source, tokens, lora=lora)) for lora in (None, {}))
+    with pytest.raises(BadInput, match="exported an adapter"):
+        truetune.verify(adapter, export=full.export)
+
+    def refused(message, run, out="out", step=None, merge=False, dtype=None):
+        with pytest.raises(BadInput, match=message):
+            export_checkpoint(run, Path(out), step, merge, dtype)
+        assert not Path("out").exists()
+
+    refused("no checkpoint of step 5. It has: 1", full, step=5)
+    refused("--merge is for LoRA", full, merge=True)
+    refused("add --merge", adapter, dtype="bf16")
+    refused("--dtype must be", full, dtype="int8")
+    refused("holds other files", full, out=source)
+    refused("is not a run folder", truetune.Run(source))
+    flip_a_bit(full.path / "checkpoints/step-000001/__0_0.distcp")
+    refused("step-000001 is damaged", full, step=1)
+    edit_tensors(source, lambda values: values["model.norm.weight"].mul_(2))
+    refused("the base model has changed", adapter)
+
+
+def test_a_model_without_a_tokenizer_exports(tokens, tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path / "bare")
+    assert weights(live.export(live.train(live.recipe(tmp_path / "bare", tokens)), "out", dtype="fp16"))
