@@ -9,7 +9,7 @@ from truetune.checkpoint import folder
 @pytest.mark.parametrize("name", ["thesis.tex", "recipe.yaml", "run.json", "export/model.safetensors"])
 def test_someone_elses_folder_is_left_alone(saved, tokens, tmp_path, name):
     (tmp_path / "out" / name).parent.mkdir(parents=True)
-    (tmp_path / "out" / name).write_text('{"mine": true}')
+    (tmp_path / "out" / name).write_text('{"format": 1, "mine": true}')
     before = contents(tmp_path / "out")
     with pytest.raises(BadInput, match=r"holds other files|not written by truetune"):
         live.train(live.recipe(saved("llama"), tokens, output="out"))

@@ -150,7 +150,7 @@ def test_tokenised_rows_are_trained_as_given():
         (sharegpt(("gpt", "a")), "begins with a reply"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
         (calling("f", "{broken"), "the arguments of f must be an object"),
-        (calling("f", {}), "does not write this tool call"),
+        (calling("f", {}), "does not write tool calls"),
         ({"question": "q", "answer": None}, "the reply is empty or null"),
         ({"question": "q", "answer": ["a"]}, "answer must be text, not a list"),
         ({"context": "c", "question": "q", "answers": []}, "has no answer"),

@@ -39,6 +39,8 @@ STOPS = {
     "smolvlm": "<end_of_utterance>",
 }
 CALL_STOPS = {"glm": "<|observation|>", "gptoss": "<|call|>"}
+# Most versions of these wait for the result at this token, and some end the turn instead.
+OTHER_CALL_STOPS = dict.fromkeys(("gemma4", "diffusion_gemma"), "<|tool_response>")
 PARAMETERS = {
     "type": "object",
     "properties": {"city": {"type": "string", "description": "Where."}},
@@ -113,10 +115,8 @@ def obeys_the_rule(name, kind):
         assert "Ask" not in text and text.count(stop) == 1, (name, text)
         assert all(m["content"] in before for m in messages[:number]) or "drops a" in remarks, (name, before)
         if "tool_calls" in message:
-            assert stop == (family(CALL_STOPS, name) or stop) and reply[-1] in tokenizer.added_tokens_decoder, (
-                name,
-                text,
-            )
+            right = (family(CALL_STOPS, name) or family(STOPS, name), family(OTHER_CALL_STOPS, name))
+            assert stop in right, (name, text)
             assert "The weather." in before or "drops the tools" in remarks, (name, before)
         else:
             assert stop == family(STOPS, name), (name, text)

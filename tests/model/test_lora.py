@@ -1,6 +1,10 @@
 import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
 
-from tests.support import live, tiny
+from tests.support import live, plain, tiny
+from tests.support.files import weights
+from tests.support.ranks import on_ranks
 from truetune import BadInput
 from truetune.model.lora import choose_layers
 from truetune.recipe.schema import Lora
@@ -42,3 +46,40 @@ def test_dropout_acts_in_training_only_and_follows_the_seed(saved, tokens):
     first, again, without = run("a", 0.5), run("b", 0.5), run("c", 0.0)
     assert first[2]["loss"] == again[2]["loss"] != without[2]["loss"]
     assert first[0] == without[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "note"),
+    [
+        ("qwen2_moe", "leaves the routed experts as they are"),
+        ("llama4_text", "leaves out router"),
+        ("mamba", "leaves out out_proj"),
+    ],
+)
+def test_all_linear_works_everywhere_and_says_what_it_leaves_out(saved, tokens, capsys, kind, note):
+    run = live.train(live.recipe(saved(kind), tokens, lora={}))
+    assert run.verification["passed"]
+    assert note in capsys.readouterr().out
+    assert not [key for key in weights(run.export) if ".experts." in key]
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("mixtral", 1), ("qwen2_moe", 2), ("gpt_oss", 2)])
+def test_adapters_on_routed_experts_bind_in_plain_peft_and_get_its_gradients(
+    saved, tokens, rows, tmp_path, kind, ranks
+):
+    keys = {"lora__targets": "all-linear,experts.*", "output": str(tmp_path / "run"), "train__micro_batch_tokens": 50}
+    recipe = live.recipe(saved(kind), tokens, train__activation_checkpointing=ranks > 1, **keys)
+    step, run = on_ranks(ranks, live.first_step, recipe)[0], on_ranks(ranks, live.train, recipe)[0]
+    model = AutoPeftModelForCausalLM.from_pretrained(run.export, is_trainable=True, attn_implementation="eager")
+    assert sum(".experts." in name for name in plain.trained(model)) in (4, 8)
+    with torch.no_grad():
+        for name, parameter in plain.trained(model).items():
+            assert parameter.equal(weights(run.export)[f"base_model.model.{name}"])
+            parameter.copy_(step.adapters[name])
+    assert step.loss == pytest.approx(plain.loss(model, rows), rel=1e-5)
+    assert max(plain.relative_errors(step.gradients, plain.gradients(model)).values()) < 1e-4
+
+
+def test_dropout_on_routed_experts_is_refused():
+    with pytest.raises(BadInput, match="dropout must be 0"):
+        choose_layers(tiny.build("mixtral"), Lora(targets=["experts.*"], dropout=0.1))

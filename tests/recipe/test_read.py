@@ -119,7 +119,7 @@ def test_bad_flags_name_the_key_and_the_cure(words, message):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("parallel.tensor", "2"), ("checkpoint.every", "5"), ("train.compile", "true"), ("slurm", "{nodes: 2}")],
+    [("parallel.tensor", "2"), ("env", "{A: b}"), ("train.compile", "true"), ("slurm", "{nodes: 2}")],
 )
 def test_a_key_without_its_feature_is_refused(key, value):
     with pytest.raises(BadInput, match=f"{key} is not supported yet"):
@@ -160,3 +160,25 @@ def test_a_typo_or_a_missing_file_is_found_without_importing_torch(words):
     assert "pydantic" in imported
     assert not imported & {"torch", "transformers", "numpy"}
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train.steps: 3", r"nest it: `train: \{steps: ...\}`"),
+        ("seed: !!bool x", "is not YAML"),
+        ("seed: 1\n---\nseed: 2", "expected a single document"),
+        ("output: ~nobodyx/a", "output begins with the home folder of an unknown user"),
+        ('output: "a\\0b"', "output holds a NUL character"),
+        ("lora: {rank: 2000000000}", "lora.rank must be at most"),
+    ],
+)
+def test_odd_values_get_a_message(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(f"model: {{name: m}}\ndata: {{train: d}}\n{text}\n")
+    with pytest.raises(BadInput, match=message):
+        read.from_file(tmp_path / "r.yaml")
+
+
+def test_a_section_does_not_undo_its_keys():
+    words = ["--model.name", "m", "--data.train", "d", "--lora.rank", "8", "--lora", "{}"]
+    assert read.from_arguments(words).lora.rank == 8

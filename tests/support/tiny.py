@@ -45,6 +45,14 @@ CONFIGS = {
     | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "tie_word_embeddings": True},
     "mistral": {**_DECODER, "head_dim": 8, "sliding_window": 20},
     "mixtral": {**_DECODER, "head_dim": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
+    # Its dense layer and its shared expert have the names of its routed experts' projections.
+    "qwen2_moe": {**_DECODER, "num_experts": 5, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
+    | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 32},
+    "mamba": {"hidden_size": 40, "state_size": 6, "num_hidden_layers": 2},
+    "gemma4_text": {**_DECODER, "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
+    | {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0},
+    "xglm": {"d_model": 40, "ffn_dim": 56, "num_layers": 2, "attention_heads": 4, "pad_token_id": 0}
+    | {"dropout": 0.0, "attention_dropout": 0.0, "max_position_embeddings": 256},
     "gpt_oss": {**_DECODER, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
     "phi": _DECODER | {"partial_rotary_factor": 0.4},  # a bias in the head
     "phi3": {**_DECODER, "original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},

@@ -46,6 +46,8 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
         ("gpt2", {}),
         ("phi3", {}),
         ("llama4_text", {}),
+        ("mixtral", {"lora__targets": "experts.*"}),
+        ("gpt_oss", {"lora__targets": "all-linear,experts.*"}),
         ("llama", {"lora__targets": "all-linear,lm_head"}),
         ("qwen3", {"model__init": "random"}),
     ],

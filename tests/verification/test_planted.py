@@ -126,9 +126,9 @@ FAULTS = [
     Fault("a narrower type declared", "any", setting("config.json", dtype="float16"), "type", None, ("full",)),
     Fault("LoRA's alpha halved", "any", setting("adapter_config.json", lora_alpha=16), "config", "layers.0", ("LoRA",)),
     Fault(
-        "an adapter key without its prefix",
+        "a wrapper in an adapter's key",
         "any",
-        tensors(lambda t: t.update({B.removeprefix("base_model.model."): t.pop(B)})),
+        tensors(lambda t: t.update({B.replace(".self_attn", "._wrapped.self_attn"): t.pop(B)})),
         "missing tensor",
         "v_proj",
         ("LoRA",),

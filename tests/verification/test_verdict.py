@@ -44,10 +44,17 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     assert "max_position_embeddings in config.json is 9999, not 256. That" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
-@pytest.mark.parametrize("keys", [{}, {"lora": {}, "model__precision": "bf16"}])
-def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, keys):
-    run = live.train(live.recipe(saved(kind), chats, optimizer__lr=0.01, **keys))
+@pytest.mark.parametrize(
+    ("kind", "dtype", "keys"),
+    [
+        ("llama", torch.bfloat16, {}),
+        ("mixtral", torch.bfloat16, {}),
+        ("llama", torch.float32, {"lora": {}, "model__precision": "bf16"}),
+        ("mixtral", torch.float32, {"lora__targets": "all-linear,experts.*", "model__precision": "bf16"}),
+    ],
+)
+def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
+    run = live.train(live.recipe(saved(kind, dtype), chats, optimizer__lr=0.01, **keys))
     resident, logits_at = [], stranger.logits_at
 
     def counting(model, *rest):
@@ -135,7 +142,7 @@ def test_a_wrong_buffer_in_the_live_model_is_located(saved, tokens, monkeypatch)
 
 def test_a_tie_that_breaks_in_training_is_never_saved(saved, tokens, monkeypatch):
     spoiling(monkeypatch, break_tie)
-    with pytest.raises(truetune.RunFailed, match="The tie of model.embed_tokens.weight, lm_head.weight broke"):
+    with pytest.raises(truetune.RunFailed, match=r"The tie of model.embed_tokens.weight, lm_head.weight broke"):
         live.train(live.recipe(saved("llama"), tokens))
 
 

@@ -65,9 +65,9 @@ def default_output(recipe: Recipe, data_digest: str) -> str:
 def require_ours(path: Path) -> None:
     """The folder must be new, empty, or a run. Changes nothing."""
     try:
-        if (path / MARKER).is_file():
-            read_versioned(path / MARKER, FORMAT)
-        elif path.exists() and (names := sorted({entry.name for entry in path.iterdir()} - _NOT_CONTENT)):
+        if Marker.of(Run(path)):
+            return
+        if path.exists() and (names := sorted({entry.name for entry in path.iterdir()} - _NOT_CONTENT)):
             raise BadInput(f"output: {path} holds other files ({some(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"output: cannot use {path} as a folder: {error.strerror}.") from None

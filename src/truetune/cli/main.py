@@ -16,7 +16,13 @@ from truetune.errors import RunFailed, Stopped, TruetuneError
 from truetune.launch.quiet import quiet_libraries
 from truetune.recipe import read
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 _WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 _RECIPE_USAGE = "[RECIPE] [--section.key VALUE]... [OPTIONS]"
 _Nproc = Annotated[int | None, typer.Option(help="Ranks to start here. Default: one per GPU, or 1.")]

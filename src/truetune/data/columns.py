@@ -28,7 +28,7 @@ _OPTIONAL = {
     "input_ids": {
         "labels": ("labels",),
         "attention_mask": ("attention_mask",),
-        "mask": ("completion_mask", "assistant_masks"),
+        "mask": ("completion_mask", "assistant_masks", "loss_mask"),
     },
     "messages": {
         "system": ("system", "system_prompt"),
@@ -97,9 +97,19 @@ class Columns:
             raise ShapeFault(f"the row can be read in {len(found)} ways. Choose one in data.columns: {options}")
         return found[0]
 
+    def unanswered(self, row: Mapping[str, object], reading: Reading) -> str | None:
+        """The column of a null reply, if the row was read in another shape only for that."""
+        for other in [] if self._columns or self._template else _candidates(tuple(row)):
+            prompt, answer = other.paths.get("prompt"), other.paths.get("completion") or other.paths.get("answers")
+            if prompt and answer and prompt[0] in reading.unused and row[answer[0]] is None:
+                return answer[0]
+        return None
+
     def _named(self, names: tuple[str, ...]) -> Reading:
         paths = {role: _find(name, names, f"data.columns.{role}") for role, name in self._columns.items()}
         roles = set(paths)
+        if [normalised(key) for key in paths.get("completion", ())] == ["answers"]:
+            paths["answers"] = paths.pop("completion")
         if self._template:
             if roles & {"prompt", "context"}:
                 raise ShapeFault("data.prompt_template makes the prompt, so data.columns cannot name one too")

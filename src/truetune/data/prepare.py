@@ -12,6 +12,7 @@ import numpy as np
 from truetune.data import cache
 from truetune.data.chat.choice import chosen_templates, plain_template
 from truetune.data.order import derive_seed, permutation
+from truetune.data.read.folders import as_files
 from truetune.data.read.formats import content_digest
 from truetune.data.read.sources import Origin, origins
 from truetune.data.render import Renderer
@@ -35,7 +36,10 @@ class Contents:
 
     @staticmethod
     def of(data: Data) -> "Contents":
-        train, validation = ([(o, content_digest(o)) for o in origins(data, key)] for key in ("train", "validation"))
+        train, validation = (
+            [(file, content_digest(file)) for origin in origins(data, purpose) for file in as_files(origin)]
+            for purpose in ("train", "validation")
+        )
         template = None if data.chat_template in (None, "plain") else _digest(chosen_templates(data, None))
         return Contents(train, validation, template)
 
@@ -110,7 +114,9 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
             summary["accounts"] = [vars(account) for account in made]
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
 
-        readings = [[o.name, o.format, o.columns, o.prompt_template, o.encoding, digest] for o, digest in sources]
+        readings = [
+            [o.name, o.format, o.columns, o.prompt_template, o.encoding, o.note, digest] for o, digest in sources
+        ]
         arrays, summary = cache.cached(cache.key(options, readings), produce)
         summaries.append(summary)
         accounts.extend(

@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from truetune.data.chat.encode import Encoder, Encoding
 from truetune.data.chat.messages import Chat
 from truetune.data.chat.template import Template, token_pattern
 from truetune.data.chat.turns import turns
-from truetune.data.read.record import Passage, RowFault
+from truetune.data.read.record import Overlong, Passage, RowFault
 from truetune.data.samples import Sample
 from truetune.data.shapes import Continuation, Example
 from truetune.errors import BadInput
@@ -31,11 +32,18 @@ class Renderer:
         choice.require_known_args(data, self.templates)
         self._compiled: dict[str, tuple[Template, DroppedParts]] = {}
         self.used_plain_template = False
+        self._far_too_long = max(8 * data.max_length, 20_000) if data.max_length else math.inf  # characters
 
     def digest(self) -> str:
         """Of everything here that decides the tokens."""
         tokenizer, data = self.tokenizer, self._data
-        parts: list[Any] = [self.templates, data.template_args, data.train_on, self._stop_ids]
+        parts: list[Any] = [
+            self.templates,
+            data.chat_template == choice.NONE,
+            data.template_args,
+            data.train_on,
+            self._stop_ids,
+        ]
         if any("strftime_now" in text for text in self.templates.values()):
             parts.append(str(data.date))
         if tokenizer is not None:
@@ -89,20 +97,36 @@ class Renderer:
         if isinstance(example, Passage):
             return self._encoder.passage(*example), self._spelt([example.text])
         if isinstance(example, Continuation):
+            self._refuse_if_far_too_long("".join(example), is_only_sample=True)
             return self._encoder.continuation(*example), self._spelt(example)
         messages = example.messages
         if self._data.train_on == "all" and any(m.role == "assistant" and not m.is_trained for m in messages):
             raise RowFault("a reply has a weight of 0, but data.train_on is all")
         template, dropped = self._template(bool(example.tools))
+        if sum(len(m.content) + len(m.reasoning) for m in messages) > self._far_too_long:
+            (last,) = turns(template, example, self._data.template_args, last_only=True)
+            is_only = self._data.train_on != "replies" or sum(m.is_trained for m in messages) == 1
+            self._refuse_if_far_too_long(last.prompt + last.reply, is_only)
         found = list(turns(template, example, self._data.template_args, last_only=self._data.train_on != "replies"))
         texts = [text for m in messages for text in (m.content, m.reasoning, *(str(c.arguments) for c in m.calls))]
         remarks = self._spelt([*texts, str(example.tools or "")])
         remarks |= {f"the chat template drops {what}" for what in dropped.of(example)}
         if self._data.train_on == "all" and any(m.reasoning.strip() not in "".join(found[0][:2]) for m in messages):
             remarks.add("the chat template drops reasoning")
+        remarks |= {
+            f"the chat template does not use {key}" for key in example.template_args if key not in template.text
+        }
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
         return self._encoder.chat(found), remarks
+
+    def _refuse_if_far_too_long(self, text: str, is_only_sample: bool) -> None:
+        """From its beginning alone. Rendering every turn of a huge chat, or tokenising it, would take minutes."""
+        limit, policy = self._data.max_length, self._data.overlong
+        if limit and len(text) > self._far_too_long and (policy == "error" or (policy == "drop" and is_only_sample)):
+            beginning = text[: int(self._far_too_long)].encode(errors="replace").decode()
+            if len(self._encoder.encode_all([beginning])[0]) > limit + 64:  # the cut may split a token into several
+                raise Overlong(f"its {len(text):,} characters are more tokens than data.max_length ({limit:,})")
 
     def _finish(self, samples: list[Sample]) -> list[Sample]:
         return [Sample(s.input_ids, s.input_ids) for s in samples] if self._data.train_on == "all" else samples

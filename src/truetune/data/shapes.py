@@ -26,9 +26,10 @@ Example = Chat | Continuation | Passage | Sample
 class Shapes:
     """Turns the rows of one source into examples."""
 
-    def __init__(self, origin: Origin, has_template: bool) -> None:
+    def __init__(self, origin: Origin, has_template: bool, wants_none: bool) -> None:
+        """`wants_none`: the recipe asks for no chat template."""
         self.columns, self._template = Columns(origin), origin.prompt_template
-        self._has_template = has_template
+        self._has_template, self._wants_none = has_template, wants_none
         self._readings: dict[tuple[str, ...], Reading] = {}
 
     def read(self, row: Any) -> tuple[Reading, Example]:
@@ -42,6 +43,8 @@ class Shapes:
             reading = self.columns.reading(names if self.columns.is_header(names) else tuple(row))
             if len(self._readings) < 1000 and reading.columns == names:
                 self._readings[names] = reading
+        if reading.unused and len(names) < len(row) and (column := self.columns.unanswered(row, reading)):
+            raise RowFault(f"the reply is empty or null (the column {column})")
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
         return reading, self._example(reading, values)
 
@@ -64,9 +67,7 @@ class Shapes:
         else:
             prompt = self._prompt(reading, text)
             completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
-            is_literal = reading.shape in ("prompt and completion", "the named columns")
-            is_bare = all(is_absent(values.get(role)) for role in ("system", "history", "tools", "reasoning"))
-            if is_literal and is_bare and not self._has_template:
+            if self._is_joined(reading):
                 if not completion.strip():
                     raise RowFault("the completion is empty or null")
                 return Continuation(prompt, completion)
@@ -78,8 +79,16 @@ class Shapes:
         args = {} if is_absent(values.get("args")) else as_structure(values["args"], dict, "chat_template_kwargs")
         return Chat(tuple(messages), read_tools(values.get("tools")), args)
 
+    def _is_joined(self, reading: Reading) -> bool:
+        """Without a template, a prompt that is meant literally runs straight on into its completion."""
+        if self._has_template or reading.paths.keys() & {"system", "history", "tools", "reasoning"}:
+            return False
+        return self._wants_none or bool(self._template) or normalised(reading.paths["prompt"][-1]) == "prompt"
+
     def _prompt(self, reading: Reading, text: Callable[[str], str]) -> str:
         if self._template:
+            if (fields := [role for role in reading.paths if role[0] == "{"]) and not any(map(text, fields)):
+                raise RowFault("every column that data.prompt_template names is empty or null")
             return FIELD.sub(lambda match: text(match[0]) if match[1] else match[0][0], self._template)
         if not text("prompt").strip():
             raise RowFault(f"the column {reading.paths['prompt'][0]} is empty or null")

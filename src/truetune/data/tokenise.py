@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from truetune.data.chat.choice import NONE
 from truetune.data.columns import ShapeFault
 from truetune.data.read import formats
-from truetune.data.read.record import Passage, RowFault
+from truetune.data.read.record import Overlong, Passage, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.render import Renderer
 from truetune.data.samples import IGNORE, Sample
-from truetune.data.shapes import Example, Shapes
+from truetune.data.shapes import Continuation, Example, Shapes
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Data
 
@@ -71,7 +72,7 @@ class Tokeniser:
             raise self._refusal()
 
     def _batches(self, origin: Origin, account: Account) -> Iterator[list[_Row]]:
-        shapes = Shapes(origin, has_template=bool(self._renderer.templates))
+        shapes = Shapes(origin, bool(self._renderer.templates), wants_none=self._data.chat_template == NONE)
         batch: list[_Row] = []
         size = 0
         for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
@@ -81,7 +82,8 @@ class Tokeniser:
             elif not isinstance(example, RowFault):
                 try:
                     reading, example = shapes.read(example)
-                    account.shapes[reading.description] += 1
+                    how = ", without a chat template" if isinstance(example, Continuation) else ""
+                    account.shapes[reading.description + how] += 1
                 except RowFault as fault:
                     example = fault
             account.rows += not isinstance(record.value, Passage)
@@ -107,8 +109,13 @@ class Tokeniser:
                 )
                 for sample in kept:
                     self._require_trainable(sample)
-            except _Overlong as fault:
-                self._fault(place, fault, "To drop or cut over-long samples, set data.overlong to drop or truncate.")
+            except Overlong as fault:
+                if self._data.overlong == "drop":
+                    account.remark(f"dropped: longer than {self._data.max_length:,} tokens", row)
+                else:
+                    self._fault(
+                        place, fault, "To drop or cut over-long samples, set data.overlong to drop or truncate."
+                    )
             except RowFault as fault:
                 if isinstance(fault, ShapeFault) and not account.shapes and self._data.invalid == "error":
                     raise BadInput(f"{place}: {fault}") from None
@@ -126,7 +133,7 @@ class Tokeniser:
         if limit is None or (longest := max(map(len, samples))) <= limit:
             return samples
         if policy == "error":
-            raise _Overlong(f"its {longest:,} tokens exceed data.max_length ({limit:,})")
+            raise Overlong(f"its {longest:,} tokens exceed data.max_length ({limit:,})")
         if policy == "drop":
             kept = [sample for sample in samples if len(sample) <= limit]
             remarks.add(f"{'some replies dropped' if kept else 'dropped'}: longer than {limit:,} tokens")
@@ -161,10 +168,6 @@ class Tokeniser:
 
     def _refusal(self, *last: str) -> BadInput:
         return BadInput("\n".join([*self._faults, *last, *self._cures]))
-
-
-class _Overlong(RowFault):
-    pass
 
 
 def _size(example: Example | RowFault) -> int:

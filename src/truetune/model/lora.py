@@ -1,14 +1,15 @@
 """LoRA through peft: which layers get an adapter, and what it starts as."""
 
+import copy
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -16,49 +17,70 @@ from truetune.data.order import derive_seed
 from truetune.errors import BadInput, brief, did_you_mean, some
 from truetune.model import structure
 from truetune.model.structure import Model
+from truetune.model.substitute import Slot, substituted
 from truetune.model.values import Values
 from truetune.recipe.schema import ALL_LINEAR, Lora
 
 
-def choose_layers(model: Model, lora: Lora) -> list[str]:
-    """The names of the layers to adapt. Every pattern has to match one."""
-    layers = structure.linear_layers(model)
-    head = model.get_output_embeddings()
+def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda _: None) -> list[str]:
+    """The names of the linear layers and of the stacks of experts to adapt. Every pattern has to match one."""
+    layers, stacks = structure.linear_layers(model), structure.expert_stacks(model)
     chosen: set[str] = set()
     for pattern in lora.targets:
-        if pattern == ALL_LINEAR:
-            chosen |= {name for name, layer in layers.items() if layer is not head}
-        else:
-            chosen |= _matching("lora.targets", pattern, layers)
+        if pattern != ALL_LINEAR:
+            # Experts multiply the cost, so `down_proj` alone does not mean theirs.
+            chosen |= _matching("lora.targets", pattern, [*layers, *(stacks if "experts" in pattern else ())])
+    inner = [name for name, layer in layers.items() if layer is not model.get_output_embeddings()]
+    unfit = _unfit(model, inner) if ALL_LINEAR in lora.targets else set()
+    chosen |= set(inner) - unfit if ALL_LINEAR in lora.targets else set()
     # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
-    excluded = [_matching("lora.exclude", pattern, layers) for pattern in lora.exclude]
-    if not (chosen := chosen.difference(*excluded)):
+    excluded = set().union(*(_matching("lora.exclude", pattern, [*layers, *stacks]) for pattern in lora.exclude))
+    if not (chosen := chosen - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
-    return [name for name in layers if name in chosen]
+    if left_out := sorted({name.rpartition(".")[2] for name in unfit - chosen - excluded}):
+        note(f"{ALL_LINEAR} leaves out {some(left_out)}, which peft cannot adapt in this model.")
+    if ALL_LINEAR in lora.targets and stacks and not (chosen | excluded) & set(stacks):
+        note(f"{ALL_LINEAR} leaves the routed experts as they are. To adapt them, add experts.* to lora.targets.")
+    if lora.dropout and chosen & set(stacks):
+        raise BadInput("lora.dropout must be 0 when lora.targets names routed experts: peft has no dropout for them.")
+    return [name for name in (*layers, *stacks) if name in chosen]
 
 
 def add_adapters(model: Model, lora: Lora, layers: Sequence[str]) -> Any:
     """Adapt `layers` in place and freeze everything else. Returns the peft config that does the same."""
+    stacks = structure.expert_stacks(model)
+    linear = [name for name in layers if name not in stacks]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha and float(lora.alpha).is_integer() else lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=_shortest_names(model, layers),
-        fan_in_fan_out=all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
+        target_modules=_shortest_names(model, linear),
+        target_parameters=[name for name in layers if name in stacks] or None,
+        fan_in_fan_out=bool(linear) and all(isinstance(model.get_submodule(name), Conv1D) for name in linear),
     )
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about merging and tying, which training does not do
-            inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
-    except ValueError as error:
-        raise BadInput(f"peft cannot adapt these layers; see lora.targets and lora.exclude. {brief(error)}") from None
-    if differing := sorted(set(adapted_layers(model)) ^ set(layers)):
-        raise BadInput(f"peft reads lora.targets differently for {some(differing)}. Name those in lora.exclude.")
+    # peft takes a short name such as `up_proj` to mean the routed experts too.
+    if stacks and _inject(copy.deepcopy(model), config) != set(layers):
+        config.target_modules = set(linear)
+    if isinstance(adapted := _inject(model, config), ValueError):
+        raise BadInput(f"peft cannot adapt these layers; see lora.targets and lora.exclude. {brief(adapted)}")
+    if differing := sorted(adapted ^ set(layers)):
+        raise BadInput(f"peft reads lora.targets differently for {some(differing)}. Choose other layers.")
     return config
 
 
-def adapted_layers(model: nn.Module) -> dict[str, nn.Module]:
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def weight_name(name: str, layer: Any) -> str:
+    """The plain name of the tensor that an adapted layer updates."""
+    return structure.plain_name(f"{name}.{layer.parameter_name if isinstance(layer, ParamWrapper) else 'weight'}")
+
+
+def adapted_stacks(model: nn.Module) -> list[Any]:
+    """The adapters of routed experts. Each adds its update to a copy of the whole stack."""
+    return [layer for layer in adapted_layers(model).values() if isinstance(layer, ParamWrapper)]
 
 
 def is_adapter(name: str) -> bool:
@@ -67,14 +89,22 @@ def is_adapter(name: str) -> bool:
 
 def merged_values(model: Model, values: Values) -> Values:
     """The values of a model without adapters that computes the same: each update is added to its weight in fp32."""
-    layers: dict[str, Any] = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
+    layers = {weight_name(name, layer): (name, layer) for name, layer in adapted_layers(model).items()}
 
-    def value(name: str) -> torch.Tensor:
-        if (layer := layers.get(name)) is None:
-            return values(name)
-        down, up = (values(name.removesuffix("weight") + f"lora_{side}.weight").float() for side in "AB")
+    def value(wanted: str) -> torch.Tensor:
+        if wanted not in layers:
+            return values(wanted)
+        name, layer = layers[wanted]
+        slots = [
+            Slot(f"{name}.{side}.weight", getattr(layer, side)["default"], "weight") for side in ("lora_A", "lora_B")
+        ]
+        if isinstance(layer, ParamWrapper):
+            with substituted(slots, lambda key, _: values(key)):
+                left, right, scaling = layer.get_delta_factors("default")
+            return torch.baddbmm(values(wanted).float(), left.float(), right.float(), alpha=scaling)
+        down, up = (values(slot.name).float() for slot in slots)
         left, right = (down.T, up.T) if isinstance(layer.get_base_layer(), Conv1D) else (up, down)
-        return torch.addmm(values(name).float(), left, right, alpha=layer.scaling["default"])
+        return torch.addmm(values(wanted).float(), left, right, alpha=layer.scaling["default"])
 
     return value
 
@@ -86,6 +116,40 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     bound = 1 / math.sqrt(shape[1])
     generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def _inject(model: Model, config: Any) -> set[str] | ValueError:
+    """What peft has adapted, or why it refuses. It gets a copy of the config, since it rewrites that."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about merging and tying, which training does not do
+            inject_adapter_in_model(copy.deepcopy(config), model, low_cpu_mem_usage=True)
+    except ValueError as error:
+        return error
+    found = adapted_layers(model).items()
+    return {weight_name(name, layer) if isinstance(layer, ParamWrapper) else name for name, layer in found}
+
+
+def _unfit(model: Model, names: Sequence[str]) -> set[str]:
+    """Those that do not compute one product, such as some routers, and the kinds that peft refuses."""
+    unfit = {name for name in names if not _is_a_product(model.get_submodule(name))}
+    examples = {name.rpartition(".")[2]: name for name in names if name not in unfit}
+
+    def is_refused(*targets: str) -> bool:
+        return isinstance(_inject(copy.deepcopy(model), LoraConfig(target_modules=list(targets))), ValueError)
+
+    if examples and is_refused(*examples.values()):
+        refused = {ending for ending, name in examples.items() if is_refused(name)}
+        unfit |= {name for name in names if name.rpartition(".")[2] in refused}
+    return unfit
+
+
+def _is_a_product(layer: Any) -> bool:
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    try:
+        return layer(layer.weight.new_zeros(1, 3, layer.weight.shape[1])).shape == (1, 3, len(layer.weight))
+    except Exception:
+        return False
 
 
 def _matching(key: str, pattern: str, layers: Collection[str]) -> set[str]:

@@ -27,7 +27,7 @@ class Mirror:
         self.values = self._lender = values
         self.device = device
         self._own_attention = private_transformers.attention_implementation(skeleton)
-        self._buffers = [name for name, _ in self.model.named_buffers(remove_duplicate=False)]
+        self._buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers(remove_duplicate=False)}
         units = slots_by_unit(self.model)
         self._outside_blocks = units.pop(self.model)
         for block, slots in units.items():
@@ -37,14 +37,12 @@ class Mirror:
     def running(self, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
         """The model, ready to be called. `types` names the tensors to round first, each to its type."""
         self._lender = rounded(self.values, types or {})
-        for name in self._buffers:
+        for name, built in self._buffers.items():
             owner, _, attribute = name.rpartition(".")
             buffer = self._lender(structure.plain_name(name))
-            setattr(
-                self.model.get_submodule(owner),
-                attribute,
-                buffer.to(self.device, self.model.get_buffer(name).dtype, copy=True),
-            )
+            if buffer.dtype != built.dtype and name not in (types or {}) and built.to(buffer).equal(buffer):
+                buffer = built  # the live model's own code has rounded it to the compute type
+            setattr(self.model.get_submodule(owner), attribute, buffer.to(self.device, built.dtype, copy=True))
         # Each name is borrowed by itself, so that a tie which broke in the live model shows here too.
         borrowed = substituted(self._outside_blocks, self._borrow, keep_ties=False)
         with torch.no_grad(), borrowed, torch.backends.cudnn.flags(allow_tf32=False):
@@ -62,4 +60,4 @@ class Mirror:
 
     def _borrow(self, name: str, _: torch.Tensor) -> torch.Tensor:
         tensor = self._lender(name).to(self.device)
-        return tensor.float() if tensor.is_floating_point() else tensor
+        return torch.nn.Parameter(tensor.float() if tensor.is_floating_point() else tensor, requires_grad=False)

@@ -13,7 +13,7 @@ from torch import nn
 from truetune.data.batch import collate
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, brief, count, some
-from truetune.model import lora, varlen
+from truetune.model import lora, structure, varlen
 from truetune.model.forward import Paths
 from truetune.model.head import Head
 from truetune.model.mirror import Mirror
@@ -72,7 +72,7 @@ class Probes:
         try:
             with hooked(lambda module, *_: called.add(module), adapters.values()):
                 own = self._logits(Paths(), [sample])
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
             raise
         except Exception as error:
             raise BadInput(f"The model's forward pass fails on {len(sample)} tokens: {brief(error)}") from None
@@ -132,8 +132,9 @@ class Probes:
     def _varlen_works(self, dtype: torch.dtype) -> bool:
         if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
             return False
-        size = getattr(self._mirror.model.config.get_text_config(), "head_dim", None) or 64
-        if fault := self._agree(varlen.fault(self._mirror.device, size)):
+        sizes = {structure.head_size(config) or 64 for config in structure.layer_configs(self._mirror.model.config)}
+        faults = (varlen.fault(self._mirror.device, size) for size in sorted(sizes) if varlen.takes_size(size))
+        if fault := self._agree(next(filter(None, faults), None)):
             self._note(f"The variable-length attention kernel is off, so each sample gets its own call: {fault}.")
         return fault is None
 

@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the hub, and reading everything but its weights."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ class Source:
         if quantisation := raw.get("quantization_config"):
             method = quantisation.get("quant_method", "an unnamed method")
             raise BadInput(f"{self.name} is quantised with {method}, which cannot be trained. Use its original.")
-        if raw.get("model_type") not in CONFIG_MAPPING:
+        if str(raw.get("model_type")) not in CONFIG_MAPPING:
             cause = "needs its own code, which is not supported yet" if "auto_map" in raw else "transformers lacks"
             raise BadInput(f"{self.name} has the model_type {raw.get('model_type')}, which {cause}.")
         try:
@@ -79,7 +80,10 @@ class Source:
         """Where `generate` stops. It reads the model's config only when there is no generation config."""
         settings = self.read_json("generation_config.json") or config.get_text_config().to_dict()
         ids = settings.get("eos_token_id")
-        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+        ids = [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
+        if not all(isinstance(token, int) for token in ids):
+            raise BadInput(f"The eos_token_id of {self.name} must be a token id or a list of them, not {ids}.")
+        return ids
 
     def weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
@@ -99,12 +103,12 @@ class Source:
 def locate(name: str, revision: str | None = None) -> Source:
     """A commit that is in the cache needs no network."""
     folder = Path(name).expanduser()
-    if folder.is_dir():
+    if os.path.isdir(folder):  # noqa: PTH112 (pathlib raises on a very long name)
         if (folder / "config.json").is_file():
             return Source(str(folder.resolve()), folder.resolve(), None)
         kind = "holds an adapter; name its base model" if (folder / "adapter_config.json").exists() else "is no model"
         raise BadInput(f"model.name: the folder {name} has no config.json. It {kind}.")
-    if folder.exists():
+    if os.path.exists(folder):  # noqa: PTH110
         raise BadInput(f"model.name: {name} is a file. Name the model's folder.")
     try:
         snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent

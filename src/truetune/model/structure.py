@@ -34,8 +34,8 @@ def skeleton(config: Any) -> Model:
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name without the traces of peft's wrappers."""
-    return name.replace(".base_layer.", ".").replace(".default.weight", ".weight")
+    """A tensor's name without the traces of peft's wrappers. An adapter's is the one in peft's files."""
+    return name.replace(".default.weight", ".weight") if ".lora_" in name else name.replace(".base_layer", "")
 
 
 def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -74,9 +74,29 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
 
 
+def expert_stacks(model: nn.Module) -> list[str]:
+    """The parameters that hold one matrix for each routed expert."""
+    return [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts." in name]
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer. Where layers differ, transformers refuses to answer for the whole."""
+    text = config.get_text_config()
+    if getattr(text, "is_heterogeneous", False):
+        return list(text.per_layer_config)
+    layers = getattr(text, "num_hidden_layers", None)
+    return [text] * (layers if isinstance(layers, int) else 1)
+
+
+def head_size(layer_config: Any) -> int | None:
+    heads = getattr(layer_config, "num_attention_heads", None)
+    size = getattr(layer_config, "head_dim", None) or (isinstance(heads, int) and layer_config.hidden_size // heads)
+    return size if isinstance(size, int) and size else None
+
+
 def active_share(model: Model, parameter: torch.Tensor) -> float:
     """The fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
     if parameter.ndim == 2:
         return 1.0
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    chosen = getattr(layer_configs(model.config)[-1], "num_experts_per_tok", None)
     return min(1.0, chosen / parameter.shape[0]) if isinstance(chosen, int) else 1.0

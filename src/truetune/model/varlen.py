@@ -14,7 +14,11 @@ from truetune.errors import brief
 
 def accepts(query: torch.Tensor, value: torch.Tensor) -> bool:
     size = query.shape[-1]
-    return query.dtype == value.dtype == torch.bfloat16 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+    return query.dtype == value.dtype == torch.bfloat16 and size == value.shape[-1] and takes_size(size)
+
+
+def takes_size(size: int) -> bool:
+    return size % 8 == 0 and size <= 256
 
 
 def attend(

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from truetune.data.samples import Samples
-from truetune.model import structure
+from truetune.model import lora, structure
 from truetune.model.structure import Model
 
 
@@ -32,22 +32,28 @@ def count_flops(model: Model) -> Flops:
     head = model.get_output_embeddings()
     in_head = set(head.modules()) if head is not None else set()
     per_token = per_target = 0
+    stack_of = {
+        matrix: layer.get_param() for layer in lora.adapted_stacks(model) for matrix in layer.lora_A.parameters()
+    }
+    stack_of |= {
+        matrix: layer.get_param() for layer in lora.adapted_stacks(model) for matrix in layer.lora_B.parameters()
+    }
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.Conv1d):
             continue
         for matrix in (parameter for parameter in module.parameters(recurse=False) if parameter.ndim in (2, 3)):
-            cost = round(matrix.numel() * structure.active_share(model, matrix)) * (6 if matrix.requires_grad else 4)
+            share = structure.active_share(model, stack_of.get(matrix, matrix))
+            cost = round(matrix.numel() * share) * (6 if matrix.requires_grad else 4)
             per_target += cost if module in in_head else 0
             per_token += 0 if module in in_head else cost
 
-    config = model.config.get_text_config()
     per_pair: dict[int | None, int] = {}
-    heads, layers = getattr(config, "num_attention_heads", None), getattr(config, "num_hidden_layers", None)
-    if isinstance(heads, int) and isinstance(layers, int):
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        window = getattr(config, "sliding_window", None)
-        for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * layers:
-            if kind.endswith("attention") and kind != "linear_attention":
-                reach = window if kind == "sliding_attention" and isinstance(window, int) else None
-                per_pair[reach] = per_pair.get(reach, 0) + 12 * width
+    configs = structure.layer_configs(model.config)
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding_attention"] * len(configs)
+    for config, kind in zip(configs, kinds, strict=False):
+        heads, size = getattr(config, "num_attention_heads", None), structure.head_size(config)
+        if isinstance(heads, int) and size and kind.endswith("attention") and kind != "linear_attention":
+            window = getattr(config, "sliding_window", None)
+            reach = window if kind == "sliding_attention" and isinstance(window, int) else None
+            per_pair[reach] = per_pair.get(reach, 0) + 12 * heads * size
     return Flops(per_token, per_target, per_pair)

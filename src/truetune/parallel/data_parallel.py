@@ -10,17 +10,17 @@ from truetune.model.substitute import slots_by_unit, substitute_in_forward
 from truetune.parallel.mesh import Mesh
 
 
-def compute_in(objective: Objective, mesh: Mesh, dtype: torch.dtype) -> None:
-    """Trained weights stay in fp32 and are cast as they are used. Frozen ones need no master copy."""
+def compute_in(objective: Objective, mesh: Mesh, dtype: torch.dtype, round_frozen: bool) -> None:
+    """Weights stay in fp32 and are cast as they are used. Those under adapters need no such master copy."""
     if dtype == torch.float32:
         return
     for parameter in objective.parameters():
-        if not parameter.requires_grad and parameter.is_floating_point():
+        if round_frozen and not parameter.requires_grad and parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
     if mesh.weights is None:  # FSDP2 would do it, but would copy every frozen weight in every pass
         for unit, slots in slots_by_unit(objective).items():
-            trained = [slot for slot in slots if getattr(slot.module, slot.attribute).requires_grad]
-            substitute_in_forward(unit, trained, lambda _, parameter: parameter.to(dtype))
+            masters = [slot for slot in slots if getattr(slot.module, slot.attribute).dtype == torch.float32]
+            substitute_in_forward(unit, masters, lambda _, parameter: parameter.to(dtype))
 
 
 def shard(objective: Objective, mesh: Mesh, dtype: torch.dtype, reshard_after_forward: bool) -> None:

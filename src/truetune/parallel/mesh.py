@@ -54,6 +54,10 @@ class Mesh:
             dist.all_gather_object(values, value, group=self.patient)
         return values
 
+    def wait(self) -> None:
+        """After slow work, such as on the disk, so that it does not count against the timeout of a step."""
+        self.collect(None)
+
     def agree(self, objection: str | None) -> str | None:
         """The first rank's objection, if any has one."""
         return next(filter(None, self.collect(objection)), None)

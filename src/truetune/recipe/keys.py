@@ -86,6 +86,8 @@ def unknown(key: str) -> str:
     """The message for a key that the schema lacks."""
     known = annotations()
     section, _, name = key.rpartition(".")
+    if key in known:
+        return f"{key} is how a flag is spelt. In a file, nest it: `{section}: {{{name}: ...}}`."
     misplaced = [other for other in known if other.rpartition(".")[2] == name or other.replace(".", "_") == name]
     misplaced = [other for other in misplaced if other.count(".") < 2] or misplaced
     if name in _SYNONYMS:
@@ -141,6 +143,8 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
         given = _shown(failure["input"])
         if failure["type"] in _BOUNDS:
             return f"{key} must be {_BOUNDS[failure['type']]} {next(iter(failure['ctx'].values())):g}, not {given}."
+        if failure["type"] == "unusable":
+            return f"{key} {failure['msg']}."
         if failure["type"] == "finite_number":
             return f"{key} must be finite, not {given}."
         if failure["type"] in ("too_short", "string_too_short") and not failure["input"]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from truetune.errors import BadInput
+from truetune.errors import BadInput, brief
 from truetune.recipe import keys, syntax
 from truetune.recipe.schema import Recipe, flatten
 
@@ -65,9 +65,11 @@ def from_file(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
         tree = syntax.load(text)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise BadInput(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+        raise BadInput(
+            f"{path}{line} is not valid YAML: {', '.join(filter(None, (error.context, error.problem)))}."
+        ) from None
+    except Exception as error:  # a tag such as !!bool fails in its own way
+        raise BadInput(f"{path} is not YAML in UTF-8: {brief(error)}") from None
     if not isinstance(tree, dict | None):
         raise BadInput(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
     return from_tree(tree or {}, overrides, origin=str(path))
@@ -77,7 +79,7 @@ def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
     """Check nested dictionaries, after applying dotted `overrides`. `origin` names the file in errors."""
     overrides = overrides or {}
     merged = {key: copy.deepcopy(value) for key, value in tree.items()}
-    for key, value in overrides.items():
+    for key, value in sorted(overrides.items(), key=lambda item: not isinstance(item[1], dict)):  # sections first
         _assign(merged, key, value)
     for name, field in Recipe.model_fields.items():
         # A section whose keys are all commented out reads as null. For `lora`, null has a meaning of its own.
@@ -120,7 +122,7 @@ def _override_value(key: str, text: str) -> Any:
     kinds = set(keys.alternatives(keys.annotations().get(key)))
     try:
         value = syntax.load(text)
-    except (yaml.YAMLError, RecursionError, ValueError):
+    except Exception:
         return text  # `*_proj` is a pattern here, though YAML would look for an anchor
     if key.endswith((".prompt_template", ".chat_template")) and value is not None and text[0] in "'\"":
         return value  # quoted, for the sake of escapes such as \n

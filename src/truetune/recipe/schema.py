@@ -1,18 +1,37 @@
 """The recipe's keys, types, ranges and defaults."""
 
 import datetime
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 DEFAULT_BATCH_SIZE = 16
 ALL_LINEAR = "all-linear"
 
 
 def _path_as_text(value: object) -> object:
+    if isinstance(value, str) and "\0" in value:
+        raise PydanticCustomError("unusable", "holds a NUL character")
     return str(value) if isinstance(value, Path) else value
+
+
+def _known_home(value: str) -> str:
+    if os.path.expanduser(value).startswith("~"):  # noqa: PTH111
+        raise PydanticCustomError("unusable", "begins with the home folder of an unknown user")
+    return value
 
 
 def _whole(value: object) -> object:
@@ -31,6 +50,7 @@ def _date(value: object) -> object:
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Place = Annotated[Text, AfterValidator(_known_home)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
@@ -45,7 +65,7 @@ class Section(BaseModel):
 
 
 class Model(Section):
-    name: Text
+    name: Place
     trust_remote_code: bool = False
     init: Literal["pretrained", "random"] = "pretrained"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -60,7 +80,7 @@ Role = Literal[
 class DataSource(Section):
     """A source that needs more than its path. What it leaves out, the `data` section decides."""
 
-    path: Text
+    path: Place
     subset: Text | None = None
     split: Text | None = None
     columns: dict[Role, Text] = {}
@@ -68,7 +88,7 @@ class DataSource(Section):
     encoding: Text | None = None
 
 
-Sources = Text | DataSource | Annotated[list[Text | DataSource], Field(min_length=1)]
+Sources = Place | DataSource | Annotated[list[Place | DataSource], Field(min_length=1)]
 
 
 class Data(Section):
@@ -77,7 +97,7 @@ class Data(Section):
     columns: dict[Role, Text] = {}
     prompt_template: Text | None = None
     encoding: Text | None = None
-    chat_template: Text | None = None
+    chat_template: Place | None = None
     template_args: dict[str, JsonValue] = {}
     train_on: Literal["replies", "last", "all"] = "replies"
     max_length: Annotated[Count, Field(ge=2)] | None = None
@@ -89,7 +109,7 @@ class Data(Section):
 
 
 class Lora(Section):
-    rank: Count = 16
+    rank: Annotated[Count, Field(le=16384)] = 16
     alpha: Positive | None = None
     dropout: BelowOne = 0.0
     targets: Annotated[Patterns, Field(min_length=1)] = [ALL_LINEAR]
@@ -159,7 +179,7 @@ class Export(Section):
 class Recipe(Section):
     """Everything that defines a run. Build one from nested dictionaries, as a recipe file would spell it."""
 
-    output: Text | None = None
+    output: Place | None = None
     seed: Natural = 0
     model: Model
     data: Data

@@ -124,7 +124,7 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         with published(scratch / "loaded", mesh.is_leader) as folder:
             reference.record(folder, mirror, inputs, exported, [])
     checkpointer = rank.train(job, trainer, Start(), StopRequest(), terminal)
-    checkpointer.save(STEPS, witness := checkpointer.observe())
+    checkpointer.save(STEPS, witness := checkpointer.observe(STEPS))
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, witness, terminal)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from truetune.data.samples import Sample
+from truetune.errors import BadInput, brief
 from truetune.model import attention, load
 from truetune.model.forward import Objective, recompute_blocks
 from truetune.model.mirror import Mirror
@@ -37,12 +39,14 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     longest = max(int(samples.lengths.max()) for samples in sets)
 
     blueprint = job.model
+    if mesh.size > 1:
+        _require_every_block(blueprint.described.config)
     # Adapters come before sharding, or each rank would train its own.
     model, adapter_config = blueprint.build()
     mirror, flops = Mirror(model, live_values(model), device), count_flops(model)
     recipe = updated(recipe, memory.fit(recipe, model, blueprint.dtype, longest, mesh))
     objective = Objective(model)
-    data_parallel.compute_in(objective, mesh, blueprint.dtype)
+    data_parallel.compute_in(objective, mesh, blueprint.dtype, round_frozen=bool(recipe.lora))
     if recipe.train.activation_checkpointing:
         recompute_blocks(model)
     data_parallel.shard(objective, mesh, blueprint.dtype, bool(recipe.parallel.reshard_after_forward))
@@ -53,6 +57,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     else:
         load.load_pretrained(model, blueprint.weights)
     load.load_adapters(model, recipe.seed)
+    mesh.wait()
 
     budget = int(recipe.train.micro_batch_tokens)
     row = min(budget, max(int(samples.lengths.sum()) for samples in sets))
@@ -62,6 +67,27 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
         attention.install(model)
 
     engine = Engine(objective, mesh, budget)
+    if blueprint.dtype != torch.float32:
+        _require_runs(engine, job.data.train[0], recipe.model.precision)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
     recipe = updated(recipe, {"data.packing": objective.paths.packed, "train.compile": False})
     return Trainer(recipe, engine, optimizer, mirror, flops, adapter_config)
+
+
+def _require_runs(engine: Engine, sample: Sample, precision: str) -> None:
+    """The probes run in fp32. A model that mixes fp32 buffers into its activations fails only now."""
+    try:
+        engine.target_losses([Sample(sample.input_ids[:8], sample.input_ids[:8])])
+    except (torch.OutOfMemoryError, torch.distributed.DistError):
+        raise
+    except RuntimeError as error:
+        raise BadInput(f"The model fails in {precision}. Set model.precision to fp32. {brief(error)}") from None
+
+
+def _require_every_block(config: Any) -> None:
+    for key, value in config.get_text_config().to_dict().items():
+        if "layerdrop" in key and "encoder" not in key and value:
+            raise BadInput(
+                f"The model's config sets {key}, so ranks would skip different layers and wait for each other forever. "
+                "Train on one rank, or set it to 0 in a copy of the model."
+            )

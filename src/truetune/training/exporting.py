@@ -59,7 +59,7 @@ def merged(blueprint: Blueprint, mirror: Mirror) -> Mirror:
     """The same model without adapters. A tied weight that has one gets a tensor of its own."""
     skeleton = copy.deepcopy(blueprint.base)
     tied = {name for group in structure.ties(skeleton) for name in group}
-    for name in tied.intersection(f"{layer}.weight" for layer in blueprint.lora_layers):
+    for name in tied.intersection(lora.weight_name(*entry) for entry in lora.adapted_layers(mirror.model).items()):
         untie(skeleton, name)
     return Mirror(skeleton, lora.merged_values(mirror.model, mirror.values), mirror.device)
 

@@ -25,7 +25,7 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
             source = model.described.source
             base = (str(job.run.path / BASE), None) if has_own_base(job) else (source.name, source.revision)
             exported = exporting.write_adapter(folder, model, mirror, exporting.Adapter(trainer.adapter_config, *base))
-    mesh.collect(None)  # syncing may outlast the timeout of a step
+    mesh.wait()
     if job.recipe.lora and model.companions.new_stop_ids and not has_own_base(job):
         terminal.note(
             f"The base model does not stop at token {model.companions.new_stop_ids[0]}, and peft ignores an adapter's "
@@ -48,7 +48,7 @@ def write_base(job: Job, trainer: Trainer) -> None:
         export.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
         if folder:
             job.model.companions.write(folder, with_config=True)
-    trainer.engine.mesh.collect(None)
+    trainer.engine.mesh.wait()
 
 
 def _forget_earlier_export(run: Run) -> None:

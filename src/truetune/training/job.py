@@ -59,9 +59,9 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     model = Described.of(recipe.model.name, marker.identity.revision if marker and is_same_name else None)
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = structure.skeleton(copy.deepcopy(config))
-    recipe = _resolve(resolve_data(recipe, config, earlier), earlier, device)
-    layers = lora.choose_layers(base, recipe.lora) if recipe.lora else []
-    _require_precision(recipe, base)
+    recipe = _resolve(resolve_data(recipe, config, earlier))
+    recipe = updated(recipe, {"model.precision": _precision(recipe, earlier, base, device, terminal)})
+    layers = lora.choose_layers(base, recipe.lora, terminal.note) if recipe.lora else []
 
     data, plan = load_data(recipe, contents, model, terminal)
     if recipe.optimizer.warmup_steps == "auto":
@@ -83,29 +83,29 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     return Job(run, identity, blueprint, data, plan)
 
 
-def _resolve(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> Recipe:
-    """Fill in the defaults that affect the maths. Those that depend on the day or the machine hold for the run."""
-    precision = recipe.model.precision
-    if precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = earlier.model.precision if earlier else "bf16" if has_bf16 else "fp32"
+def _resolve(recipe: Recipe) -> Recipe:
+    """Fill in the defaults that depend on the method."""
     lr = recipe.optimizer.lr
-    values: dict[str, Any] = {
-        "model.precision": precision,
-        "optimizer.lr": DEFAULT_LR["lora" if recipe.lora else "full"] if lr is None else lr,
-    }
+    values = {"optimizer.lr": DEFAULT_LR["lora" if recipe.lora else "full"] if lr is None else lr}
     if recipe.lora:
         values["lora.alpha"] = recipe.lora.alpha or 2.0 * recipe.lora.rank
     return updated(recipe, values)
 
 
-def _require_precision(recipe: Recipe, base: Model) -> None:
-    dtype = DTYPES[recipe.model.precision]
+def _precision(recipe: Recipe, earlier: Recipe | None, base: Model, device: torch.device, terminal: Terminal) -> str:
+    """What `auto` meant on the first machine holds for the run."""
+    precision = asked = recipe.model.precision
+    if asked == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = earlier.model.precision if earlier else "bf16" if has_bf16 else "fp32"
+    dtype = DTYPES[precision]
     if delicate := [name for name, _ in base.named_parameters() if private_transformers.needs_fp32(base, name, dtype)]:
-        raise BadInput(
-            f"The model needs {some(delicate, 3)} in fp32, which bf16 training does not support yet. "
-            "Set model.precision to fp32."
-        )
+        reason = f"The model needs {some(delicate, 3)} in fp32, which bf16 training does not support yet."
+        if asked != "auto":
+            raise BadInput(f"{reason} Set model.precision to fp32.")
+        terminal.note(f"{reason} It is trained in fp32.")
+        return "fp32"
+    return precision
 
 
 def _mind_untrained_tokens(

@@ -11,7 +11,7 @@ import torch
 from truetune.checkpoint import folder
 from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.folder import Marker
-from truetune.checkpoint.run import DATA, FORMAT, METRICS, VERIFICATION, Run
+from truetune.checkpoint.run import DATA, FORMAT, METRICS, Run
 from truetune.errors import BadInput, RunFailed, count
 from truetune.observe.preview import summary
 from truetune.observe.record import recording
@@ -55,6 +55,7 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     trainer = assemble(job, mesh, terminal)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
+        mesh.wait()
     return trainer
 
 
@@ -107,7 +108,7 @@ def _run(
     introduce(job, trainer, start, terminal)
     stack.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = train(job, trainer, start, request, terminal)
-    witness, unsaved = checkpointer.observe(), None
+    witness, unsaved = checkpointer.observe(job.plan.steps), None
     try:
         if start.done < job.plan.steps:
             checkpointer.save(job.plan.steps, witness)
@@ -126,8 +127,8 @@ def _run(
 
 
 def _conclude(job: Job, request: signals.StopRequest, terminal: Terminal) -> None:
-    if (job.run.path / VERIFICATION).exists():
-        verdict.announce(job.run.verification, job.run.export, terminal)
+    if verdict.has_passed(job.run):
+        terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
         return
 
     def stop(received: signal.Signals) -> None:

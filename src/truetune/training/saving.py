@@ -1,11 +1,12 @@
 """When to save and when to stop: one decision on all ranks, after each step."""
 
+import math
 import time
 from dataclasses import asdict
 
 from truetune.checkpoint.manifest import Manifest
 from truetune.checkpoint.saver import Saver
-from truetune.errors import Stopped
+from truetune.errors import RunFailed, Stopped
 from truetune.observe.terminal import Terminal
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
@@ -32,19 +33,27 @@ class Checkpointer:
         if must_stop:
             self._terminal.say(f"Saving step {step} before stopping")
         if is_due or must_stop:
-            self.save(step, self.observe())
+            self.save(step, self.observe(step))
         if must_stop:
             self.saver.wait()
             raise stopped(str(mesh.agree(self._request.name)), step)
 
-    def observe(self) -> Witness:
-        return observe(self._trainer.engine, self._trainer.mirror, self._job.data.train)
+    def observe(self, step: int) -> Witness:
+        """A model that has diverged must not take the place of a good checkpoint."""
+        witness = observe(self._trainer.engine, self._trainer.mirror, self._job.data.train)
+        if self._trainer.engine.mesh.any(not all(map(math.isfinite, witness.losses)))[0]:
+            self.saver.settle()
+            raise RunFailed(
+                f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
+            )
+        return witness
 
     def save(self, step: int, witness: Witness) -> None:
         job, trainer = self._job, self._trainer
         ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
         manifest = Manifest(step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids)
         self.saver.start(state(job.model, trainer), manifest, asdict(witness))
+        trainer.engine.mesh.wait()
         self._last = time.monotonic()
 
 

@@ -177,15 +177,44 @@ def load(export: Path, where: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     model, info = AutoModelForCausalLM.from_pretrained(
         config.base_model_name_or_path, revision=config.revision or "main", **options
     )
-    adapted = PeftModel.from_pretrained(model, export, **(where if "max_memory" in where else {}))
-    bound = {name.replace(".default.", ".") for name, _ in adapted.named_parameters() if ".lora_" in name}
-    stored = set(load_file(export / "adapter_model.safetensors"))
+    vars(model).pop("hf_device_map", None)  # or peft would place the weights anew, which fails for those on the disk
+    adapted, stored = PeftModel.from_pretrained(model, export), load_file(export / "adapter_model.safetensors")
+    bound = {name.replace(".default.", "."): name for name, _ in adapted.named_parameters() if ".lora_" in name}
+    if "max_memory" in where:
+        _reach_offloaded(adapted, {name: stored[key] for key, name in bound.items() if key in stored}, where)
     return adapted.get_base_model().eval(), {
-        "missing": sorted([*info["missing_keys"], *(bound - stored)]),
-        "unbound": sorted(stored - bound),
+        "missing": sorted([*info["missing_keys"], *(bound.keys() - stored)]),
+        "unbound": sorted(stored.keys() - bound),
         "type": None,
         "adapter": describe_settings(config.to_dict()),
     }
+
+
+def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor], where: dict[str, Any]) -> None:
+    """peft leaves the adapter of an offloaded weight empty. And it updates experts before they are fetched."""
+    device = torch.device(next(iter(where["max_memory"])))
+    empty = {
+        name: value.to(device, torch.float32) for name, value in adapters.items() if model.get_parameter(name).is_meta
+    }
+    model.load_state_dict(empty, strict=False, assign=True)
+    for module in model.modules():  # the outermost of several adapters on one module comes first
+        if hasattr(module, "parameter_name") and getattr(inner := module.get_base_layer(), "_hf_hook", None):
+            add_hook_to_module(module, Fetching(inner))
+
+
+class Fetching(ModelHook):  # type: ignore[misc]
+    """Does the work of the hook of an `inner` module around the module that wraps it."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self._hook = inner, inner._hf_hook
+
+    def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._hook, self._inner._hf_hook = self._inner._hf_hook, ModelHook()
+        return self._hook.pre_forward(self._inner, *args, **kwargs)
+
+    def post_forward(self, module: torch.nn.Module, output: Any) -> Any:
+        self._inner._hf_hook = self._hook
+        return self._hook.post_forward(self._inner, output)
 
 
 class Rounding(ModelHook):  # type: ignore[misc]
@@ -222,7 +251,7 @@ def describe_model(model: Any, base_dtype: str | None) -> dict[str, Any]:
 
 
 def _plain(name: str) -> str:
-    return name.replace(".base_layer.", ".").replace(".default.weight", ".weight")
+    return name.replace(".default.weight", ".weight") if ".lora_" in name else name.replace(".base_layer", "")
 
 
 def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None:

@@ -33,10 +33,14 @@ def check(export: Path, probes: Path, keep_in: Path | None, terminal: Terminal) 
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
     report = judge(export, probes)
     if keep_in:
-        _mark(export, report)
-        write_json(keep_in, report)
+        _keep(report, export, keep_in)
     announce(report, export, terminal)
     return report
+
+
+def has_passed(run: Run) -> bool:
+    is_marked = any((run.export / name).exists() for name in (UNVERIFIED, FAILED))
+    return not is_marked and (run.path / VERIFICATION).exists() and run.verification["passed"]
 
 
 def mark_unverified(export: Path) -> None:
@@ -98,9 +102,10 @@ def _probes_for(run: Run, copy: Path) -> Path:
     )
 
 
-def _mark(export: Path, report: dict[str, Any]) -> None:
+def _keep(report: dict[str, Any], export: Path, path: Path) -> None:
     if not report["passed"]:
         write_atomically(export / FAILED, f"This export is NOT the trained model.{explanation(report)}\n")
+    write_json(path, report)
     with writing(export):
         for name in (UNVERIFIED, FAILED) if report["passed"] else (UNVERIFIED,):
             (export / name).unlink(missing_ok=True)

@@ -18,7 +18,9 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_READ = {"role", "from", "content", "value", "tool_calls", "function_call", "weight", *_REASONING}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_WEIGHTS = ("weight", "train", "training", "loss")
+_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS, *_REASONING}
 _INLINE = re.compile(f"\\s*(?:{THINK})?(.*?){END_THINK}(.*)", re.DOTALL)
 
 
@@ -71,8 +73,7 @@ def reply(content: str, reasoning: str = "", calls: tuple[Call, ...] = (), is_tr
     """An assistant's message. Reasoning that is written into the content is moved to its own field."""
     message = Message("assistant", content, reasoning, calls, is_trained)
     if END_THINK in content and not reasoning and (found := _INLINE.fullmatch(content)):
-        inline = content if THINK in content else THINK + content  # sampled replies lack the tag that the prompt gave
-        message = replace(message, reasoning=found[1].strip("\n"), content=found[2].lstrip("\n"), inline=inline)
+        message = replace(message, reasoning=found[1].strip("\n"), content=found[2].lstrip("\n"), inline=content)
     if any(tag in text for tag in (THINK, END_THINK) for text in (message.reasoning, message.content)):
         raise RowFault(f"its {THINK} and {END_THINK} tags do not form one block at the start of the reply")
     if is_trained and not message.content.strip() and not calls:
@@ -100,9 +101,10 @@ def _message(item: dict[str, Any]) -> Message:
         calls, value = value, ""
     content, reasoning = _content(value)
     reasoning = next((as_text(item[key], key) for key in _REASONING if item.get(key)), reasoning)
-    if (weight := item.get("weight")) not in (None, 0, 1):
-        raise RowFault(f"its weight must be 0 or 1, not {weight!r}")
-    message = reply(content, reasoning, _calls(calls) if calls else (), is_trained=weight != 0)
+    weights = {key: item[key] for key in _WEIGHTS if item.get(key) is not None}
+    if wrong := [key for key, weight in weights.items() if weight not in (0, 1)]:
+        raise RowFault(f"its {wrong[0]} must be 0 or 1, not {weights[wrong[0]]!r}")
+    message = reply(content, reasoning, _calls(calls) if calls else (), is_trained=all(weights.values()))
     return replace(message, others=others) if others else message
 
 
@@ -137,7 +139,9 @@ def _calls(value: Any) -> tuple[Call, ...]:
         function = as_structure(call.get("function", call), dict, "a tool call's function")
         if not isinstance(name := function.get("name"), str) or not name:
             raise RowFault("a tool call has no name")
-        arguments = function.get("arguments", function.get("parameters"))
+        arguments = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
+        if arguments is None and (odd := function.keys() - {"name", "id", "type", "index", *_ARGUMENTS}):
+            raise RowFault(f"the call of {name} has no arguments, but has {', '.join(sorted(odd))}")
         arguments = {} if is_absent(arguments) else as_structure(arguments, dict, f"the arguments of {name}")
         calls.append(Call(name, arguments, call.get("id")))
     return tuple(calls)

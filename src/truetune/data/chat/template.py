@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from truetune.data.chat.messages import Call, Message
+from truetune.data.chat.messages import THINK, Call, Message
 from truetune.data.read.record import RowFault
 from truetune.errors import BadInput, brief
 from truetune.private.transformers import compile_template
@@ -76,7 +76,7 @@ class Template:
         """The message as this template wants it."""
         content, reasoning = message.content, message.reasoning
         if message.inline and not self.takes_reasoning:
-            content, reasoning = message.inline, ""
+            content, reasoning = self.inline(message.inline), ""
         spelt = {**message.others, "role": message.role}
         spelt["content"] = [{"type": "text", "text": content}] if self._as_parts else content
         if reasoning:
@@ -84,6 +84,14 @@ class Template:
         if message.calls:
             spelt["tool_calls"] = [self._spell_call(call) for call in message.calls]
         return spelt
+
+    def inline(self, content: str) -> str:
+        """A reply that was sampled from a thinking model lacks the tag that its prompt gave."""
+        return THINK + content if THINK not in content and "think>" in self.text else content
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        return self._shows([QUESTION, _CALL], "zqvalue")
 
     @cached_property
     def takes_reasoning(self) -> bool:

@@ -71,6 +71,8 @@ class _Reply:
                 without_reasoning = without_reasoning or (prompt, written)
         if without_reasoning:
             return without_reasoning
+        if message.calls and not self._template.writes_calls:
+            raise RowFault("the chat template does not write tool calls")
         what = "tool call" if message.calls else "reply"
         raise RowFault(f"the chat template does not write this {what} as a continuation of its prompt")
 
@@ -114,7 +116,7 @@ class _Reply:
         written = way(prompt, mode, replace(self._message, content=ANSWERED, reasoning="", inline=None))
         if written is None or END_THINK in written or prompt.rstrip().endswith(END_THINK):
             return None
-        return written.replace(ANSWERED, self._message.inline)
+        return written.replace(ANSWERED, self._template.inline(self._message.inline or ""))
 
     def _closed(self, prompt: str, written: str, message: Message) -> str:
         """A thought that the prompt opens gets the reasoning, if any, and is closed before the answer."""

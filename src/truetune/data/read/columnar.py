@@ -4,7 +4,7 @@ These formats give all rows one schema, and fill the gaps with nulls. A field th
 that was absent, so both are read as absent.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,15 @@ from truetune.errors import BadInput, brief, some
 _BATCH_ROWS = 256
 
 
-def read_columnar(origin: Origin) -> Iterator[Record]:
+def read_columnar(origin: Origin, note: Callable[[str], None]) -> Iterator[Record]:
     if origin.format == "dataset":
-        tables = load_dataset(origin).with_format("arrow").iter(_BATCH_ROWS)
+        dataset = load_dataset(origin)
+        if dataset.info.builder_name in ("csv", "json") and not is_saved(origin):
+            note(
+                f"{origin.name} is read by `datasets`, which guesses types: 007 becomes 7, and a date a timestamp. "
+                "To read it as written, name its files."
+            )
+        tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
         yield from _records(batch for table in tables for batch in table.to_batches())
         return
     with open_bytes(origin.path) as file:
@@ -45,27 +51,35 @@ def load_dataset(origin: Origin) -> Any:
     import datasets
 
     path, subset, split, purpose = origin.path, origin.subset, origin.split, origin.purpose
-    is_saved = any(Path(path, name).exists() for name in ("state.json", "dataset_dict.json"))
-    if is_saved and subset:
+    if (saved := is_saved(origin)) and subset:
         raise BadInput(f"data.{purpose}: {path} was written by save_to_disk, so it has no subsets.")
     try:
-        found = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, subset, split=split)
+        found = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset, split=split)
     except Exception as error:
         what = "cannot be loaded" if Path(path).exists() else "is no file or folder, and the hub did not supply it"
         raise BadInput(f"data.{purpose}: {path} {what}: {brief(error.__cause__ or error)}") from None
     if not isinstance(found, dict):
-        if is_saved and split:
+        if saved and split:
             raise BadInput(f"data.{purpose}: {path} is a single split already. Remove `split`.")
         return found
-    if (split or purpose) in found:
-        return found[split or purpose]
-    if len(found) == 1 and not split and Path(path).exists():
-        return next(iter(found.values()))
-    raise BadInput(f"data.{purpose}: {path} has the splits {some(found, 10)}. Name one in data.{purpose}.split.")
+    return found[choose_split(origin, found)]
+
+
+def is_saved(origin: Origin) -> bool:
+    return any(Path(origin.path, name).exists() for name in ("state.json", "dataset_dict.json"))
+
+
+def choose_split(origin: Origin, splits: Collection[str]) -> str:
+    path, split, purpose = origin.path, origin.split, origin.purpose
+    if (split or purpose) in splits:
+        return split or purpose
+    if len(splits) == 1 and not split and Path(path).exists():
+        return next(iter(splits))
+    raise BadInput(f"data.{purpose}: {path} has the splits {some(splits, 10)}. Name one in data.{purpose}.split.")
 
 
 def _records(batches: Iterable[Any]) -> Iterator[Record]:
-    for batch in batches:
+    for batch in map(_shortest_floats, batches):
         for start in range(0, len(batch), _BATCH_ROWS):
             rows = batch.slice(start, _BATCH_ROWS)
             if rows.nbytes <= MAX_ROW_CHARACTERS:
@@ -74,6 +88,12 @@ def _records(batches: Iterable[Any]) -> Iterator[Record]:
             for row in (rows.slice(number, 1) for number in range(len(rows))):
                 is_small = row.nbytes <= MAX_ROW_CHARACTERS
                 yield Record(_plain(row.to_pylist()[0], is_top=True) if is_small else RowFault(TOO_LARGE))
+
+
+def _shortest_floats(batch: Any) -> Any:
+    """0.1 in 32 bits would otherwise be spelt 0.10000000149011612."""
+    columns = [c.cast("string").cast("double") if c.type == pyarrow.float32() else c for c in batch.columns]
+    return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
 def _plain(value: Any, is_top: bool = False) -> Any:

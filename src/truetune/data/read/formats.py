@@ -17,15 +17,17 @@ from truetune.errors import BadInput
 def records(
     origin: Origin, is_header: Callable[[Sequence[str]], bool], note: Callable[[str], None]
 ) -> Iterator[Record]:
+    if origin.note:
+        note(origin.note)
     try:
         if origin.format in ("json", "jsonl"):
-            yield from read_json(origin)
+            yield from read_json(origin, is_header, note)
         elif origin.format == "csv":
             yield from read_table(origin, is_header, note)
         elif origin.format == "text":
             yield from read_passages(origin)
         else:
-            yield from read_columnar(origin)
+            yield from read_columnar(origin, note)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise BadInput(f"Cannot read {origin.name}; is it complete? {error}") from None
 

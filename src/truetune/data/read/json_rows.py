@@ -2,17 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 from truetune.data.read.record import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.read.text import lines, open_text, require_decoded
-from truetune.errors import BadInput
+from truetune.errors import BadInput, some
 
 MAX_DOCUMENT_CHARACTERS = 256 << 20  # of one object that holds all rows, as SQuAD's files do
 _CHUNK = 1 << 20
 _CONTENT = re.compile(r"[^\s\ufeff]")
+_PROMPTS = ("system", "system_prompt", "instruction", "prompt", "context", "question", "tools")
 _WRAPPERS = ("data", "rows", "train", "examples", "items", "records", "instances")
 
 
@@ -31,8 +33,7 @@ def _decimal(spelling: str) -> Decimal:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        keys = [key for key, _ in pairs]
-        found[_REPEATED] = next(key for key in found if keys.count(key) > 1)
+        found[_REPEATED] = Counter(key for key, _ in pairs).most_common(1)[0][0]
     return found
 
 
@@ -68,16 +69,17 @@ def _checked(value: Any) -> Any:
     raise RowFault(TOO_DEEP)
 
 
-def read_json(origin: Origin) -> Iterator[Record]:
-    """The content decides between the two: people mix up the endings."""
+def read_json(origin: Origin, is_row: Callable[[Sequence[str]], bool], note: Callable[[str], None]) -> Iterator[Record]:
+    """The content decides between the two: people mix up the endings. `is_row` knows the keys of a row."""
     with open_text(origin) as file:
         start = file.read(_CHUNK).lstrip()
     first, _, rest = start.partition("\n")
-    try:
-        is_by_line = bool(rest.strip()) and isinstance(parse(first), dict | list)
-    except RowFault:
-        is_by_line = False
     opens_document = first.strip() == "{" or first.startswith("[")
+    value, second = (_attempt(parse, line) for line in (first, rest.lstrip().partition("\n")[0]))
+    is_chat = isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}
+    # A first line that is broken does not make a document: its rows would be indented, or end in a comma.
+    is_broken = len(first.strip()) > 1 and rest.lstrip("\n")[:1] == first[:1] and isinstance(second, dict | list)
+    is_by_line = is_chat or is_broken or (rest.strip() and isinstance(value, dict | list))
     with open_text(origin) as file:
         if is_by_line or (origin.format == "jsonl" and not opens_document):
             for number, text in lines(file, origin):
@@ -86,7 +88,7 @@ def read_json(origin: Origin) -> Iterator[Record]:
                 elif text.strip():
                     yield from _rows(_attempt(parse, text.strip()), number)
         else:
-            yield from _Document(file, origin).records()
+            yield from _Document(file, origin).records(is_row, note)
 
 
 def _attempt(function: Any, argument: Any) -> Any:
@@ -116,7 +118,7 @@ class _Document:
         self._file, self._origin = file, origin
         self._text, self._place, self._line = "", 0, 1
 
-    def records(self) -> Iterator[Record]:
+    def records(self, is_row: Callable[[Sequence[str]], bool], note: Callable[[str], None]) -> Iterator[Record]:
         while character := self._peek():
             if character == "[":
                 yield from self._items()
@@ -124,9 +126,13 @@ class _Document:
             line = self._line
             value, size = self._value(MAX_DOCUMENT_CHARACTERS)
             lists = [key for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
-            if len(lists) == 1 and all(isinstance(item, dict) for item in value[lists[0]]):
+            if len(lists) == 1 and not is_row(list(value)) and all(isinstance(item, dict) for item in value[lists[0]]):
                 if others := [key for key, other in value.items() if isinstance(other, list) and key not in lists]:
                     raise self._error(f"it holds the lists {lists[0]} and {others[0]}. Give each its own file", line)
+                if shared := [key for key in value if key.lower() in _PROMPTS]:
+                    raise self._error(f"{shared[0]} stands beside the rows in {lists[0]}. Put it into each row", line)
+                if unread := [key for key in value if key not in (*lists, "version")]:
+                    note(f"{self._origin.name}: the rows are those in {lists[0]}. Not read: {some(unread)}.")
                 for item in value[lists[0]]:
                     yield from _rows(_attempt(_sized, item), None)
             else:

@@ -12,6 +12,10 @@ class RowFault(Exception):
     """What is wrong with one record. The message is a clause: whoever catches it adds the place."""
 
 
+class Overlong(RowFault):
+    """A sample has more tokens than data.max_length."""
+
+
 class Record(NamedTuple):
     value: Any  # a row as written, a Passage, or the RowFault that stands in for a row that cannot be read
     line: int | None = None  # where it begins, in formats that have lines

@@ -38,6 +38,7 @@ class Origin:
     prompt_template: str | None
     encoding: str | None
     purpose: str  # "train" or "validation"
+    note: str | None = None  # on how it came to be chosen
 
     @property
     def name(self) -> str:
@@ -83,12 +84,16 @@ def _expand(name: str, purpose: str) -> list[str]:
     raise BadInput(f"data.{purpose}: there is no file {name}.{did_you_mean(name, neighbours)}")
 
 
+def format_of(name: str) -> str | None:
+    return FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
+
+
 def _format(name: str, purpose: str) -> str:
     if Path(name).is_dir() or not Path(name).exists():
         return "dataset"
     if not Path(name).is_file():
         raise BadInput(f"data.{purpose}: {name} is not a regular file. It has to be read more than once.")
-    if kind := FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix):
+    if kind := format_of(name):
         return kind
     raise BadInput(
         f"data.{purpose}: the name of {name} does not say what it holds. It should end in {', '.join(FORMATS)}, "

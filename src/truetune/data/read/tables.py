@@ -33,7 +33,7 @@ def read_table(
     is_padded = all(cell.startswith(" ") for cell in top[skipped].split(delimiter)[1:]) and len(header) > 1
 
     with open_text(origin) as file:
-        for line, cells in _cells(islice(lines(file, origin), skipped + 1, None), delimiter, is_padded):
+        for line, cells in _cells(origin, islice(lines(file, origin), skipped + 1, None), delimiter, is_padded):
             if isinstance(cells, RowFault):
                 yield Record(cells, line)
             elif [cell.strip() for cell in cells] == header:
@@ -49,15 +49,24 @@ def _find_header(top: Sequence[str], is_header: Callable[[Sequence[str]], bool])
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([text.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
             readings.append((number, delimiter, [cell.strip() for cell in cells]))
-    known = [reading for reading in readings if is_header([name for name in reading[2] if name])]
     filled = [reading for reading in readings if any(reading[2])] or readings
+
+    def width(reading: tuple[int, str, list[str]]) -> int:
+        return sum(map(bool, reading[2]))
+
+    def could_be_data(reading: tuple[int, str, list[str]]) -> bool:
+        """One known word, such as `text`, below a line that is split alike."""
+        above = [other for other in filled if other[0] < reading[0] and other[1] == reading[1]]
+        return any(is_header([name]) for name in reading[2]) and any(width(other) >= width(reading) for other in above)
+
+    known = [r for r in filled if is_header([name for name in r[2] if name]) and not could_be_data(r)]
     # A title that is a single known word, such as "Text", loses to a real header below it.
-    candidates = [reading for reading in known if sum(map(bool, reading[2])) > 1] or known or filled
+    candidates = [r for r in known if width(r) > 1] or known or [r for r in filled if width(r) > 1] or filled
     return max(candidates, key=lambda reading: (-reading[0], len(reading[2])))
 
 
 def _cells(
-    numbered: Iterator[tuple[int, str | RowFault]], delimiter: str, is_padded: bool
+    origin: Origin, numbered: Iterator[tuple[int, str | RowFault]], delimiter: str, is_padded: bool
 ) -> Iterator[tuple[int, list[str] | RowFault]]:
     """Each record with the line on which it begins."""
     taken: list[tuple[int, str]] = []
@@ -82,6 +91,15 @@ def _cells(
                 cells = next(csv.reader(io.StringIO(taken[0][1]), delimiter="\t", quoting=csv.QUOTE_NONE))
         if sum(len(text) for _, text in taken) > MAX_ROW_CHARACTERS or any(text == "\0\n" for _, text in taken):
             cells = RowFault(TOO_LARGE)
+        # No row is just dropped here: it is not known where this one ends, and how many others it has swallowed.
+        tabs = {text.count("\t") for _, text in taken if text.strip()}
+        is_rows = delimiter == "\t" and isinstance(cells, list) and tabs == {len(cells) - 1} != {0}
+        if len(taken) > 1 and (is_rows or isinstance(cells, RowFault)):
+            cause = "a quotation mark joins several rows" if is_rows else cells
+            raise BadInput(
+                f"{origin.name} line {taken[0][0]}: {cause}, in a cell that runs on to line {taken[-1][0]}. "
+                "Put a cell that begins with a quotation mark in two more, and double those inside it."
+            )
         yield taken[0][0], cells
 
 
@@ -90,4 +108,5 @@ def _row(header: Sequence[str], cells: Sequence[str], delimiter: str) -> dict[st
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         cure = f"; put a cell that holds {delimiter!r} or a line break in quotation marks"
         return RowFault(f"the row has {count(len(cells), 'cell')} but the header {width}{cure}")
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    named = enumerate(zip(header, cells, strict=False), 1)
+    return {name or f"(column {number})": cell for number, (name, cell) in named if name or cell.strip()}

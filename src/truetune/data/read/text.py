@@ -26,6 +26,7 @@ _BINARY = {
     b"PAR1": "Parquet",
     b"\xd0\xcf\x11\xe0": "an Excel file",
 }
+_CONTROL = re.compile("[\0-\x06]")  # the upper bytes of the alphabets in UTF-16
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -55,7 +56,7 @@ def _encoding(start: bytes, stated: str | None) -> str:
     if stated:
         return stated
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if even + odd > len(start) / 50 and min(even, odd) < max(even, odd) / 4:
+    if len(start) % 2 == 0 and even + odd > max(1, len(start) / 50) and min(even, odd) < max(even, odd) / 4:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
 
@@ -94,7 +95,9 @@ def read_passages(origin: Origin) -> Iterator[Record]:
             cut = len(held[: max(held.rfind(" "), 0)].rstrip()) if following else 0
             text, held = (held[:cut], held[cut:] + following) if cut else (held, following)
             require_decoded(text, origin, line)
-            if "\0" in text:
-                raise BadInput(f"{origin.name} holds NUL characters, so it is not plain text, or not in UTF-8.")
+            if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 10:
+                raise BadInput(
+                    f"{origin.name} holds NUL or control characters, so it is not plain text, or not in UTF-8."
+                )
             yield Record(Passage(text, is_first, not held), line)
             line, is_first = line + text.count("\n"), False
