@@ -6,6 +6,8 @@ import torch
 import truetune
 from tests.parallel.test_gradients import METHODS, assert_plain
 from tests.support import live
+from tests.support.files import figures, weights
+from truetune.cli.rehearse import rehearse_recipe
 from truetune.model import varlen
 
 pytestmark = pytest.mark.gpu
@@ -35,3 +37,20 @@ def test_a_run_on_every_gpu_ends_verified(saved, chats, method):
     run = truetune.train(live.recipe(saved("llama"), chats, model__precision="auto", **METHODS[method]))
     assert run.recipe.model.precision == "bf16"
     assert run.verification["passed"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_stopped_run_resumes_and_exports(saved, chats, method):
+    def recipe(output):
+        return live.recipe(saved("mixtral"), chats, output=output, train__steps=4, **METHODS[method])
+
+    live.train_until(recipe("resumed"), 2)
+    resumed, whole = live.train(recipe("resumed")), live.train(recipe("whole"))
+    assert figures(resumed) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
+    assert weights(live.export(resumed, "out", merge=bool(resumed.recipe.lora), dtype="bf16"))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_rehearsal_in_bf16_passes(saved, chats, kind, capsys):
+    rehearse_recipe(live.recipe(saved(kind), chats, model__precision="auto"), None)
+    assert "6 checks passed" in capsys.readouterr().out

@@ -1,0 +1,38 @@
+"""Runs that earlier releases stored. Their files are never changed: a later format gets a folder of its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import truetune
+from tests.support import live
+from tests.support.files import contents, weight_bytes
+from tests.support.ranks import on_ranks
+from truetune import Run
+from truetune.recipe.schema import updated
+
+
+@pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+def _stored(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stopped_run_goes_on_as_it_would_have(ranks):
+    before = Run("stopped-full").metrics
+    run = on_ranks(ranks, live.train, Run("stopped-full").recipe)[0]
+    assert run.metrics[:2] == before
+    assert [line["loss"] for line in run.metrics] == pytest.approx(json.loads(Path("losses.json").read_text()), 1e-5)
+
+
+def test_a_finished_run_is_recognised_verified_exported_and_extended():
+    run = Run("finished-lora")
+    before = contents(run.path)
+    assert live.train(run.recipe).verification["passed"]
+    assert contents(run.path) == before
+    with live.stranger_in_process():
+        assert truetune.verify(run)["passed"]
+    assert weight_bytes(live.export(run, "again")) == weight_bytes(run.export)
+    assert len(live.train(updated(run.recipe, {"train.steps": 6})).metrics) == 6
