@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 from truetune.data.samples import Sample
 
 
 def load(folder: Path, adapter_config: Any, adapters: Mapping[str, torch.Tensor], device: torch.device) -> Any:
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
+    if had_bars:
+        logging.enable_progress_bar()
     if adapter_config:
         with warnings.catch_warnings(action="ignore"):
             model = get_peft_model(model, copy.deepcopy(adapter_config)).get_base_model()

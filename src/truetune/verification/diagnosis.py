@@ -13,7 +13,7 @@ Findings = Mapping[str, Any]
 
 # Settings that loading changes, that other checks cover, or that say nothing about the model.
 _BOOKKEEPING = {
-    *("_name_or_path", "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"),
+    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"),
     *("eos_token_id", "bos_token_id", "pad_token_id"),
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"),
 }

@@ -66,7 +66,7 @@ def describe_settings(settings: Mapping[Any, Any], prefix: str = "") -> dict[str
     for key, value in settings.items():
         if isinstance(value, dict):
             found |= describe_settings(value, f"{prefix}{key}.")
-        else:
+        elif key != "_name_or_path":
             found[f"{prefix}{key}"] = json.dumps(sorted(value) if isinstance(value, set) else value, default=str)
     return found
 
