@@ -23,7 +23,8 @@ from truetune.training.assemble import assemble
 from truetune.training.job import plan_job
 from truetune.training.later_export import export_step
 from truetune.training.rank import run_rank
-from truetune.verification import judge, stranger
+from truetune.verification import judge
+from truetune.verification.stranger import visit
 
 
 class Notes(Terminal):
@@ -101,7 +102,7 @@ def stranger_in_process(room=None):
 
     def run(*paths):
         try:
-            stranger.main(*paths, room)
+            visit.main(*paths, room)
         except Exception as error:
             return repr(error)
         return None

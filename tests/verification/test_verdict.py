@@ -13,8 +13,10 @@ from tests.support.ranks import on_ranks
 from truetune.checkpoint import export
 from truetune.model import forward, head
 from truetune.training import loop
-from truetune.verification import judge, stranger
+from truetune.verification import judge
 from truetune.verification.checks import Check, divergence
+from truetune.verification.stranger import visit
+from truetune.verification.stranger.close_calls import CloseCalls
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +57,13 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
 )
 def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
     run = live.train(live.recipe(saved(kind, dtype), chats, optimizer__lr=0.01, **keys))
-    resident, logits_at = [], stranger.logits_at
+    resident, logits_at = [], visit.logits_at
 
     def counting(model, *rest):
         resident.extend(name for name, p in model.named_parameters() if not p.is_meta and "lora_" not in name)
         return logits_at(model, *rest)
 
-    monkeypatch.setattr(stranger, "logits_at", counting)
+    monkeypatch.setattr(visit, "logits_at", counting)
     copy = shutil.copytree(run.export, tmp_path / "copy")
     edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "0.self_attn.v_proj" in name).mul_(2))
     with live.stranger_in_process(room=judge.LEAST_ROOM):
@@ -76,15 +78,15 @@ def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, mon
     script.write_text(
         "import os, runpy, sys\n"
         "if len(sys.argv) < 5: os.kill(os.getpid(), 9)\n"
-        f"runpy.run_path({stranger.__file__!r}, run_name='__main__')\n"
+        f"runpy.run_path({str(judge.STRANGER)!r}, run_name='__main__')\n"
     )
-    monkeypatch.setattr(stranger, "__file__", str(script))
+    monkeypatch.setattr(judge, "STRANGER", script)
     assert truetune.verify(runs["lora"])["passed"]
 
 
 def test_only_a_close_call_of_the_router_is_replayed():
     def choice(third, recorded=None):
-        with stranger.CloseCalls(recorded) as calls:
+        with CloseCalls(recorded) as calls:
             values, indices = torch.tensor([[0.1, 0.9, 0.5, third]]).topk(2, dim=-1)
         return indices.tolist(), values.tolist(), calls.seen
 

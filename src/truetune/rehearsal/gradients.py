@@ -28,7 +28,7 @@ from truetune.training.assemble import assemble
 from truetune.training.job import Job, plan_job
 from truetune.training.rank import release_memory
 from truetune.verification.checks import Check
-from truetune.verification.stranger import CloseCalls
+from truetune.verification.stranger.close_calls import CloseCalls
 
 _MAX_SAMPLES = 64
 _TOKENS = 1024  # the plain loop holds full logits

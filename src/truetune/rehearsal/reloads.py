@@ -23,7 +23,7 @@ from truetune.training.rank import prepare
 from truetune.training.resume import Start
 from truetune.training.state import state
 from truetune.verification.checks import Check
-from truetune.verification.stranger import describe_tensor
+from truetune.verification.stranger.measure import describe_tensor
 from truetune.verification.witness import Witness, check_rebuilt
 
 Digests = Mapping[str, str]

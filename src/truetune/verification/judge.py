@@ -18,11 +18,12 @@ from truetune.checkpoint import run as layout
 from truetune.checkpoint.run import read_versioned
 from truetune.errors import BadInput, RunFailed, brief, some
 from truetune.model.noise import NOISE_FACTOR
-from truetune.verification import diagnosis, reference, stranger
+from truetune.verification import diagnosis, reference
 from truetune.verification.checks import Check, divergence
 
 # Under these variables transformers would take the stranger for a rank.
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+STRANGER = Path(__file__).parent / "stranger/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
 
 
@@ -62,7 +63,7 @@ def run_stranger(export: Path, probes: Path, out: Path) -> str | None:
     environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
     environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # -P keeps the script's own folder off the import path.
-    command = [sys.executable, "-P", stranger.__file__, str(export.absolute()), str(probes.absolute()), str(out)]
+    command = [sys.executable, "-P", str(STRANGER), str(export.absolute()), str(probes.absolute()), str(out)]
     for room in ([], [str(LEAST_ROOM)]):
         done = subprocess.run(
             command + room, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False

@@ -13,8 +13,9 @@ from safetensors.torch import save
 from truetune.model import structure
 from truetune.model.mirror import Mirror
 from truetune.model.values import Values
-from truetune.verification import stranger
 from truetune.verification.checks import Check, divergence
+from truetune.verification.stranger import measure
+from truetune.verification.stranger.close_calls import CloseCalls
 from truetune.verification.witness import Inputs, logits_of
 
 FORMAT = 1
@@ -40,10 +41,10 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
     def run(close_calls: Any = None) -> tuple[torch.Tensor, dict[str, torch.Tensor], Any]:
         with (
             mirror.running(exported.types) as model,
-            stranger.watched(model) as sketches,
-            stranger.CloseCalls(close_calls) as calls,
+            measure.watched(model) as sketches,
+            CloseCalls(close_calls) as calls,
         ):
-            return stranger.logits_at(model, inputs, mirror.device), sketches, calls.seen
+            return measure.logits_at(model, inputs, mirror.device), sketches, calls.seen
 
     logits, sketches, close_calls = run()
     with mirror.noisy(torch.float32):
@@ -55,12 +56,12 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         return
 
     tokens = logits.topk(min(LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
-    expected = stranger.describe_logits(logits, tokens)
+    expected = measure.describe_logits(logits, tokens)
     arrays = {
         "tokens": tokens,
         "log_probabilities": expected,
-        "noise": divergence(expected, stranger.describe_logits(disturbed, tokens)),
-        "rounding": divergence(stranger.describe_logits(trained, tokens), expected),
+        "noise": divergence(expected, measure.describe_logits(disturbed, tokens)),
+        "rounding": divergence(measure.describe_logits(trained, tokens), expected),
     }
     for number, (input_ids, positions) in enumerate(inputs):
         arrays |= {f"input_ids.{number}": input_ids, f"positions.{number}": positions}
@@ -82,12 +83,12 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
             name: {"sketch": value.tolist(), "noise": (disturbed_sketches.get(name, value) - value).norm().item()}
             for name, value in sketches.items()
         },
-        "config": stranger.describe_settings(mirror.model.config.to_dict()),
-        "adapter": stranger.describe_settings(adapter.to_dict()) if adapter else {},
+        "config": measure.describe_settings(mirror.model.config.to_dict()),
+        "adapter": measure.describe_settings(adapter.to_dict()) if adapter else {},
         "ties": structure.ties(mirror.model),
         "stop_ids": list(exported.stop_ids),
         "texts": texts,
-        "tokenizer": None if tokenizer is None else stranger.describe_tokenizer(tokenizer, texts),
+        "tokenizer": None if tokenizer is None else measure.describe_tokenizer(tokenizer, texts),
     }
     (folder / "probes.json").write_text(json.dumps(description | tensors))
 
@@ -105,7 +106,7 @@ def _describe_tensors(mirror: Mirror, exported: Exported, is_rounded: bool, is_l
         dtype = exported.types.get(name, value.dtype)
         # The buffers that are in no file come from the model's code, and so only help to find a cause.
         kind = "buffers" if name in buffers and name not in exported.types else "tensors"
-        found[kind][name] = stranger.describe_tensor(value.to(dtype))
+        found[kind][name] = measure.describe_tensor(value.to(dtype))
         if exported.start and is_rounded and name in exported.types and name not in repeated:
             for new, old in zip(*(t.reshape(-1).split(1 << 24) for t in (value, exported.start(name))), strict=True):
                 new, old = new.float(), old.to(new.device, torch.float32)

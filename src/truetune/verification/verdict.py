@@ -7,7 +7,7 @@ from typing import Any
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.run import PROBES, VERIFICATION, Run, read_versioned
-from truetune.errors import BadInput, CheckFailed, some
+from truetune.errors import BadInput, CheckFailed, RunFailed, some
 from truetune.observe.terminal import Terminal
 from truetune.verification import reference
 from truetune.verification.judge import judge
@@ -33,7 +33,10 @@ def check(export: Path, probes: Path, keep_in: Path | None, terminal: Terminal) 
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
     report = judge(export, probes)
     if keep_in:
-        _keep(report, export, keep_in)
+        try:
+            _keep(report, export, keep_in)
+        except RunFailed as error:
+            terminal.note(f"The verdict is not stored. {error}")
     announce(report, export, terminal)
     return report
 

@@ -12,8 +12,9 @@ from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR
 from truetune.parallel.engine import Engine
-from truetune.verification import stranger
 from truetune.verification.checks import Check, divergence
+from truetune.verification.stranger import measure
+from truetune.verification.stranger.close_calls import CloseCalls
 
 MAX_TOKENS = 8192  # of one sample
 POSITIONS = 32  # in one sample
@@ -41,12 +42,12 @@ class Witness:
 def observe(engine: Engine, mirror: Mirror, data: Samples) -> Witness:
     """On the longest sample and the first. Every rank calls."""
     samples = [data[n].input_ids[:MAX_TOKENS].tolist() for n in dict.fromkeys([int(data.lengths.argmax()), 0])]
-    with stranger.CloseCalls() as calls:
+    with CloseCalls() as calls:
         losses = engine.target_losses([_labelled(ids, places) for ids, places in _inputs(samples)])
-    with stranger.CloseCalls(calls.seen) as short_calls:
+    with CloseCalls(calls.seen) as short_calls:
         logits = logits_of(mirror, _short(samples))
     likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
-    described = stranger.describe_logits(logits, likeliest)
+    described = measure.describe_logits(logits, likeliest)
     return Witness(samples, losses.tolist(), likeliest.tolist(), described.tolist(), calls.seen + short_calls.seen)
 
 
@@ -57,9 +58,9 @@ def check_training(witness: Witness, mirror: Mirror, dtype: torch.dtype) -> Chec
     def losses(logits: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(logits, targets, reduction="none").double().cpu()
 
-    with stranger.CloseCalls(witness.close_calls) as calls:
+    with CloseCalls(witness.close_calls) as calls:
         logits = logits_of(mirror, witness.inputs)
-    with stranger.CloseCalls(calls.seen), mirror.noisy(dtype):
+    with CloseCalls(calls.seen), mirror.noisy(dtype):
         disturbed = logits_of(mirror, witness.inputs)
     exact = losses(logits.double())
     # The softmax has rounding of its own, which grows with the vocabulary.
@@ -77,8 +78,8 @@ def check_rebuilt(witness: Witness, mirror: Mirror, name: str) -> Check:
     likeliest = torch.tensor(witness.likeliest)
 
     def described() -> torch.Tensor:
-        with stranger.CloseCalls(witness.close_calls):
-            return stranger.describe_logits(logits_of(mirror, _short(witness.samples)), likeliest)
+        with CloseCalls(witness.close_calls):
+            return measure.describe_logits(logits_of(mirror, _short(witness.samples)), likeliest)
 
     found = described()
     with mirror.noisy(torch.float32):
@@ -93,7 +94,7 @@ def check_rebuilt(witness: Witness, mirror: Mirror, name: str) -> Check:
 
 def logits_of(mirror: Mirror, inputs: Inputs) -> torch.Tensor:
     with mirror.running() as model:
-        return stranger.logits_at(model, inputs, mirror.device)
+        return measure.logits_at(model, inputs, mirror.device)
 
 
 def _inputs(samples: Sequence[Sequence[int]]) -> Inputs:

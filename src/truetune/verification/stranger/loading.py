@@ -1,0 +1,94 @@
+"""Loading with plain transformers and peft, also a model that does not fit in memory."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from .measure import describe_settings
+
+
+def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any]:
+    """One device if the model fits. Otherwise accelerate spreads it over the GPUs, the host and the disk."""
+    if room is None:
+        gpus = range(torch.cuda.device_count())
+        rooms: dict[Any, int] = {gpu: int(0.6 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}
+        rooms["cpu"] = int(0.6 * psutil.virtual_memory().available)
+    else:
+        rooms = {"cpu": room}
+    if 4 * parameters < rooms[first := next(iter(rooms))]:
+        return {"device_map": {"": first}}
+    return {"device_map": "auto", "max_memory": rooms, "offload_folder": str(scratch / "offload")}
+
+
+def load(export: Path, where: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model in fp32, and how loading it went."""
+    options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False, **where}
+    if not (export / "adapter_config.json").exists():
+        declared = AutoConfig.from_pretrained(export, trust_remote_code=False).dtype
+        model, info = AutoModelForCausalLM.from_pretrained(export, **options)
+        declared = declared and str(declared).removeprefix("torch.")
+        return model.eval(), {"missing": sorted(info["missing_keys"]), "unbound": [], "type": declared, "adapter": {}}
+
+    from peft import PeftConfig, PeftModel
+
+    config = PeftConfig.from_pretrained(export)
+    model, info = AutoModelForCausalLM.from_pretrained(
+        config.base_model_name_or_path, revision=config.revision or "main", **options
+    )
+    vars(model).pop("hf_device_map", None)  # or peft would place the weights anew, which fails for those on the disk
+    adapted, stored = PeftModel.from_pretrained(model, export), load_file(export / "adapter_model.safetensors")
+    bound = {name.replace(".default.", "."): name for name, _ in adapted.named_parameters() if ".lora_" in name}
+    if "max_memory" in where:
+        _reach_offloaded(adapted, {name: stored[key] for key, name in bound.items() if key in stored}, where)
+    return adapted.get_base_model().eval(), {
+        "missing": sorted([*info["missing_keys"], *(bound.keys() - stored)]),
+        "unbound": sorted(stored.keys() - bound),
+        "type": None,
+        "adapter": describe_settings(config.to_dict()),
+    }
+
+
+def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor], where: dict[str, Any]) -> None:
+    """peft leaves the adapter of an offloaded weight empty. And it updates experts before they are fetched."""
+    device = torch.device(next(iter(where["max_memory"])))
+    empty = {
+        name: value.to(device, torch.float32) for name, value in adapters.items() if model.get_parameter(name).is_meta
+    }
+    model.load_state_dict(empty, strict=False, assign=True)
+    for module in model.modules():  # the outermost of several adapters on one module comes first
+        if hasattr(module, "parameter_name") and getattr(inner := module.get_base_layer(), "_hf_hook", None):
+            add_hook_to_module(module, Fetching(inner))
+
+
+class Fetching(ModelHook):  # type: ignore[misc]
+    """Does the work of the hook of an `inner` module around the module that wraps it."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self._hook = inner, inner._hf_hook
+
+    def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._hook, self._inner._hf_hook = self._inner._hf_hook, ModelHook()
+        return self._hook.pre_forward(self._inner, *args, **kwargs)
+
+    def post_forward(self, module: torch.nn.Module, output: Any) -> Any:
+        self._inner._hf_hook = self._hook
+        return self._hook.post_forward(self._inner, output)
+
+
+class Rounding(ModelHook):  # type: ignore[misc]
+    """Rounds a module's own weights, also those that have just been fetched from the disk."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        for parameter in module.parameters(recurse=False):
+            if not parameter.is_meta:
+                parameter.data = parameter.data.to(self._dtype).to(parameter.dtype)
+        return args, kwargs

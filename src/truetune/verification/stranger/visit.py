@@ -1,0 +1,70 @@
+"""One visit to an export, from loading it to the files that hold the findings."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.hooks import add_hook_to_module
+from accelerate.utils import align_module_device
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, GenerationConfig
+
+from .close_calls import CloseCalls
+from .loading import Rounding, load, placement
+from .measure import describe_logits, describe_settings, describe_tensor, describe_tokenizer, logits_at, watched
+
+
+def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None:
+    request = json.loads((probes / "probes.json").read_text())
+    stored = load_file(probes / "probes.safetensors")
+    inputs = [(stored[f"input_ids.{number}"], stored[f"positions.{number}"]) for number in range(request["samples"])]
+    torch.backends.cudnn.allow_tf32 = False
+    where = placement(request["parameters"], room, out)
+    model, found = load(export, where)
+    found |= describe_model(model, request["base_dtype"])
+    device = torch.device("cuda" if torch.cuda.is_available() and room is None else "cpu")
+    with watched(model) as sketches, CloseCalls(request["close_calls"]):
+        logits = logits_at(model, inputs, device)
+    if logits.shape[-1] == request["vocabulary"]:
+        save_file({"log_probabilities": describe_logits(logits, stored["tokens"])}, out / "found.safetensors")
+
+    has_own = (export / "generation_config.json").exists()
+    stops = getattr(GenerationConfig.from_pretrained(export) if has_own else model.config, "eos_token_id", None)
+    found |= {
+        "modules": {name: value.tolist() for name, value in sketches.items()},
+        "config": describe_settings(model.config.to_dict()),
+        "transformers": transformers.__version__,
+        "stop_ids": [stops] if isinstance(stops, int) else stops or [],
+        "tokenizer": None,
+    }
+    if request["tokenizer"]:
+        tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=False)
+        found["tokenizer"] = describe_tokenizer(tokenizer, request["texts"])
+    (out / "found.json").write_text(json.dumps(found))
+
+
+def describe_model(model: Any, base_dtype: str | None) -> dict[str, Any]:
+    """Also rounds the weights under an adapter to `base_dtype`, as they were in training."""
+    found: dict[str, Any] = {"tensors": {}, "buffers": {}}
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(_plain(name))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        rounding = base_dtype and ".lora_" not in prefix and Rounding(getattr(torch, base_dtype))
+        with align_module_device(module):
+            if rounding:
+                rounding.pre_forward(module)
+            kinds: dict[str, Callable[..., Any]] = {"tensors": module.named_parameters, "buffers": module.named_buffers}
+            for kind, named in kinds.items():
+                own = named(prefix, recurse=False, remove_duplicate=False)
+                found[kind] |= {_plain(name): describe_tensor(tensor) for name, tensor in own}
+        if rounding and any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+            add_hook_to_module(module, rounding, append=True)
+    return found | {"ties": [group for group in names.values() if len(group) > 1]}
+
+
+def _plain(name: str) -> str:
+    return name.replace(".default.weight", ".weight") if ".lora_" in name else name.replace(".base_layer", "")
