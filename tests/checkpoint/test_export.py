@@ -90,3 +90,14 @@ def test_a_model_without_a_tokenizer_trains_from_random_weights(tokens, tmp_path
     run = live.train(live.recipe(tmp_path / "bare", tokens, model__init="random"))
     assert run.verification["passed"]
     assert "tokenizer" not in [check["name"] for check in run.verification["checks"]]
+
+
+def test_a_config_that_would_round_the_weights_is_corrected_and_named_code_comes_along(saved, tokens, tmp_path):
+    source, auto_map = shutil.copytree(saved("llama"), tmp_path / "source"), {"AutoConfig": "own.Config"}
+    edit_json(source / "config.json", lambda config: config.update(dtype="bfloat16", auto_map=auto_map))
+    for name, code in {"own": "from .inner import x", "inner": "raise SystemExit", "stray": ""}.items():
+        (source / f"{name}.py").write_text(code)
+    run = live.train(live.recipe(source, tokens))
+    config = json.loads((run.export / "config.json").read_text())
+    assert (config["dtype"], config["auto_map"]) == ("float32", auto_map)
+    assert sorted(path.name for path in run.export.glob("*.py")) == ["inner.py", "own.py"]

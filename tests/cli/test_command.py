@@ -90,6 +90,8 @@ def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, c
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", ranks) as process:
         wait_for_a_step(process, run := Run("out"))
+        if number == signal.SIGINT:
+            process.stdout.close()  # as when the same Ctrl-C ends a `tee`
         process.send_signal(number)
         errors = process.communicate()[1]
     step = run.metrics[-1]["step"]
@@ -113,6 +115,16 @@ def test_ranks_do_not_outlive_their_launcher(saved, chats):
                 with suppress(psutil.NoSuchProcess):
                     rank.kill()
     assert len(ranks) == 2
+
+
+def test_ranks_save_and_stop_when_torchrun_dies(saved, chats):
+    words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
+    torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    with live.start("train", *words, launcher=torchrun.split()) as process:
+        wait_for_a_step(process, run := Run("out"))
+        process.send_signal(signal.SIGUSR1)
+        errors = process.communicate()[1]
+    assert f"step {run.metrics[-1]['step']} is saved" in errors
 
 
 def test_a_rehearsal_prints_one_table_and_leaves_nothing_behind(saved, chats, tmp_path):

@@ -13,7 +13,7 @@ from truetune.model import load
 from truetune.observe.terminal import Terminal
 from truetune.parallel import data_parallel
 from truetune.rehearsal import stages, table, twin
-from truetune.training import loop, rank
+from truetune.training import loop, phases
 
 
 def averaged_over_ranks():
@@ -37,14 +37,14 @@ def garbage_buffer():
 
 
 def after_restoring(spoil):
-    restore = rank.restore
+    restore = phases.restore
 
     def wrong(blueprint, trainer, checkpoint):
         restore(blueprint, trainer, checkpoint)
         for state in trainer.optimizer.state.values():
             spoil(state)
 
-    return mock.patch.object(rank, "restore", wrong)
+    return mock.patch.object(phases, "restore", wrong)
 
 
 def lost_moment():

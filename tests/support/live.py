@@ -116,7 +116,7 @@ def train(recipe, accept_changes=False):
         return run_rank(recipe, accept_changes)
 
 
-def train_until(recipe, last, number=signal.SIGTERM):
+def train_until(recipe, last, number=signal.SIGTERM, accept_changes=False):
     """The last rank alone gets a signal during step `last`."""
     take_step = loop.take_step
 
@@ -127,7 +127,7 @@ def train_until(recipe, last, number=signal.SIGTERM):
 
     with mock.patch.object(loop, "take_step", signalled):
         try:
-            train(recipe)
+            train(recipe, accept_changes)
         except Stopped as stopped:
             return str(stopped)
     raise AssertionError("the run did not stop")

@@ -48,6 +48,10 @@ CONFIGS = {
     # Its dense layer and its shared expert have the names of its routed experts' projections.
     "qwen2_moe": {**_DECODER, "num_experts": 5, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
     | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 32},
+    "rwkv": {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "rescale_every": 2},
+    # Its blocks use the weights of modules that they never call.
+    "jamba": {**_DECODER, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 3, "mamba_d_state": 6}
+    | {"use_mamba_kernels": False},
     "mamba": {"hidden_size": 40, "state_size": 6, "num_hidden_layers": 2},
     "gemma4_text": {**_DECODER, "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
     | {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0},

@@ -67,3 +67,8 @@ def test_a_last_update_that_overflows_is_not_saved(saved, tokens):
     with pytest.raises(RunFailed, match="After step 1 the model's loss is not finite"):
         live.train(live.recipe(saved("llama"), tokens, output="out", optimizer__lr=1e38))
     assert not Run("out").export.exists()
+
+
+def test_a_model_that_rewrites_its_weights_to_evaluate_is_refused(saved, tokens):
+    assert "rewrites rwkv.blocks." in refusal(live.recipe(saved("rwkv"), tokens))
+    assert live.train(live.recipe(saved("rwkv", rescale_every=0), tokens)).verification["passed"]

@@ -16,6 +16,7 @@ from truetune import BadInput, CheckFailed
 from truetune.checkpoint import tensors
 from truetune.cli.export import export_checkpoint
 from truetune.model import lora, structure
+from truetune.training import exporting
 
 LEARN = {"optimizer__lr": 0.02, "optimizer__schedule": "constant", "train__steps": 3}
 
@@ -150,3 +151,12 @@ def test_bad_requests_are_refused(saved, tokens, tmp_path):
 def test_a_model_without_a_tokenizer_exports(tokens, tmp_path):
     tiny.build("llama").save_pretrained(tmp_path / "bare")
     assert weights(live.export(live.train(live.recipe(tmp_path / "bare", tokens)), "out", dtype="fp16"))
+
+
+def test_a_file_that_appears_in_the_folder_meanwhile_is_not_deleted(saved, tokens, monkeypatch):
+    run, write = live.train(live.recipe(saved("llama"), tokens)), exporting.write_model
+    Path("out").mkdir()
+    monkeypatch.setattr(exporting, "write_model", lambda *args: Path("out/mine").touch() or write(*args))
+    with pytest.raises(truetune.RunFailed, match="not empty"):
+        live.export(run, "out")
+    assert [path.name for path in Path("out").iterdir()] == ["mine"]

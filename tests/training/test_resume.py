@@ -1,7 +1,9 @@
+import errno
 import json
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
@@ -10,7 +12,9 @@ import truetune
 from tests.support import live, plain, tiny
 from tests.support.files import contents, edit_json, edit_tensors, figures, flip_a_bit, weight_bytes, weights
 from tests.support.ranks import on_ranks
-from truetune import BadInput, Run
+from truetune import BadInput, Run, RunFailed
+from truetune.checkpoint import manifest
+from truetune.model import load, structure
 from truetune.recipe.schema import updated
 from truetune.training import saving
 
@@ -148,8 +152,8 @@ def test_moving_the_run_the_model_and_the_data_changes_nothing(recipe, saved, to
         (lambda folder: flip_a_bit(folder / "__1_0.distcp"), "__1_0.distcp does not match its checksum"),
         (lambda folder: flip_a_bit(folder / ".metadata"), ".metadata does not match its checksum"),
         (lambda folder: (folder / "__0_0.distcp").write_bytes(b"x"), "__0_0.distcp has 1 bytes"),
-        (lambda folder: (folder / "__0_0.distcp").unlink(), "__0_0.distcp cannot be read"),
-        (lambda folder: (folder / "manifest.json").unlink(), "manifest.json cannot be read"),
+        (lambda folder: (folder / "__0_0.distcp").unlink(), "__0_0.distcp is missing"),
+        (lambda folder: (folder / "manifest.json").unlink(), "manifest.json is missing"),
         (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json is incomplete"),
         (lambda folder: edit_json(folder / "manifest.json", lambda m: m.update(format=3)), "manifest.json does not"),
     ],
@@ -183,3 +187,48 @@ def test_a_run_stays_on_its_revision_of_a_hub_model_and_needs_no_network(recipe,
     assert json.loads((run.export / "adapter_config.json").read_text())["revision"] == "a" * 40
     with live.stranger_in_process():
         assert truetune.verify(Run("out"), export=live.export(run, "merged", merge=True))["passed"]
+
+
+def test_a_read_error_that_may_pass_demotes_no_checkpoint(recipe, tmp_path):
+    live.train_until(recipe(), 3)
+    before, stale = contents(tmp_path / "out"), OSError(errno.ESTALE, "Stale file handle")
+    with mock.patch.object(manifest, "describe_file", side_effect=stale), pytest.raises(RunFailed, match="Stale file"):
+        live.train(recipe())
+    assert contents(tmp_path / "out") == before
+
+
+def test_code_that_has_changed_under_a_checkpoint_needs_consent(recipe, monkeypatch):
+    live.train_until(recipe(), 3)
+    skeleton = structure.skeleton
+    monkeypatch.setattr(structure, "skeleton", lambda config: config.update({"rms_norm_eps": 1e-3}) or skeleton(config))
+    with pytest.raises(BadInput, match="no longer computes what it did"):
+        live.train(recipe())
+    assert live.train_until(recipe(), 5, accept_changes=True)
+
+
+def test_adapters_on_random_weights_resume_on_the_stored_ones(recipe):
+    keys = {"lora": {}, "model__init": "random"}
+    live.train_until(recipe(**keys), 3)
+    with mock.patch.object(load, "derive_seed", lambda *_: 99):  # as another device's generator would
+        resumed = live.train(recipe(**keys))
+    assert figures(resumed) == figures(live.train(recipe("whole", **keys)))
+
+
+def test_an_edit_of_the_stored_recipe_is_a_change_and_lost_probes_are_made_again(recipe):
+    run = live.train(recipe())
+    shutil.rmtree(run.path / "probes")
+    assert live.train(run.recipe).verification["passed"]
+    assert (run.path / "probes").is_dir()
+    (run.path / "recipe.yaml").write_text((run.path / "recipe.yaml").read_text().replace("lr: 0.01", "lr: 0.5"))
+    with pytest.raises(BadInput, match=r"0\.01 there, 0\.5 here"):
+        live.train(run.recipe)
+
+
+def test_a_finished_adapter_whose_base_has_moved_is_not_called_wrong(recipe, saved):
+    run = live.train(recipe(model=shutil.copytree(saved("llama"), "here"), lora={}))
+    Path("here").rename("there")
+    with live.stranger_in_process(), pytest.raises(RunFailed, match=r"its base model .*here does not load"):
+        truetune.verify(run)
+    assert not list(run.export.glob("*.txt"))
+    live.train(recipe(model="there", lora={}))
+    assert weight_bytes(live.export(run, "again")) == weight_bytes(run.export)

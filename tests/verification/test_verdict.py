@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
 from tests.support import live, tiny
-from tests.support.files import edit_json, edit_tensors
+from tests.support.files import edit_json, edit_tensors, flip_a_bit
 from tests.support.ranks import on_ranks
 from truetune.checkpoint import export
 from truetune.model import forward, head
@@ -38,6 +39,46 @@ def test_a_harmless_re_save_passes(runs, tmp_path):
         assert truetune.verify(runs["full"].path, export=tmp_path / "copy")["passed"]
 
 
+def test_a_re_save_in_a_wider_type_passes_whatever_else_was_exported(saved, tokens):
+    run = live.train(live.recipe(saved("llama", torch.bfloat16), tokens, optimizer__lr=1e-3))
+    live.export(run, "exact", dtype="fp32")
+    AutoModelForCausalLM.from_pretrained(run.export, dtype=torch.float32).save_pretrained("wide")
+    AutoTokenizer.from_pretrained(run.export).save_pretrained("wide")
+    with live.stranger_in_process():
+        assert all(truetune.verify(run, export=copy)["passed"] for copy in ("exact", "wide"))
+
+
+def test_a_re_save_by_peft_passes(saved, chats, tmp_path):
+    source = shutil.copytree(saved("qwen3"), tmp_path / "source")
+    (source / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
+    run = live.train(live.recipe(source, chats, lora__targets="all-linear,lm_head"))
+    for kind in (AutoPeftModelForCausalLM, AutoTokenizer):
+        kind.from_pretrained(run.export).save_pretrained("copy")
+    with live.stranger_in_process():
+        assert truetune.verify(run, export="copy")["passed"]
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("generation_config.json", {"eos_token_id": [2, 7]}, "generation stops at token 7"),
+        ("tokenizer_config.json", {"eos_token": "<|im_start|>"}, "end a text with 1"),
+        ("config.json", {"architectures": ["GPT2LMHeadModel"]}, "servers would build"),
+    ],
+)
+def test_what_other_servers_read_is_checked_too(runs, tmp_path, file, changes, message):
+    edit_json(shutil.copytree(runs["full"].export, tmp_path / "copy") / file, lambda content: content.update(changes))
+    with live.stranger_in_process(), pytest.raises(truetune.CheckFailed, match=message):
+        truetune.verify(runs["full"], export="copy")
+
+
+@pytest.mark.parametrize("name", ["probes/probes.json", "probes/probes.safetensors", "run.json"])
+def test_damage_to_the_reference_is_not_blamed_on_the_export(runs, tmp_path, name):
+    flip_a_bit(shutil.copytree(runs["full"].path, tmp_path / "run") / name)
+    with pytest.raises(truetune.BadInput, match="is damaged"):
+        truetune.verify("run")
+
+
 def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     copy = shutil.copytree(runs["full"].export, tmp_path / "copy")
     edit_json(copy / "config.json", lambda config: config.update(max_position_embeddings=9999, use_cache=False))
@@ -51,6 +92,8 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     [
         ("llama", torch.bfloat16, {}),
         ("mixtral", torch.bfloat16, {}),
+        ("jamba", torch.float32, {"lora": {}}),
+        ("llama4_text", torch.float32, {}),
         ("llama", torch.float32, {"lora": {}, "model__precision": "bf16"}),
         ("mixtral", torch.float32, {"lora__targets": "all-linear,experts.*", "model__precision": "bf16"}),
     ],
@@ -65,10 +108,10 @@ def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_p
 
     monkeypatch.setattr(visit, "logits_at", counting)
     copy = shutil.copytree(run.export, tmp_path / "copy")
-    edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "0.self_attn.v_proj" in name).mul_(2))
+    edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "1.self_attn.v_proj" in name).mul_(2))
     with live.stranger_in_process(room=judge.LEAST_ROOM):
         assert truetune.verify(run)["passed"]
-        with pytest.raises(truetune.CheckFailed, match=r"differs: model.layers.0.self_attn.v_proj"):
+        with pytest.raises(truetune.CheckFailed, match=r"differs: model.layers.1.self_attn.v_proj"):
             truetune.verify(run, export=copy)
     assert resident == []
 

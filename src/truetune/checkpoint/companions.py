@@ -1,5 +1,7 @@
 """The export's files other than weights. They are the source's own, edited only where training changed a fact."""
 
+import json
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +23,6 @@ _COPIED = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class Companions:
     stop_ids: list[int]
     new_stop_ids: list[int]  # those at which the source does not stop
 
-    def write(self, folder: Path, with_config: bool, untied: bool = False) -> None:
-        """`untied` says that the output layer has weights of its own, whatever the source's config says."""
+    def write(self, folder: Path, config: dict[str, Any] | None) -> None:
         for name, path in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
@@ -45,24 +45,19 @@ class Companions:
             write_json(folder / name, content)
         if self.template:
             (folder / "chat_template.jinja").write_text(self.template, "utf-8")
-        if with_config:
-            write_json(folder / "config.json", _untied(self.config) if untied else self.config)
+        if config:
+            write_json(folder / "config.json", config)
 
 
-def gather(
-    source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int], dtype: str
-) -> Companions:
+def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> Companions:
     """`template` is the one trained on, if it is not the model's own. `stop_ids` end what is trained."""
     names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
     names += [str(path.relative_to(source.folder)) for path in source.folder.glob("additional_chat_templates/*")]
     files = {name: path for name in names if (path := source.file(name))}
     sources = list(files.values())
+    files |= _named_code(source)
     raw, generation = source.read_json("config.json"), source.read_json("generation_config.json")
     sections = [raw, *(section for key in config.sub_configs if isinstance(section := raw.get(key), dict))]
-    if dtype != "source":
-        for section in sections:
-            spellings = [key for key in ("torch_dtype", "dtype") if key in section]
-            section.update(dict.fromkeys(spellings or (["dtype"] if section is raw else []), _DTYPE_NAMES[dtype]))
 
     known = source.stop_ids(config)
     new = [token for token in stop_ids if token not in known]
@@ -92,7 +87,30 @@ def gather(
     return Companions(sources, files, edited, raw, template, stops, new)
 
 
-def _untied(config: dict[str, Any]) -> dict[str, Any]:
+def typed(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """In the source's spelling."""
+
+    def edit(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: dtype if key in ("torch_dtype", "dtype") else value for key, value in section.items()}
+
+    parts = {
+        name: edit(value) for name, value in config.items() if isinstance(value, dict) and name.endswith("_config")
+    }
+    return edit(config if config.keys() & {"torch_dtype", "dtype"} else config | {"dtype": dtype}) | parts
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
     key = "tie_word_embeddings"
     sections = {name: value for name, value in config.items() if isinstance(value, dict) and key in value}
     return {**config, **{name: {**section, key: False} for name, section in sections.items()}, key: False}
+
+
+def _named_code(source: Source) -> dict[str, Path]:
+    """The modules in an `auto_map`, and those that they import. They are copied, never run."""
+    maps = [source.read_json(name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
+    wanted, found = re.findall(r'"(\w+)\.\w+"', json.dumps(maps)), {}
+    while wanted:
+        if (name := f"{wanted.pop()}.py") not in found and (path := source.file(name)):
+            found[name] = path
+            wanted += re.findall(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", path.read_text(errors="replace"), re.MULTILINE)
+    return found

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def aside(path: Path) -> Path:
 
 
 @contextmanager
-def published(folder: Path, is_leader: bool = True) -> Iterator[Path | None]:
+def published(folder: Path, is_leader: bool = True, replace: bool = True) -> Iterator[Path | None]:
     """A folder to fill, for the leader alone. It gets its name only once it is complete and on disk."""
     if not is_leader:
         yield None
@@ -37,7 +37,7 @@ def published(folder: Path, is_leader: bool = True) -> Iterator[Path | None]:
     with writing(folder):
         try:
             yield begin_folder(folder)
-            publish(folder)
+            publish(folder, replace)
         finally:
             shutil.rmtree(aside(folder), ignore_errors=True)
 
@@ -48,22 +48,31 @@ def begin_folder(folder: Path) -> Path:
     return aside(folder)
 
 
-def publish(folder: Path) -> None:
-    """Give the folder that was written aside its name."""
+def publish(folder: Path, replace: bool = True) -> None:
+    """Give the folder that was written aside its name. Without `replace`, only an empty folder gives way."""
     for path in (*aside(folder).rglob("*"), aside(folder)):
         sync(path)
-    discard(folder)
-    aside(folder).rename(folder)
-    sync(folder.parent)
+    with _discarding(folder) if replace else nullcontext():
+        aside(folder).rename(folder)
+        sync(folder.parent)
 
 
 def discard(folder: Path) -> None:
-    """It loses its name first, so that half of it is never taken for the whole."""
+    with _discarding(folder):
+        pass
+
+
+@contextmanager
+def _discarding(folder: Path) -> Iterator[None]:
+    """It loses its name first, so that half of it is never taken for the whole. Of a link, only the link goes."""
     removed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(removed, ignore_errors=True)
-    if folder.exists():
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
         folder.rename(removed)
-        shutil.rmtree(removed, ignore_errors=True)
+    yield
+    shutil.rmtree(removed, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from truetune.checkpoint import manifest
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.run import CHECKPOINTS, FORMAT, MARKER, METRICS, RECIPE, Run, read_versioned
+from truetune.checkpoint.run import CHECKPOINTS, FORMAT, MARKER, METRICS, RECIPE, Run, is_intact, read_versioned, sealed
 from truetune.errors import BadInput, some
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
@@ -31,6 +31,7 @@ _NOT_CONTENT = {LOCK, f".{MARKER}.partial", "lost+found", ".DS_Store"}
 class Marker:
     """The content of run.json."""
 
+    recipe: Recipe  # as it was trained, whatever becomes of recipe.yaml
     identity: Identity
     steps: int
     finished: bool  # the export and the probes are those of the last step
@@ -41,13 +42,14 @@ class Marker:
         if not (run.path / MARKER).is_file():
             return None
         content = read_versioned(run.path / MARKER, FORMAT)
-        try:
-            return Marker(Identity(**content["identity"]), *(content[key] for key in ("steps", "finished", "accepted")))
-        except (KeyError, TypeError):
-            raise BadInput(f"{run.path / MARKER} is damaged, or was not written by truetune.") from None
+        if not is_intact(content):
+            raise BadInput(f"{run.path / MARKER} is damaged, or was not written by truetune.")
+        parts = Recipe.model_validate(content["recipe"]), Identity(**content["identity"])
+        return Marker(*parts, *(content[key] for key in ("steps", "finished", "accepted")))
 
     def write(self, run: Run) -> None:
-        write_json(run.path / MARKER, {"format": FORMAT, **asdict(self)})
+        content = {"format": FORMAT, **asdict(self), "recipe": self.recipe.model_dump(mode="json")}
+        write_json(run.path / MARKER, sealed(content))
 
 
 def require_run(run: Run) -> Marker:
@@ -92,10 +94,10 @@ def locked(run: Run, note: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def begin(run: Run, marker: Marker, recipe: Recipe, done: int) -> None:
+def begin(run: Run, marker: Marker, done: int) -> None:
     """Make the folder that of a run with `done` steps. Any later checkpoint was found damaged."""
     marker.write(run)
-    write_atomically(run.path / RECIPE, syntax.dump(recipe.model_dump(mode="json")))
+    write_atomically(run.path / RECIPE, syntax.dump(marker.recipe.model_dump(mode="json")))
     with writing(run.path):
         for step in (step for step in manifest.saved_steps(run) if step > done):
             damaged = manifest.place(run, step)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.run import CHECKPOINTS, Run
-from truetune.errors import BadInput
+from truetune.checkpoint.run import CHECKPOINTS, Run, is_intact, sealed
+from truetune.errors import BadInput, RunFailed
 from truetune.recipe.schema import Recipe
 
 FORMAT = 1
@@ -48,7 +48,7 @@ class Checkpoint:
                 if describe_file(self.path / name) != self.files[name]:
                     raise Damaged(f"{name} does not match its checksum")
             except OSError as error:
-                raise Damaged(f"{name} cannot be read ({error.strerror})") from None
+                raise _unreadable(self.path / name, error) from None
 
 
 def place(run: Run, step: int) -> Path:
@@ -68,7 +68,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:
     content = {"format": FORMAT, **asdict(manifest), "recipe": manifest.recipe.model_dump(mode="json"), "files": files}
-    (folder / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n")
+    (folder / MANIFEST).write_text(json.dumps(sealed(content), indent=2) + "\n")
 
 
 def read(run: Run, step: int) -> Checkpoint:
@@ -76,8 +76,9 @@ def read(run: Run, step: int) -> Checkpoint:
     folder = place(run, step)
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
-        if content.pop("checksum") != _checksum(content):
+        if not is_intact(content):
             raise Damaged(f"{MANIFEST} does not match its checksum")
+        del content["checksum"]
         if (version := content.pop("format")) > FORMAT:
             raise BadInput(f"{folder} has format {version}, from a later truetune. This one reads up to {FORMAT}.")
         files = dict(content.pop("files"))
@@ -85,7 +86,7 @@ def read(run: Run, step: int) -> Checkpoint:
         parts = {"recipe": Recipe.model_validate(content["recipe"]), "identity": Identity(**content["identity"])}
         manifest = Manifest(**content | parts)
     except OSError as error:
-        raise Damaged(f"{MANIFEST} cannot be read ({error.strerror})") from None
+        raise _unreadable(folder / MANIFEST, error) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{MANIFEST} is incomplete or garbled") from None
     if manifest.step != step:
@@ -93,11 +94,15 @@ def read(run: Run, step: int) -> Checkpoint:
     return Checkpoint(folder, manifest, files)
 
 
+def _unreadable(path: Path, error: OSError) -> Exception:
+    """Any error but a missing file may pass, and says nothing about the checkpoint."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return Damaged(f"{path.name} is missing")
+    return RunFailed(
+        f"Cannot read {path}: {error.strerror}. If that lasts, move its folder away to use an earlier one."
+    )
+
+
 def _require_inside(names: Iterable[str]) -> None:
     if outside := [name for name in names if Path(name).name != name]:
         raise Damaged(f"{MANIFEST} names {outside[0]}, which is not in its folder")
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    """The same in every format, so that damage is never taken for a later release."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

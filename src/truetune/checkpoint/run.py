@@ -1,5 +1,6 @@
 """The run folder as its reader sees it."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,3 +67,13 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if is_newer:
         raise BadInput(f"{path} has format {content['format']}, from a later truetune. This one reads up to {newest}.")
     return content
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """With a checksum of the rest. It is the same in every format, so damage is never taken for a later release."""
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return {**rest, "checksum": hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()}
+
+
+def is_intact(content: dict[str, Any]) -> bool:
+    return content.get("checksum") == sealed(content)["checksum"]

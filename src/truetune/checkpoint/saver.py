@@ -76,9 +76,8 @@ class Saver:
 
     def _begin(self, folder: Path, size: int) -> None:
         try:
-            if size > (free := shutil.disk_usage(self._run.path).free):
+            if size > (free := shutil.disk_usage(durable.begin_folder(folder)).free):
                 raise RunFailed(f"it needs {size / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free")
-            durable.begin_folder(folder)
         except OSError as error:
             raise RunFailed(error.strerror) from None
 

@@ -36,6 +36,8 @@ def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
     except CheckFailed as error:
         is_kept = True
         raise CheckFailed(f"{error}\nIts files are kept in {scratch}.") from None
+    except _Signalled as error:
+        raise RunFailed(f"Stopped by {error}.") from None
     finally:
         if not is_kept:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -47,5 +49,9 @@ def _rehearse_rank(recipe: Recipe, scratch: Path) -> Any:
     return on_each_rank(recipe, scratch)
 
 
+class _Signalled(BaseException):
+    """No stage may take it for a failure of its own."""
+
+
 def _stop(received: signal.Signals) -> None:
-    raise RunFailed(f"Stopped by {received.name}.")
+    raise _Signalled(received.name)

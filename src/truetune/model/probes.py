@@ -19,6 +19,7 @@ from truetune.model.head import Head
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR, hooked
 from truetune.model.source import vocabulary
+from truetune.private import torch as private_torch
 
 _SHORT = 12
 _SCORED = 12
@@ -69,6 +70,7 @@ class Probes:
         """The model's own logits, and how far from them a result may be. Refuses a model that cannot be trained."""
         adapters = lora.adapted_layers(self._mirror.model)
         called: set[nn.Module] = set()
+        before = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
         try:
             with hooked(lambda module, *_: called.add(module), adapters.values()):
                 own = self._logits(Paths(), [sample])
@@ -76,6 +78,12 @@ class Probes:
             raise
         except Exception as error:
             raise BadInput(f"The model's forward pass fails on {len(sample)} tokens: {brief(error)}") from None
+        after = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
+        if rewritten := [name for name in before if before[name] != after[name]]:
+            raise BadInput(
+                f"The model's code rewrites {some(rewritten, 3)} when it evaluates, so checkpoints and the export "
+                "would hold other weights. If its config has a switch for that, turn it off in a copy."
+            )
         if own.isnan().any():
             raise BadInput("The model gives NaN before any training. Its weights or its config are damaged.")
         if idle := [name for name, layer in adapters.items() if layer not in called]:

@@ -1,10 +1,12 @@
 """Everything a run prints: a live display on a terminal, plain lines in a log."""
 
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -20,12 +22,26 @@ def printable(text: str) -> str:
 
 
 def show_error(message: str, kind: str = "error") -> None:
-    print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
+    try:
+        print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        _discard_output(sys.stderr)
+
+
+def _discard_output(stream: IO[str]) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that a run writes to, and the run still has to save. rich would exit."""
+        self.quiet = True
+        _discard_output(self.file)
 
 
 class Terminal:
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)

@@ -11,6 +11,11 @@ def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
     module._parameters[name] = value  # type: ignore[assignment]
 
 
+def changes(tensor: torch.Tensor) -> int:
+    """How often it was changed in place. A meta tensor counts too."""
+    return tensor._version
+
+
 def local_part(tensor: DTensor) -> tuple[slice, ...]:
     """Which part of the whole this rank holds."""
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)

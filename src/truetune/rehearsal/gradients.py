@@ -26,7 +26,7 @@ from truetune.rehearsal.table import GRADIENTS, NotRun, Row
 from truetune.training import finish
 from truetune.training.assemble import assemble
 from truetune.training.job import Job, plan_job
-from truetune.training.rank import release_memory
+from truetune.training.phases import release_memory
 from truetune.verification.checks import Check
 from truetune.verification.stranger.close_calls import CloseCalls
 
@@ -67,8 +67,9 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     found = _on_the_layout(job, mesh, samples)
     release_memory()
     folder = job.run.path / BASE if recipe.model.init == "random" else job.model.described.source.folder
+    frozen = [name for name, p in job.model.base.named_parameters() if not (p.requires_grad or recipe.lora)]
     where = f"{subject}, {count(len(samples), 'sample')}, {count(mesh.size, 'rank')}, fp32"
-    return mesh.on_leader(lambda: _against_plain(folder, found, samples, mesh.device, where))
+    return mesh.on_leader(lambda: _against_plain(folder, frozen, found, samples, mesh.device, where))
 
 
 def _choose(job: Job, ranks: int) -> Samples:
@@ -110,10 +111,14 @@ def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
     )
 
 
-def _against_plain(folder: Path, found: _Found, samples: Samples, device: torch.device, where: str) -> Row:
+def _against_plain(
+    folder: Path, frozen: list[str], found: _Found, samples: Samples, device: torch.device, where: str
+) -> Row:
     each: list[Sample] = [samples[number] for number in range(len(samples))]
     try:
         model = plain.load(folder, found.adapter_config, found.adapters, device)
+        for name in frozen:  # loading unfreezes what the model's own code froze
+            model.get_parameter(name).requires_grad = False
         with CloseCalls(found.close_calls):
             exact = plain.gradients(model, each)
             with noisy(model, torch.float32, device):

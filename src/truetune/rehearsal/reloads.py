@@ -10,7 +10,7 @@ import torch
 from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.run import Run
 from truetune.checkpoint.tensors import Reader
-from truetune.errors import count, some
+from truetune.errors import BadInput, count, some
 from truetune.launch.local import launch
 from truetune.model.values import whole
 from truetune.observe.terminal import Terminal
@@ -19,7 +19,7 @@ from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
 from truetune.training.later_export import rebuild
-from truetune.training.rank import prepare
+from truetune.training.phases import prepare
 from truetune.training.resume import Start
 from truetune.training.state import state
 from truetune.verification.checks import Check
@@ -52,7 +52,10 @@ def check_other_layout(run: Run, checkpoint: Checkpoint, expected: Digests, witn
     needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *blueprint.base.parameters()))
     if on_cpu and needed > 0.8 * psutil.virtual_memory().available:
         return NotRun(OTHER_LAYOUT, f"two ranks on the CPU would need {needed / 1e9:.3g} GB of memory")
-    found, behaviour = launch(partial(_reload_rank, checkpoint, witness), 2, on_cpu)
+    try:
+        found, behaviour = launch(partial(_reload_rank, checkpoint, witness), 2, on_cpu)
+    except BadInput as error:
+        return NotRun(OTHER_LAYOUT, f"two ranks refuse the recipe: {error}")
     return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 2")
 
 

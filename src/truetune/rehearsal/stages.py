@@ -24,7 +24,7 @@ from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
 from truetune.rehearsal.reloads import Digests, check_other_layout, check_reload, live_digests
 from truetune.rehearsal.table import NotRun, Row
-from truetune.training import finish, rank
+from truetune.training import finish, phases
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, newest_whole, require_shared
@@ -60,8 +60,8 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     check_layout(recipe.parallel, world()[1])
     device = own_device()
     real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
-    with join(recipe.parallel, device) as mesh, rank.naming_the_cure(mesh):
-        rank.require_one_job(real, mesh)
+    with join(recipe.parallel, device) as mesh, phases.naming_the_cure(mesh):
+        phases.require_one_job(real, mesh)
         scratch = mesh.collect(scratch)[0]
         job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
         terminal.say(f"Rehearsing {STEPS} steps. The whole run has {real.plan.steps:,}.")
@@ -70,8 +70,8 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
             raise RunFailed(f"The checkpoint of step {STEPS} was damaged as soon as it had been written.")
 
         terminal.say("Reloading")
-        rank.release_memory()
-        trainer = rank.prepare(job, mesh, Start(last), quiet)
+        phases.release_memory()
+        trainer = phases.prepare(job, mesh, Start(last), quiet)
         found, behaviour = live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
         reload = check_reload(table.RELOAD, digests, found, behaviour, f"the checkpoint of step {STEPS}")
         del trainer
@@ -79,7 +79,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
         terminal.say(f"Resuming after step {STEPS // 2}")
         resume = _check_resume(job, mesh, scratch, digests, last)
         terminal.say("Comparing gradients with a plain loop")
-        rank.release_memory()
+        phases.release_memory()
         gradients = check_gradients(job, mesh, scratch)
     source = job.model.described.source.folder if recipe.model.init == "pretrained" else None
     return Findings(job.run, source, last, digests, witness, gradients, reload, resume) if mesh.is_leader else None
@@ -87,7 +87,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
 
 def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
     run = findings.run
-    rank.release_memory()
+    phases.release_memory()
     terminal.say("Loading the base model and the export in fresh processes")
     loaded: Row = NotRun(table.LOADED, "model.init is random, so nothing is loaded")
     if findings.source:
@@ -112,18 +112,17 @@ def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
 
 def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, Witness]:
     """As `train` does it, with a record of the model as it was loaded."""
-    trainer = rank.prepare(job, mesh, Start(), terminal)
-    rank.introduce(job, trainer, Start(), terminal)
+    trainer = phases.prepare(job, mesh, Start(), terminal)
+    phases.introduce(job, trainer, Start(), terminal)
     if job.recipe.model.init == "pretrained":
         dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
         mirror = Mirror(job.model.base, trainer.mirror.values, mesh.device)
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
-        declared = job.model.described.config.dtype
-        exported = reference.Exported(stored, declared and reference.type_name(declared), dtype)
+        exported = reference.Exported(stored, job.model.companions.config, dtype)
         inputs = observe(trainer.engine, trainer.mirror, job.data.train).inputs
         with published(scratch / "loaded", mesh.is_leader) as folder:
             reference.record(folder, mirror, inputs, exported, [])
-    checkpointer = rank.train(job, trainer, Start(), StopRequest(), terminal)
+    checkpointer = phases.train(job, trainer, Start(), StopRequest(), terminal)
     checkpointer.save(STEPS, witness := checkpointer.observe(STEPS))
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
@@ -136,10 +135,10 @@ def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: C
 
     def distance(name: str, start: Start) -> tuple[float, bool]:
         """How far another run ends from the continuous one, and whether it is the same bit for bit."""
-        rank.release_memory()
+        phases.release_memory()
         other = _shortened(job, scratch / name, mesh, save_every=STEPS)
-        trainer = rank.prepare(other, mesh, start, quiet)
-        rank.train(other, trainer, start, StopRequest(), quiet)
+        trainer = phases.prepare(other, mesh, start, quiet)
+        phases.train(other, trainer, start, StopRequest(), quiet)
         if mesh.collect(live_digests(other, trainer) == digests)[0]:
             return 0.0, True
         return _distance(other, trainer, Reader(last), Reader(halfway)), False

@@ -1,19 +1,21 @@
 """From a model's values to an export, and to the reference by which that is judged."""
 
 import copy
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from truetune.checkpoint import export
+from truetune.checkpoint import companions, export
 from truetune.model import lora, structure
 from truetune.model.mirror import Mirror
+from truetune.model.structure import Model
 from truetune.model.weights import untie
 from truetune.training.blueprint import Blueprint
 from truetune.verification import verdict
-from truetune.verification.reference import Exported
+from truetune.verification.reference import Exported, type_name
 
 
 @dataclass(frozen=True)
@@ -27,32 +29,41 @@ def write_adapter(folder: Path | None, blueprint: Blueprint, mirror: Mirror, ada
     """Every rank calls; `folder` is None on all but the leader."""
     export.write_adapter(folder, mirror.model, mirror.values, adapter.config, adapter.base, adapter.revision)
     if folder:
-        blueprint.companions.write(folder, with_config=False)
+        blueprint.companions.write(folder, None)
         verdict.mark_unverified(folder)
     base_dtype = None if blueprint.dtype == torch.float32 else blueprint.dtype
-    return replace(_common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config)
+    return replace(_common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config, base=adapter.base)
 
 
 def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror) -> Exported:
     """Every rank calls; `folder` is None on all but the leader. The mirror has no adapters."""
-    base, weights, companions = blueprint.base, blueprint.weights, blueprint.companions
+    base, weights = blueprint.base, blueprint.weights
     types = export.export_types(base, weights, blueprint.recipe.export.dtype)
     tied = {name for group in structure.ties(mirror.model) for name in group}
     added = [name for group in structure.ties(base) for name in group if name not in tied and name not in weights]
     export.write_weights(folder, base, mirror.values, weights, types, added)
-    head = getattr(mirror.model.get_output_embeddings(), "weight", None)
-    configs = (mirror.model.config, mirror.model.config.get_text_config())
-    # Other loaders believe the config, and would put the embedding in the place of the output layer.
-    untied = head is not mirror.model.get_input_embeddings().weight and not tied
-    untied = untied and any(getattr(config, "tie_word_embeddings", False) for config in configs)
-    for config in configs if untied else ():
-        config.tie_word_embeddings = False
+    config = _true_config(blueprint, mirror.model, types)
     if folder:
-        companions.write(folder, with_config=True, untied=untied)
+        blueprint.companions.write(folder, config)
         verdict.mark_unverified(folder)
-    declared = companions.config.get("dtype") or companions.config.get("torch_dtype")
     start = blueprint.base_values() if blueprint.recipe.model.init == "pretrained" else None
-    return replace(_common(blueprint), types=types, declared_type=declared, start=start)
+    return replace(_common(blueprint), types=types, config=config, start=start)
+
+
+def _true_config(blueprint: Blueprint, model: Model, types: export.Types) -> dict[str, Any]:
+    """Loaders believe the config: they round to its type, and put the embedding in the place of a tied output layer."""
+    config, sizes = blueprint.companions.config, Counter[str]()
+    for name, parameter in blueprint.base.named_parameters():
+        sizes[type_name(types.get(name, parameter.dtype))] += parameter.numel()
+    usual, declared = sizes.most_common(1)[0][0], config.get("dtype") or config.get("torch_dtype")
+    if blueprint.recipe.export.dtype != "source" or declared not in (None, usual):
+        config = companions.typed(config, usual)
+    settings = (model.config, model.config.get_text_config())
+    if not structure.ties(model) and any(getattr(part, "tie_word_embeddings", False) for part in settings):
+        config = companions.untied(config)
+        for part in settings:
+            part.tie_word_embeddings = False
+    return config
 
 
 def merged(blueprint: Blueprint, mirror: Mirror) -> Mirror:

@@ -17,7 +17,6 @@ from truetune.verification.witness import Witness, check_training
 def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal) -> None:
     """The export comes first: whatever fails later, it is safe."""
     mesh, mirror, model = trainer.engine.mesh, trainer.mirror, job.model
-    mesh.on_leader(lambda: _forget_earlier_export(job.run))
     with published(job.run.export, mesh.is_leader) as folder:
         if not job.recipe.lora:
             exported = exporting.write_model(folder, model, mirror)
@@ -25,6 +24,8 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
             source = model.described.source
             base = (str(job.run.path / BASE), None) if has_own_base(job) else (source.name, source.revision)
             exported = exporting.write_adapter(folder, model, mirror, exporting.Adapter(trainer.adapter_config, *base))
+        if folder:
+            _forget_earlier_export(job.run)
     mesh.wait()
     if job.recipe.lora and model.companions.new_stop_ids and not has_own_base(job):
         terminal.note(
@@ -47,7 +48,7 @@ def write_base(job: Job, trainer: Trainer) -> None:
     with published(job.run.path / BASE, trainer.engine.mesh.is_leader) as folder:
         export.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
         if folder:
-            job.model.companions.write(folder, with_config=True)
+            job.model.companions.write(folder, job.model.companions.config)
     trainer.engine.mesh.wait()
 
 

@@ -13,7 +13,7 @@ from truetune.checkpoint import companions, folder, manifest
 from truetune.checkpoint.export import DTYPES
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.run import RECIPE, Run
+from truetune.checkpoint.run import Run
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset
 from truetune.errors import BadInput, some
@@ -52,9 +52,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     run = Run(Path(str(recipe.output)).expanduser())
     folder.require_ours(run.path)
     marker = Marker.of(run)
-    has_progress = marker and (run.export.is_dir() or manifest.saved_steps(run)) and (run.path / RECIPE).exists()
-    earlier = run.recipe if has_progress else None
-
+    earlier = marker.recipe if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
     is_same_name = marker and earlier and marker.identity.base == recipe.model.name
     model = Described.of(recipe.model.name, marker.identity.revision if marker and is_same_name else None)
     source, config, tokenizer = model.source, model.config, model.tokenizer
@@ -70,8 +68,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     elif recipe.optimizer.warmup_steps > plan.steps:
         terminal.note(f"The run ends at step {plan.steps}, before warm-up reaches optimizer.lr.")
 
-    dtype = "source" if layers else recipe.export.dtype
-    extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids, dtype)
+    extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
     weights = map_weights(recipe, model, base, terminal.note)
     if not recipe.lora or recipe.model.init == "random":
         weights.require_reversible()

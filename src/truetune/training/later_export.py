@@ -1,15 +1,18 @@
 """`truetune export`: any checkpoint, in one process, with one layer in memory at a time."""
 
 import copy
-import json
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from truetune.checkpoint import companions, manifest
-from truetune.checkpoint.durable import published
+from truetune.checkpoint.durable import published, writing
 from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
@@ -23,7 +26,7 @@ from truetune.training import exporting
 from truetune.training.blueprint import Blueprint, map_weights
 from truetune.training.inputs import Described
 from truetune.training.resume import newest_whole
-from truetune.training.state import saved_values
+from truetune.training.state import saved_values, stored_witness
 from truetune.verification import reference, verdict
 from truetune.verification.witness import Witness, check_rebuilt, check_training
 
@@ -39,6 +42,8 @@ def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str |
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
     blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype)
     terminal.say(f"Exporting step {checkpoint.manifest.step} of {run.path}")
+    if checkpoint.manifest.step != marker.steps and step is None:
+        terminal.note(f"That is not the end of training, which is at step {marker.steps}.")
 
     checks = [check_rebuilt(witness, mirror, "checkpoint"), check_training(witness, mirror, blueprint.dtype)]
     if merge:
@@ -46,7 +51,7 @@ def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str |
         checks.append(check_rebuilt(witness, mirror, "merge"))
     if is_whole_model := merge or not recipe.lora:
         blueprint.weights.require_reversible()
-    with published(out) as folder:
+    with _alone(out), published(out, replace=False) as folder:
         if is_whole_model:
             exported = exporting.write_model(folder, blueprint, mirror)
         else:
@@ -55,7 +60,7 @@ def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str |
             exported = exporting.write_adapter(folder, blueprint, mirror, adapter)
     with tempfile.TemporaryDirectory() as probes:
         reference.record(Path(probes), mirror, witness.inputs, exported, checks)
-        verdict.check(out, Path(probes), out / VERIFICATION, terminal)
+        verdict.check(out, [Path(probes)], out / VERIFICATION, terminal)
         if is_whole_model:
             _keep_reference(run, marker, checkpoint, Path(probes), out, terminal)
 
@@ -67,23 +72,40 @@ def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None) -> tuple
     if has_own_base := recipe.lora and recipe.model.init == "random":
         recipe, described = updated(recipe, {"model.init": "pretrained"}), Described.of(str(run.path / BASE))
     else:
-        is_there = then.identity.revision or Path(then.identity.base).is_dir()
-        described = Described.of(then.identity.base if is_there else recipe.model.name, then.identity.revision)
+        places = (then.identity.base, require_run(run).identity.base, recipe.model.name)
+        name = next((place for place in places if then.identity.revision or Path(place).is_dir()), None)
+        if name is None:
+            raise BadInput(f"The base model has left {places[0]}. Run the training command with its new place first.")
+        described = Described.of(name, then.identity.revision)
     if then.template:
         described.tokenizer.chat_template = then.template
     base = structure.skeleton(copy.deepcopy(described.config))
     layers = lora.choose_layers(base, recipe.lora) if recipe.lora else []
-    extras = companions.gather(
-        described.source, described.config, described.tokenizer, then.template, then.stop_ids, recipe.export.dtype
-    )
+    extras = companions.gather(described.source, described.config, described.tokenizer, then.template, then.stop_ids)
     blueprint = Blueprint(recipe, described, base, map_weights(recipe, described, base, lambda _: None), layers, extras)
     now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
     if not has_own_base and (changes := now.base_changes_since(then.identity)):
         raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
 
     model, adapter_config = blueprint.build()
-    witness = Witness(**json.loads((checkpoint.path / manifest.WITNESS).read_bytes()))
+    witness = stored_witness(checkpoint)
     return blueprint, Mirror(model, saved_values(blueprint, checkpoint), own_device()), adapter_config, witness
+
+
+@contextmanager
+def _alone(out: Path) -> Iterator[None]:
+    path = out.with_name(f".{out.name}.lock")
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path).acquire(blocking=False)
+        except Timeout:
+            raise BadInput(f"--out: another export is being written to {out}.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:

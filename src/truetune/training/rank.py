@@ -1,30 +1,19 @@
 """One rank's part in a run, from the recipe to the verdict."""
 
-import gc
-import shutil
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
-import torch
+from contextlib import ExitStack
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.durable import write_json
-from truetune.checkpoint.folder import Marker
-from truetune.checkpoint.run import DATA, FORMAT, METRICS, Run
-from truetune.errors import BadInput, RunFailed, count
-from truetune.observe.preview import summary
-from truetune.observe.record import recording
+from truetune.checkpoint.run import Run
+from truetune.errors import RunFailed
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, check_layout, join, own_device, world
-from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe
-from truetune.training import finish, loop, memory, signals
-from truetune.training.assemble import Trainer, assemble
+from truetune.training import finish, phases, signals
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, find_start
-from truetune.training.saving import Checkpointer, stopped
-from truetune.training.state import restore
+from truetune.training.saving import stopped
+from truetune.training.state import require_same_model
 from truetune.verification import verdict
 
 
@@ -36,11 +25,11 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     job = plan_job(recipe, device, terminal)
     with ExitStack() as stack:
         with join(recipe.parallel, device) as mesh:
-            require_one_job(job, mesh)
+            phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
-                with naming_the_cure(mesh):
-                    _run(job, mesh, start, request, stack, terminal)
+                with phases.naming_the_cure(mesh):
+                    _run(job, mesh, start, accept_changes, request, stack, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
         if mesh.is_leader:
@@ -48,66 +37,21 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     return job.run
 
 
-def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
-    """The model and the optimizer as they were at the start."""
-    if mesh.device.type == "cpu":
-        memory.keep_freed_memory()
-    trainer = assemble(job, mesh, terminal)
-    if start.checkpoint:
-        restore(job.model, trainer, start.checkpoint)
-        mesh.wait()
-    return trainer
-
-
-def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest, terminal: Terminal) -> Checkpointer:
-    """Every step that is left. The last is not saved yet."""
-    mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
-    mesh.on_leader(lambda: _begin(job, trainer, start))
-    if finish.has_own_base(job):
-        finish.write_base(job, trainer)
-    try:
-        with recording(
-            job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
-        ) as record:
-            loop.train(job, trainer, start.done, record, checkpointer)
-    except Exception:
-        checkpointer.saver.settle()
-        raise
-    return checkpointer
-
-
-def require_one_job(job: Job, mesh: Mesh) -> None:
-    """Nodes read their own copies of the recipe and the data."""
-    settings = {key: value for key, value in maths(job.recipe).items() if key != "data.date"}
-    views = mesh.collect((settings, job.identity))
-    for rank, (others, identity) in enumerate(views):
-        if others != views[0][0] or identity.changes_since(views[0][1]):
-            raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
-
-
-@contextmanager
-def naming_the_cure(mesh: Mesh) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunFailed(
-            f"Rank {mesh.rank} ran out of memory. Lower train.micro_batch_tokens, set train.activation_checkpointing "
-            f"to true, use LoRA, or add ranks. {error}"
-        ) from None
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def _run(
-    job: Job, mesh: Mesh, start: Start, request: signals.StopRequest, stack: ExitStack, terminal: Terminal
+    job: Job,
+    mesh: Mesh,
+    start: Start,
+    accept_changes: bool,
+    request: signals.StopRequest,
+    stack: ExitStack,
+    terminal: Terminal,
 ) -> None:
-    trainer = prepare(job, mesh, start, terminal)
-    introduce(job, trainer, start, terminal)
+    trainer = phases.prepare(job, mesh, start, terminal)
+    if start.checkpoint and not start.accepted:
+        require_same_model(trainer, start.checkpoint, terminal.note if accept_changes else None)
+    phases.introduce(job, trainer, start, terminal)
     stack.enter_context(signals.handled(request))  # from here on there is something to save
-    checkpointer = train(job, trainer, start, request, terminal)
+    checkpointer = phases.train(job, trainer, start, request, terminal)
     witness, unsaved = checkpointer.observe(job.plan.steps), None
     try:
         if start.done < job.plan.steps:
@@ -137,38 +81,5 @@ def _conclude(job: Job, request: signals.StopRequest, terminal: Terminal) -> Non
     with signals.handled(stop):
         if request.name:
             stop(signal.Signals[request.name])
-        release_memory()  # the stranger needs the room
+        phases.release_memory()  # the stranger needs the room
         verdict.verify(job.run, terminal)
-
-
-def _begin(job: Job, trainer: Trainer, start: Start) -> None:
-    earlier = Marker.of(job.run)
-    accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
-    accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
-    folder.begin(job.run, Marker(job.identity, job.plan.steps, False, accepted), trainer.recipe, start.done)
-    write_json(job.run.path / DATA, {"format": FORMAT, **job.data.as_json()})
-
-
-def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
-    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.lora_layers
-    trained = sum(parameter.numel() for parameter in trainer.engine.parameters)
-    method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
-    held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
-    terminal.say(
-        f"Model  {recipe.model.name}, {method}: {trained:,} parameters to train\n"
-        f"Data   {summary(data.train)}{held_out}\n"
-        f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
-        f"({mesh.device.type}), into {recipe.output}"
-    )
-    if start.checkpoint:
-        terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
-        if (ranks := start.checkpoint.manifest.ranks) != mesh.size:
-            terminal.note(
-                f"It was saved on {count(ranks, 'rank')}. The samples stay the same, and the result agrees to rounding "
-                "unless there is dropout, whose draws depend on the layout."
-            )
-    elif mesh.is_leader:
-        # A weight and Adam's two moments in fp32. The oldest checkpoint goes only once the newest is there.
-        needed, free = 12 * trained * (recipe.checkpoint.keep + 1), shutil.disk_usage(job.run.path).free
-        if needed > free:
-            terminal.note(f"Checkpoints will need up to {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free.")

@@ -3,14 +3,14 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from truetune.checkpoint import folder, manifest
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.manifest import Checkpoint, Damaged
-from truetune.checkpoint.run import CHECKPOINTS, METRICS, Run
+from truetune.checkpoint.run import CHECKPOINTS, METRICS, PROBES, Run
 from truetune.errors import BadInput
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.maths import maths
@@ -33,12 +33,13 @@ class Start:
 
 
 def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str], None]) -> Start | None:
-    """None if the run has finished. Every rank calls, while the leader holds the lock. Changes nothing."""
+    """None if the run has finished. Every rank calls, while the leader holds the lock."""
     run, steps = job.run, job.plan.steps
     require_shared(run.path / folder.LOCK, mesh)
-    marker, has_export = mesh.on_leader(lambda: (Marker.of(run), run.export.is_dir()))
-    if marker and marker.finished and has_export and steps <= marker.steps:
-        changes = mesh.on_leader(lambda: _changes(run.recipe, marker.identity, job, ignored=_LENGTH))
+    marker = mesh.on_leader(lambda: Marker.of(run))
+    has_export, has_probes = mesh.on_leader(lambda: (run.export.is_dir(), (run.path / PROBES).is_dir()))
+    if marker and marker.finished and has_export and has_probes and steps <= marker.steps:
+        changes = _changes(marker.recipe, marker.identity, job, ignored=_LENGTH)
         changes += [f"steps: {marker.steps} there, {steps} here"] * (steps != marker.steps)
         if changes:
             raise _refusal(
@@ -46,6 +47,9 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
                 "train.steps and --accept-changes, or get an earlier step or another type with `truetune export`.",
                 changes,
             )
+        if job.identity.base != marker.identity.base and mesh.is_leader and not Path(marker.identity.base).exists():
+            replace(marker, identity=job.identity).write(run)
+            note(f"The base model has moved. `truetune export` now finds it in {job.identity.base}.")
         return None
 
     if (checkpoint := newest_whole(run, mesh, note)) is None:

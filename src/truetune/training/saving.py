@@ -1,6 +1,8 @@
 """When to save and when to stop: one decision on all ranks, after each step."""
 
 import math
+import os
+import signal
 import time
 from dataclasses import asdict
 
@@ -21,12 +23,15 @@ class Checkpointer:
     def __init__(self, job: Job, trainer: Trainer, request: StopRequest, terminal: Terminal) -> None:
         self.saver = Saver(job.run, trainer.engine.mesh)
         self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
+        self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._last = time.monotonic()
 
     def after(self, step: int) -> None:
         """Raises Stopped, or RunFailed if a save in the background has failed."""
         every, mesh = self._job.recipe.checkpoint.every, self._trainer.engine.mesh
         is_due = step % every == 0 if every else time.monotonic() - self._last >= EVERY_SECONDS
+        if self._agent and os.getppid() != self._agent:  # torchrun has died, as it does of SIGUSR1
+            self._request(signal.SIGHUP)
         is_due, must_stop, has_failed = mesh.any(is_due, bool(self._request.name), self.saver.has_failed)
         if has_failed:
             self.saver.wait()

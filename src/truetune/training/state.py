@@ -3,16 +3,25 @@
 The sample order, the learning rate and dropout's seed are functions of the step, so they need no state.
 """
 
+import json
+from collections.abc import Callable
+
 import torch
 
-from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.manifest import WITNESS, Checkpoint
+from truetune.checkpoint.run import BASE
 from truetune.checkpoint.tensors import Reader
-from truetune.errors import RunFailed, some
+from truetune.errors import BadInput, RunFailed, some
 from truetune.model import structure
+from truetune.model.load import load_pretrained
+from truetune.model.source import locate
+from truetune.model.stored import open_weights
 from truetune.model.structure import Model
 from truetune.model.values import Values
+from truetune.model.weights import WeightMap
 from truetune.training.assemble import Trainer
 from truetune.training.blueprint import Blueprint
+from truetune.verification.witness import Witness, check_rebuilt
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -40,9 +49,28 @@ def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> N
             step = torch.tensor(float(checkpoint.manifest.step), device=parameter.device if group["fused"] else "cpu")
             moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS}
             trainer.optimizer.state[parameter] = {"step": step, **moments}
+    if blueprint.recipe.lora and blueprint.recipe.model.init == "random":  # another device would draw other values
+        base = locate(str(checkpoint.path.parents[1] / BASE))
+        weights = WeightMap(blueprint.base, open_weights(base.weight_files()), base.name)
+        load_pretrained(trainer.engine.objective.model, weights)
     reader, live = Reader(checkpoint), state(blueprint, trainer)
     reader.require_fit(live)
     reader.fill(live)
+
+
+def require_same_model(trainer: Trainer, checkpoint: Checkpoint, consent: Callable[[str], None] | None) -> None:
+    """The same tensors make another model if the code under them has changed. With `consent` that is only noted."""
+    check = check_rebuilt(stored_witness(checkpoint), trainer.mirror, "checkpoint")
+    own = f"a KL of {check.value:.2g}, where rounding explains {check.limit:.2g}"
+    if figures := trainer.engine.mesh.agree(None if check.passed else own):
+        fault = f"The model in {checkpoint.path} no longer computes what it did when it was saved ({figures})."
+        if consent is None:
+            raise BadInput(f"{fault} Has transformers changed? To go on all the same, give --accept-changes.")
+        consent(fault)
+
+
+def stored_witness(checkpoint: Checkpoint) -> Witness:
+    return Witness(**json.loads((checkpoint.path / WITNESS).read_bytes()))
 
 
 def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,34 +12,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load
 
 from truetune.checkpoint import run as layout
-from truetune.checkpoint.run import read_versioned
-from truetune.errors import BadInput, RunFailed, brief, some
+from truetune.errors import RunFailed, some
 from truetune.model.noise import NOISE_FACTOR
 from truetune.verification import diagnosis, reference
 from truetune.verification.checks import Check, divergence
 
 # Under these variables transformers would take the stranger for a rank.
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SHORTAGE = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
 STRANGER = Path(__file__).parent / "stranger/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
 
 
 def judge(export: Path, probes: Path) -> dict[str, Any]:
     """The verdict, in the form of verification.json."""
-    expected = read_versioned(probes / "probes.json", reference.FORMAT)
-    try:
-        recorded = load((probes / "probes.safetensors").read_bytes())
-    except (OSError, SafetensorError) as error:
-        raise BadInput(f"{probes / 'probes.safetensors'} is damaged: {brief(error)}") from None
+    expected, recorded = reference.read(probes)
     checks = [Check(**check) for check in expected["checks"]]
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         if failure := run_stranger(export, probes, scratch):
+            _require_fair(failure, scratch, expected["base"])
             checks.append(Check("loads", 1, 0, f"plain transformers fails on it: {failure}"))
         else:
             found, logits = json.loads((scratch / "found.json").read_text()), scratch / "found.safetensors"
@@ -69,7 +66,7 @@ def run_stranger(export: Path, probes: Path, out: Path) -> str | None:
             command + room, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
         )
         words = (done.stderr.strip().splitlines() or ["no message"])[-1] if done.returncode else ""
-        is_short = any(sign in words for sign in ("MemoryError", "allocate memory", "No space left"))
+        is_short = bool(done.returncode and _SHORTAGE.search(done.stderr))
         if not (is_short or done.returncode == -signal.SIGKILL):
             break
     if is_short or done.returncode < 0:
@@ -81,11 +78,28 @@ def run_stranger(export: Path, probes: Path, out: Path) -> str | None:
     return words or None
 
 
+def _require_fair(failure: str, scratch: Path, base: str | None) -> None:
+    """Some failures say nothing about the export."""
+    if (scratch / "base").exists() and (scratch / "base").read_text() == base:
+        raise RunFailed(
+            f"The adapter cannot be verified, because its base model {base} does not load: {failure} If that has "
+            "moved, run the training command with its new place, and then `truetune export`."
+        )
+    if (scratch / "offloading").exists():
+        raise RunFailed(
+            f"The export cannot be verified here. It does not fit on one device, and offloading fails: {failure} "
+            "Run `truetune verify` where there is more memory."
+        )
+
+
 def _model_checks(
     expected: dict[str, Any], found: dict[str, Any], recorded: dict[str, torch.Tensor], observed: torch.Tensor
 ) -> list[Check]:
     problems = [f"{key} is missing" for key in found["missing"]]
     problems += [f"{key} binds to no layer" for key in found["unbound"]]
+    named, own = found["architectures"]
+    if expected["architectures"] and named not in (expected["architectures"], own):
+        problems.append(f"servers would build {named}, as config.json says, and not {expected['architectures']}")
     narrower = [found["type"]] * diagnosis.declares_a_narrower_type(expected, found)
     exact = f"all {len(expected['tensors'])} hold the trained values, bit for bit"
     # KL grows with the square of an error.
@@ -101,8 +115,11 @@ def _model_checks(
 
 
 def _text_checks(expected: dict[str, Any], found: dict[str, Any]) -> list[Check]:
-    lost = [token for token in expected["stop_ids"] if token not in found["stop_ids"]]
-    checks = [_none_of("stop ids", lost, f"generation stops at {found['stop_ids']}", "generation runs past token {}")]
+    stops, known = expected["stop_ids"], {*expected["stop_ids"], *expected["own_stop_ids"]}
+    faults = [f"generation runs past token {token}" for token in stops if token not in found["stop_ids"]]
+    faults += [f"generation stops at token {token}" for token in found["stop_ids"] if stops and token not in known]
+    faults += [f"config or tokenizer end a text with {n}" for n in found["other_stop_ids"] if stops and n not in known]
+    checks = [_none_of("stop ids", faults, f"generation stops at {found['stop_ids']}", "{}")]
     if expected["tokenizer"]:
         aspects = {"tokenizer": ("vocabulary", "encodings"), "chat template": ("text", "special tokens")}
         for name, keys in aspects.items():

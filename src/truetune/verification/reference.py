@@ -1,5 +1,6 @@
 """What an export is meant to be and to compute, stored so that any copy of it can be judged."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,8 +9,10 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save
+from safetensors.torch import load, save
 
+from truetune.checkpoint.run import is_intact, read_versioned, sealed
+from truetune.errors import BadInput
 from truetune.model import structure
 from truetune.model.mirror import Mirror
 from truetune.model.values import Values
@@ -27,9 +30,10 @@ class Exported:
     """How the export differs from the values that it is made of, and what comes with it."""
 
     types: Mapping[str, torch.dtype] = field(default_factory=dict)  # of the tensors that are rounded on the way out
-    declared_type: str | None = None  # in its config
+    config: Mapping[str, Any] = field(default_factory=dict)  # the config.json of a whole model
     base_dtype: torch.dtype | None = None  # to which the weights that it refers to were rounded for training
     adapter_config: Any = None
+    base: str | None = None  # an adapter's
     start: Values | None = None  # the values before training
     tokenizer: Any = None
     stop_ids: Sequence[int] = ()
@@ -65,7 +69,7 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
     }
     for number, (input_ids, positions) in enumerate(inputs):
         arrays |= {f"input_ids.{number}": input_ids, f"positions.{number}": positions}
-    (folder / "probes.safetensors").write_bytes(save(arrays))
+    (folder / "probes.safetensors").write_bytes(stored := save(arrays))
 
     tokenizer, adapter = exported.tokenizer, exported.adapter_config
     texts = [] if tokenizer is None else [tokenizer.decode(input_ids[-512:]) for input_ids, _ in inputs]
@@ -76,7 +80,11 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "vocabulary": logits.shape[-1],
         "transformers": transformers.__version__,
         "base_dtype": exported.base_dtype and type_name(exported.base_dtype),
-        "declared_type": exported.declared_type,
+        "declared_type": exported.config.get("dtype") or exported.config.get("torch_dtype"),
+        "architectures": exported.config.get("architectures"),
+        "base": exported.base,
+        "arrays": hashlib.sha256(stored).hexdigest(),
+        "own_stop_ids": measure.stop_ids(mirror.model.config.get_text_config(), tokenizer),
         "checks": [asdict(check) for check in checks],
         "close_calls": close_calls,
         "modules": {
@@ -90,7 +98,15 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "texts": texts,
         "tokenizer": None if tokenizer is None else measure.describe_tokenizer(tokenizer, texts),
     }
-    (folder / "probes.json").write_text(json.dumps(description | tensors))
+    (folder / "probes.json").write_text(json.dumps(sealed(description | tensors)))
+
+
+def read(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    description, arrays = read_versioned(folder / "probes.json", FORMAT), folder / "probes.safetensors"
+    stored = arrays.read_bytes() if arrays.is_file() else b""
+    if not is_intact(description) or hashlib.sha256(stored).hexdigest() != description["arrays"]:
+        raise BadInput(f"{folder} is damaged. Remove it and run the training command, which exports again.")
+    return description, load(stored)
 
 
 def _describe_tensors(mirror: Mirror, exported: Exported, is_rounded: bool, is_leader: bool) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Giving the verdict on an export: which reference applies, where the result is kept, and how it is said."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.folder import require_run
-from truetune.checkpoint.run import PROBES, VERIFICATION, Run, read_versioned
+from truetune.checkpoint.run import PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, CheckFailed, RunFailed, some
 from truetune.observe.terminal import Terminal
 from truetune.verification import reference
@@ -19,19 +20,25 @@ _LITTLE = 0.9  # of the learned change
 
 def verify(run: Run, terminal: Terminal, copy: Path | None = None) -> dict[str, Any]:
     """Check the run's export and store the verdict, or check `copy` and store nothing. Raises if a check fails."""
-    require_run(run)
+    marker = require_run(run)
     if not (run.path / PROBES).is_dir():
         raise BadInput(f"{run.path} has not finished, so there is nothing to verify yet. Run its command again.")
     if not (export := copy or run.export).is_dir():
         raise BadInput(f"There is no export at {export}.")
+    if not marker.finished:
+        terminal.note(f"{run.path} is being trained further. This checks the export of the step at which it had ended.")
     if copy:
         return check(copy, _probes_for(run, copy), None, terminal)
-    return check(export, run.path / PROBES, run.path / VERIFICATION, terminal)
+    return check(export, [run.path / PROBES], run.path / VERIFICATION, terminal)
 
 
-def check(export: Path, probes: Path, keep_in: Path | None, terminal: Terminal) -> dict[str, Any]:
+def check(export: Path, references: Sequence[Path], keep_in: Path | None, terminal: Terminal) -> dict[str, Any]:
+    """The export has to match one of the references. A failure is explained by the first."""
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
-    report = judge(export, probes)
+    report = judge(export, references[0])
+    if not report["passed"]:
+        others = (judge(export, probes) for probes in references[1:])
+        report = next((other for other in others if other["passed"]), report)
     if keep_in:
         try:
             _keep(report, export, keep_in)
@@ -89,16 +96,14 @@ def variant(run: Run, export: Path) -> Path:
     return run.path / PROBES / (declared if declared in ("float32", "bfloat16", "float16") else "undeclared")
 
 
-def _probes_for(run: Run, copy: Path) -> Path:
+def _probes_for(run: Run, copy: Path) -> list[Path]:
     own = run.path / PROBES
     if (copy / "adapter_config.json").exists() or not (copy / "config.json").exists():
-        return own
-    if variant(run, copy).is_dir():
-        return variant(run, copy)
-    if not read_versioned(own / "probes.json", reference.FORMAT)["adapter"]:
-        return own
-    if merged := sorted(path for path in own.iterdir() if path.is_dir() and not path.name.startswith(".")):
-        return merged[0]
+        return [own]
+    found = [] if reference.read(own)[0]["adapter"] else [own]
+    found += sorted(path for path in own.iterdir() if path.is_dir() and not path.name.startswith("."))
+    if found:
+        return sorted(found, key=lambda path: path != variant(run, copy))
     raise BadInput(
         f"{copy} is a whole model, but {run.path} exported an adapter. `truetune export --merge` makes a merged model, "
         "and the reference for copies of it."

@@ -26,8 +26,8 @@ def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any
     return {"device_map": "auto", "max_memory": rooms, "offload_folder": str(scratch / "offload")}
 
 
-def load(export: Path, where: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model in fp32, and how loading it went."""
+def load(export: Path, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any]]:
+    """The model in fp32, and how loading it went. While an adapter's base loads, a file in `out` names that."""
     options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False, **where}
     if not (export / "adapter_config.json").exists():
         declared = AutoConfig.from_pretrained(export, trust_remote_code=False).dtype
@@ -38,9 +38,11 @@ def load(export: Path, where: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(export)
+    (out / "base").write_text(str(config.base_model_name_or_path))
     model, info = AutoModelForCausalLM.from_pretrained(
         config.base_model_name_or_path, revision=config.revision or "main", **options
     )
+    (out / "base").unlink()
     vars(model).pop("hf_device_map", None)  # or peft would place the weights anew, which fails for those on the disk
     adapted, stored = PeftModel.from_pretrained(model, export), load_file(export / "adapter_model.safetensors")
     bound = {name.replace(".default.", "."): name for name, _ in adapted.named_parameters() if ".lora_" in name}
@@ -48,37 +50,49 @@ def load(export: Path, where: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         _reach_offloaded(adapted, {name: stored[key] for key, name in bound.items() if key in stored}, where)
     return adapted.get_base_model().eval(), {
         "missing": sorted([*info["missing_keys"], *(bound.keys() - stored)]),
-        "unbound": sorted(stored.keys() - bound),
+        "unbound": sorted(stored.keys() - bound - dict(adapted.named_parameters(remove_duplicate=False)).keys()),
         "type": None,
         "adapter": describe_settings(config.to_dict()),
     }
 
 
 def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor], where: dict[str, Any]) -> None:
-    """peft leaves the adapter of an offloaded weight empty. And it updates experts before they are fetched."""
+    """peft leaves the adapter of an offloaded weight empty."""
     device = torch.device(next(iter(where["max_memory"])))
     empty = {
         name: value.to(device, torch.float32) for name, value in adapters.items() if model.get_parameter(name).is_meta
     }
     model.load_state_dict(empty, strict=False, assign=True)
-    for module in model.modules():  # the outermost of several adapters on one module comes first
-        if hasattr(module, "parameter_name") and getattr(inner := module.get_base_layer(), "_hf_hook", None):
-            add_hook_to_module(module, Fetching(inner))
+
+
+def fetch_whole_blocks(model: torch.nn.Module) -> None:
+    """accelerate fetches a weight when its own module is called, but models and peft also use those of others."""
+    for child in model.children():
+        is_block = isinstance(model, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList)
+        if not is_block:
+            fetch_whole_blocks(child)
+        elif any(parameter.is_meta for parameter in child.parameters()):
+            add_hook_to_module(child, Fetching(child), append=True)
 
 
 class Fetching(ModelHook):  # type: ignore[misc]
-    """Does the work of the hook of an `inner` module around the module that wraps it."""
+    """Does the work of the hooks inside a block around the block."""
 
-    def __init__(self, inner: Any) -> None:
-        self._inner, self._hook = inner, inner._hf_hook
+    def __init__(self, block: Any) -> None:
+        inner = [module for module in block.modules() if module is not block]
+        self._hooks = {module: module._hf_hook for module in inner if hasattr(module, "_hf_hook")}
 
     def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._hook, self._inner._hf_hook = self._inner._hf_hook, ModelHook()
-        return self._hook.pre_forward(self._inner, *args, **kwargs)
+        for inner, hook in self._hooks.items():
+            hook.pre_forward(inner)
+            inner._hf_hook = ModelHook()
+        return args, kwargs
 
     def post_forward(self, module: torch.nn.Module, output: Any) -> Any:
-        self._inner._hf_hook = self._hook
-        return self._hook.post_forward(self._inner, output)
+        for inner, hook in self._hooks.items():
+            hook.post_forward(inner, None)
+            inner._hf_hook = hook
+        return output
 
 
 class Rounding(ModelHook):  # type: ignore[misc]

@@ -53,6 +53,12 @@ def describe_settings(settings: Mapping[Any, Any], prefix: str = "") -> dict[str
     return found
 
 
+def stop_ids(*holders: Any) -> list[int]:
+    """The end-of-text tokens that configs or tokenizers name."""
+    values = [getattr(holder, "eos_token_id", None) for holder in holders]
+    return sorted({token for value in values for token in ([value] if isinstance(value, int) else value or ())})
+
+
 def sketch(tensor: torch.Tensor) -> torch.Tensor:
     """16 fixed projections in fp64. The distance of two sketches estimates that of their tensors."""
     matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)

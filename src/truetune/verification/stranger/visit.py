@@ -13,8 +13,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from .close_calls import CloseCalls
-from .loading import Rounding, load, placement
-from .measure import describe_logits, describe_settings, describe_tensor, describe_tokenizer, logits_at, watched
+from .loading import Rounding, fetch_whole_blocks, load, placement
+from .measure import (
+    describe_logits,
+    describe_settings,
+    describe_tensor,
+    describe_tokenizer,
+    logits_at,
+    stop_ids,
+    watched,
+)
 
 
 def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None:
@@ -23,8 +31,11 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     inputs = [(stored[f"input_ids.{number}"], stored[f"positions.{number}"]) for number in range(request["samples"])]
     torch.backends.cudnn.allow_tf32 = False
     where = placement(request["parameters"], room, out)
-    model, found = load(export, where)
+    if "max_memory" in where:
+        (out / "offloading").touch()
+    model, found = load(export, where, out)
     found |= describe_model(model, request["base_dtype"])
+    fetch_whole_blocks(model)
     device = torch.device("cuda" if torch.cuda.is_available() and room is None else "cpu")
     with watched(model) as sketches, CloseCalls(request["close_calls"]):
         logits = logits_at(model, inputs, device)
@@ -32,17 +43,19 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
         save_file({"log_probabilities": describe_logits(logits, stored["tokens"])}, out / "found.safetensors")
 
     has_own = (export / "generation_config.json").exists()
-    stops = getattr(GenerationConfig.from_pretrained(export) if has_own else model.config, "eos_token_id", None)
+    generation = (
+        GenerationConfig.from_pretrained(export) if has_own else getattr(model, "generation_config", model.config)
+    )
+    tokenizer = request["tokenizer"] and AutoTokenizer.from_pretrained(export, trust_remote_code=False)
     found |= {
         "modules": {name: value.tolist() for name, value in sketches.items()},
         "config": describe_settings(model.config.to_dict()),
         "transformers": transformers.__version__,
-        "stop_ids": [stops] if isinstance(stops, int) else stops or [],
-        "tokenizer": None,
+        "stop_ids": stop_ids(generation),
+        "other_stop_ids": stop_ids(model.config.get_text_config(), tokenizer),
+        "architectures": [getattr(model.config, "architectures", None), [type(model).__name__]],
+        "tokenizer": request["tokenizer"] and describe_tokenizer(tokenizer, request["texts"]),
     }
-    if request["tokenizer"]:
-        tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=False)
-        found["tokenizer"] = describe_tokenizer(tokenizer, request["texts"])
     (out / "found.json").write_text(json.dumps(found))
 
 

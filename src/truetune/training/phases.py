@@ -1,0 +1,113 @@
+"""The phases that a run and a rehearsal have in common. Every rank calls each."""
+
+import gc
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from truetune.checkpoint import folder
+from truetune.checkpoint.durable import write_json
+from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.run import DATA, FORMAT, METRICS
+from truetune.errors import BadInput, RunFailed, count
+from truetune.observe.preview import summary
+from truetune.observe.record import recording
+from truetune.observe.terminal import Terminal
+from truetune.parallel.mesh import Mesh
+from truetune.recipe.maths import maths
+from truetune.training import finish, loop, memory, signals
+from truetune.training.assemble import Trainer, assemble
+from truetune.training.job import Job
+from truetune.training.resume import Start
+from truetune.training.saving import Checkpointer
+from truetune.training.state import restore
+
+
+def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
+    """The model and the optimizer as they were at the start."""
+    if mesh.device.type == "cpu":
+        memory.keep_freed_memory()
+    trainer = assemble(job, mesh, terminal)
+    if start.checkpoint:
+        restore(job.model, trainer, start.checkpoint)
+        mesh.wait()
+    return trainer
+
+
+def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest, terminal: Terminal) -> Checkpointer:
+    """Every step that is left. The last is not saved yet."""
+    mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
+    mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
+    if finish.has_own_base(job) and not start.checkpoint:
+        finish.write_base(job, trainer)
+    try:
+        with recording(
+            job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
+        ) as record:
+            loop.train(job, trainer, start.done, record, checkpointer)
+    except Exception:
+        checkpointer.saver.settle()
+        raise
+    return checkpointer
+
+
+def require_one_job(job: Job, mesh: Mesh) -> None:
+    """Nodes read their own copies of the recipe and the data."""
+    settings = {key: value for key, value in maths(job.recipe).items() if key != "data.date"}
+    views = mesh.collect((settings, job.identity))
+    for rank, (others, identity) in enumerate(views):
+        if others != views[0][0] or identity.changes_since(views[0][1]):
+            raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
+
+
+@contextmanager
+def naming_the_cure(mesh: Mesh) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunFailed(
+            f"Rank {mesh.rank} ran out of memory. Lower train.micro_batch_tokens, set train.activation_checkpointing "
+            f"to true, use LoRA, or add ranks. {error}"
+        ) from None
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
+    earlier = Marker.of(job.run)
+    accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
+    accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
+    folder.begin(job.run, Marker(trainer.recipe, job.identity, job.plan.steps, False, accepted), start.done)
+    write_json(job.run.path / DATA, {"format": FORMAT, **job.data.as_json()})
+    if earlier and (lost := start.done - sum("loss" in line for line in job.run.metrics)):
+        terminal.note(f"{METRICS} has lost the lines of {count(lost, 'earlier step')}.")
+
+
+def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
+    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.lora_layers
+    trained = sum(parameter.numel() for parameter in trainer.engine.parameters)
+    method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
+    held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
+    terminal.say(
+        f"Model  {recipe.model.name}, {method}: {trained:,} parameters to train\n"
+        f"Data   {summary(data.train)}{held_out}\n"
+        f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
+        f"({mesh.device.type}), into {recipe.output}"
+    )
+    if start.checkpoint:
+        terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
+        if (ranks := start.checkpoint.manifest.ranks) != mesh.size:
+            terminal.note(
+                f"It was saved on {count(ranks, 'rank')}. The samples stay the same, and the result agrees to rounding "
+                "unless there is dropout, whose draws depend on the layout."
+            )
+    elif mesh.is_leader:
+        # A weight and Adam's two moments in fp32. The oldest checkpoint goes only once the newest is there.
+        needed, free = 12 * trained * (recipe.checkpoint.keep + 1), shutil.disk_usage(job.run.path).free
+        if needed > free:
+            terminal.note(f"Checkpoints will need up to {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free.")
