@@ -220,7 +220,7 @@ GOOD = json.dumps(ROWS[0])
         ("d.csv", "question,answer\n", "holds no rows"),
         ("d.csv", b"PK\x03\x04...", "an Excel workbook"),
         ("d.txt", " \n", "holds no rows"),
-        ("d.jsonl.gz", gzip.compress(GOOD.encode())[:-12], "is it complete?"),
+        ("d.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-12], "is it complete?"),
         ("d.parquet", "nothing of the kind", "cannot be read as Parquet"),
         ("d.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("d.xlsx", "", "Save a spreadsheet as CSV"),
