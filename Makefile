@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/before_and_after.py runs/demo/export "What is the capital of the Netherlands?"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

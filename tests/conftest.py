@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -28,6 +29,12 @@ def _own_caches(tmp_path_factory):
     """Set before the fork server starts, so that ranks inherit it."""
     os.environ["TRUETUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    """Each run collects garbage before it verifies, and would go through all that the imports made."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

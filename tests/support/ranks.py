@@ -29,7 +29,7 @@ def on_ranks(size, function, *args):
     """Each rank's result of `function(*args)`. One rank is this process."""
     if size == 1:
         return [function(*args)]
-    with _ended(size, function, args) as (scratch, _):
+    with _ended(size, function, args, dist.DebugLevel.DETAIL) as (scratch, _):
         failures = sorted(scratch.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
         assert not failures, failures[0].read_text()
         return [pickle.loads((scratch / f"{n}.result").read_bytes()) for n in range(size)]
@@ -37,14 +37,16 @@ def on_ranks(size, function, *args):
 
 def exit_codes(size, function, *args):
     """For ranks that may die. Once one has, the others are killed."""
-    with _ended(size, function, args) as (_, codes):
+    with _ended(size, function, args, dist.DebugLevel.OFF) as (_, codes):
         return codes
 
 
 @contextmanager
-def _ended(size, function, args):
+def _ended(size, function, args, debug):
     with tempfile.TemporaryDirectory() as scratch:
-        ranks = [_CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args)) for n in range(size)]
+        ranks = [
+            _CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args, debug)) for n in range(size)
+        ]
         try:
             with server():
                 for process in ranks:
@@ -58,10 +60,10 @@ def _ended(size, function, args):
         yield Path(scratch), [process.exitcode for process in ranks]
 
 
-def _rank(rank, size, scratch, function, args):
+def _rank(rank, size, scratch, function, args, debug):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    dist.set_debug_level(dist.DebugLevel.DETAIL)  # a mismatched collective is then an error, not garbage
+    dist.set_debug_level(debug)  # under DETAIL a mismatched collective is an error, not garbage
     try:
         dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=size)
         (scratch / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))

@@ -1,6 +1,6 @@
 """Loading with plain transformers and peft, also a model that does not fit in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,21 +65,27 @@ def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor], where: di
     model.load_state_dict(empty, strict=False, assign=True)
 
 
-def fetch_whole_blocks(model: torch.nn.Module) -> None:
-    """accelerate fetches a weight when its own module is called, but models and peft also use those of others."""
-    for child in model.children():
-        is_block = isinstance(model, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList)
-        if not is_block:
-            fetch_whole_blocks(child)
-        elif any(parameter.is_meta for parameter in child.parameters()):
-            add_hook_to_module(child, Fetching(child), append=True)
+def fetch_early(model: Any) -> None:
+    """accelerate fetches a weight when its own module is called, but models and peft also use those of others.
+
+    So a block's weights come with the block, and the embedding, whose device some models ask for, with the model.
+    """
+    scopes = {block: list(block.modules())[1:] for block in _blocks(model)} | {model: [model.get_input_embeddings()]}
+    for scope, inner in scopes.items():
+        if any(parameter.is_meta for module in inner for parameter in module.parameters()):
+            add_hook_to_module(scope, Fetching(inner), append=True)
+
+
+def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for child in module.children():
+        is_block = isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList)
+        yield from [child] if is_block else _blocks(child)
 
 
 class Fetching(ModelHook):  # type: ignore[misc]
-    """Does the work of the hooks inside a block around the block."""
+    """Does the work of the hooks of `inner` modules around one that contains them."""
 
-    def __init__(self, block: Any) -> None:
-        inner = [module for module in block.modules() if module is not block]
+    def __init__(self, inner: Sequence[Any]) -> None:
         self._hooks = {module: module._hf_hook for module in inner if hasattr(module, "_hf_hook")}
 
     def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from .close_calls import CloseCalls
-from .loading import Rounding, fetch_whole_blocks, load, placement
+from .loading import Rounding, fetch_early, load, placement
 from .measure import (
     describe_logits,
     describe_settings,
@@ -35,7 +35,7 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
         (out / "offloading").touch()
     model, found = load(export, where, out)
     found |= describe_model(model, request["base_dtype"])
-    fetch_whole_blocks(model)
+    fetch_early(model)
     device = torch.device("cuda" if torch.cuda.is_available() and room is None else "cpu")
     with watched(model) as sketches, CloseCalls(request["close_calls"]):
         logits = logits_at(model, inputs, device)
