@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,7 +14,10 @@ from tests.support.files import figures, weight_bytes
 from tests.support.ranks import exit_codes, on_ranks
 from truetune import Run
 from truetune.checkpoint import manifest
+from truetune.model.forward import Paths
+from truetune.model.probes import Probes
 from truetune.recipe.schema import updated
+from truetune.training import rank
 
 KILLED = 137
 
@@ -76,8 +80,14 @@ def remains(before, ranks, tmp_path, work, *args):
     return list(found.values())
 
 
+def train(recipe, until=None):
+    """Without the checks at start-up, which write nothing and would take most of the time."""
+    with mock.patch.object(Probes, "choose_paths", lambda *_: Paths()), mock.patch.object(rank, "require_same_model"):
+        return live.train_until(recipe, until) if until else live.train(recipe)
+
+
 def finish_all(recipes):
-    return [live.train(recipe) for recipe in recipes]
+    return [train(recipe) for recipe in recipes]
 
 
 @pytest.mark.timeout(1200)
@@ -87,9 +97,9 @@ def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks)
         keys = {"train__steps": 2, "optimizer__lr": 0.01, "checkpoint__keep": 1, "output": str(tmp_path / output)}
         return live.recipe(saved("llama", num_hidden_layers=1), tokens, data__packing=False, **keys)
 
-    on_ranks(ranks, live.train_until, recipe("before"), 1)
-    whole = on_ranks(ranks, live.train, recipe("whole"))[0]
-    runs = [Run(path) for path in remains(tmp_path / "before", ranks, tmp_path, live.train, recipe("victim"))]
+    on_ranks(ranks, train, recipe("before"), 1)
+    whole = on_ranks(ranks, train, recipe("whole"))[0]
+    runs = [Run(path) for path in remains(tmp_path / "before", ranks, tmp_path, train, recipe("victim"))]
     assert {tuple(manifest.saved_steps(run)) for run in runs} == {(1,), (2, 1), (2,)}
     assert {run.export.exists() for run in runs} == {False, True}
     for run in runs:

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.support import live, tiny
 from tests.support.files import edit_json, edit_tensors, weights
 from truetune.verification.judge import judge
+from truetune.verification.stranger import visit
 
 KINDS = {"dense": "llama", "MoE": "mixtral", "hybrid": "lfm2_moe"}
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -190,13 +191,12 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=" ".join)
-def test_no_false_alarm_over_20_seeds_though_the_stranger_uses_other_kernels(saved, tmp_path, setup):
+def test_no_false_alarm_over_20_seeds_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup):
+    monkeypatch.setattr(visit, "logits_at", sdpa_kernel(SDPBackend.MATH)(visit.logits_at))
     distances = []
     for seed in range(20):
         (home := tmp_path / str(seed)).mkdir()
-        _, run = train(saved, home, *setup, seed)
-        with live.stranger_in_process(), sdpa_kernel(SDPBackend.MATH):
-            report = judge(run.export, run.path / "probes")
+        report = train(saved, home, *setup, seed)[1].verification
         assert report["passed"], (seed, report)
         distances += [check["value"] for check in report["checks"] if "KL" in check["name"]]
         assert all(check["limit"] < 1e-8 for check in report["checks"] if "KL" in check["name"])
