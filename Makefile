@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint setup
+.PHONY: demo test zoo lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -10,6 +10,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+zoo: $(INSTALLED)
+	$(BIN)/python -m tests.zoo
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -23,10 +23,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def prepare_truetune(path: str) -> float:
     from truetune import Recipe
     from truetune.data.prepare import Contents
+    from truetune.model.source import locate
     from truetune.observe.terminal import Terminal
     from truetune.training.inputs import Described, load_data, resolve_data
 
-    model = Described.of(MODEL)
+    model = Described.of(locate(MODEL))
     recipe = resolve_data(Recipe(model={"name": MODEL}, data={"train": path}), model.config)
     started = time.perf_counter()
     load_data(recipe, Contents.of(recipe.data), model, Terminal(quiet=True))

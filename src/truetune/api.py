@@ -47,12 +47,16 @@ def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:
     return run_rank(recipe, accept_changes)
 
 
-def verify(run: Run | str | os.PathLike[str], *, export: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def verify(
+    run: Run | str | os.PathLike[str], *, export: str | os.PathLike[str] | None = None, trust_remote_code: bool = False
+) -> dict[str, Any]:
     """Check the run's export, or the copy of it in `export`, against what the live model computed.
+
+    A model's own code is run only if you have trained with it on this machine, or with `trust_remote_code`.
 
     Returns the verdict in the form of verification.json. Raises CheckFailed if it is not a pass.
     """
     from truetune.observe.terminal import Terminal
     from truetune.verification import verdict
 
-    return verdict.verify(Run(Path(run)), Terminal(), None if export is None else Path(export))
+    return verdict.verify(Run(Path(run)), Terminal(), None if export is None else Path(export), trust_remote_code)

@@ -21,7 +21,7 @@ def test_every_sample_once_per_epoch_on_any_rank_count(lengths, measure, size, r
     steps = steps_of(lengths, train__epochs=3, **{f"train__{measure}": size})
     epochs, seen = 0, []
     for step in steps:
-        shares = distribute([lengths[n] for n in step], ranks, 50, pack=True)
+        shares = distribute([lengths[n] for n in step], ranks, 50, "packed")
         seen += [step[place] for share in shares for batch in share for place in batch]
         assert len(step) == 1 or (len(step) if measure == "batch_size" else sum(lengths[n] for n in step)) <= size
         if len(seen) >= len(lengths):
@@ -53,16 +53,24 @@ def test_the_shuffle_is_splitmix64():
 
 
 @seeded
-@given(LENGTHS, st.integers(1, 5), st.integers(1, 150), st.booleans())
-def test_ranks_get_equally_many_micro_batches_within_the_budget(lengths, ranks, budget, pack):
-    shares = distribute(lengths, ranks, budget, pack)
+@given(LENGTHS, st.integers(1, 5), st.integers(1, 150), st.sampled_from(["packed", "padded", "single"]))
+def test_ranks_get_equally_many_micro_batches_within_the_budget(lengths, ranks, budget, batching):
+    shares = distribute(lengths, ranks, budget, batching)
     assert len(shares) == ranks
     assert len({len(share) for share in shares}) == 1
-    for batch in (batch for share in shares for batch in share):
-        assert len(batch) <= 1 or (pack and sum(lengths[place] for place in batch) <= budget)
+    assert sorted(place for share in shares for batch in share for place in batch) == list(range(len(lengths)))
+    for sizes in ([lengths[place] for place in batch] for share in shares for batch in share if len(batch) > 1):
+        assert {"packed": sum(sizes), "padded": len(sizes) * max(sizes)}[batching] <= budget
+
+
+def test_padded_batches_are_few_and_hold_little_padding():
+    lengths = np.random.default_rng(0).integers(20, 400, 128).tolist()
+    batches = [[lengths[n] for n in batch] for share in distribute(lengths, 4, 2048, "padded") for batch in share]
+    assert len(batches) <= 20
+    assert sum(len(sizes) * max(sizes) for sizes in batches if sizes) < 1.1 * sum(lengths)
 
 
 def test_ranks_get_nearly_equal_work():
     lengths = np.random.default_rng(0).integers(20, 400, 128).tolist()
-    loads = [sum(lengths[n] for batch in share for n in batch) for share in distribute(lengths, 4, 2048, pack=True)]
+    loads = [sum(lengths[n] for batch in share for n in batch) for share in distribute(lengths, 4, 2048, "packed")]
     assert max(loads) < 1.02 * min(loads)

@@ -3,7 +3,7 @@
 import torch
 
 from tests.support import tiny
-from truetune.model import structure
+from truetune.model.skeleton import skeleton
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
 
@@ -27,7 +27,7 @@ def test_experts_are_split_for_the_disk_and_fused_again():
 
 
 def test_declared_fp32_tensors_and_the_attention_in_use_are_visible():
-    model = structure.skeleton(tiny.build("llama").config)
+    model = skeleton(tiny.build("llama").config)
     model._keep_in_fp32_modules_strict = {"input_layernorm"}
     names = [
         name for name, _ in model.named_parameters() if private_transformers.needs_fp32(model, name, torch.bfloat16)

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support import live, tiny
-from truetune.training import inputs
+from truetune.training import job
 
 SIZE = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 4}
 KEYS = {"train": {"steps": 4, "batch_size": 2}, "optimizer": {"lr": 0.01, "eps": 1e-4, "schedule": "constant"}}
@@ -23,9 +23,9 @@ def main(folder):
     os.chdir(folder)
     tiny.save(Path("model"), "llama", **SIZE)
     tiny.write_jsonl(Path("chats.jsonl"), [tiny.chat(f"{n}?", "it is") for n in range(5)])
-    locate = inputs.locate
+    locate = job.locate
     # A relative name for the base model, so that the runs open wherever they are.
-    with mock.patch.object(inputs, "locate", lambda name, _: replace(locate(name), name=name)):
+    with mock.patch.object(job, "locate", lambda name, _: replace(locate(name), name=name)):
         live.train(live.recipe("model", "chats.jsonl", output="finished-lora", lora__rank=2, **KEYS))
         live.train_until(live.recipe("model", "chats.jsonl", output="stopped-full", **KEYS), 2)
         whole = live.train(live.recipe("model", "chats.jsonl", output="whole", **KEYS))

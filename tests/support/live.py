@@ -39,6 +39,7 @@ class Notes(Terminal):
 @dataclass
 class Step:
     loss: float
+    balancing: float
     norm: float
     gradients: dict
     adapters: dict
@@ -84,9 +85,10 @@ def first_step(recipe):
                 )
         samples = job.data.train.select(job.plan.samples(1))
         batches = engine.micro_batches(samples)
-        loss = engine.forward_backward(batches, int(samples.targets.sum())).item()
+        loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
         return Step(
             loss=loss,
+            balancing=balancing,
             norm=engine.clip(None),
             gradients={name: whole(p.grad).cpu() for name, p in trained.items()},
             adapters={name: whole(p).cpu() for name, p in trained.items() if "lora_" in name},
@@ -133,9 +135,9 @@ def train_until(recipe, last, number=signal.SIGTERM, accept_changes=False):
     raise AssertionError("the run did not stop")
 
 
-def export(run, out, step=None, merge=False, dtype=None):
+def export(run, out, step=None, merge=False, dtype=None, trust_code=False):
     with stranger_in_process():
-        export_step(run, Path(out).absolute(), step, merge, dtype, Terminal())
+        export_step(run, Path(out).absolute(), step, merge, dtype, Terminal(), trust_code)
     return Path(out)
 
 

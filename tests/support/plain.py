@@ -1,8 +1,9 @@
 """The reference: transformers, one sample at a time. It shares no code with truetune."""
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 
 def load(folder, adapters=None, rank=4, device="cpu"):
@@ -17,6 +18,15 @@ def load(folder, adapters=None, rank=4, device="cpu"):
     return model.to(device)
 
 
+def load_adapter(export, adapters):
+    """An exported adapter's layers, with the values in `adapters`."""
+    model = AutoPeftModelForCausalLM.from_pretrained(export, is_trainable=True, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for name, parameter in trained(model).items():
+            parameter.copy_(adapters[name])
+    return model
+
+
 def trained(model):
     return {
         name.removeprefix("base_model.model.").replace(".default.", "."): parameter
@@ -25,18 +35,29 @@ def trained(model):
     }
 
 
-def loss(model, rows):
+def loss(model, rows, balance=0.0):
     """The mean over all targets. Leaves its gradients behind, where they are on."""
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
     total = 0.0
     for row in rows:
         ids, labels = (torch.tensor(row[key], device=model.device) for key in ("input_ids", "labels"))
-        logits = model(input_ids=ids[None], use_cache=False).logits[0]
-        part = torch.nn.functional.cross_entropy(logits[:-1], labels[1:], reduction="sum") / targets
+        output = model(input_ids=ids[None], use_cache=False, **({"output_router_logits": True} if balance else {}))
+        part = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels[1:], reduction="sum") / targets
+        if balance:
+            part += balance * aux_loss(model, output) * (labels[1:] != -100).sum() / targets
         if part.requires_grad:
             part.backward()
         total += part.item()
     return total
+
+
+def aux_loss(model, output):
+    """The model's own, or else Mixtral's."""
+    if getattr(output, "aux_loss", None) is not None:
+        return output.aux_loss
+    config = model.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or config.moe_topk
+    return load_balancing_loss_func(tuple(output.router_logits), output.router_logits[0].shape[-1], chosen)
 
 
 def gradients(model):

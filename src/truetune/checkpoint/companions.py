@@ -1,7 +1,5 @@
 """The export's files other than weights. They are the source's own, edited only where training changed a fact."""
 
-import json
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint.durable import write_json
+from truetune.model.quantised import without_quantisation
+from truetune.model.remote.files import code_files
 from truetune.model.source import Source
 
 _COPIED = (
@@ -29,7 +29,7 @@ _COPIED = (
 class Companions:
     """Gathered before training, so that writing them needs no network."""
 
-    sources: list[Path]  # those of the base model
+    sources: list[str]  # those of the base model, without its code
     files: dict[str, Path]  # to copy
     edited: dict[str, dict[str, Any]]
     config: dict[str, Any]
@@ -54,9 +54,9 @@ def gather(source: Source, config: Any, tokenizer: Any, template: str | None, st
     names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
     names += [str(path.relative_to(source.folder)) for path in source.folder.glob("additional_chat_templates/*")]
     files = {name: path for name in names if (path := source.file(name))}
-    sources = list(files.values())
-    files |= _named_code(source)
-    raw, generation = source.read_json("config.json"), source.read_json("generation_config.json")
+    sources = list(files)
+    files |= code_files(source, elsewhere=False)  # also code that was not used, since the config names it
+    raw, generation = without_quantisation(source.read_json("config.json")), source.read_json("generation_config.json")
     sections = [raw, *(section for key in config.sub_configs if isinstance(section := raw.get(key), dict))]
 
     known = source.stop_ids(config)
@@ -103,14 +103,3 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     key = "tie_word_embeddings"
     sections = {name: value for name, value in config.items() if isinstance(value, dict) and key in value}
     return {**config, **{name: {**section, key: False} for name, section in sections.items()}, key: False}
-
-
-def _named_code(source: Source) -> dict[str, Path]:
-    """The modules in an `auto_map`, and those that they import. They are copied, never run."""
-    maps = [source.read_json(name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
-    wanted, found = re.findall(r'"(\w+)\.\w+"', json.dumps(maps)), {}
-    while wanted:
-        if (name := f"{wanted.pop()}.py") not in found and (path := source.file(name)):
-            found[name] = path
-            wanted += re.findall(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", path.read_text(errors="replace"), re.MULTILINE)
-    return found

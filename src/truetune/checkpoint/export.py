@@ -1,6 +1,7 @@
 """Writing a model's values as a transformers folder or a PEFT adapter. Every rank calls; the leader writes."""
 
 import copy
+import shutil
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from safetensors.torch import save
 
 from truetune.checkpoint.shards import write_shards
 from truetune.model import lora, structure
+from truetune.model.quantised import is_ragged
+from truetune.model.source import Source
 from truetune.model.structure import Model
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap
@@ -19,7 +22,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Types = Mapping[str, torch.dtype]
 
 
-def export_types(model: Model, weights: WeightMap, dtype: str) -> dict[str, torch.dtype]:
+def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[str]) -> dict[str, torch.dtype]:
     """The type of each floating-point tensor in a full export. `model` has no adapters."""
     types, buffers = {}, dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in structure.tensors(model).items():
@@ -27,6 +30,7 @@ def export_types(model: Model, weights: WeightMap, dtype: str) -> dict[str, torc
             is_kept = dtype == "source" or name in buffers
             is_kept = is_kept or private_transformers.needs_fp32(model, name, DTYPES[dtype])
             types[name] = weights.stored_dtype(name) if is_kept else DTYPES[dtype]
+    types |= dict.fromkeys(fp32, torch.float32)
     for group in structure.ties(model):
         types |= dict.fromkeys(group, next(types[name] for name in group if name in types))
     return types
@@ -51,7 +55,7 @@ def write_weights(
 
     def everything() -> Iterator[tuple[str, torch.Tensor]]:
         yield from stream(values)
-        yield from ((name, weights.stored[name].read()) for name in weights.unused)
+        yield from ((name, weights.stored[name].read().to(weights.stored[name].dtype)) for name in weights.unused)
 
     if folder is None:
         for _ in stream(values):
@@ -62,6 +66,19 @@ def write_weights(
     # Whatever the source holds is announced, so a tensor that nobody accounts for is an error.
     headers |= {name: stored.meta() for name, stored in weights.stored.items() if name not in headers}
     write_shards(folder, headers, everything())
+
+
+def copy_weights(folder: Path, source: Source, weights: WeightMap) -> None:
+    """The source's files, as hard links where that works. Blocks that transformers would misread are decoded."""
+    if is_ragged(stored := weights.stored):
+        tensors = ((name, tensor.read().to(tensor.dtype)) for name, tensor in stored.items())
+        write_shards(folder, {name: tensor.meta() for name, tensor in stored.items()}, tensors)
+        return
+    for path in (*source.weight_files(), *source.folder.glob("*.index.json")):
+        try:
+            (folder / path.name).hardlink_to(path.resolve())
+        except OSError:
+            shutil.copyfile(path, folder / path.name)
 
 
 def write_adapter(

@@ -13,11 +13,12 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
         raise BadInput(f"--jsonl would overwrite the data in {jsonl}.")
 
     from truetune.data.prepare import Contents
+    from truetune.model.source import locate
     from truetune.observe import preview
     from truetune.observe.terminal import Terminal
     from truetune.training.inputs import Described, load_data, resolve_data
 
-    terminal, model = Terminal(), Described.of(recipe.model.name)
+    terminal, model = Terminal(), Described.of(locate(recipe.model.name), recipe.model.trust_remote_code)
     data, plan = load_data(resolve_data(recipe, model.config), Contents.of(recipe.data), model, terminal)
     preview.show(data, plan, model.tokenizer, samples, terminal)
     if jsonl:

@@ -10,7 +10,7 @@ _DTYPES = {"source": "source", "fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _DTYPES |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None) -> None:
+def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, trust_code: bool) -> None:
     if dtype is not None and dtype not in _DTYPES:
         raise BadInput(f"--dtype must be source, fp32, bf16 or fp16, not {dtype}.")
     require_run(run)
@@ -26,4 +26,4 @@ def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype:
     from truetune.observe.terminal import Terminal
     from truetune.training.later_export import export_step
 
-    export_step(run, out, step, merge, dtype and _DTYPES[dtype], Terminal())
+    export_step(run, out, step, merge, dtype and _DTYPES[dtype], Terminal(), trust_code)

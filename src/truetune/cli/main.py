@@ -27,6 +27,9 @@ _WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 _RECIPE_USAGE = "[RECIPE] [--section.key VALUE]... [OPTIONS]"
 _Nproc = Annotated[int | None, typer.Option(help="Ranks to start here. Default: one per GPU, or 1.")]
 _RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
+_Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the model's own code, though it was trained with elsewhere.")
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -75,10 +78,11 @@ def data(
 def verify(
     run: _RunFolder,
     export: Annotated[Path | None, typer.Option(help="A copy of the export to check instead.")] = None,
+    trust_remote_code: _Trust = False,
 ) -> None:
     """Check a run's export against what the live model computed."""
     with _exit_codes():
-        truetune.verify(run, export=export)
+        truetune.verify(run, export=export, trust_remote_code=trust_remote_code)
 
 
 @app.command()
@@ -88,10 +92,11 @@ def export(
     step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA to the weights, for a whole model.")] = False,
     dtype: Annotated[str | None, typer.Option(help="source, fp32, bf16 or fp16. Default: the recipe's.")] = None,
+    trust_remote_code: _Trust = False,
 ) -> None:
     """Export any checkpoint, verified."""
     with _exit_codes():
-        export_checkpoint(truetune.Run(run), out, step, merge, dtype)
+        export_checkpoint(truetune.Run(run), out, step, merge, dtype, trust_remote_code)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)

@@ -28,18 +28,34 @@ class Segments:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Samples end to end in one row, without padding."""
+    """Samples end to end in one row, or each in a row of its own with padding after it.
 
-    input_ids: torch.Tensor  # [1, tokens]
-    position_ids: torch.Tensor  # [1, tokens], from 0 in each sample
-    scored: torch.Tensor  # [targets]: the places in the row whose next token is a target
+    A place is a token's number when the rows are read one after the other.
+    """
+
+    input_ids: torch.Tensor  # [rows, tokens]
+    position_ids: torch.Tensor  # [rows, tokens], from 0 in each sample
+    scored: torch.Tensor  # [targets]: the places whose next token is a target
     targets: torch.Tensor  # [targets]: the token that each of those places should predict
-    segments: Segments
+    segments: Segments  # with the padding
+    sizes: tuple[tuple[int, int], ...]  # each sample's own number of tokens, and of targets
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """The places of each sample's own tokens."""
+        return [(start, start + size) for (start, _), (size, _) in zip(self.segments.spans, self.sizes, strict=True)]
 
 
-def collate(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
-    """With no samples, a stand-in without targets: its rank joins the collectives and adds nothing."""
+def collate(samples: Sequence[Sample], device: torch.device, pad: int | None = None) -> MicroBatch:
+    """With the token `pad`, one row for each sample.
+
+    With no samples, a stand-in without targets: its rank joins the collectives and adds nothing.
+    """
     samples = samples or [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
+    sizes, rows = tuple((len(sample), sample.targets) for sample in samples), 1
+    if pad is not None:
+        rows, width = len(samples), max(map(len, samples))
+        samples = [_padded(sample, width, pad) for sample in samples]
     lengths = tuple(len(sample) for sample in samples)
     following = np.concatenate([np.append(sample.labels[1:], IGNORE) for sample in samples])
     scored = np.flatnonzero(following != IGNORE)
@@ -49,9 +65,17 @@ def collate(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
     return MicroBatch(
-        input_ids=send(np.concatenate([sample.input_ids for sample in samples]))[None],
-        position_ids=send(np.concatenate([np.arange(length) for length in lengths]))[None],
+        input_ids=send(np.concatenate([sample.input_ids for sample in samples]).reshape(rows, -1)),
+        position_ids=send(np.concatenate([np.arange(length) for length in lengths]).reshape(rows, -1)),
         scored=send(scored),
         targets=send(following[scored]),
         segments=Segments(lengths, send(np.cumsum([0, *lengths]), torch.int32)),
+        sizes=sizes,
+    )
+
+
+def _padded(sample: Sample, width: int, token: int) -> Sample:
+    after = (0, width - len(sample))
+    return Sample(
+        np.pad(sample.input_ids, after, constant_values=token), np.pad(sample.labels, after, constant_values=IGNORE)
     )

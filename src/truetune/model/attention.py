@@ -106,6 +106,7 @@ def attend(
     for name, other in others.items():
         if isinstance(other, torch.Tensor) and name not in ("position_ids", "cache_position"):
             raise NotImplementedError(f"its attention takes {name}")
+    query, key = query.to(value.dtype), key.to(value.dtype)  # a norm that is kept in fp32 widens them
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     is_plain = softcap is None and s_aux is None
     if (

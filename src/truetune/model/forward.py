@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,7 +11,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from truetune.data.batch import MicroBatch
+from truetune.data.packing import Batching
 from truetune.model import attention, structure
+from truetune.model.balance import Balance, balancing_losses
 from truetune.model.head import Head, cross_entropy
 from truetune.model.structure import Model
 
@@ -23,30 +25,48 @@ class Paths:
     head: Head | None = None  # the chunked loss
     packed: bool = False  # needs `attention.install`
     varlen: bool = False
+    pad: int | None = None  # instead of packing: the token that fills the rows of a batch
+
+    @property
+    def batching(self) -> Batching:
+        return "packed" if self.packed else "single" if self.pad is None else "padded"
+
+
+class Losses(NamedTuple):
+    total: torch.Tensor  # the sum of the targets' cross-entropies
+    each: torch.Tensor  # [targets], without a gradient
+    balancing: torch.Tensor  # each sample's balancing loss times its number of targets, summed; or zero
 
 
 class Objective(nn.Module):
     """The supervised loss as a module, so that it runs while a sharded output layer is gathered."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, balance: Balance | None = None) -> None:
         super().__init__()
         self.model = model
+        self.balance = balance
         self.paths = Paths()
 
-    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """The sum of the targets' cross-entropies, and each of them [targets] without a gradient."""
+    def forward(self, batch: MicroBatch) -> Losses:
+        options = {"output_router_logits": True} if self.balance else {}
         if self.paths.head is None:
-            losses = functional.cross_entropy(logits(self.model, self.paths, batch), batch.targets, reduction="none")
-            return losses.sum(), losses.detach()
-        hidden = _head_input(self.model, self.paths, batch)
-        return cross_entropy(hidden, self.model.get_output_embeddings(), self.paths.head, batch.targets)
+            output = call(self.model, self.paths, batch, **options)
+            each = functional.cross_entropy(_scored(output.logits, batch).float(), batch.targets, reduction="none")
+            total, each = each.sum(), each.detach()
+        else:
+            hidden, output = _head_input(self.model, self.paths, batch, **options)
+            total, each = cross_entropy(hidden, self.model.get_output_embeddings(), self.paths.head, batch.targets)
+        if not self.balance:
+            return Losses(total, each, total.new_zeros(()))
+        per_sample = balancing_losses(output, batch, self.balance.chosen)
+        return Losses(total, each, per_sample @ per_sample.new_tensor([targets for _, targets in batch.sizes]))
 
 
 def logits(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:
     """[targets, vocabulary] in fp32, at the batch's scored places."""
     if paths.head is None:
-        return _call(model, paths, batch).logits[0, batch.scored].float()
-    return paths.head.finish(model.get_output_embeddings()(_head_input(model, paths, batch)).float())
+        return _scored(call(model, paths, batch).logits, batch).float()
+    return paths.head.finish(model.get_output_embeddings()(_head_input(model, paths, batch)[0]).float())
 
 
 def recompute_blocks(model: Model) -> None:
@@ -61,15 +81,16 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _call(model: Model, paths: Paths, batch: MicroBatch) -> Any:
+def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
     # No cache and no attention mask: with either, transformers stops looking for the boundaries in the positions.
-    positions = {"position_ids": batch.position_ids} if paths.packed else {}
+    # Padding needs no mask either, since no token of a causal model sees what comes after it.
+    options |= {"position_ids": batch.position_ids} if paths.packed else {}
     with attention.packed_row(batch.segments, paths.varlen) if paths.packed else nullcontext():
-        return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **positions)
+        return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 
-def _head_input(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:
-    """What the model feeds its output layer at the scored places. The layer itself gets no positions to work on."""
+def _head_input(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
+    """What the model feeds its output layer at the scored places, and its output. The layer gets no positions."""
     layer = model.get_output_embeddings()
     seen = []
 
@@ -78,6 +99,11 @@ def _head_input(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:
         return args[0][:, :0]
 
     with layer.register_forward_pre_hook(divert):
-        _call(model, paths, batch)
+        output = call(model, paths, batch, **options)
     (hidden,) = seen
-    return hidden[0, batch.scored].to(layer.weight.dtype)
+    return _scored(hidden, batch).to(layer.weight.dtype), output
+
+
+def _scored(values: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    """Of [rows, tokens, width]."""
+    return values.flatten(0, 1)[batch.scored]

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from truetune.data.order import derive_seed
 from truetune.errors import BadInput, some
-from truetune.model import lora, structure
+from truetune.model import audit, lora, structure
 from truetune.model.stored import Part
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_by_unit, substituted
@@ -21,10 +21,10 @@ from truetune.private import transformers as private_transformers
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Unlike `to_empty`, keeps ties and the values of buffers."""
+    """Unlike `to_empty`, keeps ties and the values of buffers. Parameters hold NaN, for the audit to find."""
     for parameter in model.parameters():
-        empty = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
-        torch.utils.swap_tensors(parameter, empty)
+        blank = torch.full_like(parameter, math.nan if parameter.is_floating_point() else 0, device=device)
+        torch.utils.swap_tensors(parameter, nn.Parameter(blank, parameter.requires_grad))
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
@@ -38,7 +38,7 @@ def load_pretrained(model: Model, weights: WeightMap) -> None:
             done.add(id(tensor))
             local, part = _local(tensor)
             if local.numel():
-                local.copy_(weights.read(name, part))
+                audit.require_stored_numbers(name, local.copy_(weights.read(name, part)))
 
 
 @torch.no_grad()

@@ -31,18 +31,18 @@ def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda
             # Experts multiply the cost, so `down_proj` alone does not mean theirs.
             chosen |= _matching("lora.targets", pattern, [*layers, *(stacks if "experts" in pattern else ())])
     inner = [name for name, layer in layers.items() if layer is not model.get_output_embeddings()]
-    unfit = _unfit(model, inner) if ALL_LINEAR in lora.targets else set()
-    chosen |= set(inner) - unfit if ALL_LINEAR in lora.targets else set()
+    unfit = _unfit(model, inner, stacks) if ALL_LINEAR in lora.targets else set()
+    chosen |= {*inner, *stacks} - unfit if ALL_LINEAR in lora.targets else set()
     # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
     excluded = set().union(*(_matching("lora.exclude", pattern, [*layers, *stacks]) for pattern in lora.exclude))
     if not (chosen := chosen - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
     if left_out := sorted({name.rpartition(".")[2] for name in unfit - chosen - excluded}):
         note(f"{ALL_LINEAR} leaves out {some(left_out)}, which peft cannot adapt in this model.")
-    if ALL_LINEAR in lora.targets and stacks and not (chosen | excluded) & set(stacks):
-        note(f"{ALL_LINEAR} leaves the routed experts as they are. To adapt them, add experts.* to lora.targets.")
+    if lora.dropout and chosen <= set(stacks):
+        raise BadInput("lora.dropout must be 0 when only routed experts are adapted: peft has no dropout for them.")
     if lora.dropout and chosen & set(stacks):
-        raise BadInput("lora.dropout must be 0 when lora.targets names routed experts: peft has no dropout for them.")
+        note("lora.dropout leaves out the adapters of the routed experts: peft has no dropout for them.")
     return [name for name in (*layers, *stacks) if name in chosen]
 
 
@@ -54,10 +54,11 @@ def add_adapters(model: Model, lora: Lora, layers: Sequence[str]) -> Any:
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha and float(lora.alpha).is_integer() else lora.alpha,
-        lora_dropout=lora.dropout,
+        lora_dropout=lora.dropout if len(linear) == len(layers) else 0.0,  # or peft would refuse to load it
         target_modules=_shortest_names(model, linear),
         target_parameters=[name for name in layers if name in stacks] or None,
-        fan_in_fan_out=bool(linear) and all(isinstance(model.get_submodule(name), Conv1D) for name in linear),
+        fan_in_fan_out=len(linear) == len(layers)
+        and all(isinstance(model.get_submodule(name), Conv1D) for name in linear),
     )
     # peft takes a short name such as `up_proj` to mean the routed experts too.
     if stacks and _inject(copy.deepcopy(model), config) != set(layers):
@@ -66,6 +67,9 @@ def add_adapters(model: Model, lora: Lora, layers: Sequence[str]) -> Any:
         raise BadInput(f"peft cannot adapt these layers; see lora.targets and lora.exclude. {brief(adapted)}")
     if differing := sorted(adapted ^ set(layers)):
         raise BadInput(f"peft reads lora.targets differently for {some(differing)}. Choose other layers.")
+    for layer in adapted_layers(model).values():
+        if lora.dropout and not isinstance(layer, ParamWrapper):
+            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
     return config
 
 
@@ -98,7 +102,7 @@ def merged_values(model: Model, values: Values) -> Values:
         slots = [
             Slot(f"{name}.{side}.weight", getattr(layer, side)["default"], "weight") for side in ("lora_A", "lora_B")
         ]
-        if isinstance(layer, ParamWrapper):
+        if isinstance(layer, ParamWrapper) and layer.get_param().ndim == 3:
             with substituted(slots, lambda key, _: values(key)):
                 left, right, scaling = layer.get_delta_factors("default")
             return torch.baddbmm(values(wanted).float(), left.float(), right.float(), alpha=scaling)
@@ -126,10 +130,13 @@ def _inject(model: Model, config: Any) -> set[str] | ValueError:
     except ValueError as error:
         return error
     found = adapted_layers(model).items()
-    return {weight_name(name, layer) if isinstance(layer, ParamWrapper) else name for name, layer in found}
+    return {
+        weight_name(name, layer) if isinstance(layer, ParamWrapper) else structure.plain_name(name)
+        for name, layer in found
+    }
 
 
-def _unfit(model: Model, names: Sequence[str]) -> set[str]:
+def _unfit(model: Model, names: Sequence[str], stacks: Sequence[str]) -> set[str]:
     """Those that do not compute one product, such as some routers, and the kinds that peft refuses."""
     unfit = {name for name in names if not _is_a_product(model.get_submodule(name))}
     examples = {name.rpartition(".")[2]: name for name in names if name not in unfit}
@@ -137,6 +144,10 @@ def _unfit(model: Model, names: Sequence[str]) -> set[str]:
     def is_refused(*targets: str) -> bool:
         return isinstance(_inject(copy.deepcopy(model), LoraConfig(target_modules=list(targets))), ValueError)
 
+    if stacks and isinstance(
+        _inject(copy.deepcopy(model), LoraConfig(target_modules=[], target_parameters=stacks)), ValueError
+    ):
+        unfit |= set(stacks)
     if examples and is_refused(*examples.values()):
         refused = {ending for ending, name in examples.items() if is_refused(name)}
         unfit |= {name for name in names if name.rpartition(".")[2] in refused}

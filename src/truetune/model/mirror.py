@@ -27,7 +27,11 @@ class Mirror:
         self.values = self._lender = values
         self.device = device
         self._own_attention = private_transformers.attention_implementation(skeleton)
-        self._buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers(remove_duplicate=False)}
+        buffers, stored = dict(self.model.named_buffers(remove_duplicate=False)), self.model.state_dict().keys()
+        self._buffers = {name: buffer.dtype for name, buffer in buffers.items() if name in stored}
+        # The others are its own. A model may grow them as it runs, and note their size elsewhere.
+        for name in buffers.keys() - stored:
+            self._set_buffer(name, buffers[name].to(device))
         units = slots_by_unit(self.model)
         self._outside_blocks = units.pop(self.model)
         for block, slots in units.items():
@@ -37,27 +41,32 @@ class Mirror:
     def running(self, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
         """The model, ready to be called. `types` names the tensors to round first, each to its type."""
         self._lender = rounded(self.values, types or {})
-        for name, built in self._buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            buffer = self._lender(structure.plain_name(name))
-            if buffer.dtype != built.dtype and name not in (types or {}) and built.to(buffer).equal(buffer):
-                buffer = built  # the live model's own code has rounded it to the compute type
-            setattr(self.model.get_submodule(owner), attribute, buffer.to(self.device, built.dtype, copy=True))
+        for name, dtype in self._buffers.items():
+            self._set_buffer(name, self._lender(structure.plain_name(name)).to(self.device, dtype, copy=True))
         # Each name is borrowed by itself, so that a tie which broke in the live model shows here too.
         borrowed = substituted(self._outside_blocks, self._borrow, keep_ties=False)
         with torch.no_grad(), borrowed, torch.backends.cudnn.flags(allow_tf32=False):
             yield self.model
 
-    def logits(self, paths: Paths, batch: MicroBatch) -> torch.Tensor:
+    @contextmanager
+    def on(self, paths: Paths) -> Iterator[Model]:
         with self.running() as model, ExitStack() as stack:
             if paths.packed:
                 stack.callback(model.set_attn_implementation, self._own_attention)
                 attention.install(model)
+            yield model
+
+    def logits(self, paths: Paths, batch: MicroBatch) -> torch.Tensor:
+        with self.on(paths) as model:
             return forward.logits(model, paths, batch)
 
     def noisy(self, dtype: torch.dtype) -> AbstractContextManager[None]:
         return noisy(self.model, dtype, self.device)
 
-    def _borrow(self, name: str, _: torch.Tensor) -> torch.Tensor:
+    def _set_buffer(self, name: str, value: torch.Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(self.model.get_submodule(owner), attribute, value)
+
+    def _borrow(self, name: str, own: torch.Tensor) -> torch.Tensor:
         tensor = self._lender(name).to(self.device)
-        return torch.nn.Parameter(tensor.float() if tensor.is_floating_point() else tensor, requires_grad=False)
+        return torch.nn.Parameter(tensor.float() if tensor.is_floating_point() else tensor, own.requires_grad)

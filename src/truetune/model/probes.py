@@ -3,22 +3,26 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from truetune.data.batch import collate
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, brief, count, some
-from truetune.model import lora, structure, varlen
+from truetune.model import forward, lora, structure, varlen
+from truetune.model.balance import Balance, balancing_losses
 from truetune.model.forward import Paths
 from truetune.model.head import Head
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR, hooked
-from truetune.model.source import vocabulary
+from truetune.model.source import pad_token, vocabulary
 from truetune.private import torch as private_torch
 
 _SHORT = 12
@@ -57,29 +61,64 @@ class Probes:
         if fault := self._attempt(fit_head):
             self._note(f"The chunked loss is off, so full logits are computed: {fault}.")
             paths = Paths()
-        if packing is False:
-            return paths
-        if fault := self._attempt(lambda: self._packing_fault(paths, reach, sample, limit)):
+        paths = self._choose_batching(paths, reach, packing, sample, limit)
+        # The long probes have run by now.
+        if fault := self._agree(_excess(self._logits(Paths(), [sample]), own, limit, "the same tokens give others")):
+            raise BadInput(f"The model's logits depend on its earlier inputs, and so on the layout: {fault}.")
+        return replace(paths, varlen=paths.packed and self._varlen_works(dtype))
+
+    def require_balance(self, paths: Paths, balance: Balance, reach: Reach) -> None:
+        """In a batch, each sample has to get the balancing loss that it gets alone, which is the model's own."""
+        samples = [self._sample(min(length, reach.sample)) for length in (_SHORT, _SHORT - 1)]
+
+        def losses(paths: Paths, samples: Sequence[Sample]) -> tuple[torch.Tensor, Any]:
+            batch = collate(samples, self._mirror.device, paths.pad)
+            with self._mirror.on(paths) as model:
+                output = forward.call(model, paths, batch, output_router_logits=True)
+            return balancing_losses(output, batch, balance.chosen), getattr(output, "aux_loss", None)
+
+        def compare() -> str | None:
+            alone, own = zip(*(losses(Paths(), [sample]) for sample in samples), strict=True)
+            if isinstance(own[0], torch.Tensor) and not torch.allclose(own[0], alone[0], rtol=1e-4):
+                return f"its own aux_loss has another formula ({own[0].item():.4g}, not {alone[0].item():.4g})"
+            together = torch.cat(alone) if paths.batching == "single" else losses(paths, samples)[0]
+            return None if torch.allclose(together, torch.cat(alone), rtol=1e-4) else "it would depend on the batch"
+
+        if fault := self._attempt(compare):
+            raise BadInput(f"train.balancing_loss does not work with this model: {fault}.")
+
+    def _choose_batching(self, paths: Paths, reach: Reach, packing: str | bool, short: Sample, limit: float) -> Paths:
+        packed, padded = replace(paths, packed=True), replace(paths, pad=pad_token(self._mirror.model.config))
+        if packing is not False:
+            if not (fault := self._attempt(lambda: self._batch_fault(packed, reach, short, limit))):
+                return packed
             if packing is True:
                 raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
-            self._note(f"Packing is off, so samples run one at a time: {fault}.")
+        if other := self._attempt(lambda: self._batch_fault(padded, reach, short, limit)):
+            self._note(f"Packing and padding are off, so samples run one at a time: {other}.")
             return paths
-        return replace(paths, packed=True, varlen=self._varlen_works(dtype))
+        if packing is not False:
+            self._note(f"Packing is off, so samples of similar length are padded to one batch: {fault}.")
+        return padded
 
     def _baseline(self, sample: Sample) -> tuple[torch.Tensor, float]:
         """The model's own logits, and how far from them a result may be. Refuses a model that cannot be trained."""
         adapters = lora.adapted_layers(self._mirror.model)
         called: set[nn.Module] = set()
+        replaced: list[str] = []
         before = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
         try:
-            with hooked(lambda module, *_: called.add(module), adapters.values()):
+            with (
+                hooked(lambda module, *_: called.add(module), adapters.values()),
+                register_module_parameter_registration_hook(partial(_note_new_value, replaced)),
+            ):
                 own = self._logits(Paths(), [sample])
         except (torch.OutOfMemoryError, torch.distributed.DistError):
             raise
         except Exception as error:
             raise BadInput(f"The model's forward pass fails on {len(sample)} tokens: {brief(error)}") from None
         after = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
-        if rewritten := [name for name in before if before[name] != after[name]]:
+        if rewritten := [name for name in before if before[name] != after[name]] + replaced:
             raise BadInput(
                 f"The model's code rewrites {some(rewritten, 3)} when it evaluates, so checkpoints and the export "
                 "would hold other weights. If its config has a switch for that, turn it off in a copy."
@@ -103,39 +142,48 @@ class Probes:
             raise NotImplementedError("its output layer is adapted, or is not a plain linear one")
         known = torch.linspace(-200, 200, layer.out_features, device=self._mirror.device)
         known[:2] = torch.tensor([2.0**-20, 2.0**60])
-        with hooked(lambda _, __, output: known.expand_as(output).clone(), [layer]):
-            result = self._logits(Paths(), [sample])[0]
+        # What the model does next must not depend on anything that is trained, such as the norm of a weight.
+        with self._mirror.running() as model, ExitStack() as stack:
+            stack.enter_context(hooked(lambda _, __, output: known.expand_as(output).clone(), [layer]))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: known))  # keeps none
+            result = forward.logits(model, Paths(), collate([sample], self._mirror.device))[0]
+        if result.requires_grad:
+            raise NotImplementedError("what it does to its logits depends on values that are trained")
         tiny, huge = result[:2].tolist()
         head = Head(tiny * 2.0**20, huge if huge < 2.0**30 else None)
         if result.shape != known.shape or not torch.allclose(head.finish(known), result, rtol=1e-5, atol=1e-6):
             raise NotImplementedError("it does more to its logits than scale and cap them")
         return head
 
-    def _packing_fault(self, paths: Paths, reach: Reach, short: Sample, limit: float) -> str | None:
-        """Pack a long sample with short ones, in a row that crosses every threshold that training will cross."""
+    def _batch_fault(self, paths: Paths, reach: Reach, short: Sample, limit: float) -> str | None:
+        """A long sample with short ones, in a batch that crosses every threshold that training will cross."""
         thresholds = list(_thresholds(self._mirror.model.config.to_dict()))
 
         def past_thresholds(length: int) -> int:
             return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
 
+        # Only a sample that is longer gives the short one padding.
         long = self._sample(past_thresholds(reach.sample))
+        short = short if len(short) < len(long) else self._sample(max(2, len(long) // 2))
         filler = Sample(short.input_ids, np.full_like(short.labels, IGNORE))
         fillers = math.ceil(max(0, past_thresholds(reach.row) - len(long)) / len(filler))
-        packed = replace(paths, packed=True)
+        single = Paths(paths.head)
 
         # A leak can be fainter than rounding and still spoil the gradients. NaN is never faint.
         def poison(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
-            return output.index_fill(1, torch.arange(len(short), device=output.device), math.nan)
+            places = torch.arange(len(short), device=output.device)
+            return output.flatten(0, 1).index_fill(0, places, math.nan).view_as(output)
 
         with hooked(poison, [self._mirror.model.get_input_embeddings()]):
-            if self._logits(packed, [short, short])[short.targets :].isnan().any():
+            if self._logits(paths, [short, short])[short.targets :].isnan().any():
                 return "a sample would see the one before it"
 
-        together = self._logits(packed, [long, *[filler] * fillers, short])
-        alone = self._logits(paths, [long])
-        what = "a sample's logits would depend on the others in its row"
-        long_fault = _excess(together[: long.targets], alone, max(limit, self._limit(paths, long, alone)), what)
-        return _excess(together[long.targets :], self._logits(paths, [short]), limit, what) or long_fault
+        together = self._logits(paths, [long, *[filler] * fillers * paths.packed, short])
+        alone = self._logits(single, [long])
+        what = "a sample's logits would depend on the others in its batch"
+        long_fault = _excess(together[: long.targets], alone, max(limit, self._limit(single, long, alone)), what)
+        return _excess(together[long.targets :], self._logits(single, [short]), limit, what) or long_fault
 
     def _varlen_works(self, dtype: torch.dtype) -> bool:
         if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
@@ -163,7 +211,7 @@ class Probes:
             return NOISE_FACTOR * _distance(self._logits(paths, [sample]), exact)
 
     def _logits(self, paths: Paths, samples: Sequence[Sample]) -> torch.Tensor:
-        return self._mirror.logits(paths, collate(samples, self._mirror.device))
+        return self._mirror.logits(paths, collate(samples, self._mirror.device, paths.pad))
 
     def _sample(self, length: int) -> Sample:
         """Random tokens from the middle of the vocabulary, away from control tokens. Only its end is scored."""
@@ -171,6 +219,12 @@ class Probes:
         ids = self._random.integers(size // 8, max(size // 2, 2), length, dtype=np.int32)
         labels = np.where(np.arange(length) >= length - _SCORED, ids, IGNORE).astype(np.int32)
         return Sample(ids, labels)
+
+
+def _note_new_value(names: list[str], module: nn.Module, name: str, parameter: torch.Tensor) -> None:
+    """peft also registers parameters as it runs, but those are the ones that were there."""
+    if isinstance(parameter, nn.Parameter) and getattr(module, name, parameter) is not parameter:
+        names.append(f"the {name} of its {type(module).__name__}")
 
 
 def _thresholds(config: Any, key: str = "") -> Iterator[int]:

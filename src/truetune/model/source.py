@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from huggingface_hub.errors import (
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from truetune.errors import BadInput, brief
+from truetune.model.quantised import Quantisation
 
+TRUST = "Read it, and if you trust it, set model.trust_remote_code to true."
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
@@ -29,10 +32,11 @@ class Source:
     name: str  # hub id or absolute path: what an adapter calls its base
     folder: Path
     revision: str | None  # the commit, for a model on the hub
+    overlay: Mapping[str, Path] = field(default_factory=dict)  # files that take the place of its own
 
     def file(self, name: str) -> Path | None:
         """Downloads it if need be. None when the model has no such file."""
-        path = self.folder / name
+        path = self.overlay.get(name) or self.folder / name
         if path.is_file() or self.revision is None:
             return path if path.is_file() else None
         try:
@@ -54,26 +58,36 @@ class Source:
             raise BadInput(f"{path} must hold a JSON object.")
         return content
 
+    def quantisation(self) -> Quantisation | None:
+        return Quantisation.of(self.read_json("config.json"), self.name)
+
     def config(self) -> Any:
+        """In transformers' own class, and of the model as it is once dequantised."""
         raw = self.read_json("config.json")
-        if quantisation := raw.get("quantization_config"):
-            method = quantisation.get("quant_method", "an unnamed method")
-            raise BadInput(f"{self.name} is quantised with {method}, which cannot be trained. Use its original.")
         if str(raw.get("model_type")) not in CONFIG_MAPPING:
-            cause = "needs its own code, which is not supported yet" if "auto_map" in raw else "transformers lacks"
-            raise BadInput(f"{self.name} has the model_type {raw.get('model_type')}, which {cause}.")
+            cause = f"needs the model's own code. {TRUST}" if "auto_map" in raw else "transformers lacks."
+            raise BadInput(f"{self.name} has the model_type {raw.get('model_type')}, which {cause}")
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             raise BadInput(f"transformers refuses the config.json of {self.name}: {brief(error)}") from None
+        for section in (config, config.get_text_config()):
+            vars(section).pop("quantization_config", None)
+        return config
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, config: Any, own_class: Any = None) -> Any:
         """None for a model without one. transformers would make up an empty tokenizer instead."""
         if not any(self.file(name) for name in _TOKENIZER_FILES):
             return None
         try:
-            return AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+            if own_class:
+                return own_class.from_pretrained(self.name, revision=self.revision)
+            return AutoTokenizer.from_pretrained(
+                self.name, revision=self.revision, config=config, trust_remote_code=False
+            )
         except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise BadInput(f"The tokenizer of {self.name} needs its own code. {TRUST}") from None
             raise BadInput(f"Cannot load the tokenizer of {self.name}: {brief(error)}") from None
 
     def stop_ids(self, config: Any) -> list[int]:
@@ -121,6 +135,12 @@ def locate(name: str, revision: str | None = None) -> Source:
     except OSError as error:
         raise BadInput(f"model.name: {name} is not a folder, and the hub did not supply it: {brief(error)}") from None
     return Source(name, snapshot, snapshot.name)
+
+
+def pad_token(config: Any) -> int:
+    """Some models treat their own differently from any other, so it is that where they have one."""
+    token = getattr(config.get_text_config(), "pad_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < vocabulary(config) else 0
 
 
 def vocabulary(config: Any) -> int:

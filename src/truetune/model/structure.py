@@ -6,31 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
-
-from truetune.errors import BadInput, brief
 
 Model = Any  # a transformers PreTrainedModel
 
-
-def skeleton(config: Any) -> Model:
-    """The model in fp32 with its parameters on the meta device.
-
-    Buffers stay real. Most are in no checkpoint, so what the constructor computes is their only source.
-    """
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        # One that is there already is being tied, and has to stay the same object.
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        try:
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        except Exception as error:
-            cause = brief(error).partition(" Model type should be")[0]
-            raise BadInput(f"Cannot build a causal language model of type {config.model_type}: {cause}") from None
+_NO_UNIT = "truetune_no_unit"
 
 
 def plain_name(name: str) -> str:
@@ -42,6 +22,16 @@ def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers by plain name. A tied one appears under each of its names."""
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     return {plain_name(name): tensor for name, tensor in named}
+
+
+def constants(model: nn.Module, attributes: bool = True) -> dict[str, torch.Tensor]:
+    """What no checkpoint holds: non-persistent buffers, and with `attributes` the tensors that are plain ones."""
+    stored = model.state_dict().keys()
+    found = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in stored}
+    for prefix, module in model.named_modules() if attributes else ():
+        own = {key: value for key, value in vars(module).items() if isinstance(value, torch.Tensor)}
+        found |= {f"{prefix}.{key}".lstrip("."): value for key, value in own.items()}
+    return found
 
 
 def ties(model: nn.Module) -> list[list[str]]:
@@ -67,7 +57,13 @@ def blocks(model: nn.Module) -> list[nn.Module]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
     everywhere = uses(model)
-    return [block for block in listed(model) if (own := uses(block)) and all(everywhere[p] == own[p] for p in own)]
+    found = (block for block in listed(model) if _NO_UNIT not in vars(block))
+    return [block for block in found if (own := uses(block)) and all(everywhere[p] == own[p] for p in own)]
+
+
+def mark_as_no_unit(block: nn.Module) -> None:
+    """In copies of its model too."""
+    setattr(block, _NO_UNIT, True)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -75,8 +71,22 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def expert_stacks(model: nn.Module) -> list[str]:
-    """The parameters that hold one matrix for each routed expert."""
-    return [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "experts." in name]
+    """The parameters that hold one matrix for each routed expert: stacked, or rarely one above the other."""
+
+    def is_stack(name: str, parameter: torch.Tensor) -> bool:
+        if parameter.ndim != 3:
+            return parameter.ndim == 2 and "experts." in name and not name.endswith(("weight", "bias"))
+        owner = model.get_submodule(name.rpartition(".")[0])
+        return "experts." in name or getattr(owner, "num_experts", None) == len(parameter)
+
+    return [name for name, parameter in model.named_parameters() if is_stack(name, parameter)]
+
+
+def experts_per_token(config: Any) -> int | None:
+    text = layer_configs(config)[-1]
+    keys = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
+    values = (getattr(holder, key, None) for holder in (text, getattr(text, "ffn_config", None)) for key in keys)
+    return next((value for value in values if isinstance(value, int)), None)
 
 
 def layer_configs(config: Any) -> list[Any]:
@@ -98,5 +108,5 @@ def active_share(model: Model, parameter: torch.Tensor) -> float:
     """The fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
     if parameter.ndim == 2:
         return 1.0
-    chosen = getattr(layer_configs(model.config)[-1], "num_experts_per_tok", None)
-    return min(1.0, chosen / parameter.shape[0]) if isinstance(chosen, int) else 1.0
+    chosen = experts_per_token(model.config)
+    return min(1.0, chosen / parameter.shape[0]) if chosen else 1.0

@@ -1,6 +1,6 @@
 """The correspondence between a checkpoint's tensors and the model's, in both directions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -46,13 +46,13 @@ class WeightMap:
             )
 
     @staticmethod
-    def for_new(model: Model, dtype: torch.dtype) -> "WeightMap":
+    def for_new(model: Model, dtype: torch.dtype, fp32: Collection[str]) -> "WeightMap":
         """The checkpoint that transformers would save for a model that has none yet. Its tensors hold no data."""
         repeated = {name for group in structure.ties(model) for name in group[1:]}
         parameters = dict(model.named_parameters())
         state = {
             name: tensor.to("meta", dtype)
-            if name in parameters and not private_transformers.needs_fp32(model, name, dtype)
+            if name in parameters and name not in fp32 and not private_transformers.needs_fp32(model, name, dtype)
             else tensor.to("meta")
             for name, tensor in model.state_dict().items()
             if name not in repeated
@@ -127,7 +127,7 @@ class WeightMap:
                     f"but its config calls for {list(expected[name].shape)}."
                 )
             if expected[name].is_floating_point() and (not value.is_floating_point() or value.element_size() < 2):
-                raise BadInput(f"{self._origin} stores {name} as {value.dtype}. Quantised weights cannot be trained.")
+                raise BadInput(f"{self._origin} stores {name} as {value.dtype}. Only mxfp4 and fp8 are read.")
         return Link(sources, tuple(results), conversion)
 
 

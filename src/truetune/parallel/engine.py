@@ -9,9 +9,10 @@ from truetune.data.batch import MicroBatch, collate
 from truetune.data.packing import distribute
 from truetune.data.samples import Sample, Samples
 from truetune.model.forward import Objective
+from truetune.model.values import local
 from truetune.parallel import data_parallel
 from truetune.parallel.mesh import Mesh
-from truetune.parallel.norm import gradient_norm, local
+from truetune.parallel.norm import gradient_norm
 
 
 class Engine:
@@ -23,23 +24,27 @@ class Engine:
 
     def micro_batches(self, samples: Samples) -> list[MicroBatch]:
         """This rank's share of `samples`. Every rank works the same split out for itself."""
-        shares = distribute(samples.lengths.tolist(), self.mesh.size, self._budget, self.objective.paths.packed)
-        return [collate([samples[n] for n in members], self.mesh.device) for members in shares[self.mesh.rank]]
+        shares = distribute(samples.lengths.tolist(), self.mesh.size, self._budget, self.objective.paths.batching)
+        return [self._collate([samples[n] for n in members]) for members in shares[self.mesh.rank]]
 
     def forward_backward(self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True) -> torch.Tensor:
-        """The loss summed over all ranks' micro-batches and divided by `divisor`. Leaves its gradients behind."""
+        """The loss and the balancing loss, each summed over all ranks' micro-batches and divided by `divisor`.
+
+        Leaves the gradients of their weighted sum behind.
+        """
         self.objective.train(dropout)
-        total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        total, balance = torch.zeros(2, dtype=torch.float64, device=self.mesh.device), self.objective.balance
         for number, batch in enumerate(batches, 1):
             data_parallel.sync_replicas(self.objective, number == len(batches))
-            loss, _ = self.objective(batch)
-            (loss / divisor).backward()
-            total += loss.detach()
+            loss, _, balancing = self.objective(batch)
+            ((loss + balance.weight * balancing if balance else loss) / divisor).backward()
+            total += torch.stack([loss, balancing]).detach()
         for parameter in self.parameters:
             # A sharded parameter that no sample used gets zeros. So must any other, or the layout would decide
             # whether momentum moves it.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        data_parallel.sum_replicated(self.parameters, self.mesh)
         return self.mesh.sum(total) / divisor
 
     @torch.no_grad()
@@ -57,7 +62,7 @@ class Engine:
         total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         with self._evaluating():
             for batch in batches:
-                total += self.objective(batch)[0]
+                total += self.objective(batch).total
         return self.mesh.sum(total).item()
 
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
@@ -65,10 +70,13 @@ class Engine:
         lengths = [len(sample) for sample in samples]
         losses: dict[int, torch.Tensor] = {}
         with self._evaluating():
-            for members in distribute(lengths, 1, self._budget, self.objective.paths.packed)[0]:
-                _, each = self.objective(collate([samples[n] for n in members], self.mesh.device))
+            for members in distribute(lengths, 1, self._budget, self.objective.paths.batching)[0]:
+                each = self.objective(self._collate([samples[n] for n in members])).each
                 losses.update(zip(members, each.split([samples[n].targets for n in members]), strict=True))
         return torch.cat([losses[number] for number in range(len(samples))])
+
+    def _collate(self, samples: Sequence[Sample]) -> MicroBatch:
+        return collate(samples, self.mesh.device, self.objective.paths.pad)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

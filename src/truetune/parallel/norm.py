@@ -6,11 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.tensor import DTensor
 
+from truetune.model.values import local
 from truetune.parallel.mesh import Mesh
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 @torch.no_grad()

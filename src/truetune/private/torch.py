@@ -1,9 +1,13 @@
 """Every use of torch's private API."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils import _pytree
 
 
 def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
@@ -27,3 +31,17 @@ CHECKPOINT_RECORDS = (
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
     ("torch.serialization", "_get_layout"),
 )
+
+
+def leaves(tree: Any) -> list[torch.Tensor]:
+    """The tensors in nested tuples, lists and dictionaries."""
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def mapped(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+def is_of_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)

@@ -1,6 +1,7 @@
 """Every use of transformers' private API."""
 
 import copy
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -87,6 +89,55 @@ def initialise(model: nn.Module, modules: Iterable[nn.Module]) -> None:
 
     with torch.no_grad():
         visit(model, model)
+
+
+def from_config(model_class: Any, config: Any) -> Any:
+    """In fp32. Unlike the auto class, leaves no trace of remote code in transformers' registries."""
+    return model_class._from_config(config, dtype=torch.float32)
+
+
+def is_remote(model: Any) -> bool:
+    return not type(model).__module__.startswith("transformers.")
+
+
+def ties_after_loading(model: Any) -> list[set[str]]:
+    """`from_pretrained` gives each name its own parameter, and then ties those that are declared."""
+    groups: dict[str, set[str]] = {}
+    for name, source in model.all_tied_weights_keys.items():
+        groups.setdefault(source, {source}).add(name)
+    return list(groups.values())
+
+
+def finish_loading(model: Any) -> list[str]:
+    """What `from_pretrained` does after reading every weight. Returns the parameters that it writes over."""
+    stored = model.state_dict(keep_vars=True)
+    for tensor in stored.values():
+        tensor._is_hf_initialized = True
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            owner, _, attribute = name.rpartition(".")
+            blank = torch.full_like(buffer, math.nan if buffer.is_floating_point() else 0, device="cpu")
+            setattr(model.get_submodule(owner), attribute, blank)
+    before = {name: (parameter, parameter._version) for name, parameter in model.named_parameters()}
+    with torch.random.fork_rng([]), _CountedData() as data:
+        model.initialize_weights()
+    model.tie_weights(recompute_mapping=False)
+    return [name for name, (p, version) in before.items() if p._version != version or id(p) in data.replaced]
+
+
+class _CountedData(TorchFunctionMode):
+    """Writing through `.data` is not counted in a tensor's version. Writing through `detach()` is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.replaced: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__self__", None) is torch.Tensor.data and isinstance(args[0], nn.Parameter):
+            return args[0].detach() if function.__name__ == "__get__" else self.replaced.add(id(args[0]))
+        return function(*args, **(kwargs or {}))
 
 
 def needs_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:

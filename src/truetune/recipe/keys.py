@@ -30,6 +30,7 @@ _SYNONYMS = {
     "dataset": "data.train",
     "model_name_or_path": "model.name",
     "output_dir": "output",
+    "router_aux_loss_coef": "train.balancing_loss",
     "r": "lora.rank",
     "target_modules": "lora.targets",
 }

@@ -16,8 +16,6 @@ MAX_RECIPE_BYTES = 1 << 20
 
 # Keys of the contract whose feature does not exist yet, with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
-    "model.trust_remote_code": (False,),
-    "model.keep_fp32": ([],),
     "train.compile": ("auto", False),
     "parallel.tensor": (1,),
     "parallel.sequence": (False,),

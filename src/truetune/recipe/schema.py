@@ -121,6 +121,7 @@ class Train(Section):
     steps: Count | None = None
     batch_size: Count | None = DEFAULT_BATCH_SIZE
     batch_tokens: Count | None = None
+    balancing_loss: Annotated[float, Field(ge=0)] = 0.0
     micro_batch_tokens: Auto | Count = "auto"
     validate_every: Count | None = None
     activation_checkpointing: Auto | bool = "auto"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truetune.checkpoint.run import BASE, Run
+from truetune.checkpoint.run import Run
 from truetune.data.samples import Sample, Samples
 from truetune.errors import BadInput, brief, count
 from truetune.model import load, structure
@@ -66,10 +66,8 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     samples = _choose(job, mesh.size)
     found = _on_the_layout(job, mesh, samples)
     release_memory()
-    folder = job.run.path / BASE if recipe.model.init == "random" else job.model.described.source.folder
-    frozen = [name for name, p in job.model.base.named_parameters() if not (p.requires_grad or recipe.lora)]
     where = f"{subject}, {count(len(samples), 'sample')}, {count(mesh.size, 'rank')}, fp32"
-    return mesh.on_leader(lambda: _against_plain(folder, frozen, found, samples, mesh.device, where))
+    return mesh.on_leader(lambda: _against_plain(job, found, samples, mesh.device, where))
 
 
 def _choose(job: Job, ranks: int) -> Samples:
@@ -87,7 +85,7 @@ def _choose(job: Job, ranks: int) -> Samples:
 
 def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
     trainer = assemble(job, mesh, Terminal(quiet=True))
-    if job.recipe.model.init == "random":
+    if not job.model.loads_plainly:
         finish.write_base(job, trainer)
     model = trainer.engine.objective.model
     trained = {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
@@ -111,18 +109,20 @@ def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
     )
 
 
-def _against_plain(
-    folder: Path, frozen: list[str], found: _Found, samples: Samples, device: torch.device, where: str
-) -> Row:
+def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.device, where: str) -> Row:
+    folder, balance = finish.plain_base(job), job.model.balance
+    frozen = [name for name, p in job.model.base.named_parameters() if not (p.requires_grad or job.recipe.lora)]
     each: list[Sample] = [samples[number] for number in range(len(samples))]
     try:
-        model = plain.load(folder, found.adapter_config, found.adapters, device)
+        model = plain.load(folder, job.recipe.model.trust_remote_code, found.adapter_config, found.adapters, device)
         for name in frozen:  # loading unfreezes what the model's own code froze
             model.get_parameter(name).requires_grad = False
         with CloseCalls(found.close_calls):
-            exact = plain.gradients(model, each)
+            exact = plain.gradients(model, each, balance)
             with noisy(model, torch.float32, device):
-                noise = {name: _size(value - exact[name]) for name, value in plain.gradients(model, each).items()}
+                noise = {
+                    name: _size(value - exact[name]) for name, value in plain.gradients(model, each, balance).items()
+                }
     except Exception as error:
         return NotRun(GRADIENTS, f"the plain loop fails: {brief(error)}")
     if odd := sorted(exact.keys() ^ found.gradients.keys()):

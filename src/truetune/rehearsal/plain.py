@@ -9,15 +9,20 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, logging
+from transformers import logging
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from truetune.data.samples import Sample
+from truetune.model.balance import Balance
+from truetune.verification.stranger.loading import pretrained
 
 
-def load(folder: Path, adapter_config: Any, adapters: Mapping[str, torch.Tensor], device: torch.device) -> Any:
+def load(
+    folder: Path, trust: bool, adapter_config: Any, adapters: Mapping[str, torch.Tensor], device: torch.device
+) -> Any:
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
+    model = pretrained(folder, trust)
     if had_bars:
         logging.enable_progress_bar()
     if adapter_config:
@@ -28,14 +33,22 @@ def load(folder: Path, adapter_config: Any, adapters: Mapping[str, torch.Tensor]
     return model.to(device).eval()
 
 
-def gradients(model: Any, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
+def gradients(model: Any, samples: Sequence[Sample], balance: Balance | None) -> dict[str, torch.Tensor]:
     """Of the mean loss of a target, on the host."""
     model.zero_grad()
     targets = sum(sample.targets for sample in samples)
     for sample in samples:
         input_ids, labels = (torch.tensor(ids, device=model.device).long() for ids in (sample.input_ids, sample.labels))
-        logits = model(input_ids=input_ids[None], use_cache=False).logits[0]
-        (functional.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum") / targets).backward()
+        output = model(
+            input_ids=input_ids[None], use_cache=False, **({"output_router_logits": True} if balance else {})
+        )
+        loss = functional.cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum")
+        if balance:
+            routers = tuple(logits.reshape(len(sample), -1) for logits in output.router_logits)
+            loss += (
+                balance.weight * sample.targets * load_balancing_loss_func(routers, routers[0].shape[1], balance.chosen)
+            )
+        (loss / targets).backward()
     return {name: (torch.zeros_like(p) if p.grad is None else p.grad).cpu() for name, p in _trained(model).items()}
 
 

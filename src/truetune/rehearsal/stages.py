@@ -24,7 +24,7 @@ from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
 from truetune.rehearsal.reloads import Digests, check_other_layout, check_reload, live_digests
 from truetune.rehearsal.table import NotRun, Row
-from truetune.training import finish, phases
+from truetune.training import exporting, finish, phases
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, newest_whole, require_shared
@@ -81,7 +81,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
         terminal.say("Comparing gradients with a plain loop")
         phases.release_memory()
         gradients = check_gradients(job, mesh, scratch)
-    source = job.model.described.source.folder if recipe.model.init == "pretrained" else None
+    source = finish.plain_base(job) if recipe.model.init == "pretrained" else None
     return Findings(job.run, source, last, digests, witness, gradients, reload, resume) if mesh.is_leader else None
 
 
@@ -118,7 +118,8 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
         mirror = Mirror(job.model.base, trainer.mirror.values, mesh.device)
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
-        exported = reference.Exported(stored, job.model.companions.config, dtype)
+        own = exporting.common(job.model)
+        exported = reference.Exported(stored, job.model.companions.config, dtype, fp32=own.fp32, code=own.code)
         inputs = observe(trainer.engine, trainer.mirror, job.data.train).inputs
         with published(scratch / "loaded", mesh.is_leader) as folder:
             reference.record(folder, mirror, inputs, exported, [])
@@ -127,6 +128,8 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, witness, terminal)
+    if job.recipe.model.init == "pretrained" and not (job.model.loads_plainly or job.model.has_own_base):
+        finish.write_base(job, trainer)
     return digests, witness
 
 

@@ -1,16 +1,19 @@
 """From a job to a model that is ready for its first step. The order of the stages matters, so it is in one place."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from truetune.data.samples import Sample
-from truetune.errors import BadInput, brief
-from truetune.model import attention, load
+from truetune.errors import BadInput, RunFailed, brief
+from truetune.model import attention, audit, load, structure
 from truetune.model.forward import Objective, recompute_blocks
 from truetune.model.mirror import Mirror
+from truetune.model.mixed import MixedTypes
 from truetune.model.probes import Probes, Reach
+from truetune.model.structure import Model
 from truetune.model.values import live_values
 from truetune.observe.flops import Flops, count_flops
 from truetune.observe.terminal import Terminal
@@ -19,6 +22,7 @@ from truetune.parallel.engine import Engine
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
+from truetune.training.blueprint import Blueprint
 from truetune.training.job import Job
 from truetune.training.optimizer import adamw
 
@@ -45,37 +49,57 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     model, adapter_config = blueprint.build()
     mirror, flops = Mirror(model, live_values(model), device), count_flops(model)
     recipe = updated(recipe, memory.fit(recipe, model, blueprint.dtype, longest, mesh))
-    objective = Objective(model)
-    data_parallel.compute_in(objective, mesh, blueprint.dtype, round_frozen=bool(recipe.lora))
+    objective, mixed = Objective(model, blueprint.balance), MixedTypes(blueprint.dtype)
+    kept = blueprint.fp32 if blueprint.dtype != torch.float32 else ()
+    fp32 = {p for name, p in model.named_parameters() if structure.plain_name(name) in kept}
+    data_parallel.compute_in(objective, mesh, blueprint.dtype, fp32, round_frozen=bool(recipe.lora))
+    if blueprint.dtype != torch.float32:
+        for unit in (objective, *structure.blocks(model)):
+            mixed.cover(unit)
     if recipe.train.activation_checkpointing:
         recompute_blocks(model)
-    data_parallel.shard(objective, mesh, blueprint.dtype, bool(recipe.parallel.reshard_after_forward))
-
-    load.allocate(model, device)
-    if recipe.model.init == "random":
-        load.load_random(model, blueprint.base, blueprint.weights, recipe.seed, device)
-    else:
-        load.load_pretrained(model, blueprint.weights)
-    load.load_adapters(model, recipe.seed)
-    mesh.wait()
+    data_parallel.shard(objective, mesh, blueprint.dtype, fp32, bool(recipe.parallel.reshard_after_forward))
+    _load(model, blueprint, kept, mesh)
 
     budget = int(recipe.train.micro_batch_tokens)
     row = min(budget, max(int(samples.lengths.sum()) for samples in sets))
-    probes = Probes(mirror, mesh.agree, terminal.note)
-    objective.paths = probes.choose_paths(Reach(longest, max(longest, row)), recipe.data.packing, blueprint.dtype)
+    probes, reach = Probes(mirror, mesh.agree, terminal.note), Reach(longest, max(longest, row))
+    objective.paths = probes.choose_paths(reach, recipe.data.packing, blueprint.dtype)
+    if objective.balance:
+        probes.require_balance(objective.paths, objective.balance, reach)
     if objective.paths.packed:
         attention.install(model)
 
     engine = Engine(objective, mesh, budget)
     if blueprint.dtype != torch.float32:
         _require_runs(engine, job.data.train[0], recipe.model.precision)
+        mixed.is_on = mesh.any(mixed.was_needed)[0] or bool(fp32)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
     recipe = updated(recipe, {"data.packing": objective.paths.packed, "train.compile": False})
     return Trainer(recipe, engine, optimizer, mirror, flops, adapter_config)
 
 
+def _load(model: Model, blueprint: Blueprint, fp32: Collection[str], mesh: Mesh) -> None:
+    """Each rank fills its own slices, and audits them."""
+    recipe, refusal = blueprint.recipe, None
+    load.allocate(model, mesh.device)
+    try:
+        if recipe.model.init == "random":
+            load.load_random(model, blueprint.base, blueprint.weights, recipe.seed, mesh.device)
+        else:
+            load.load_pretrained(model, blueprint.weights)
+    except BadInput as error:
+        refusal = str(error)
+    if refusal := mesh.agree(refusal):
+        raise BadInput(refusal)
+    load.load_adapters(model, recipe.seed)
+    own = audit.loaded_fault(model, blueprint.base, fp32)
+    if fault := mesh.agree(own and f"The load audit failed on rank {mesh.rank}: {own}."):
+        raise RunFailed(fault)
+
+
 def _require_runs(engine: Engine, sample: Sample, precision: str) -> None:
-    """The probes run in fp32. A model that mixes fp32 buffers into its activations fails only now."""
+    """The probes run in fp32. This shows whether the model mixes types, and whether it works then."""
     try:
         engine.target_losses([Sample(sample.input_ids[:8], sample.input_ids[:8])])
     except (torch.OutOfMemoryError, torch.distributed.DistError):

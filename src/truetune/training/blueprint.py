@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from truetune.checkpoint.companions import Companions
 from truetune.checkpoint.export import DTYPES
-from truetune.errors import count, some
-from truetune.model import lora, structure
+from truetune.errors import BadInput, count, some
+from truetune.model import audit, fp32, lora, quantised, structure
+from truetune.model.balance import Balance
 from truetune.model.digests import file_digests
+from truetune.model.reach import blocks_read_from_outside
 from truetune.model.stored import open_weights
 from truetune.model.structure import Model
 from truetune.model.values import Values
@@ -26,6 +29,7 @@ class Blueprint:
     described: Described
     base: Model  # a skeleton without adapters, which stays as it is
     weights: WeightMap
+    fp32: list[str]  # the tensors that are never rounded
     lora_layers: list[str]
     companions: Companions
 
@@ -34,6 +38,24 @@ class Blueprint:
         """The compute type."""
         return DTYPES[self.recipe.model.precision]
 
+    @property
+    def balance(self) -> Balance | None:
+        weight, chosen = self.recipe.train.balancing_loss, structure.experts_per_token(self.base.config)
+        return Balance(weight, chosen) if weight and chosen else None
+
+    @property
+    def loads_plainly(self) -> bool:
+        """Whether the base model's name gives this model in plain transformers."""
+        code = self.described.code
+        is_misread = quantised.is_ragged(self.weights.stored) or bool(code and code.added)
+        return self.recipe.model.init == "pretrained" and not is_misread
+
+    @property
+    def has_own_base(self) -> bool:
+        """Whether the adapter refers to a base in the run folder. Code in a local folder is kept there too."""
+        is_local_code = self.described.code is not None and self.described.source.revision is None
+        return bool(self.recipe.lora) and (is_local_code or not self.loads_plainly)
+
     def build(self) -> tuple[Model, Any]:
         """A skeleton to train, and peft's config for its adapters if it has any."""
         model = copy.deepcopy(self.base)
@@ -41,7 +63,8 @@ class Blueprint:
 
     def base_values(self) -> Values:
         """Of the base model, as training holds them. Under adapters that is in the compute type."""
-        own, parameters = structure.tensors(self.base), dict(self.base.named_parameters(remove_duplicate=False))
+        own = structure.tensors(self.base)
+        parameters = dict(self.base.named_parameters(remove_duplicate=False)).keys() - self.fp32
         stored = {
             name: next(filter(self.weights.__contains__, tie)) for tie in structure.ties(self.base) for name in tie
         }
@@ -61,18 +84,51 @@ class Blueprint:
         if source.revision:
             return {}
         weights = source.weight_files() if self.recipe.model.init == "pretrained" else []
-        return file_digests({source.folder / "config.json", *self.companions.sources, *weights}, source.folder)
+        own = {source.folder / name for name in ("config.json", *self.companions.sources, *source.overlay)}
+        return file_digests({*filter(Path.is_file, own), *weights}, source.folder)
 
 
-def map_weights(recipe: Recipe, described: Described, base: Model, note: Callable[[str], None]) -> WeightMap:
-    """Unties in `base` what the stored values show to be apart."""
+def base_model(recipe: Recipe, described: Described, device: torch.device, note: Callable[[str], None]) -> Model:
+    """A skeleton that plain transformers would load as we do."""
+    base, code = described.skeleton(), described.code
+    if faults := audit.loading_faults(copy.deepcopy(base), base):
+        raise BadInput(
+            f"transformers cannot load a {base.config.model_type} model as it was saved, so the export would not be "
+            f"the trained model: {faults[0]}."
+        )
+    if code and code.added:
+        place = "The adapter's base in the run folder" if recipe.lora else "The export"
+        note(
+            f"Plain transformers cannot load this model's code correctly: {'; '.join(code.faults)}. "
+            f"{place} gets the compatibility {'modules' if code.added[1:] else 'module'} {some(code.added)}."
+        )
+    if code and code.model_class and (names := blocks_read_from_outside(copy.deepcopy(base), device)):
+        note(f"The model reads the weights of {some(names, 3)} from outside, so they stay gathered all through a pass.")
+        for name in names:
+            structure.mark_as_no_unit(base.get_submodule(name))
+    if recipe.train.balancing_loss and not structure.experts_per_token(base.config):
+        raise BadInput(f"train.balancing_loss is set, but {recipe.model.name} is no mixture of experts.")
+    if not recipe.train.balancing_loss and getattr(base.config.get_text_config(), "output_router_logits", False):
+        note("The model's config asks for a balancing loss. There is none unless train.balancing_loss is set.")
+    return base
+
+
+def map_weights(
+    recipe: Recipe, described: Described, base: Model, note: Callable[[str], None]
+) -> tuple[WeightMap, list[str]]:
+    """Also the tensors that stay in fp32. Unties in `base` what the stored values show to be apart."""
+    source, kept = described.source, fp32.by_name(base, recipe.model.keep_fp32)
     if recipe.model.init == "random":
-        return WeightMap.for_new(base, described.config.dtype or torch.float32)
-    weights = WeightMap(base, open_weights(described.source.weight_files()), described.source.name)
-    for kept, other in list(weights.contradicted_ties()):
-        note(f"The config ties {other} to {kept}, but their stored values differ. They stay apart.")
-        untie(base, other)
+        weights = WeightMap.for_new(base, described.config.dtype or torch.float32, kept)
+    else:
+        stored = open_weights(source.weight_files())
+        stored = quantised.dequantised(stored, source.quantisation(), described.config.dtype, source.name)
+        weights = WeightMap(base, stored, source.name)
+        for first, other in list(weights.contradicted_ties()):
+            note(f"The config ties {other} to {first}, but their stored values differ. They stay apart.")
+            untie(base, other)
     if unused := weights.unused:
         fate = "" if recipe.lora else ", and they are exported unchanged"
         note(f"The model does not use {count(len(unused), 'stored tensor')}{fate}: {some(unused, 3)}.")
-    return weights
+    kept |= fp32.by_storage(base, weights)
+    return weights, [name for name in structure.tensors(base) if name in kept]

@@ -11,6 +11,8 @@ import torch
 from truetune.checkpoint import companions, export
 from truetune.model import lora, structure
 from truetune.model.mirror import Mirror
+from truetune.model.remote import trust
+from truetune.model.remote.files import code_files
 from truetune.model.structure import Model
 from truetune.model.weights import untie
 from truetune.training.blueprint import Blueprint
@@ -32,13 +34,13 @@ def write_adapter(folder: Path | None, blueprint: Blueprint, mirror: Mirror, ada
         blueprint.companions.write(folder, None)
         verdict.mark_unverified(folder)
     base_dtype = None if blueprint.dtype == torch.float32 else blueprint.dtype
-    return replace(_common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config, base=adapter.base)
+    return replace(common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config, base=adapter.base)
 
 
 def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror) -> Exported:
     """Every rank calls; `folder` is None on all but the leader. The mirror has no adapters."""
     base, weights = blueprint.base, blueprint.weights
-    types = export.export_types(base, weights, blueprint.recipe.export.dtype)
+    types = export.export_types(base, weights, blueprint.recipe.export.dtype, blueprint.fp32)
     tied = {name for group in structure.ties(mirror.model) for name in group}
     added = [name for group in structure.ties(base) for name in group if name not in tied and name not in weights]
     export.write_weights(folder, base, mirror.values, weights, types, added)
@@ -47,7 +49,8 @@ def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror) -> Ex
         blueprint.companions.write(folder, config)
         verdict.mark_unverified(folder)
     start = blueprint.base_values() if blueprint.recipe.model.init == "pretrained" else None
-    return replace(_common(blueprint), types=types, config=config, start=start)
+    files = sorted({key for link in weights.links if set(link.targets) & set(blueprint.fp32) for key in link.sources})
+    return replace(common(blueprint), types=types, config=config, start=start, stored_fp32=files)
 
 
 def _true_config(blueprint: Blueprint, model: Model, types: export.Types) -> dict[str, Any]:
@@ -75,5 +78,9 @@ def merged(blueprint: Blueprint, mirror: Mirror) -> Mirror:
     return Mirror(skeleton, lora.merged_values(mirror.model, mirror.values), mirror.device)
 
 
-def _common(blueprint: Blueprint) -> Exported:
-    return Exported(tokenizer=blueprint.described.tokenizer, stop_ids=blueprint.companions.stop_ids)
+def common(blueprint: Blueprint) -> Exported:
+    described = blueprint.described
+    code = trust.digests(code_files(described.source)) if described.code else {}
+    return Exported(
+        tokenizer=described.tokenizer, stop_ids=blueprint.companions.stop_ids, fp32=blueprint.fp32, code=code
+    )

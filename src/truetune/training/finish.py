@@ -1,11 +1,14 @@
 """The end of training: the export, and the record by which it is judged."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from truetune.checkpoint import export
 from truetune.checkpoint.durable import discard, published, writing
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
+from truetune.model import lora
+from truetune.model.quantised import is_ragged, quantisation_settings
 from truetune.observe.terminal import Terminal
 from truetune.training import exporting
 from truetune.training.assemble import Trainer
@@ -22,15 +25,21 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
             exported = exporting.write_model(folder, model, mirror)
         else:
             source = model.described.source
-            base = (str(job.run.path / BASE), None) if has_own_base(job) else (source.name, source.revision)
+            base = (str(job.run.path / BASE), None) if model.has_own_base else (source.name, source.revision)
             exported = exporting.write_adapter(folder, model, mirror, exporting.Adapter(trainer.adapter_config, *base))
         if folder:
             _forget_earlier_export(job.run)
     mesh.wait()
-    if job.recipe.lora and model.companions.new_stop_ids and not has_own_base(job):
+    if job.recipe.lora and model.companions.new_stop_ids and not model.has_own_base:
         terminal.note(
             f"The base model does not stop at token {model.companions.new_stop_ids[0]}, and peft ignores an adapter's "
             "generation_config.json. Pass generation_config=GenerationConfig.from_pretrained(EXPORT) to generate."
+        )
+    if job.recipe.lora and lora.adapted_stacks(mirror.model):
+        terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
+    if job.recipe.lora and model.described.source.quantisation() and model.loads_plainly:
+        terminal.note(
+            "The adapter belongs on the dequantised base. Load that with dequantize=True in its quantization_config."
         )
 
     checks = [check_training(witness, mirror, model.dtype)]
@@ -39,16 +48,23 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
     mesh.on_leader(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
 
-def has_own_base(job: Job) -> bool:
-    """Adapters on random weights mean nothing without those."""
-    return bool(job.recipe.lora) and job.recipe.model.init == "random"
+def plain_base(job: Job) -> Path:
+    """The folder from which plain transformers loads the base model, if need be after `write_base`."""
+    return job.model.described.source.folder if job.model.loads_plainly else job.run.path / BASE
 
 
 def write_base(job: Job, trainer: Trainer) -> None:
+    """A base model that plain transformers loads, in the run folder."""
+    model, source = job.model, job.model.described.source
+    is_decoded = job.recipe.model.init == "random" or is_ragged(model.weights.stored)
     with published(job.run.path / BASE, trainer.engine.mesh.is_leader) as folder:
-        export.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
+        if job.recipe.model.init == "random":
+            export.write_weights(folder, model.base, trainer.mirror.values, model.weights, {})
+        elif folder:
+            export.copy_weights(folder, source, model.weights)
         if folder:
-            job.model.companions.write(folder, job.model.companions.config)
+            quantisation = {} if is_decoded else quantisation_settings(source.read_json("config.json"))
+            model.companions.write(folder, model.companions.config | quantisation)
     trainer.engine.mesh.wait()
 
 

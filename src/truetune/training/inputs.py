@@ -10,7 +10,10 @@ from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset, prepare
 from truetune.data.render import Renderer
 from truetune.errors import BadInput
-from truetune.model.source import Source, context_length, locate, vocabulary
+from truetune.model.remote.repair import Code, import_code
+from truetune.model.skeleton import skeleton
+from truetune.model.source import Source, context_length, vocabulary
+from truetune.model.structure import Model
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import Recipe, updated
 
@@ -22,11 +25,17 @@ class Described:
     source: Source
     config: Any
     tokenizer: Any  # None if it has none
+    code: Code | None = None  # if any of its own is used
 
     @staticmethod
-    def of(name: str, revision: str | None = None) -> "Described":
-        source = locate(name, revision)
-        return Described(source, source.config(), source.tokenizer())
+    def of(source: Source, trust_remote_code: bool = False) -> "Described":
+        source.quantisation()  # refuses most kinds, before any code runs
+        if trust_remote_code and (code := import_code(source)):
+            return Described(code.source, code.config, code.source.tokenizer(code.config, code.tokenizer_class), code)
+        return Described(source, config := source.config(), source.tokenizer(config))
+
+    def skeleton(self) -> Model:
+        return skeleton(self.config, self.code and self.code.model_class)
 
 
 def resolve_data(recipe: Recipe, config: Any, earlier: Recipe | None = None) -> Recipe:

@@ -1,6 +1,5 @@
 """Everything that can be known, and refused, before ranks meet and weights load."""
 
-import copy
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,22 +9,20 @@ import numpy as np
 import torch
 
 from truetune.checkpoint import companions, folder, manifest
-from truetune.checkpoint.export import DTYPES
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import Run
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset
 from truetune.errors import BadInput, some
-from truetune.model import lora, structure
-from truetune.model.source import vocabulary
+from truetune.model import lora
+from truetune.model.source import locate, vocabulary
 from truetune.model.structure import Model
 from truetune.model.untrained import untrained_tokens
 from truetune.model.weights import WeightMap
 from truetune.observe.terminal import Terminal
-from truetune.private import transformers as private_transformers
 from truetune.recipe.schema import Recipe, updated
-from truetune.training.blueprint import Blueprint, map_weights
+from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described, load_data, resolve_data
 from truetune.training.schedule import default_warmup
 
@@ -54,11 +51,12 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     marker = Marker.of(run)
     earlier = marker.recipe if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
     is_same_name = marker and earlier and marker.identity.base == recipe.model.name
-    model = Described.of(recipe.model.name, marker.identity.revision if marker and is_same_name else None)
+    revision = marker.identity.revision if marker and is_same_name else None
+    model = Described.of(locate(recipe.model.name, revision), recipe.model.trust_remote_code)
     source, config, tokenizer = model.source, model.config, model.tokenizer
-    base = structure.skeleton(copy.deepcopy(config))
+    base = base_model(recipe, model, device, terminal.note)
     recipe = _resolve(resolve_data(recipe, config, earlier))
-    recipe = updated(recipe, {"model.precision": _precision(recipe, earlier, base, device, terminal)})
+    recipe = updated(recipe, {"model.precision": _precision(recipe, earlier, device)})
     layers = lora.choose_layers(base, recipe.lora, terminal.note) if recipe.lora else []
 
     data, plan = load_data(recipe, contents, model, terminal)
@@ -69,12 +67,12 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
         terminal.note(f"The run ends at step {plan.steps}, before warm-up reaches optimizer.lr.")
 
     extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
-    weights = map_weights(recipe, model, base, terminal.note)
+    weights, fp32 = map_weights(recipe, model, base, terminal.note)
     if not recipe.lora or recipe.model.init == "random":
         weights.require_reversible()
     if tokenizer is not None and recipe.model.init == "pretrained":
         _mind_untrained_tokens(base, weights, layers, data, tokenizer, terminal)
-    blueprint = Blueprint(recipe, model, base, weights, layers, extras)
+    blueprint = Blueprint(recipe, model, base, weights, fp32, layers, extras)
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
     identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
     return Job(run, identity, blueprint, data, plan)
@@ -89,20 +87,12 @@ def _resolve(recipe: Recipe) -> Recipe:
     return updated(recipe, values)
 
 
-def _precision(recipe: Recipe, earlier: Recipe | None, base: Model, device: torch.device, terminal: Terminal) -> str:
+def _precision(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> str:
     """What `auto` meant on the first machine holds for the run."""
-    precision = asked = recipe.model.precision
-    if asked == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = earlier.model.precision if earlier else "bf16" if has_bf16 else "fp32"
-    dtype = DTYPES[precision]
-    if delicate := [name for name, _ in base.named_parameters() if private_transformers.needs_fp32(base, name, dtype)]:
-        reason = f"The model needs {some(delicate, 3)} in fp32, which bf16 training does not support yet."
-        if asked != "auto":
-            raise BadInput(f"{reason} Set model.precision to fp32.")
-        terminal.note(f"{reason} It is trained in fp32.")
-        return "fp32"
-    return precision
+    if recipe.model.precision != "auto":
+        return recipe.model.precision
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return earlier.model.precision if earlier else "bf16" if has_bf16 else "fp32"
 
 
 def _mind_untrained_tokens(

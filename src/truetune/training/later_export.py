@@ -1,6 +1,5 @@
 """`truetune export`: any checkpoint, in one process, with one layer in memory at a time."""
 
-import copy
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,13 +16,16 @@ from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, some
-from truetune.model import lora, structure
+from truetune.model import lora
 from truetune.model.mirror import Mirror
+from truetune.model.remote import trust
+from truetune.model.remote.files import code_files
+from truetune.model.source import locate
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
 from truetune.recipe.schema import updated
 from truetune.training import exporting
-from truetune.training.blueprint import Blueprint, map_weights
+from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described
 from truetune.training.resume import newest_whole
 from truetune.training.state import saved_values, stored_witness
@@ -31,7 +33,9 @@ from truetune.verification import reference, verdict
 from truetune.verification.witness import Witness, check_rebuilt, check_training
 
 
-def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, terminal: Terminal) -> None:
+def export_step(
+    run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, terminal: Terminal, trust_code: bool = False
+) -> None:
     """`out` is new or empty. Without `step`, the newest whole checkpoint; without `dtype`, the recipe's."""
     marker = require_run(run)
     checkpoint = _choose(run, step, terminal)
@@ -40,7 +44,7 @@ def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str |
         raise BadInput(f"--merge is for LoRA, and {run.path} is a full fine-tune.")
     if recipe.lora and not merge and dtype not in (None, "source", "fp32"):
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
-    blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype)
+    blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype, trust_code)
     terminal.say(f"Exporting step {checkpoint.manifest.step} of {run.path}")
     if checkpoint.manifest.step != marker.steps and step is None:
         terminal.note(f"That is not the end of training, which is at step {marker.steps}.")
@@ -57,6 +61,8 @@ def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str |
         else:
             source = blueprint.described.source
             adapter = exporting.Adapter(adapter_config, source.name, source.revision)
+            if not blueprint.loads_plainly:
+                raise BadInput(f"{run.path / BASE} is gone, and the adapter needs it. Add --merge.")
             exported = exporting.write_adapter(folder, blueprint, mirror, adapter)
     with tempfile.TemporaryDirectory() as probes:
         reference.record(Path(probes), mirror, witness.inputs, exported, checks)
@@ -65,24 +71,31 @@ def export_step(run: Run, out: Path, step: int | None, merge: bool, dtype: str |
             _keep_reference(run, marker, checkpoint, Path(probes), out, terminal)
 
 
-def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None) -> tuple[Blueprint, Mirror, Any, Witness]:
+def rebuild(
+    run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_code: bool = False
+) -> tuple[Blueprint, Mirror, Any, Witness]:
     """The checkpoint's model, peft's config for it, and what it computed when it was live. Needs no data."""
     then = checkpoint.manifest
     recipe = updated(then.recipe, {"export.dtype": dtype or then.recipe.export.dtype})
-    if has_own_base := recipe.lora and recipe.model.init == "random":
-        recipe, described = updated(recipe, {"model.init": "pretrained"}), Described.of(str(run.path / BASE))
+    if has_own_base := recipe.lora and (recipe.model.init == "random" or (run.path / BASE).is_dir()):
+        recipe, source = updated(recipe, {"model.init": "pretrained"}), locate(str(run.path / BASE))
     else:
         places = (then.identity.base, require_run(run).identity.base, recipe.model.name)
         name = next((place for place in places if then.identity.revision or Path(place).is_dir()), None)
         if name is None:
             raise BadInput(f"The base model has left {places[0]}. Run the training command with its new place first.")
-        described = Described.of(name, then.identity.revision)
+        source = locate(name, then.identity.revision)
+    if recipe.model.trust_remote_code:
+        trust.require(code_files(source), source.name, trust_code)
+    described = Described.of(source, recipe.model.trust_remote_code)
     if then.template:
         described.tokenizer.chat_template = then.template
-    base = structure.skeleton(copy.deepcopy(described.config))
+    base = base_model(recipe, described, own_device(), lambda _: None)
     layers = lora.choose_layers(base, recipe.lora) if recipe.lora else []
     extras = companions.gather(described.source, described.config, described.tokenizer, then.template, then.stop_ids)
-    blueprint = Blueprint(recipe, described, base, map_weights(recipe, described, base, lambda _: None), layers, extras)
+    blueprint = Blueprint(
+        recipe, described, base, *map_weights(recipe, described, base, lambda _: None), layers, extras
+    )
     now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
     if not has_own_base and (changes := now.base_changes_since(then.identity)):
         raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")

@@ -41,7 +41,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     targets = int(samples.targets.sum())
     torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.rank))
 
-    loss = engine.forward_backward(engine.micro_batches(samples), targets).item()
+    loss, balancing = engine.forward_backward(engine.micro_batches(samples), targets).tolist()
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
         raise RunFailed(
@@ -56,6 +56,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     return {
         "step": step,
         "loss": loss,
+        **({"balancing_loss": balancing} if recipe.train.balancing_loss else {}),
         "grad_norm": norm,
         "lr": lr,
         "tokens": int(samples.lengths.sum()),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from truetune.errors import brief
 from truetune.parallel.mesh import Mesh
@@ -20,7 +21,10 @@ def adamw(
 
 
 def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.AdamW:
-    return torch.optim.AdamW(parameters, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
+    # One kernel call cannot take sharded and whole tensors together.
+    kinds = ([p for p in parameters if isinstance(p, DTensor) == is_sharded] for is_sharded in (True, False))
+    groups = [{"params": members} for members in kinds if members]
+    return torch.optim.AdamW(groups, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
 
 
 def _fused_fault(options: Optimizer, device: torch.device) -> str | None:

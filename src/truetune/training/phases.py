@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import torch
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.durable import write_json
+from truetune.checkpoint.durable import discard, write_json, writing
 from truetune.checkpoint.folder import Marker
-from truetune.checkpoint.run import DATA, FORMAT, METRICS
+from truetune.checkpoint.run import BASE, DATA, FORMAT, METRICS
 from truetune.errors import BadInput, RunFailed, count
+from truetune.model import audit, fp32
 from truetune.observe.preview import summary
 from truetune.observe.record import recording
 from truetune.observe.terminal import Terminal
@@ -40,7 +41,8 @@ def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest
     """Every step that is left. The last is not saved yet."""
     mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
     mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
-    if finish.has_own_base(job) and not start.checkpoint:
+    is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
+    if job.model.has_own_base and (is_stale or not start.checkpoint):
         finish.write_base(job, trainer)
     try:
         with recording(
@@ -83,6 +85,9 @@ def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None
     accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
     accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
     folder.begin(job.run, Marker(trainer.recipe, job.identity, job.plan.steps, False, accepted), start.done)
+    if not job.model.has_own_base:
+        with writing(job.run.path):
+            discard(job.run.path / BASE)  # of an earlier recipe
     write_json(job.run.path / DATA, {"format": FORMAT, **job.data.as_json()})
     if earlier and (lost := start.done - sum("loss" in line for line in job.run.metrics)):
         terminal.note(f"{METRICS} has lost the lines of {count(lost, 'earlier step')}.")
@@ -93,8 +98,13 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
     trained = sum(parameter.numel() for parameter in trainer.engine.parameters)
     method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
     held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
+    model, is_random = job.model, recipe.model.init == "random"
+    packed = None if is_random else model.described.source.quantisation()
+    decoded = f", dequantised from {packed.method}" if packed else ""
+    kept = f"fp32   {count(len(model.fp32), 'tensor')}, never rounded: {fp32.summary(model.fp32)}\n" * bool(model.fp32)
     terminal.say(
-        f"Model  {recipe.model.name}, {method}: {trained:,} parameters to train\n"
+        f"Model  {recipe.model.name}{decoded}, {method}: {trained:,} parameters to train\n"
+        f"Audit  {audit.sources(model.base, model.weights, is_random)}\n{kept}"
         f"Data   {summary(data.train)}{held_out}\n"
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}), into {recipe.output}"

@@ -12,11 +12,10 @@ from truetune.checkpoint.manifest import WITNESS, Checkpoint
 from truetune.checkpoint.run import BASE
 from truetune.checkpoint.tensors import Reader
 from truetune.errors import BadInput, RunFailed, some
-from truetune.model import structure
+from truetune.model import audit, structure
 from truetune.model.load import load_pretrained
 from truetune.model.source import locate
 from truetune.model.stored import open_weights
-from truetune.model.structure import Model
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap
 from truetune.training.assemble import Trainer
@@ -29,7 +28,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
     """The live tensors, not copies. Under adapters, only those."""
     model = trainer.engine.objective.model
-    _require_ties(model, blueprint.base)
+    if broken := audit.broken_ties(model, blueprint.base):
+        raise RunFailed(f"The tie of {some(broken)} broke during training, so this model is not saved.")
     found = {}
     for name, parameter in model.named_parameters():
         name = structure.plain_name(name)
@@ -83,9 +83,3 @@ def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:
         return reader.read(key) if key in reader.headers else base(name)
 
     return value
-
-
-def _require_ties(model: Model, base: Model) -> None:
-    live = [set(group) for group in structure.ties(model)]
-    if broken := [name for group in structure.ties(base) if set(group) not in live for name in group]:
-        raise RunFailed(f"The tie of {some(broken)} broke during training, so this model is not saved.")

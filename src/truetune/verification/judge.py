@@ -17,7 +17,7 @@ from safetensors.torch import load
 from truetune.checkpoint import run as layout
 from truetune.errors import RunFailed, some
 from truetune.model.noise import NOISE_FACTOR
-from truetune.verification import diagnosis, reference
+from truetune.verification import code, diagnosis, reference
 from truetune.verification.checks import Check, divergence
 
 # Under these variables transformers would take the stranger for a rank.
@@ -27,14 +27,16 @@ STRANGER = Path(__file__).parent / "stranger/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
 
 
-def judge(export: Path, probes: Path) -> dict[str, Any]:
+def judge(export: Path, probes: Path, trust_code: bool = False) -> dict[str, Any]:
     """The verdict, in the form of verification.json."""
     expected, recorded = reference.read(probes)
     checks = [Check(**check) for check in expected["checks"]]
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if failure := run_stranger(export, probes, scratch):
+        if expected["code"] and (foreign := code.foreign(export, expected["code"], trust_code)):
+            checks.append(Check("code", len(foreign), 0, f"not run, since it is not what was trained: {some(foreign)}"))
+        elif failure := run_stranger(export, probes, scratch):
             _require_fair(failure, scratch, expected["base"])
             checks.append(Check("loads", 1, 0, f"plain transformers fails on it: {failure}"))
         else:
@@ -105,9 +107,14 @@ def _model_checks(
     # KL grows with the square of an error.
     kl, limits = divergence(recorded["log_probabilities"], observed), NOISE_FACTOR**2 * recorded["noise"]
     where = f"KL from the trained model in nats, over {len(kl)} positions of real samples"
+    # An adapter's are in its base, where they may have any type that holds their values.
+    rounded = [name for name in expected["stored_fp32"] if found["stored_types"].get(name, "F32") != "F32"]
+    rounded = rounded or [name for name in diagnosis.differing_tensors(expected, found) if name in expected["fp32"]]
+    kept = _none_of("fp32 tensors", rounded, f"all {len(expected['fp32'])} are unrounded", "rounded or changed: {}")
     return [
         _none_of("loads", problems, "plain transformers loads every tensor", "{}"),
         _none_of("tensors", diagnosis.differing_tensors(expected, found), exact, "these differ: {}"),
+        *[kept] * bool(expected["fp32"]),
         _none_of("declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}"),
         Check("logits (max KL)", kl.max().item(), limits.max().item(), f"largest {where}"),
         Check("logits (mean KL)", kl.mean().item(), limits.mean().item(), f"mean {where}"),

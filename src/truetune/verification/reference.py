@@ -37,6 +37,9 @@ class Exported:
     start: Values | None = None  # the values before training
     tokenizer: Any = None
     stop_ids: Sequence[int] = ()
+    fp32: Sequence[str] = ()  # the tensors that are never rounded
+    stored_fp32: Sequence[str] = ()  # their names in a whole model's files
+    code: Mapping[str, str] = field(default_factory=dict)  # the digest of each of the model's own modules, if they run
 
 
 def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Exported, checks: Sequence[Check]) -> None:
@@ -83,6 +86,9 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "declared_type": exported.config.get("dtype") or exported.config.get("torch_dtype"),
         "architectures": exported.config.get("architectures"),
         "base": exported.base,
+        "fp32": list(exported.fp32),
+        "stored_fp32": list(exported.stored_fp32),
+        "code": dict(exported.code),
         "arrays": hashlib.sha256(stored).hexdigest(),
         "own_stop_ids": measure.stop_ids(mirror.model.config.get_text_config(), tokenizer),
         "checks": [asdict(check) for check in checks],

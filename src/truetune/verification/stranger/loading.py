@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
+from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -26,12 +27,27 @@ def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any
     return {"device_map": "auto", "max_memory": rooms, "offload_folder": str(scratch / "offload")}
 
 
-def load(export: Path, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any]]:
+def pretrained(name: Any, trust: bool, revision: str = "main", **options: Any) -> Any:
+    """In fp32. A quantised model is dequantised, which on a GPU it would not be by itself."""
+    options |= {"revision": revision, "trust_remote_code": trust}
+    config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
+    if isinstance(settings := getattr(config, "quantization_config", None), dict):
+        settings["dequantize"] = True
+        options["config"] = config
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def stored_types(export: Path) -> dict[str, str]:
+    files = [safe_open(path, "pt") for path in export.glob("model*.safetensors")]
+    return {name: file.get_slice(name).get_dtype() for file in files for name in file.keys()}  # noqa: SIM118
+
+
+def load(export: Path, trust: bool, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any]]:
     """The model in fp32, and how loading it went. While an adapter's base loads, a file in `out` names that."""
-    options = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False, **where}
+    options = {"output_loading_info": True, **where}
     if not (export / "adapter_config.json").exists():
-        declared = AutoConfig.from_pretrained(export, trust_remote_code=False).dtype
-        model, info = AutoModelForCausalLM.from_pretrained(export, **options)
+        declared = AutoConfig.from_pretrained(export, trust_remote_code=trust).dtype
+        model, info = pretrained(export, trust, **options)
         declared = declared and str(declared).removeprefix("torch.")
         return model.eval(), {"missing": sorted(info["missing_keys"]), "unbound": [], "type": declared, "adapter": {}}
 
@@ -39,9 +55,7 @@ def load(export: Path, where: dict[str, Any], out: Path) -> tuple[Any, dict[str,
 
     config = PeftConfig.from_pretrained(export)
     (out / "base").write_text(str(config.base_model_name_or_path))
-    model, info = AutoModelForCausalLM.from_pretrained(
-        config.base_model_name_or_path, revision=config.revision or "main", **options
-    )
+    model, info = pretrained(config.base_model_name_or_path, trust, config.revision or "main", **options)
     (out / "base").unlink()
     vars(model).pop("hf_device_map", None)  # or peft would place the weights anew, which fails for those on the disk
     adapted, stored = PeftModel.from_pretrained(model, export), load_file(export / "adapter_model.safetensors")
@@ -102,13 +116,13 @@ class Fetching(ModelHook):  # type: ignore[misc]
 
 
 class Rounding(ModelHook):  # type: ignore[misc]
-    """Rounds a module's own weights, also those that have just been fetched from the disk."""
+    """Rounds those of a module's own weights, also when they have just been fetched from the disk."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, names: Sequence[str]) -> None:
+        self._dtype, self._names = dtype, names
 
     def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        for parameter in module.parameters(recurse=False):
+        for parameter in map(module.get_parameter, self._names):
             if not parameter.is_meta:
                 parameter.data = parameter.data.to(self._dtype).to(parameter.dtype)
         return args, kwargs

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from .close_calls import CloseCalls
-from .loading import Rounding, fetch_early, load, placement
+from .loading import Rounding, fetch_early, load, placement, stored_types
 from .measure import (
     describe_logits,
     describe_settings,
@@ -33,8 +33,9 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     where = placement(request["parameters"], room, out)
     if "max_memory" in where:
         (out / "offloading").touch()
-    model, found = load(export, where, out)
-    found |= describe_model(model, request["base_dtype"])
+    trust = bool(request["code"])
+    model, found = load(export, trust, where, out)
+    found |= describe_model(model, request["base_dtype"], set(request["fp32"])) | {"stored_types": stored_types(export)}
     fetch_early(model)
     device = torch.device("cuda" if torch.cuda.is_available() and room is None else "cpu")
     with watched(model) as sketches, CloseCalls(request["close_calls"]):
@@ -46,7 +47,7 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     generation = (
         GenerationConfig.from_pretrained(export) if has_own else getattr(model, "generation_config", model.config)
     )
-    tokenizer = request["tokenizer"] and AutoTokenizer.from_pretrained(export, trust_remote_code=False)
+    tokenizer = request["tokenizer"] and AutoTokenizer.from_pretrained(export, trust_remote_code=trust)
     found |= {
         "modules": {name: value.tolist() for name, value in sketches.items()},
         "config": describe_settings(model.config.to_dict()),
@@ -59,14 +60,16 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     (out / "found.json").write_text(json.dumps(found))
 
 
-def describe_model(model: Any, base_dtype: str | None) -> dict[str, Any]:
-    """Also rounds the weights under an adapter to `base_dtype`, as they were in training."""
+def describe_model(model: Any, base_dtype: str | None, fp32: set[str]) -> dict[str, Any]:
+    """Also rounds the weights under an adapter to `base_dtype`, except `fp32`, as they were in training."""
     found: dict[str, Any] = {"tensors": {}, "buffers": {}}
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(_plain(name))
     for prefix, module in model.named_modules(remove_duplicate=False):
-        rounding = base_dtype and ".lora_" not in prefix and Rounding(getattr(torch, base_dtype))
+        narrow = [name for name, _ in module.named_parameters(prefix, recurse=False) if _plain(name) not in fp32]
+        narrow = [name.rpartition(".")[2] for name in narrow]
+        rounding = base_dtype and ".lora_" not in prefix and Rounding(getattr(torch, base_dtype), narrow)
         with align_module_device(module):
             if rounding:
                 rounding.pre_forward(module)

@@ -1,0 +1,62 @@
+"""Lets fp32 tensors meet 16-bit ones in a model whose code expects a single type."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from truetune.private import torch as private_torch
+
+# Where the time goes. These stay in 16 bits unless their own weight is one of the fp32 tensors.
+_HEAVY = ("linear", "addmm", "conv1d", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
+
+
+class MixedTypes(TorchFunctionMode):
+    """Repeats in one type an operation that torch refuses for its two. One that works is never touched."""
+
+    def __init__(self, narrow: torch.dtype) -> None:
+        super().__init__()
+        self.is_on = True
+        self.was_needed = False
+        self._narrow = narrow
+        self._is_entered = False
+
+    def cover(self, module: nn.Module) -> None:
+        """Wraps this instance's `forward`, so that a recomputation is covered too."""
+        forward = module.forward
+
+        @wraps(forward)
+        def covered(*args: Any, **kwargs: Any) -> Any:
+            if self._is_entered or not self.is_on:
+                return forward(*args, **kwargs)
+            self._is_entered = True
+            try:
+                with self:
+                    return forward(*args, **kwargs)
+            finally:
+                self._is_entered = False
+
+        module.forward = covered
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return function(*args, **kwargs)
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
+            raise
+        except RuntimeError:
+            floats = [leaf for leaf in private_torch.leaves((args, kwargs)) if leaf.is_floating_point()]
+            if {tensor.dtype for tensor in floats} != {torch.float32, self._narrow}:
+                raise
+        self.was_needed = True
+        name = getattr(function, "__name__", "")
+        has_wide_weight = any(t.dtype == torch.float32 and private_torch.is_of_parameter(t) for t in floats)
+        if name.endswith("_") or "out" in kwargs:  # it writes into a tensor, which has to stay the same object
+            dtype = kwargs.get("out", floats[0]).dtype
+        else:
+            dtype = self._narrow if name in _HEAVY and not has_wide_weight else torch.float32
+        args, kwargs = private_torch.mapped(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+        return function(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Models and tokenizers that bring their own code."""

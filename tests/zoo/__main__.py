@@ -1,0 +1,39 @@
+"""Trains a tiny model of every type. Without arguments, also writes the support table.
+
+python -m tests.zoo [TYPE]...
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+from tests.zoo import models, table
+from tests.zoo.check import FAILED, check_apart
+
+
+def main(kinds):
+    if unknown := sorted(set(kinds) - set(models.TYPES)):
+        return f"transformers has no causal LM of type {', '.join(unknown)}"
+    results = []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRUETUNE_CACHE"] = cache
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            for result in pool.map(check_apart, kinds or models.TYPES):
+                cells = "  ".join(f"{column}: {cell}" for column, cell in result.cells.items())
+                print(f"{result.kind:<28}{cells}  {result.worst:.0e}", *result.reasons, sep="\n    ", flush=True)
+                results.append(result)
+    if failed := [result.kind for result in results if FAILED in result.cells.values()]:
+        return f"failed: {', '.join(failed)}"
+    if not kinds:
+        table.write(Path(__file__).parents[2] / "docs/support.md", results)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

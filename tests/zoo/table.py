@@ -1,0 +1,51 @@
+"""The support table."""
+
+import textwrap
+from collections import defaultdict
+
+import torch
+import transformers
+
+from tests.zoo.check import BALANCE, LENGTHS, LIMIT, PASS
+
+COLUMNS = ("full", "LoRA", "FSDP2", "bf16", "balancing", "batches", "chunked loss")
+HEAD = """# Supported architectures
+
+{summary}
+
+`make zoo` writes this page, and `python -m tests.zoo TYPE` repeats one row. Each type is a random model of 4 layers
+and width 64, on {samples} samples of {shortest} to {longest} tokens in several micro-batches, on the CPU.
+
+| Column | Meaning |
+|---|---|
+| full, LoRA | On one rank, each parameter's gradient is within {limit:g} of a plain loop's, relative to its norm or to a thousandth of the whole gradient's, whichever is larger. Then two steps are trained, exported and verified. |
+| FSDP2 | The same in full on two ranks, with resharding and activation checkpointing |
+| bf16 | Two steps in bf16 on two ranks are trained, exported and verified. |
+| balancing | As FSDP2 without those two settings, with LoRA on the experts and a [balancing loss](models.md#mixtures-of-experts) of {balance:g} |
+| batches, chunked loss | The [fast paths](architecture.md#models-stay-unmodified) that the probes allowed. They probe your own model again on every run. |
+
+"""  # noqa: E501
+
+
+def write(path, results):
+    passed = sum(all(result.cells.get(column) == PASS for column in COLUMNS[:3]) for result in results)
+    summary = (
+        f"{passed} of the {len(results)} causal-LM types of transformers {transformers.__version__} pass in full, with "
+        f"LoRA and under FSDP2 (torch {torch.__version__.partition('+')[0]}). The others are [refused](#refusals). "
+        f"The worst gradient error is {max(result.worst for result in results):.1e}."
+    )
+    sizes = {"samples": len(LENGTHS), "shortest": min(LENGTHS), "longest": max(LENGTHS)}
+    lines = [_row(["Type", *COLUMNS]), "|---" * (1 + len(COLUMNS)) + "|"]
+    lines += [_row([result.kind, *(result.cells.get(column, "") for column in COLUMNS)]) for result in results]
+    refusals = defaultdict(list)
+    for result in results:
+        for reason in result.reasons:
+            refusals[reason].append(result.kind)
+    lines += ["", "## Refusals", "", "| Type | Message |", "|---|---|"]
+    lines += [_row([", ".join(kinds), reason.replace("|", "\\|")]) for reason, kinds in refusals.items()]
+    head = HEAD.format(summary=textwrap.fill(summary, 120), limit=LIMIT, balance=BALANCE, **sizes)
+    path.write_text(head + "\n".join(lines) + "\n")
+
+
+def _row(cells):
+    return f"| {' | '.join(cells)} |"
