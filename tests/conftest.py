@@ -1,16 +1,19 @@
 import functools
 import gc
 import os
+import tempfile
 
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+_MODULES = tempfile.TemporaryDirectory()  # transformers reads this as it is imported
+os.environ["HF_MODULES_CACHE"] = _MODULES.name
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import torch
+import torch  # noqa: E402
 
-from tests.support import tiny
+from tests.support import tiny  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

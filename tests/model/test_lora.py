@@ -51,7 +51,6 @@ def test_dropout_acts_in_training_only_and_follows_the_seed(saved, tokens):
 @pytest.mark.parametrize(
     ("kind", "note"),
     [
-        ("qwen2_moe", "leaves the routed experts as they are"),
         ("llama4_text", "leaves out router"),
         ("mamba", "leaves out out_proj"),
     ],
@@ -60,14 +59,13 @@ def test_all_linear_works_everywhere_and_says_what_it_leaves_out(saved, tokens, 
     run = live.train(live.recipe(saved(kind), tokens, lora={}))
     assert run.verification["passed"]
     assert note in capsys.readouterr().out
-    assert not [key for key in weights(run.export) if ".experts." in key]
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("mixtral", 1), ("qwen2_moe", 2), ("gpt_oss", 2)])
 def test_adapters_on_routed_experts_bind_in_plain_peft_and_get_its_gradients(
     saved, tokens, rows, tmp_path, kind, ranks
 ):
-    keys = {"lora__targets": "all-linear,experts.*", "output": str(tmp_path / "run"), "train__micro_batch_tokens": 50}
+    keys = {"lora": {}, "output": str(tmp_path / "run"), "train__micro_batch_tokens": 50}
     recipe = live.recipe(saved(kind), tokens, train__activation_checkpointing=ranks > 1, **keys)
     step, run = on_ranks(ranks, live.first_step, recipe)[0], on_ranks(ranks, live.train, recipe)[0]
     model = AutoPeftModelForCausalLM.from_pretrained(run.export, is_trainable=True, attn_implementation="eager")
@@ -80,6 +78,17 @@ def test_adapters_on_routed_experts_bind_in_plain_peft_and_get_its_gradients(
     assert max(plain.relative_errors(step.gradients, plain.gradients(model)).values()) < 1e-4
 
 
-def test_dropout_on_routed_experts_is_refused():
+def test_routed_experts_can_be_left_out():
+    assert not [name for name in choose_layers(tiny.build("mixtral"), Lora(exclude="experts.*")) if "experts" in name]
+
+
+def test_dropout_passes_routed_experts_by_and_says_so(saved, tokens, capsys):
+    def run(dropout):
+        return live.train(
+            live.recipe(saved("mixtral"), tokens, lora__dropout=dropout, train__steps=2, optimizer__lr=0.05)
+        )
+
+    assert run(0.5).metrics[1]["loss"] != run(0.0).metrics[1]["loss"]
+    assert capsys.readouterr().out.count("lora.dropout leaves out the adapters of the routed experts") == 1
     with pytest.raises(BadInput, match="dropout must be 0"):
         choose_layers(tiny.build("mixtral"), Lora(targets=["experts.*"], dropout=0.1))

@@ -31,7 +31,7 @@ def test_the_heads_scale_and_cap_are_measured(saved, tmp_path):
 
 def test_a_leak_turns_packing_off_or_is_refused(saved, tmp_path):
     assert step_with(saved("lfm2"), tmp_path, [9, 30]).notes == [
-        "Packing is off, so samples run one at a time: a sample would see the one before it."
+        "Packing is off, so samples of similar length are padded to one batch: a sample would see the one before it."
     ]
     with pytest.raises(BadInput, match=r"data\.packing is true, but"):
         step_with(saved("lfm2"), tmp_path, [9, 30], data__packing=True)
@@ -39,7 +39,13 @@ def test_a_leak_turns_packing_off_or_is_refused(saved, tmp_path):
 
 @pytest.mark.parametrize(("longest", "packed"), [(32, True), (33, False), (90, False)])
 def test_a_switch_of_rotary_scaling_counts_once_the_data_reaches_it(saved, tmp_path, longest, packed):
-    assert step_with(saved("phi3"), tmp_path, [9, longest, 14]).paths.packed == packed
+    paths = step_with(saved("phi3"), tmp_path, [9, 30, longest, 14]).paths
+    assert paths.batching == ("packed" if packed else "single")
+
+
+def test_a_model_that_leaks_gets_samples_of_similar_length_in_one_batch(saved, tmp_path):
+    step = step_with(saved("mamba"), tmp_path, [40, 9, 38, 10, 35, 9, 37])
+    assert (step.paths.batching, step.micro_batches) == ("padded", 2)
 
 
 def test_a_threshold_on_the_place_in_the_row_counts_too(saved, tmp_path):

@@ -71,31 +71,50 @@ def first_steps(*recipes):
 
 
 def first_step(recipe):
+    with assembled(recipe) as parts:
+        return _first_step(*parts)
+
+
+def first_step_and_run(recipe):
+    """Both from one assembly. The run's notes are not collected."""
+    take_step, found = loop.take_step, []
+
+    def watched(job, trainer, step):
+        if step == 1:
+            found.append(_first_step(job, trainer, []))
+            trainer.optimizer.zero_grad()
+        return take_step(job, trainer, step)
+
+    with mock.patch.object(loop, "take_step", watched):
+        run = train(recipe)
+    return found[0], run
+
+
+def _first_step(job, trainer, notes):
     """Step 1 up to its gradients. LoRA's B is made non-zero first, or A would get no gradient."""
-    with assembled(recipe) as (job, trainer, notes):
-        engine = trainer.engine
-        trained = {name: p for name, p in parameters(trainer).items() if p.requires_grad}
-        generator = torch.Generator().manual_seed(1)
-        with torch.no_grad():
-            for parameter in (p for name, p in trained.items() if "lora_B" in name):
-                value = torch.randn(parameter.shape, generator=generator) * 0.1
-                is_sharded = isinstance(parameter, DTensor)
-                parameter.copy_(
-                    distribute_tensor(value, parameter.device_mesh, parameter.placements) if is_sharded else value
-                )
-        samples = job.data.train.select(job.plan.samples(1))
-        batches = engine.micro_batches(samples)
-        loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
-        return Step(
-            loss=loss,
-            balancing=balancing,
-            norm=engine.clip(None),
-            gradients={name: whole(p.grad).cpu() for name, p in trained.items()},
-            adapters={name: whole(p).cpu() for name, p in trained.items() if "lora_" in name},
-            paths=engine.objective.paths,
-            notes=notes,
-            micro_batches=len(batches),
-        )
+    engine = trainer.engine
+    trained = {name: p for name, p in parameters(trainer).items() if p.requires_grad}
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in (p for name, p in trained.items() if "lora_B" in name):
+            value = torch.randn(parameter.shape, generator=generator) * 0.1
+            is_sharded = isinstance(parameter, DTensor)
+            parameter.copy_(
+                distribute_tensor(value, parameter.device_mesh, parameter.placements) if is_sharded else value
+            )
+    samples = job.data.train.select(job.plan.samples(1))
+    batches = engine.micro_batches(samples)
+    loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
+    return Step(
+        loss=loss,
+        balancing=balancing,
+        norm=engine.clip(None),
+        gradients={name: whole(p.grad).to("cpu", copy=True) for name, p in trained.items()},
+        adapters={name: whole(p).to("cpu", copy=True) for name, p in trained.items() if "lora_" in name},
+        paths=engine.objective.paths,
+        notes=notes,
+        micro_batches=len(batches),
+    )
 
 
 @contextmanager

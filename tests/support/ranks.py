@@ -25,11 +25,11 @@ def server():
         yield _CONTEXT
 
 
-def on_ranks(size, function, *args):
-    """Each rank's result of `function(*args)`. One rank is this process."""
+def on_ranks(size, function, *args, detail=True):
+    """Each rank's result of `function(*args)`. One rank is this process. `detail` triples a collective's cost."""
     if size == 1:
         return [function(*args)]
-    with _ended(size, function, args, dist.DebugLevel.DETAIL) as (scratch, _):
+    with _ended(size, function, args, dist.DebugLevel.DETAIL if detail else dist.DebugLevel.OFF) as (scratch, _):
         failures = sorted(scratch.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
         assert not failures, failures[0].read_text()
         return [pickle.loads((scratch / f"{n}.result").read_bytes()) for n in range(size)]

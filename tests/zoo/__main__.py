@@ -23,7 +23,7 @@ def main(kinds):
     results = []
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TRUETUNE_CACHE"] = cache
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(max(2, os.cpu_count() // 2), mp_context=multiprocessing.get_context("spawn")) as pool:
             for result in pool.map(check_apart, kinds or models.TYPES):
                 cells = "  ".join(f"{column}: {cell}" for column, cell in result.cells.items())
                 print(f"{result.kind:<28}{cells}  {result.worst:.0e}", *result.reasons, sep="\n    ", flush=True)

@@ -35,7 +35,8 @@ def check_apart(kind):
         return check(kind, Path(folder))
 
 
-def check(kind, folder):
+def check(kind, folder, is_brief=False):
+    """`is_brief` keeps only the comparison on two ranks of the full fine-tune, and runs bf16 on one."""
     result, rows = Result(kind), tiny.token_rows(LENGTHS)
     data = tiny.write_jsonl(folder / "rows.jsonl", rows)
 
@@ -67,17 +68,22 @@ def check(kind, folder):
 
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         is_mixture = models.save(kind, folder / kind)
-        for column, keys in {"full": {}, "LoRA": {"lora__rank": 4}}.items():
-            attempt(column, lambda own: compare(_outcomes([own])[0], own), recipe(column, **keys))
-        if result.cells["full"] != PASS:
+        alone = {"full": {}, "LoRA": {"lora__rank": 4}}
+        shared = {"FSDP2": {"train__activation_checkpointing": True, "parallel__reshard_after_forward": True}}
+        (alone if is_brief else shared)["bf16"] = {"model__precision": "bf16"}
+        if is_mixture and not is_brief:
+            shared["balancing"] = {"lora__rank": 4, "train__balancing_loss": BALANCE}
+        for column in list(alone)[is_brief:]:
+            attempt(column, lambda own: compare(_outcomes([own])[0], own), recipe(column, **alone[column]))
+        if PASS not in result.cells.values():
             return result
-        recomputed = {"train__activation_checkpointing": True, "parallel__reshard_after_forward": True}
-        recipes = {"FSDP2": recipe("FSDP2", **recomputed), "bf16": recipe("bf16", model__precision="bf16")}
-        if is_mixture:
-            recipes["balancing"] = recipe("balancing", lora__rank=4, train__balancing_loss=BALANCE)
+        recipes = {column: recipe(column, **keys) for column, keys in shared.items()}
         outcomes = {}
         attempt(
-            "FSDP2", lambda: outcomes.update(zip(recipes, on_ranks(2, _outcomes, [*recipes.values()])[0], strict=True))
+            "FSDP2",
+            lambda: outcomes.update(
+                zip(recipes, on_ranks(2, _outcomes, [*recipes.values()], detail=False)[0], strict=True)
+            ),
         )
         for column, outcome in outcomes.items():
             attempt(column, compare, outcome, recipes[column])
@@ -89,7 +95,7 @@ def _outcomes(recipes):
     for recipe in recipes:
         try:
             with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-                outcomes.append((live.first_step(recipe), live.train(recipe)))
+                outcomes.append(live.first_step_and_run(recipe))
         except BadInput as error:
             outcomes.append(error)
     return outcomes

@@ -48,6 +48,7 @@ _KNOBS = dict.fromkeys(("final_logit_softcapping", "logits_soft_cap", "output_lo
 HYBRID = ["linear_attention", "full_attention"] * 2
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _BLT = {"hidden_size_global": 64, "intermediate_size": 128}
+_ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": LAYERS}
 OVERRIDES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 128, "encoder_config": _BLT, "decoder_config": _BLT},
@@ -65,6 +66,7 @@ OVERRIDES = {
         "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64},
     },
     "gemma3n_text": {"num_kv_shared_layers": 2},
+    "gemma4_assistant": {"text_config": _ASSISTANT},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": HYBRID},
     "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
@@ -141,6 +143,11 @@ def build(kind):
 
 
 def save(kind, folder):
-    """Returns whether it is a mixture of experts."""
-    (model := build(kind)).save_pretrained(folder)
+    """Returns whether it is a mixture of experts. Of one that transformers cannot build, the config is saved."""
+    try:
+        model = build(kind)
+    except (ImportError, AttributeError):
+        tiny_config(kind).save_pretrained(folder)
+        return False
+    model.save_pretrained(folder)
     return any("experts." in name for name, _ in model.named_parameters())

@@ -19,12 +19,17 @@ from truetune.model.substitute import slots_by_unit, substitute_in_forward, subs
 from truetune.model.values import Values, rounded
 from truetune.private import transformers as private_transformers
 
+_SMALL_BYTES = 1 << 20
+_HELD_BYTES = 64 << 20
+
 
 class Mirror:
     def __init__(self, skeleton: Model, values: Values, device: torch.device) -> None:
         """`skeleton` is unsharded. Where `values` are sharded, every rank must make the same calls afterwards."""
         self.model = copy.deepcopy(skeleton).eval()
-        self.values = self._lender = values
+        self._source = self._lender = values
+        self._held: dict[str, torch.Tensor] | None = None
+        self._room = 0
         self.device = device
         self._own_attention = private_transformers.attention_implementation(skeleton)
         buffers, stored = dict(self.model.named_buffers(remove_duplicate=False)), self.model.state_dict().keys()
@@ -36,6 +41,23 @@ class Mirror:
         self._outside_blocks = units.pop(self.model)
         for block, slots in units.items():
             substitute_in_forward(block, slots, self._borrow)
+
+    def values(self, name: str) -> torch.Tensor:
+        if self._held is None or name not in self._held:
+            value = self._source(name)
+            if self._held is None or value.nbytes > min(self._room, _SMALL_BYTES):
+                return value
+            self._held[name], self._room = value, self._room - value.nbytes
+        return self._held[name]
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """While no weight changes, small tensors are gathered once. Each would cost a collective in every pass."""
+        self._held, self._room = {}, _HELD_BYTES
+        try:
+            yield
+        finally:
+            self._held = None
 
     @contextmanager
     def running(self, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:

@@ -64,9 +64,10 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     budget = int(recipe.train.micro_batch_tokens)
     row = min(budget, max(int(samples.lengths.sum()) for samples in sets))
     probes, reach = Probes(mirror, mesh.agree, terminal.note), Reach(longest, max(longest, row))
-    objective.paths = probes.choose_paths(reach, recipe.data.packing, blueprint.dtype)
-    if objective.balance:
-        probes.require_balance(objective.paths, objective.balance, reach)
+    with mirror.unchanged():
+        objective.paths = probes.choose_paths(reach, recipe.data.packing, blueprint.dtype)
+        if objective.balance:
+            probes.require_balance(objective.paths, objective.balance, reach)
     if objective.paths.packed:
         attention.install(model)
 

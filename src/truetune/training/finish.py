@@ -42,8 +42,8 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
             "The adapter belongs on the dequantised base. Load that with dequantize=True in its quantization_config."
         )
 
-    checks = [check_training(witness, mirror, model.dtype)]
-    with published(job.run.path / PROBES, mesh.is_leader) as folder:
+    with mirror.unchanged(), published(job.run.path / PROBES, mesh.is_leader) as folder:
+        checks = [check_training(witness, mirror, model.dtype)]
         reference.record(folder, mirror, witness.inputs, exported, checks)
     mesh.on_leader(lambda: replace(require_run(job.run), finished=True).write(job.run))
 

@@ -41,14 +41,16 @@ def import_code(source: Source) -> Code | None:
     kinds = [kind for kind in (CONFIG, MODEL, TOKENIZER) if old.reference(kind)]
     if lost := [str(old.reference(kind)) for kind in kinds if not old.needs(kind)]:
         raise BadInput(f"{source.name} lacks {lost[0].partition('.')[0]}.py, which its auto_map names.")
-    faults = _unseen_imports(old, TOKENIZER) if TOKENIZER in kinds else []
+    unseen = {kind: _unseen_imports(old, kind) for kind in kinds}
+    faults = unseen.pop(TOKENIZER, [])
     mended = [TOKENIZER] * bool(faults)
     try:
         with warnings.catch_warnings(action="ignore"):
-            if own := [kind for kind in kinds if kind != TOKENIZER]:
+            if own := list(unseen):
                 staged = staging.with_compat(old, own)
                 config, model = _config(source, staged), staged.load(MODEL)
-                found = _faults(source, old, own, config, model and skeleton(config, model))
+                right = model and skeleton(config, model)
+                found = max(unseen.values()) or _faults(source, old, config, right)
                 faults, mended = faults + found, mended + own * bool(found)
             staged = staging.with_compat(old, mended) if mended else old
             parts = _config(source, staged), staged.load(MODEL), staged.load(TOKENIZER)
@@ -71,10 +73,8 @@ def _config(source: Source, staged: Staged) -> Any:
     return config
 
 
-def _faults(source: Source, old: Staged, kinds: list[str], right_config: Any, right: structure.Model) -> list[str]:
+def _faults(source: Source, old: Staged, right_config: Any, right: structure.Model) -> list[str]:
     """Goes through what `from_pretrained` would do with the old code, without weights, and compares the result."""
-    if unseen := [fault for kind in kinds for fault in _unseen_imports(old, kind)]:
-        return unseen[-1:]
     try:
         config = _config(source, old)
         faults = _config_faults(old, config, right_config)

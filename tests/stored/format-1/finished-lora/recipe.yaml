@@ -33,6 +33,7 @@ train:
   steps: 4
   batch_size: 2
   batch_tokens: null
+  balancing_loss: 0.0
   micro_batch_tokens: 1024
   validate_every: null
   activation_checkpointing: false
