@@ -5,17 +5,17 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from truetune import Stopped
-from truetune.model import structure
-from truetune.model.values import whole
+from truetune.data.order import derive_seed
+from truetune.model import load, structure
 from truetune.observe.terminal import Terminal
+from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
 from truetune.training import loop
@@ -70,9 +70,9 @@ def first_steps(*recipes):
     return [first_step(recipe) for recipe in recipes]
 
 
-def first_step(recipe):
+def first_step(recipe, clip=None):
     with assembled(recipe) as parts:
-        return _first_step(*parts)
+        return step_of(*parts, clip)
 
 
 def first_step_and_run(recipe):
@@ -81,7 +81,7 @@ def first_step_and_run(recipe):
 
     def watched(job, trainer, step):
         if step == 1:
-            found.append(_first_step(job, trainer, []))
+            found.append(step_of(job, trainer, []))
             trainer.optimizer.zero_grad()
         return take_step(job, trainer, step)
 
@@ -90,28 +90,27 @@ def first_step_and_run(recipe):
     return found[0], run
 
 
-def _first_step(job, trainer, notes):
+def step_of(job, trainer, notes, clip=None):
     """Step 1 up to its gradients. LoRA's B is made non-zero first, or A would get no gradient."""
     engine = trainer.engine
     trained = {name: p for name, p in parameters(trainer).items() if p.requires_grad}
-    generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for parameter in (p for name, p in trained.items() if "lora_B" in name):
-            value = torch.randn(parameter.shape, generator=generator) * 0.1
-            is_sharded = isinstance(parameter, DTensor)
-            parameter.copy_(
-                distribute_tensor(value, parameter.device_mesh, parameter.placements) if is_sharded else value
-            )
+    for name in (name for name in trained if "lora_B" in name):
+        generator = torch.Generator().manual_seed(derive_seed(1, name))
+        load.fill(trained[name], torch.randn(trained[name].shape, generator=generator) * 0.1)
+
+    def copies(tensors):
+        return {name: value.to("cpu", copy=True) for name, value in Gathered(tensors, engine.mesh).items()}
+
     samples = job.data.train.select(job.plan.samples(1))
     batches = engine.micro_batches(samples)
     loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
     return Step(
         loss=loss,
         balancing=balancing,
-        norm=engine.clip(None),
-        gradients={name: whole(p.grad).to("cpu", copy=True) for name, p in trained.items()},
-        adapters={name: whole(p).to("cpu", copy=True) for name, p in trained.items() if "lora_" in name},
-        paths=engine.objective.paths,
+        norm=engine.clip(clip),
+        gradients=copies({name: p.grad for name, p in trained.items()}),
+        adapters=copies({name: p for name, p in trained.items() if "lora_" in name}),
+        paths=replace(engine.objective.paths, vocabulary=None, across=None),  # those two belong to their rank
         notes=notes,
         micro_batches=len(batches),
     )

@@ -11,16 +11,21 @@ def load(folder, adapters=None, rank=4, device="cpu"):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     if adapters:
         layers = sorted({name.partition(".lora_")[0] for name in adapters})
-        model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers))
-        with torch.no_grad():
-            for name, parameter in trained(model).items():
-                parameter.copy_(adapters[name])
+        model = adapted(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), adapters)
     return model.to(device)
+
+
+def adapted(model, config, adapters):
+    return _with_values(get_peft_model(model, config), adapters)
 
 
 def load_adapter(export, adapters):
     """An exported adapter's layers, with the values in `adapters`."""
     model = AutoPeftModelForCausalLM.from_pretrained(export, is_trainable=True, attn_implementation="eager").eval()
+    return _with_values(model, adapters)
+
+
+def _with_values(model, adapters):
     with torch.no_grad():
         for name, parameter in trained(model).items():
             parameter.copy_(adapters[name])
@@ -74,3 +79,10 @@ def norm(tensors):
 def relative_errors(found, expected):
     assert found.keys() == expected.keys()
     return {name: norm([found[name] - value]) / (norm([value]) or 1.0) for name, value in expected.items()}
+
+
+def floored_errors(found, expected):
+    """Some gradients are zero but for rounding, such as that of a key's bias."""
+    assert found.keys() == expected.keys()
+    floor = 1e-3 * norm(expected.values())
+    return {name: norm([found[name] - value]) / max(norm([value]), floor) for name, value in expected.items()}

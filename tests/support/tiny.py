@@ -62,6 +62,10 @@ CONFIGS = {
     "phi3": {**_DECODER, "original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},
     "llama4_text": {**_DECODER, "head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 3}
     | {"attention_chunk_size": 10, "no_rope_layers": [1, 0], "floor_scale": 1000},
+    "qwen3_moe": {**_DECODER, "head_dim": 16, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "deepseek_v3": {**_DECODER, "num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 12, "v_head_dim": 10}
+    | {"qk_rope_head_dim": 6, "qk_nope_head_dim": 8, "n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 2}
+    | {"topk_group": 1, "first_k_dense_replace": 1, "moe_intermediate_size": 24},
     "bert": {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
 

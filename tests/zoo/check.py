@@ -32,7 +32,10 @@ class Result:
 
 def check_apart(kind):
     with tempfile.TemporaryDirectory() as folder:
-        return check(kind, Path(folder))
+        try:
+            return check(kind, Path(folder))
+        except Exception:
+            return Result(kind, {"full": FAILED}, [traceback.format_exc()])
 
 
 def check(kind, folder, is_brief=False):
@@ -111,10 +114,6 @@ def _against_plain(step, run, recipe, rows):
             parameter.requires_grad = built.get_parameter(name).requires_grad
     loss = plain.loss(model, rows, recipe.train.balancing_loss)
     assert math.isclose(step.loss + recipe.train.balancing_loss * step.balancing, loss, rel_tol=1e-5)
-    expected = plain.gradients(model)
-    assert step.gradients.keys() == expected.keys()
-    # Some gradients are zero but for rounding, such as that of a key's bias.
-    floor = 1e-3 * plain.norm(expected.values())
-    errors = {n: plain.norm([step.gradients[n] - g]) / max(plain.norm([g]), floor) for n, g in expected.items()}
+    errors = plain.floored_errors(step.gradients, plain.gradients(model))
     assert not (wrong := {name: error for name, error in errors.items() if not error <= LIMIT}), wrong
     return max(errors.values())

@@ -71,10 +71,9 @@ class Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._metadata
 
-    def require_fit(self, state: State) -> None:
-        names = sorted({*state, *self.headers})
-        shapes = [[side[name].shape if name in side else None for side in (state, self.headers)] for name in names]
-        if odd := [name for name, (ours, theirs) in zip(names, shapes, strict=True) if ours != theirs]:
+    def require_fit(self, shapes: Mapping[str, torch.Size]) -> None:
+        stored = {name: header.shape for name, header in self.headers.items()}
+        if odd := [name for name in sorted({*shapes, *stored}) if shapes.get(name) != stored.get(name)]:
             raise BadInput(
                 f"{self.path} does not fit this recipe's model: one of them lacks {some(odd, 3)}, or gives another "
                 "shape. Name a new output."

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,10 +20,12 @@ from truetune.model import varlen
 from truetune.model.structure import Model
 
 NAME = "truetune"
+# Takes attention over a whole row, and its query, key, value and sinks on this rank's part. Gives the result there.
+Across = Callable[..., torch.Tensor]
 
 # Not all models pass unknown arguments on to their layers, but all pass the mask. So the row's boundaries are set
 # here for the duration of the model's forward pass, and travel on from there inside the mask.
-_row: ContextVar[tuple[Segments, bool]] = ContextVar("packed_row")
+_row: ContextVar[tuple[Segments, bool, Across | None]] = ContextVar("packed_row")
 
 
 def install(model: Model) -> None:
@@ -33,8 +35,8 @@ def install(model: Model) -> None:
 
 
 @contextmanager
-def packed_row(segments: Segments, use_varlen: bool) -> Iterator[None]:
-    token = _row.set((segments, use_varlen))
+def packed_row(segments: Segments, use_varlen: bool, across: Across | None = None) -> Iterator[None]:
+    token = _row.set((segments, use_varlen, across))
     try:
         yield
     finally:
@@ -53,7 +55,7 @@ class Mask:
     ) -> None:
         if use_vmap:
             raise NotImplementedError("the model adds rules of its own to the causal mask")
-        self.segments, self.use_varlen = _row.get()
+        self.segments, self.use_varlen, self.across = _row.get()
         self._rule = mask_function
         self._reach = local_size or math.inf  # a sample up to this length is plainly causal
 
@@ -66,7 +68,7 @@ class Mask:
         """The size of the sliding window, if that is what the rule is."""
         start, end = max(self.segments.spans, key=lambda span: span[1] - span[0])
         size = int(self._reach)
-        queries = self._places(start + size, end)[[0, -1], None]
+        queries = self._places(start, end)[[size, -1], None]
         keys = self._places(start, end)[None]
         return size if torch.equal(self._allows(queries, keys), (keys <= queries) & (keys > queries - size)) else None
 
@@ -77,7 +79,8 @@ class Mask:
         return [None if own is None else self._allows(own[:, None], own[None]) for own in places]
 
     def _places(self, start: int, end: int) -> torch.Tensor:
-        return torch.arange(start, end, device=self.segments.bounds.device)
+        """A rule that was made for a part of the row knows of no samples, so each begins at 0."""
+        return torch.arange(end - start, device=self.segments.bounds.device) + (0 if self.across else start)
 
     def _allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         first = queries.new_zeros(1, 1)
@@ -108,6 +111,20 @@ def attend(
             raise NotImplementedError(f"its attention takes {name}")
     query, key = query.to(value.dtype), key.to(value.dtype)  # a norm that is kept in fp32 widens them
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    whole_row = partial(_attend, mask, dropout, scale, softcap)
+    return (partial(mask.across, whole_row) if mask.across else whole_row)(query, key, value, s_aux), None
+
+
+def _attend(
+    mask: Mask,
+    dropout: float,
+    scale: float,
+    softcap: float | None,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    s_aux: torch.Tensor | None,
+) -> torch.Tensor:
     is_plain = softcap is None and s_aux is None
     if (
         mask.use_varlen
@@ -116,7 +133,7 @@ def attend(
         and varlen.accepts(query, value)
         and (mask.is_causal or mask.window)
     ):
-        return varlen.attend(query, key, value, mask.segments, scale, None if mask.is_causal else mask.window), None
+        return varlen.attend(query, key, value, mask.segments, scale, None if mask.is_causal else mask.window)
 
     # Only the CPU kernel takes grouped heads in every case without falling back to a quadratic one.
     if (groups := query.shape[1] // key.shape[1]) > 1 and not (is_plain and query.is_cpu):
@@ -131,7 +148,7 @@ def attend(
         else:
             output = functional.dropout(_weights(q, k, allowed, scale, softcap, s_aux), dropout).to(v.dtype) @ v
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1)
 
 
 def _weights(

@@ -31,8 +31,9 @@ def loading_faults(model: Model, built: Model) -> list[str]:
 
 
 def broken_ties(model: Model, base: Model) -> list[str]:
-    live = [set(group) for group in structure.ties(model)]
-    return [name for group in structure.ties(base) if set(group) not in live for name in group]
+    """`model` may be one stage of `base`."""
+    live, held = [set(group) for group in structure.ties(model)], structure.tensors(model).keys()
+    return [name for group in structure.ties(base) if held & group and set(group) not in live for name in group]
 
 
 def loaded_fault(model: Model, base: Model, fp32: Collection[str]) -> str | None:
@@ -44,7 +45,8 @@ def loaded_fault(model: Model, base: Model, fp32: Collection[str]) -> str | None
     unknown += [name for name, tensor in tensors.items() if name not in built and _has_nan(local(tensor))]
     if unknown:
         return f"no checkpoint, tie or constructor gave their values to {some(unknown, 10)}"
-    if split := [name for name in fp32 if isinstance(tensors[name], DTensor) or tensors[name].dtype != torch.float32]:
+    kept = {name: tensors[name] for name in fp32 if name in tensors}
+    if split := [name for name, own in kept.items() if isinstance(own, DTensor) or own.dtype != torch.float32]:
         return f"these should be whole and in fp32: {some(split, 10)}"
     return None
 

@@ -1,8 +1,6 @@
 """The balancing loss of a mixture of experts, taken within each sample so that no layout can change it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -15,18 +13,30 @@ class Balance:
     chosen: int  # experts for each token
 
 
-def balancing_losses(output: Any, batch: MicroBatch, chosen: int) -> torch.Tensor:
-    """For each sample, what transformers calls `aux_loss` when it gets that sample alone.
+def membership(batch: MicroBatch) -> torch.Tensor:
+    """[samples, rows, tokens]: 1 where a token is that sample's own."""
+    ids = batch.input_ids
+    places = torch.arange(batch.first_place, batch.first_place + ids.numel(), device=ids.device).view_as(ids)
+    starts, ends = ids.new_tensor(batch.spans).T[..., None, None]
+    return ((starts <= places) & (places < ends)).float()
+
+
+def tally(logits: torch.Tensor, member: torch.Tensor, balance: Balance) -> torch.Tensor:
+    """[samples, 2, experts] of one router: the tokens sent to each expert, and the sum of its probabilities."""
+    probabilities = logits.reshape(member[0].numel(), logits.shape[-1]).float().softmax(-1)
+    sent = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(balance.chosen).indices, 1.0)
+    return (member.flatten(1) @ torch.cat([sent, probabilities], 1)).unflatten(1, (2, -1))
+
+
+def losses(total: torch.Tensor, balance: Balance) -> torch.Tensor:
+    """From the sum of all routers' tallies: for each sample, what transformers calls `aux_loss` when it gets it alone.
 
     That is experts * sum(share of tokens sent to an expert * its mean probability), with all layers pooled.
     """
-    layers: Sequence[torch.Tensor] = getattr(output, "router_logits", None) or ()
-    if not layers:
-        raise NotImplementedError("its forward pass returns no router_logits")
-    sent = likely = torch.zeros((), device=batch.input_ids.device)  # become [places, experts]
-    for logits in layers:
-        probabilities = logits.reshape(batch.input_ids.numel(), logits.shape[-1]).float().softmax(-1)
-        sent = sent + torch.zeros_like(probabilities).scatter_(1, probabilities.topk(chosen).indices, 1.0)
-        likely = likely + probabilities
-    products = [sent[start:end].mean(0) @ likely[start:end].mean(0) for start, end in batch.spans]
-    return torch.stack(products) * (sent.shape[1] / len(layers) ** 2)
+    sent, likely = total.unbind(1)
+    return sent.shape[1] * (sent * likely).sum(1) / (sent.detach().sum(1) / balance.chosen).square()
+
+
+def weighted_loss(total: torch.Tensor, batch: MicroBatch, balance: Balance) -> torch.Tensor:
+    """Each sample's times its number of targets, summed."""
+    return losses(total, balance) @ total.new_tensor([targets for _, targets in batch.sizes])

@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from truetune.data.batch import MicroBatch
 from truetune.data.packing import Batching
 from truetune.model import attention, structure
-from truetune.model.balance import Balance, balancing_losses
-from truetune.model.head import Head, cross_entropy
+from truetune.model.head import Head, VocabularyPart, cross_entropy
 from truetune.model.structure import Model
 
 
@@ -26,6 +25,8 @@ class Paths:
     packed: bool = False  # needs `attention.install`
     varlen: bool = False
     pad: int | None = None  # instead of packing: the token that fills the rows of a batch
+    vocabulary: VocabularyPart | None = None  # where ranks share the output layer; needs `head`
+    across: attention.Across | None = None  # where ranks share a row; needs `packed`
 
     @property
     def batching(self) -> Batching:
@@ -37,29 +38,18 @@ class Losses(NamedTuple):
     each: torch.Tensor  # [targets], without a gradient
     balancing: torch.Tensor  # each sample's balancing loss times its number of targets, summed; or zero
 
+    def detached(self) -> "Losses":
+        return Losses(*(tensor.detach() for tensor in self))
 
-class Objective(nn.Module):
-    """The supervised loss as a module, so that it runs while a sharded output layer is gathered."""
 
-    def __init__(self, model: Model, balance: Balance | None = None) -> None:
-        super().__init__()
-        self.model = model
-        self.balance = balance
-        self.paths = Paths()
-
-    def forward(self, batch: MicroBatch) -> Losses:
-        options = {"output_router_logits": True} if self.balance else {}
-        if self.paths.head is None:
-            output = call(self.model, self.paths, batch, **options)
-            each = functional.cross_entropy(_scored(output.logits, batch).float(), batch.targets, reduction="none")
-            total, each = each.sum(), each.detach()
-        else:
-            hidden, output = _head_input(self.model, self.paths, batch, **options)
-            total, each = cross_entropy(hidden, self.model.get_output_embeddings(), self.paths.head, batch.targets)
-        if not self.balance:
-            return Losses(total, each, total.new_zeros(()))
-        per_sample = balancing_losses(output, batch, self.balance.chosen)
-        return Losses(total, each, per_sample @ per_sample.new_tensor([targets for _, targets in batch.sizes]))
+def score(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    """The sum of the targets' cross-entropies, each of them without a gradient, and the model's output."""
+    if paths.head is None:
+        output = call(model, paths, batch, **options)
+        each = functional.cross_entropy(_scored(output.logits, batch).float(), batch.targets, reduction="none")
+        return each.sum(), each.detach(), output
+    hidden, output = _head_input(model, paths, batch, **options)
+    return *cross_entropy(hidden, model.get_output_embeddings(), paths.head, batch.targets, paths.vocabulary), output
 
 
 def logits(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:
@@ -85,7 +75,9 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
     # No cache and no attention mask: with either, transformers stops looking for the boundaries in the positions.
     # Padding needs no mask either, since no token of a causal model sees what comes after it.
     options |= {"position_ids": batch.position_ids} if paths.packed else {}
-    with attention.packed_row(batch.segments, paths.varlen) if paths.packed else nullcontext():
+    if paths.across:  # and here it must not look, since it has only a part of the positions
+        options["attention_mask"] = torch.ones_like(batch.input_ids)
+    with attention.packed_row(batch.segments, paths.varlen, paths.across) if paths.packed else nullcontext():
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 

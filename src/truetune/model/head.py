@@ -1,5 +1,6 @@
 """The output layer and the cross-entropy in one piece: on target positions only, a chunk of them at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +24,30 @@ class Head:
         return raw if self.scale == 1 else raw.mul_(self.scale)
 
 
+@dataclass(frozen=True)
+class VocabularyPart:
+    """The rows of the output layer that this rank holds."""
+
+    start: int
+    widest: int  # of all ranks' parts
+    gather: Callable[[torch.Tensor], torch.Tensor]  # all ranks' tensors, one after the other
+
+    def normalise(self, logits: torch.Tensor, chosen: torch.Tensor, is_own: torch.Tensor) -> torch.Tensor:
+        """Turns the logits into log-probabilities in place, and returns each target's loss."""
+        own = torch.cat([logits.logsumexp(-1, keepdim=True), logits.gather(1, chosen).where(is_own, 0.0)], 1)
+        sums, at_targets = self.gather(own[None]).unbind(-1)
+        logits.sub_(sums.logsumexp(0)[:, None])
+        return sums.logsumexp(0) - at_targets.sum(0)
+
+
 def cross_entropy(
-    hidden: torch.Tensor, layer: torch.nn.Linear, head: Head, targets: torch.Tensor
+    hidden: torch.Tensor, layer: torch.nn.Linear, head: Head, targets: torch.Tensor, part: VocabularyPart | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss of `hidden` [targets, width], and each target's loss without a gradient."""
-    return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, head, torch.is_grad_enabled())
+    """The summed loss of `hidden` [targets, width], and each target's loss without a gradient.
+
+    With `part`, the sum and its gradients are this rank's share. All ranks have to scale theirs alike.
+    """
+    return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, head, part, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -41,6 +61,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         head: Head,
+        part: VocabularyPart | None,
         with_gradients: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
@@ -48,18 +69,23 @@ class _ChunkedLoss(torch.autograd.Function):
         to_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
         to_bias = torch.zeros(len(weight), device=weight.device) if wanted[2] else None
         losses = torch.empty(len(targets), device=hidden.device)
-        rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
+        rows = max(1, CHUNK_LOGITS[hidden.device.type] // (part.widest if part else len(weight)))
+        targets = targets[:, None] - (part.start if part else 0)
+        is_own = (targets >= 0) & (targets < len(weight))
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
-            inputs, chosen = hidden[chunk], targets[chunk, None]
+            inputs, chosen = hidden[chunk], targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
             logits = head.finish(torch.nn.functional.linear(inputs, weight, bias).float())
             slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(wanted) else None
-            log_probabilities = logits.log_softmax(-1)
-            del logits
-            losses[chunk] = -log_probabilities.gather(1, chosen)[:, 0]
+            if part:
+                losses[chunk] = part.normalise(logits, chosen, is_own[chunk])
+            else:
+                logits = logits.log_softmax(-1)
+                losses[chunk] = -logits.gather(1, chosen)[:, 0]
             if not any(wanted):
                 continue
-            delta = log_probabilities.exp_().scatter_(1, chosen, torch.expm1(-losses[chunk, None]))
+            delta = logits.exp_()
+            delta.scatter_(1, chosen, torch.expm1(-losses[chunk, None]).where(is_own[chunk], delta.gather(1, chosen)))
             delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
             if to_hidden is not None:
                 torch.mm(delta, weight, out=to_hidden[chunk])
@@ -69,9 +95,10 @@ class _ChunkedLoss(torch.autograd.Function):
                 to_weight += delta.T @ inputs
             if to_bias is not None:
                 to_bias += delta.sum(0, dtype=torch.float32)
+            del logits, delta
         ctx.gradients, ctx.scale, ctx.dtype = (to_hidden, to_weight, to_bias), head.scale, weight.dtype
         ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        return (losses * is_own[:, 0]).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -80,4 +107,4 @@ class _ChunkedLoss(torch.autograd.Function):
         del ctx.gradients  # they are scaled in place, so a second pass must fail
         # In fp32: a factor rounded to bf16 would be a bias on the whole gradient.
         scaled = [None if tensor is None else tensor.float().mul_(factor).to(ctx.dtype) for tensor in gradients]
-        return (*scaled, None, None, None)
+        return (*scaled, None, None, None, None)

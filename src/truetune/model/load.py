@@ -46,7 +46,7 @@ def load_random(model: Model, base: Model, weights: WeightMap, seed: int, device
     """The model's own initialisation, a block at a time, so the same on every layout. `base` is a bare skeleton."""
     live = structure.tensors(model)
     for name, value in _random_values(copy.deepcopy(base), seed, device):
-        if name in weights:
+        if name in weights and name in live:
             # As if saved and loaded, since an adapter's export refers to a stored copy of these weights.
             fill(live[name], value.to(weights.stored_dtype(name)))
 

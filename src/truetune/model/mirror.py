@@ -5,7 +5,7 @@ that borrows each block's weights as it runs, from the live model or a checkpoin
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
@@ -24,9 +24,15 @@ _HELD_BYTES = 64 << 20
 
 
 class Mirror:
-    def __init__(self, skeleton: Model, values: Values, device: torch.device) -> None:
-        """`skeleton` is unsharded. Where `values` are sharded, every rank must make the same calls afterwards."""
+    def __init__(
+        self, skeleton: Model, values: Values, device: torch.device, prepare: Callable[[Model], None] = lambda _: None
+    ) -> None:
+        """`skeleton` is unsharded. Where `values` are sharded, every rank must make the same calls afterwards.
+
+        `prepare` may hook into the mirror's own model, where it will see the borrowed weights.
+        """
         self.model = copy.deepcopy(skeleton).eval()
+        prepare(self.model)
         self._source = self._lender = values
         self._held: dict[str, torch.Tensor] | None = None
         self._room = 0

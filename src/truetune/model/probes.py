@@ -16,8 +16,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from truetune.data.batch import collate
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, brief, count, some
+from truetune.model import balance as balancing
 from truetune.model import forward, lora, structure, varlen
-from truetune.model.balance import Balance, balancing_losses
+from truetune.model.balance import Balance
 from truetune.model.forward import Paths
 from truetune.model.head import Head
 from truetune.model.mirror import Mirror
@@ -58,7 +59,7 @@ class Probes:
             paths = Paths(head=self._measure_head(sample))
             return _excess(self._logits(paths, [sample]), own, limit, "its logits are not a linear layer's")
 
-        if fault := self._attempt(fit_head):
+        if fault := self.attempt(fit_head):
             self._note(f"The chunked loss is off, so full logits are computed: {fault}.")
             paths = Paths()
         paths = self._choose_batching(paths, reach, packing, sample, limit)
@@ -75,7 +76,10 @@ class Probes:
             batch = collate(samples, self._mirror.device, paths.pad)
             with self._mirror.on(paths) as model:
                 output = forward.call(model, paths, batch, output_router_logits=True)
-            return balancing_losses(output, batch, balance.chosen), getattr(output, "aux_loss", None)
+            if not (routers := getattr(output, "router_logits", None)):
+                raise NotImplementedError("its forward pass returns no router_logits")
+            tallies = [balancing.tally(logits, balancing.membership(batch), balance) for logits in routers]
+            return balancing.losses(torch.stack(tallies).sum(0), balance), getattr(output, "aux_loss", None)
 
         def compare() -> str | None:
             alone, own = zip(*(losses(Paths(), [sample]) for sample in samples), strict=True)
@@ -84,17 +88,26 @@ class Probes:
             together = torch.cat(alone) if paths.batching == "single" else losses(paths, samples)[0]
             return None if torch.allclose(together, torch.cat(alone), rtol=1e-4) else "it would depend on the batch"
 
-        if fault := self._attempt(compare):
+        if fault := self.attempt(compare):
             raise BadInput(f"train.balancing_loss does not work with this model: {fault}.")
+
+    def across_thresholds(self, reach: Reach, paths: Paths) -> list[Sample]:
+        """New samples for one micro-batch, of which the first is past every threshold that the data reaches."""
+        lengths = [self._past_thresholds(reach.sample), min(_SHORT - 1, reach.sample)]
+        return [self._sample(length) for length in lengths[: 1 if paths.batching == "single" else 2]]
+
+    def _past_thresholds(self, length: int) -> int:
+        thresholds = _thresholds(self._mirror.model.config.to_dict())
+        return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
 
     def _choose_batching(self, paths: Paths, reach: Reach, packing: str | bool, short: Sample, limit: float) -> Paths:
         packed, padded = replace(paths, packed=True), replace(paths, pad=pad_token(self._mirror.model.config))
         if packing is not False:
-            if not (fault := self._attempt(lambda: self._batch_fault(packed, reach, short, limit))):
+            if not (fault := self.attempt(lambda: self._batch_fault(packed, reach, short, limit))):
                 return packed
             if packing is True:
                 raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
-        if other := self._attempt(lambda: self._batch_fault(padded, reach, short, limit)):
+        if other := self.attempt(lambda: self._batch_fault(padded, reach, short, limit)):
             self._note(f"Packing and padding are off, so samples run one at a time: {other}.")
             return paths
         if packing is not False:
@@ -158,16 +171,11 @@ class Probes:
 
     def _batch_fault(self, paths: Paths, reach: Reach, short: Sample, limit: float) -> str | None:
         """A long sample with short ones, in a batch that crosses every threshold that training will cross."""
-        thresholds = list(_thresholds(self._mirror.model.config.to_dict()))
-
-        def past_thresholds(length: int) -> int:
-            return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
-
         # Only a sample that is longer gives the short one padding.
-        long = self._sample(past_thresholds(reach.sample))
+        long = self._sample(self._past_thresholds(reach.sample))
         short = short if len(short) < len(long) else self._sample(max(2, len(long) // 2))
         filler = Sample(short.input_ids, np.full_like(short.labels, IGNORE))
-        fillers = math.ceil(max(0, past_thresholds(reach.row) - len(long)) / len(filler))
+        fillers = math.ceil(max(0, self._past_thresholds(reach.row) - len(long)) / len(filler))
         single = Paths(paths.head)
 
         # A leak can be fainter than rounding and still spoil the gradients. NaN is never faint.
@@ -194,7 +202,7 @@ class Probes:
             self._note(f"The variable-length attention kernel is off, so each sample gets its own call: {fault}.")
         return fault is None
 
-    def _attempt(self, probe: Callable[[], str | None]) -> str | None:
+    def attempt(self, probe: Callable[[], str | None]) -> str | None:
         """The probe's objection. A model that breaks on a fast path objects too."""
         try:
             fault = probe()

@@ -61,6 +61,15 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for block in found if (own := uses(block)) and all(everywhere[p] == own[p] for p in own)]
 
 
+def layer_list(model: nn.Module) -> str | None:
+    """The name of the list of layers that the tokens pass through."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    inside = set(decoder.modules())
+    sizes = {name: (own in inside, sum(p.numel() for p in own.parameters())) for name, own in lists.items()}
+    return max((name for name, (_, size) in sizes.items() if size), key=sizes.__getitem__, default=None)
+
+
 def mark_as_no_unit(block: nn.Module) -> None:
     """In copies of its model too."""
     setattr(block, _NO_UNIT, True)
@@ -80,6 +89,16 @@ def expert_stacks(model: nn.Module) -> list[str]:
         return "experts." in name or getattr(owner, "num_experts", None) == len(parameter)
 
     return [name for name, parameter in model.named_parameters() if is_stack(name, parameter)]
+
+
+def expert_modules(model: nn.Module) -> dict[str, Any]:
+    """Those behind transformers' interface for experts, with a row for each expert in every parameter."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if {"has_gate", "is_transposed", "num_experts"} <= vars(module).keys()
+        and {parameter.shape[:1] for parameter in module.parameters()} == {(module.num_experts,)}
+    }
 
 
 def experts_per_token(config: Any) -> int | None:

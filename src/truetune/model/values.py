@@ -1,13 +1,9 @@
 """A model's values, one whole tensor at a time, wherever they are kept."""
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
-
-from truetune.model import structure
 
 Values = Callable[[str], torch.Tensor]  # by plain name
 
@@ -20,13 +16,6 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def live_values(model: nn.Module) -> Values:
-    """Looks each tensor up when it is asked for, since sharding and loading replace them."""
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    places = {structure.plain_name(name): attrgetter(name) for name, _ in named}
-    return lambda name: whole(places[name](model))
 
 
 def rounded(values: Values, types: Mapping[str, torch.dtype]) -> Values:

@@ -1,57 +1,59 @@
 """Runs whole steps on the mesh. The only user of collectives within a step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 
-from truetune.data.batch import MicroBatch, collate
+from truetune.data.batch import MicroBatch
 from truetune.data.packing import distribute
 from truetune.data.samples import Sample, Samples
-from truetune.model.forward import Objective
+from truetune.model.forward import Losses
 from truetune.model.values import local
 from truetune.parallel import data_parallel
+from truetune.parallel.copies import Copies
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
+from truetune.parallel.placement import Placed
+from truetune.parallel.schedule import Goal, Pipeline
 
 
 class Engine:
-    def __init__(self, objective: Objective, mesh: Mesh, micro_batch_tokens: int) -> None:
-        self.objective = objective
-        self.mesh = mesh
-        self.parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-        self._budget = micro_batch_tokens
+    def __init__(self, placed: Placed, mesh: Mesh, micro_batch_tokens: int, sample: Sample) -> None:
+        """`sample` is a short one, to try the stages on."""
+        self.objective, self.mesh, self.micro_batch_tokens = placed.objective, mesh, micro_batch_tokens
+        self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
+        self._copies = Copies(self.parameters, placed.stages, mesh)
+        self._pipeline = Pipeline(self.objective, mesh, sample) if self.objective.stages else None
 
     def micro_batches(self, samples: Samples) -> list[MicroBatch]:
         """This rank's share of `samples`. Every rank works the same split out for itself."""
-        shares = distribute(samples.lengths.tolist(), self.mesh.size, self._budget, self.objective.paths.batching)
-        return [self._collate([samples[n] for n in members]) for members in shares[self.mesh.rank]]
+        share = self._distribute(samples.lengths.tolist(), self.mesh.layout.data)[self.mesh.data_rank]
+        return [self.objective.collate([samples[n] for n in members]) for members in share]
 
     def forward_backward(self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True) -> torch.Tensor:
         """The loss and the balancing loss, each summed over all ranks' micro-batches and divided by `divisor`.
 
         Leaves the gradients of their weighted sum behind.
         """
-        self.objective.train(dropout)
-        total, balance = torch.zeros(2, dtype=torch.float64, device=self.mesh.device), self.objective.balance
-        for number, batch in enumerate(batches, 1):
-            data_parallel.sync_replicas(self.objective, number == len(batches))
-            loss, _, balancing = self.objective(batch)
-            ((loss + balance.weight * balancing if balance else loss) / divisor).backward()
-            total += torch.stack([loss, balancing]).detach()
+        balance = self.objective.train(dropout).balance
+
+        def goal(losses: Losses) -> torch.Tensor:
+            return (losses.total + balance.weight * losses.balancing if balance else losses.total) / divisor
+
+        total = self._total(self._run(batches, goal))
         for parameter in self.parameters:
             # A sharded parameter that no sample used gets zeros. So must any other, or the layout would decide
             # whether momentum moves it.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        data_parallel.sum_replicated(self.parameters, self.mesh)
-        return self.mesh.sum(total) / divisor
+        self._copies.add_up()
+        return total / divisor
 
     @torch.no_grad()
     def clip(self, limit: float | None) -> float:
         """Scale the gradients down to a norm of `limit`. Returns the norm before."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = gradient_norm(gradients, self.mesh)
+        norm = gradient_norm(gradients, self._copies.counts, self.mesh)
         if limit is not None and (value := norm.item()) > limit and value < float("inf"):
             for gradient in gradients:
                 local(gradient).mul_(limit / (value + 1e-6))
@@ -59,28 +61,48 @@ class Engine:
 
     def total_loss(self, batches: Sequence[MicroBatch]) -> float:
         """The loss summed over all ranks' micro-batches, without dropout."""
-        total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
-        with self._evaluating():
-            for batch in batches:
-                total += self.objective(batch).total
-        return self.mesh.sum(total).item()
+        return self._total(self._evaluate(batches))[0].item()
 
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
         """The loss at each target of the same few samples on every rank, packed as training would pack them."""
-        lengths = [len(sample) for sample in samples]
-        losses: dict[int, torch.Tensor] = {}
-        with self._evaluating():
-            for members in distribute(lengths, 1, self._budget, self.objective.paths.batching)[0]:
-                each = self.objective(self._collate([samples[n] for n in members])).each
-                losses.update(zip(members, each.split([samples[n].targets for n in members]), strict=True))
-        return torch.cat([losses[number] for number in range(len(samples))])
+        share = self._distribute([len(sample) for sample in samples], 1)[0]
+        batches = [self.objective.collate([samples[n] for n in members]) for members in share]
+        found = {n: torch.zeros(sample.targets, device=self.mesh.device) for n, sample in enumerate(samples)}
+        for members, batch, losses in zip(share, batches, self._evaluate(batches), strict=False):
+            each = self.objective.at_every_target(batch, losses.each)
+            found.update(zip(members, each.split([samples[n].targets for n in members]), strict=True))
+        return self.mesh.pipeline.sum(torch.cat(list(found.values())))
 
-    def _collate(self, samples: Sequence[Sample]) -> MicroBatch:
-        return collate(samples, self.mesh.device, self.objective.paths.pad)
+    def _distribute(self, lengths: Sequence[int], ranks: int) -> list[list[list[int]]]:
+        """A schedule takes micro-batches in rounds of one for each pipeline rank."""
+        each = self.mesh.pipeline.size
+        lanes = distribute(lengths, ranks * each, self.micro_batch_tokens, self.objective.paths.batching)
+        return [
+            [members for turn in zip(*lanes[rank::ranks], strict=True) for members in turn] for rank in range(ranks)
+        ]
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        self.objective.eval()
-        with torch.no_grad():
-            yield
+    def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
+        """This rank's shares of the losses, if it computes any. With `goal`, also the backward passes."""
+        if self._pipeline:
+            found = self._pipeline.run(batches, goal)
+        else:
+            found = []
+            for number, batch in enumerate(batches, 1):
+                data_parallel.sync_replicas(self.objective, number == len(batches))
+                losses = self.objective(batch)
+                if goal:
+                    goal(losses).backward()
+                found.append(losses.detached())
         data_parallel.release(self.objective)
+        return found
+
+    @torch.no_grad()
+    def _evaluate(self, batches: Sequence[MicroBatch]) -> list[Losses]:
+        self.objective.eval()
+        return self._run(batches, None)
+
+    def _total(self, found: Sequence[Losses]) -> torch.Tensor:
+        total = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)
+        for losses in found:
+            total += torch.stack([losses.total, losses.balancing])
+        return self.mesh.sum(total)

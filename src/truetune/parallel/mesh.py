@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TypeVar
 
@@ -12,24 +12,60 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from truetune.errors import BadInput, TruetuneError, count
+from truetune.parallel.axis import Axis
+from truetune.parallel.layout import Layout
 from truetune.recipe.schema import Parallel
 
 T = TypeVar("T")
+_PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device
     rank: int = 0
-    size: int = 1
-    shards: int = 1  # over how many ranks one copy of the weights is spread
+    layout: Layout = field(default_factory=Layout)
     weights: DeviceMesh | None = None  # as FSDP2 takes it: [shard] or [replicate, shard]
+    tensor: Axis = field(default_factory=Axis)
+    context: Axis = field(default_factory=Axis)
+    pipeline: Axis = field(default_factory=Axis)
+    ends: dist.ProcessGroup | None = None  # the first and the last rank of a pipeline that has more
+    timeout: timedelta = _PATIENCE
     patient: dist.ProcessGroup | None = None  # for waiting on a rank that works alone
     background: dist.ProcessGroup | None = None
+    views: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def data_rank(self) -> int:
+        """Ranks with the same one work on the same samples."""
+        return self.rank // (self.layout.tensor * self.layout.context) % self.layout.data
+
+    @property
+    def dropout_rank(self) -> int:
+        """Ranks that compute the same activations have to drop the same of them."""
+        return self.rank if self.layout.sequence else self.rank - self.tensor.rank
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def view(self, **sizes: int) -> DeviceMesh:
+        """All ranks along those dimensions, of which the last joins neighbours. Every rank calls.
+
+        A dimension of one is left out, except "shard" beside replicas: FSDP2 tells HSDP by its two.
+        """
+        needed = {"shard"} if sizes.get("replicate", 1) > 1 else set()
+        key = tuple((name, size) for name, size in sizes.items() if size > 1 or name in needed)
+        if key not in self.views:
+            names, shape = zip(*key, strict=True)
+            self.views[key] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+            for group in self.views[key].get_all_groups():
+                group.set_timeout(self.timeout)  # a sub-group would otherwise wait 30 minutes, whatever the world does
+        return self.views[key]
 
     def for_background(self) -> "Mesh":
         """For one other thread, whose `collect` must not meet that of the main one."""
@@ -91,18 +127,37 @@ def own_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def check_layout(parallel: Parallel, ranks: int) -> None:
-    if ranks % parallel.replicas:
-        divisors = ", ".join(str(number) for number in range(1, ranks + 1) if ranks % number == 0)
-        raise BadInput(
-            f"parallel.replicas is {parallel.replicas}, but with {count(ranks, 'rank')} it can be {divisors}."
-        )
+def within(view: DeviceMesh, *names: str) -> DeviceMesh | None:
+    """This rank's group along those of the dimensions that `view` has."""
+    present = tuple(name for name in names if name in (view.mesh_dim_names or ()))
+    return view[present] if present else None
+
+
+def arrange(layout: Layout, device: torch.device, timeout: timedelta = _PATIENCE) -> Mesh:
+    """The process group exists. Tensor ranks are neighbours, since they exchange the most, and stages are far apart."""
+    mesh, stages = Mesh(device, dist.get_rank(), layout, timeout=timeout), layout.pipeline
+    weights = mesh.view(pipeline=stages, replicate=layout.replicas, shard=layout.shards, tensor=layout.tensor)
+    context = ends = None
+    if layout.context > 1:
+        context = mesh.view(other=stages * layout.data, context=layout.context, tensor=layout.tensor)["context"]
+    if stages > 2:
+        per_stage = layout.ranks // stages
+        pairs = [[rank, layout.ranks - per_stage + rank] for rank in range(per_stage)]
+        ends = dist.new_subgroups_by_enumeration(pairs, timeout)[0]
+    return replace(
+        mesh,
+        weights=within(weights, "replicate", "shard"),
+        tensor=Axis.of(within(weights, "tensor")),
+        context=Axis.of(context),
+        pipeline=Axis.of(within(weights, "pipeline")),
+        ends=ends,
+    )
 
 
 @contextmanager
 def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
     """Form the mesh with the other ranks. A process group that the caller has made is used and left in place."""
-    rank, size = world()
+    size = world()[1]
     if size == 1:
         yield Mesh(device)
         return
@@ -113,19 +168,11 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
         # Ranks may arrive far apart, after downloading and tokenising. The recipe's limit applies once all are here.
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None)
     patient, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-    shards = size // parallel.replicas
-    if parallel.replicas == 1:
-        weights = init_device_mesh(device.type, (shards,), mesh_dim_names=("shard",))
-    else:
-        weights = init_device_mesh(device.type, (parallel.replicas, shards), mesh_dim_names=("replicate", "shard"))
+    mesh = arrange(Layout.of(parallel, size), device, timeout)
     assert dist.group.WORLD is not None
-    for group in (dist.group.WORLD, *weights.get_all_groups()):
-        group.set_timeout(timeout)  # a sub-group would otherwise wait 30 minutes, whatever the world does
-    yield Mesh(device, rank, size, shards, weights, patient, background)
+    dist.group.WORLD.set_timeout(timeout)
+    yield replace(mesh, patient=patient, background=background)
     # Not after an error: the peers may be inside a collective, and the launcher ends them.
     if is_ours:
         dist.barrier(patient)
         dist.destroy_process_group()
-
-
-_PATIENCE = timedelta(hours=12)

@@ -17,12 +17,6 @@ MAX_RECIPE_BYTES = 1 << 20
 # Keys of the contract whose feature does not exist yet, with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "train.compile": ("auto", False),
-    "parallel.tensor": (1,),
-    "parallel.sequence": (False,),
-    "parallel.pipeline": (1,),
-    "parallel.virtual_stages": (1,),
-    "parallel.context": (1,),
-    "parallel.expert": (1,),
     "env": ({},),
     "slurm": ({},),
 }
@@ -103,6 +97,12 @@ def refuse_unusable(recipe: Recipe) -> Recipe:
     ]
     if recipe.train.validate_every and recipe.data.validation is None:
         faults.append("train.validate_every is set, but there is no data.validation.")
+    if recipe.parallel.sequence and recipe.parallel.tensor == 1:
+        faults.append("parallel.sequence splits tokens over the ranks of parallel.tensor, which is 1.")
+    if recipe.parallel.virtual_stages > 1 and recipe.parallel.pipeline == 1:
+        faults.append("parallel.virtual_stages counts stages on each rank of parallel.pipeline, which is 1.")
+    if recipe.parallel.context > 1 and recipe.data.packing is False:
+        faults.append("parallel.context splits packed rows, but data.packing is false.")
     if recipe.lora and recipe.export.dtype not in ("source", "fp32"):
         faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
     if faults:

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from truetune.checkpoint.run import Run
+from truetune.data.order import derive_seed
 from truetune.data.samples import Sample, Samples
 from truetune.errors import BadInput, brief, count
 from truetune.model import load, structure
 from truetune.model.noise import NOISE_FACTOR, noisy
-from truetune.model.values import whole
 from truetune.observe.terminal import Terminal
-from truetune.parallel.engine import Engine
+from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import updated
 from truetune.rehearsal import plain, twin
@@ -89,21 +89,21 @@ def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
         finish.write_base(job, trainer)
     model = trainer.engine.objective.model
     trained = {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
-    generator = torch.Generator().manual_seed(0)
-    for parameter in (parameter for name, parameter in trained.items() if ".lora_B." in name):
-        load.fill(parameter, 0.01 * torch.randn(parameter.shape, generator=generator))  # or A gets no gradient
-    budget = min(int(trainer.recipe.train.micro_batch_tokens), math.ceil(samples.lengths.sum() / (2 * mesh.size)))
-    engine = Engine(trainer.engine.objective, mesh, budget)
+    for name in (name for name in trained if ".lora_B." in name):  # or A gets no gradient
+        generator = torch.Generator().manual_seed(derive_seed(0, name))
+        load.fill(trained[name], 0.01 * torch.randn(trained[name].shape, generator=generator))
+    engine = trainer.engine
+    engine.micro_batch_tokens = min(engine.micro_batch_tokens, math.ceil(samples.lengths.sum() / (2 * mesh.size)))
     with CloseCalls() as calls:
         engine.forward_backward(engine.micro_batches(samples), int(samples.targets.sum()), dropout=False)
 
-    def on_leader(tensor: Any) -> torch.Tensor:
-        return whole(tensor).to("cpu" if mesh.is_leader else "meta")
+    def on_leader(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: value.to("cpu" if mesh.is_leader else "meta") for name, value in Gathered(tensors, mesh).items()}
 
     return _Found(
-        {name: on_leader(parameter.grad) for name, parameter in trained.items()},
+        on_leader({name: parameter.grad for name, parameter in trained.items()}),
         engine.clip(None),
-        {name: on_leader(parameter) for name, parameter in trained.items() if job.recipe.lora},
+        on_leader(trained if job.recipe.lora else {}),
         trainer.adapter_config,
         [call for seen in mesh.collect(calls.seen) for call in seen],
     )

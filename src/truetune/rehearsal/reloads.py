@@ -12,8 +12,8 @@ from truetune.checkpoint.run import Run
 from truetune.checkpoint.tensors import Reader
 from truetune.errors import BadInput, count, some
 from truetune.launch.local import launch
-from truetune.model.values import whole
 from truetune.observe.terminal import Terminal
+from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
 from truetune.training.assemble import Trainer
@@ -31,7 +31,7 @@ Digests = Mapping[str, str]
 
 def live_digests(job: Job, trainer: Trainer) -> Digests:
     """Of the weights and the optimizer's state. Every rank calls; the leader has them."""
-    tensors = ((name, whole(tensor)) for name, tensor in state(job.model, trainer).items())
+    tensors = Gathered(state(job.model, trainer), trainer.engine.mesh).items()
     return _digests((name, tensor) for name, tensor in tensors if trainer.engine.mesh.is_leader)
 
 

@@ -16,9 +16,9 @@ from truetune.checkpoint.tensors import Reader
 from truetune.data.order import StepPlan
 from truetune.errors import RunFailed
 from truetune.model.mirror import Mirror
-from truetune.model.values import whole
 from truetune.observe.terminal import Terminal
-from truetune.parallel.mesh import Mesh, check_layout, join, own_device, world
+from truetune.parallel.gathered import Gathered
+from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe, updated
 from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
@@ -57,7 +57,6 @@ class Findings:
 def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     """The leader's `scratch` is used, and the leader gets the findings."""
     terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
-    check_layout(recipe.parallel, world()[1])
     device = own_device()
     real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
     with join(recipe.parallel, device) as mesh, phases.naming_the_cure(mesh):
@@ -161,8 +160,8 @@ def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: C
 def _distance(job: Job, trainer: Trainer, end: Reader, halfway: Reader) -> float:
     """Of the live weights from those at the `end`, as a share of the way since `halfway`."""
     mesh, apart, way = trainer.engine.mesh, 0.0, 0.0
-    for name, tensor in state(job.model, trainer).items():
-        if name.startswith("model.") and (value := whole(tensor)).is_floating_point() and mesh.is_leader:
+    for name in (live := Gathered(state(job.model, trainer), mesh)):
+        if name.startswith("model.") and (value := live[name]).is_floating_point() and mesh.is_leader:
             goal = end.read(name).double()
             apart += (value.cpu() - goal).square().sum().item()
             way += (halfway.read(name) - goal).square().sum().item()

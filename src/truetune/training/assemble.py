@@ -1,30 +1,36 @@
 """From a job to a model that is ready for its first step. The order of the stages matters, so it is in one place."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from truetune.data.samples import Sample
+from truetune.data.samples import Sample, Samples
 from truetune.errors import BadInput, RunFailed, brief
-from truetune.model import attention, audit, load, structure
-from truetune.model.forward import Objective, recompute_blocks
+from truetune.model import attention, audit, load
+from truetune.model.forward import Paths
 from truetune.model.mirror import Mirror
-from truetune.model.mixed import MixedTypes
 from truetune.model.probes import Probes, Reach
+from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
-from truetune.model.values import live_values
 from truetune.observe.flops import Flops, count_flops
 from truetune.observe.terminal import Terminal
-from truetune.parallel import data_parallel
 from truetune.parallel.engine import Engine
+from truetune.parallel.gathered import live_values
 from truetune.parallel.mesh import Mesh
+from truetune.parallel.objective import Plan
+from truetune.parallel.placement import Placed, Settings, place
+from truetune.parallel.proof import Proof
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
 from truetune.training.blueprint import Blueprint
 from truetune.training.job import Job
 from truetune.training.optimizer import adamw
+from truetune.verification.witness import check_training, observe
+
+_TRIAL_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -38,46 +44,75 @@ class Trainer:
 
 
 def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
-    recipe, device = job.recipe, mesh.device
-    sets = [samples for samples in (job.data.train, job.data.validation) if samples]
-    longest = max(int(samples.lengths.max()) for samples in sets)
-
-    blueprint = job.model
+    blueprint, train = job.model, job.data.train
     if mesh.size > 1:
         _require_every_block(blueprint.described.config)
-    # Adapters come before sharding, or each rank would train its own.
-    model, adapter_config = blueprint.build()
-    mirror, flops = Mirror(model, live_values(model), device), count_flops(model)
-    recipe = updated(recipe, memory.fit(recipe, model, blueprint.dtype, longest, mesh))
-    objective, mixed = Objective(model, blueprint.balance), MixedTypes(blueprint.dtype)
-    kept = blueprint.fp32 if blueprint.dtype != torch.float32 else ()
-    fp32 = {p for name, p in model.named_parameters() if structure.plain_name(name) in kept}
-    data_parallel.compute_in(objective, mesh, blueprint.dtype, fp32, round_frozen=bool(recipe.lora))
-    if blueprint.dtype != torch.float32:
-        for unit in (objective, *structure.blocks(model)):
-            mixed.cover(unit)
-    if recipe.train.activation_checkpointing:
-        recompute_blocks(model)
-    data_parallel.shard(objective, mesh, blueprint.dtype, fp32, bool(recipe.parallel.reshard_after_forward))
-    _load(model, blueprint, kept, mesh)
-
+    skeleton, adapter_config = blueprint.build()
+    sets = [samples for samples in (train, job.data.validation) if samples]
+    longest = max(int(samples.lengths.max()) for samples in sets)
+    step_tokens = int(train.lengths[job.plan.samples(1)].sum())
+    recipe = updated(job.recipe, memory.fit(job.recipe, skeleton, blueprint.dtype, longest, step_tokens, mesh))
     budget = int(recipe.train.micro_batch_tokens)
-    row = min(budget, max(int(samples.lengths.sum()) for samples in sets))
-    probes, reach = Probes(mirror, mesh.agree, terminal.note), Reach(longest, max(longest, row))
-    with mirror.unchanged():
-        objective.paths = probes.choose_paths(reach, recipe.data.packing, blueprint.dtype)
-        if objective.balance:
-            probes.require_balance(objective.paths, objective.balance, reach)
+    reach = Reach(longest, max(longest, min(budget, max(int(samples.lengths.sum()) for samples in sets))))
+
+    # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
+    plan = _prove(job, skeleton, reach, mesh, terminal.note) if mesh.layout.splits_the_model else Plan()
+    placed = place_model(blueprint, recipe, copy.deepcopy(skeleton), plan, mesh)
+    objective, model = placed.objective, placed.objective.model
+    _load(model, blueprint, _uncast(blueprint), mesh)
+    mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
+    if not mesh.layout.splits_the_model:
+        with mirror.unchanged():
+            objective.paths = _choose_paths(blueprint, Probes(mirror, mesh.agree, terminal.note), reach)
     if objective.paths.packed:
         attention.install(model)
 
-    engine = Engine(objective, mesh, budget)
+    trial = Sample(train[0].input_ids[:_TRIAL_TOKENS], train[0].input_ids[:_TRIAL_TOKENS])
+    engine = Engine(placed, mesh, budget, trial)
     if blueprint.dtype != torch.float32:
-        _require_runs(engine, job.data.train[0], recipe.model.precision)
-        mixed.is_on = mesh.any(mixed.was_needed)[0] or bool(fp32)
+        _require_runs(engine, trial, recipe.model.precision)
+        placed.mixed.is_on = mesh.any(placed.mixed.was_needed)[0] or bool(blueprint.fp32)
+    if mesh.layout.splits_the_model:
+        _require_own_results(engine, mirror, train, blueprint.dtype)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
     recipe = updated(recipe, {"data.packing": objective.paths.packed, "train.compile": False})
-    return Trainer(recipe, engine, optimizer, mirror, flops, adapter_config)
+    return Trainer(recipe, engine, optimizer, mirror, count_flops(skeleton), adapter_config)
+
+
+def place_model(blueprint: Blueprint, recipe: Recipe, model: Model, plan: Plan, mesh: Mesh) -> Placed:
+    """`recipe` has its memory settings resolved."""
+    recompute, reshard = recipe.train.activation_checkpointing, recipe.parallel.reshard_after_forward
+    settings = Settings(blueprint.dtype, _uncast(blueprint), bool(recipe.lora), bool(recompute), bool(reshard))
+    return place(model, blueprint.balance, plan, mesh, settings)
+
+
+def _uncast(blueprint: Blueprint) -> frozenset[str]:
+    return frozenset(blueprint.fp32 if blueprint.dtype != torch.float32 else ())
+
+
+def _choose_paths(blueprint: Blueprint, probes: Probes, reach: Reach) -> Paths:
+    paths = probes.choose_paths(reach, blueprint.recipe.data.packing, blueprint.dtype)
+    if blueprint.balance:
+        probes.require_balance(paths, blueprint.balance, reach)
+    return paths
+
+
+def _prove(job: Job, skeleton: Model, reach: Reach, mesh: Mesh, note: Callable[[str], None]) -> Plan:
+    mirror, train = Mirror(skeleton, stand_in_values(skeleton, mesh.device), mesh.device), job.data.train
+    probes = Probes(mirror, mesh.agree, note)
+    paths = _choose_paths(job.model, probes, reach)
+    proof = Proof(job.model.base, mirror, skeleton, job.model.balance, mesh, probes)
+    plan = proof.plan(replace(paths, varlen=False), reach, train.targets.sum() / train.lengths.sum(), note)
+    return replace(plan, paths=paths)
+
+
+def _require_own_results(engine: Engine, mirror: Mirror, train: Samples, dtype: torch.dtype) -> None:
+    """With the real weights in their places, before the first step is paid for."""
+    with mirror.unchanged():
+        check = check_training(observe(engine, mirror, train.select(train.lengths.argsort()[:1])), mirror, dtype)
+    own = f"its losses are off by {check.value:.1e}, and rounding explains {check.limit:.1e}"
+    if fault := engine.mesh.agree(None if check.passed else own):
+        raise RunFailed(f"Under {engine.mesh.layout} the loaded model is not the plain one: {fault}.")
 
 
 def _load(model: Model, blueprint: Blueprint, fp32: Collection[str], mesh: Mesh) -> None:

@@ -21,6 +21,8 @@ from truetune.model.structure import Model
 from truetune.model.untrained import untrained_tokens
 from truetune.model.weights import WeightMap
 from truetune.observe.terminal import Terminal
+from truetune.parallel.layout import Layout, check_layout
+from truetune.parallel.mesh import world
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described, load_data, resolve_data
@@ -55,6 +57,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     model = Described.of(locate(recipe.model.name, revision), recipe.model.trust_remote_code)
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = base_model(recipe, model, device, terminal.note)
+    check_layout(Layout.of(recipe.parallel, world()[1]), base)
     recipe = _resolve(resolve_data(recipe, config, earlier))
     recipe = updated(recipe, {"model.precision": _precision(recipe, earlier, device)})
     layers = lora.choose_layers(base, recipe.lora, terminal.note) if recipe.lora else []

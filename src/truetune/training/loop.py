@@ -39,7 +39,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     started = time.perf_counter()
     samples = job.data.train.select(job.plan.samples(step))
     targets = int(samples.targets.sum())
-    torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.rank))
+    torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
 
     loss, balancing = engine.forward_backward(engine.micro_batches(samples), targets).tolist()
     norm = engine.clip(recipe.optimizer.clip_norm)

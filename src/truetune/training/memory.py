@@ -19,31 +19,37 @@ _ENOUGH_TOKENS = {"cpu": 1024, "cuda": 16384}
 _USABLE_SHARE = 0.8
 
 
-def fit(recipe: Recipe, model: Model, dtype: torch.dtype, longest: int, mesh: Mesh) -> dict[str, Any]:
+def fit(recipe: Recipe, model: Model, dtype: torch.dtype, longest: int, step_tokens: int, mesh: Mesh) -> dict[str, Any]:
     """Values for those keys, from a cautious estimate and the same on every rank. `model` is still unsharded."""
     parameters = list(model.parameters())
     total = sum(parameter.numel() for parameter in parameters)
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     in_blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in structure.blocks(model)]
     # Master weights, gradients and Adam's two moments are sharded. What runs is gathered, with its gradient.
-    held = (16 * trained + dtype.itemsize * (total - trained)) / mesh.shards
-    running = (dtype.itemsize + 4) * (total - sum(in_blocks) + 2 * max(in_blocks, default=0))
+    layout = mesh.layout
+    held = (16 * trained + dtype.itemsize * (total - trained)) / (layout.shards * layout.model_parts)
+    running = (dtype.itemsize + 4) * (total - sum(in_blocks) + 2 * max(in_blocks, default=0)) / layout.tensor
+    in_experts = sum(p.numel() for module in structure.expert_modules(model).values() for p in module.parameters())
+    gathered = dtype.itemsize * (total - in_experts + in_experts / layout.expert) / layout.model_parts
     memory = min(mesh.collect(_memory(mesh.device)))
     free = _USABLE_SHARE * memory - held - running - 12 * CHUNK_LOGITS[mesh.device.type]
 
     reshard = recipe.parallel.reshard_after_forward
     if reshard == "auto":
-        reshard = dtype.itemsize * total > free / 4
-    if not reshard and mesh.shards > 1:
-        free -= dtype.itemsize * total
+        reshard = gathered > free / 4
+    if not reshard and layout.shards > 1:
+        free -= gathered
 
     widths = _activation_widths(model)
-    kept = dtype.itemsize * sum(widths)
+    kept = dtype.itemsize * sum(widths) * layout.activation_share
     hidden = getattr(model.config.get_text_config(), "hidden_size", 0)
-    recomputed = dtype.itemsize * (len(widths) * hidden + 2 * max(widths))
+    recomputed = dtype.itemsize * (
+        len(widths) * hidden * layout.residual_share + 2 * max(widths) * layout.activation_share
+    )
     enough, tokens = _ENOUGH_TOKENS[mesh.device.type], recipe.train.micro_batch_tokens
+    enough = layout.micro_batch_tokens(enough, step_tokens)
     recompute = recipe.train.activation_checkpointing
-    stacks = [dtype.itemsize * layer.get_param().numel() for layer in lora.adapted_stacks(model)]
+    stacks = [dtype.itemsize * layer.get_param().numel() / layout.expert for layer in lora.adapted_stacks(model)]
     if recompute == "auto":
         recompute = kept * max(longest, enough // 8 if tokens == "auto" else tokens) + sum(stacks) > free
     free -= 2 * max(stacks, default=0) if recompute else sum(stacks)

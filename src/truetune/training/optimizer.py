@@ -21,9 +21,10 @@ def adamw(
 
 
 def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.AdamW:
-    # One kernel call cannot take sharded and whole tensors together.
-    kinds = ([p for p in parameters if isinstance(p, DTensor) == is_sharded] for is_sharded in (True, False))
-    groups = [{"params": members} for members in kinds if members]
+    kinds: dict[object, list[nn.Parameter]] = {}  # one kernel call takes the tensors of one mesh
+    for parameter in parameters:
+        kinds.setdefault(parameter.device_mesh if isinstance(parameter, DTensor) else None, []).append(parameter)
+    groups = [{"params": members} for members in kinds.values() or [[]]]  # a stage may train nothing
     return torch.optim.AdamW(groups, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
 
 

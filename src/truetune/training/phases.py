@@ -95,11 +95,12 @@ def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None
 
 def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
     recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.lora_layers
-    trained = sum(parameter.numel() for parameter in trainer.engine.parameters)
+    trained = sum(parameter.numel() for parameter in trainer.mirror.model.parameters() if parameter.requires_grad)
     method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
     held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
     model, is_random = job.model, recipe.model.init == "random"
     packed = None if is_random else model.described.source.quantisation()
+    layout = f"; {mesh.layout}" * mesh.layout.splits_the_model
     decoded = f", dequantised from {packed.method}" if packed else ""
     kept = f"fp32   {count(len(model.fp32), 'tensor')}, never rounded: {fp32.summary(model.fp32)}\n" * bool(model.fp32)
     terminal.say(
@@ -107,7 +108,7 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
         f"Audit  {audit.sources(model.base, model.weights, is_random)}\n{kept}"
         f"Data   {summary(data.train)}{held_out}\n"
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
-        f"({mesh.device.type}), into {recipe.output}"
+        f"({mesh.device.type}{layout}), into {recipe.output}"
     )
     if start.checkpoint:
         terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")

@@ -7,7 +7,7 @@ from truetune.checkpoint import folder
 from truetune.checkpoint.run import Run
 from truetune.errors import RunFailed
 from truetune.observe.terminal import Terminal
-from truetune.parallel.mesh import Mesh, check_layout, join, own_device, world
+from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
 from truetune.training import finish, phases, signals
 from truetune.training.job import Job, plan_job
@@ -18,9 +18,7 @@ from truetune.verification import verdict
 
 
 def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
-    rank, ranks = world()
-    terminal, request = Terminal(quiet=rank != 0), signals.StopRequest()
-    check_layout(recipe.parallel, ranks)
+    terminal, request = Terminal(quiet=world()[0] != 0), signals.StopRequest()
     device = own_device()
     job = plan_job(recipe, device, terminal)
     with ExitStack() as stack:

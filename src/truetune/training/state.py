@@ -18,6 +18,7 @@ from truetune.model.source import locate
 from truetune.model.stored import open_weights
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap
+from truetune.parallel.gathered import Gathered
 from truetune.training.assemble import Trainer
 from truetune.training.blueprint import Blueprint
 from truetune.verification.witness import Witness, check_rebuilt
@@ -54,7 +55,7 @@ def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> N
         weights = WeightMap(blueprint.base, open_weights(base.weight_files()), base.name)
         load_pretrained(trainer.engine.objective.model, weights)
     reader, live = Reader(checkpoint), state(blueprint, trainer)
-    reader.require_fit(live)
+    reader.require_fit(Gathered(live, trainer.engine.mesh).shapes)
     reader.fill(live)
 
 

@@ -44,11 +44,13 @@ def observe(engine: Engine, mirror: Mirror, data: Samples) -> Witness:
     samples = [data[n].input_ids[:MAX_TOKENS].tolist() for n in dict.fromkeys([int(data.lengths.argmax()), 0])]
     with CloseCalls() as calls:
         losses = engine.target_losses([_labelled(ids, places) for ids, places in _inputs(samples)])
-    with CloseCalls(calls.seen) as short_calls:
+    # A rank may have routed only some of the tokens, or in only some of the layers.
+    seen = [call for own in engine.mesh.collect(calls.seen * (engine.mesh.data_rank == 0)) for call in own]
+    with CloseCalls(seen) as short_calls:
         logits = logits_of(mirror, _short(samples))
     likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
     described = measure.describe_logits(logits, likeliest)
-    return Witness(samples, losses.tolist(), likeliest.tolist(), described.tolist(), calls.seen + short_calls.seen)
+    return Witness(samples, losses.tolist(), likeliest.tolist(), described.tolist(), seen + short_calls.seen)
 
 
 def check_training(witness: Witness, mirror: Mirror, dtype: torch.dtype) -> Check:

@@ -1,0 +1,92 @@
+"""Expert parallelism: each token travels to the ranks that hold its experts, where the model's own code runs them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn import functional
+
+from truetune.model import structure
+from truetune.model.structure import Model
+from truetune.model.substitute import Slot, substituted
+from truetune.parallel.axis import Axis
+from truetune.parallel.cuts import Cut
+from truetune.parallel.mesh import Mesh, within
+
+
+@dataclass(frozen=True)
+class Spread:
+    axis: Axis  # over which the experts are divided
+    weights: DeviceMesh | None  # the ranks that hold the same ones, as FSDP2 takes them
+    alike: Axis  # the ranks that arrive with the same tokens
+
+    @staticmethod
+    def on(mesh: Mesh, with_tensor: bool) -> "Spread":
+        """`with_tensor` divides them over the tensor axis too. Every rank calls."""
+        layout = mesh.layout
+        outer = {"pipeline": layout.pipeline, "replicate": layout.replicas, "shard": layout.shards // layout.expert}
+        if with_tensor:
+            view = mesh.view(**outer, expert_tensor=layout.expert * layout.tensor)
+        else:
+            view = mesh.view(**outer, expert=layout.expert, tensor=layout.tensor)
+        alike = mesh.tensor if with_tensor and not layout.sequence else Axis()
+        return Spread(Axis.of(within(view, "expert", "expert_tensor")), within(view, "replicate", "shard"), alike)
+
+
+def split_experts(model: Model, spread: Spread) -> dict[str, Cut]:
+    """Returns the parameters to cut, by plain name. Adapters stay whole: peft interleaves the experts in theirs."""
+    cuts: dict[str, Cut] = {}
+    for name, module in structure.expert_modules(model).items():
+        adapters, outer = {}, model.get_submodule(structure.plain_name(name))
+        while isinstance(outer, ParamWrapper):
+            adapters[outer.parameter_name] = outer
+            outer.forward = outer.base_layer.__call__
+            outer = outer.base_layer
+        own = [key for key, _ in module.named_parameters()]
+        cuts |= {structure.plain_name(f"{name}.{key}"): Cut(spread.axis, 0) for key in own}
+        module.forward = _Dispatch(module, own, adapters, spread)
+    return cuts
+
+
+class _Dispatch:
+    def __init__(self, module: Any, parameters: list[str], adapters: dict[str, Any], spread: Spread) -> None:
+        self._run, self._adapters, self._spread = module.forward, adapters, spread
+        self._slots = [
+            Slot(key, module.get_submodule(key.rpartition(".")[0]), key.split(".")[-1]) for key in parameters
+        ]
+        self._experts = module.num_experts
+        module.num_experts = self._own = module.num_experts // spread.axis.size
+
+    def __call__(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """[tokens, width], and [tokens, experts of a token] twice."""
+        alike, tokens = self._spread.alike, len(hidden)
+        if alike.size == 1:
+            return self._route(hidden, chosen, weights)
+        part = self._route(*(alike.own(tensor, 0) for tensor in (hidden, chosen, weights)))
+        return alike.gather(functional.pad(part, (0, 0, 0, -(tokens // -alike.size) - len(part))), 0)[:tokens]
+
+    def _route(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        axis, order = self._spread.axis, chosen.flatten().argsort(stable=True)
+        leaving = torch.bincount(chosen.flatten(), minlength=self._experts)
+        arriving = axis.exchange(leaving, [self._own] * axis.size, [self._own] * axis.size)
+        sent, received = torch.stack([leaving, arriving]).view(2, axis.size, -1).sum(-1).tolist()
+        rows = axis.exchange(hidden[order // chosen.shape[1]], sent, received)
+        experts = torch.arange(self._own, device=hidden.device).repeat(axis.size)
+        results = self._compute(rows, experts.repeat_interleave(arriving, output_size=len(rows)))
+        results = axis.exchange(results, received, sent)[order.argsort()]
+        return (results.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(hidden.dtype)
+
+    def _compute(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        if not (wanted := len(rows)):  # a rank without tokens has to stay in the graph, or its peers would wait
+            rows, experts = functional.pad(rows, (0, 0, 0, 1)), experts.new_zeros(1)
+        with substituted(self._slots, self._piece):
+            return self._run(rows, experts[:, None], rows.new_ones(len(rows), 1))[:wanted]
+
+    def _piece(self, key: str, stack: torch.Tensor) -> torch.Tensor:
+        cut = Cut(self._spread.axis, 0)
+        if key not in self._adapters:
+            return cut.piece(stack)
+        left, right, scaling = self._adapters[key].get_delta_factors("default")
+        return torch.baddbmm(cut.piece(stack), cut.piece(left), cut.piece(right), alpha=scaling)

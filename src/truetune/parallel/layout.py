@@ -1,0 +1,175 @@
+"""The arithmetic of a layout: whether it divides the ranks and the model, and which others would."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from truetune.errors import BadInput, count
+from truetune.model import structure
+from truetune.model.structure import Model
+from truetune.recipe.schema import Parallel
+
+_KEYS = ("replicas", "tensor", "sequence", "pipeline", "virtual_stages", "context", "expert")
+_SUGGESTIONS = 3
+HEAD_COUNT = re.compile(r"(n|num)_(\w+_)?heads?")  # the attributes in which attention keeps one
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int = 1
+    replicas: int = 1
+    tensor: int = 1
+    sequence: bool = False
+    pipeline: int = 1
+    virtual_stages: int = 1
+    context: int = 1
+    expert: int = 1
+
+    @staticmethod
+    def of(parallel: Parallel, ranks: int) -> "Layout":
+        return Layout(ranks, **{key: getattr(parallel, key) for key in _KEYS})
+
+    @property
+    def data(self) -> int:
+        """How many groups of ranks work on different samples."""
+        return self.ranks // (self.tensor * self.pipeline * self.context)
+
+    @property
+    def shards(self) -> int:
+        """The size of FSDP2's groups. Ranks that share a row hold the same weights, so they count too."""
+        return self.data // self.replicas * self.context
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * self.virtual_stages
+
+    @property
+    def splits_the_model(self) -> bool:
+        return max(self.tensor, self.pipeline, self.context, self.expert) > 1
+
+    @property
+    def model_parts(self) -> int:
+        """Into how many the weights are cut before FSDP2 shards them."""
+        return self.tensor * self.pipeline
+
+    @property
+    def residual_share(self) -> float:
+        """Of the hidden states between all layers, what a rank keeps for each token of a micro-batch.
+
+        A stage has fewer layers, but that many more micro-batches under way, and interleaving starts them earlier.
+        """
+        return (
+            (1 + (self.virtual_stages > 1) / self.virtual_stages) / self.context / (self.tensor if self.sequence else 1)
+        )
+
+    @property
+    def activation_share(self) -> float:
+        """The same within the layers, of which about a third is as wide as the hidden states."""
+        within = replace(self, sequence=True).residual_share
+        return (self.residual_share + 2 * within) / 3
+
+    def micro_batch_tokens(self, enough: int, step_tokens: int) -> int:
+        """A size past which nothing gets faster, given `enough` for one device. A pipeline wants many micro-batches."""
+        enough *= self.context
+        return (
+            enough
+            if self.pipeline == 1
+            else min(enough, max(enough // 8, step_tokens // (4 * self.pipeline * self.data)))
+        )
+
+    def without(self, key: str) -> "Layout":
+        """Its ranks go to data parallelism."""
+        dependent = {"tensor": {"sequence": False}, "pipeline": {"virtual_stages": 1}}
+        return replace(self, **{key: getattr(Layout(), key)}, **dependent.get(key, {}))  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        used = [(key, getattr(self, key)) for key in _KEYS if getattr(self, key) != getattr(Layout(), key)]
+        words = [key if value is True else f"{key} {value}" for key, value in used]
+        return ", ".join([f"data {self.data}"] * (self.data > 1 or not words) + words)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a model offers to be divided."""
+
+    heads: set[int] = field(default_factory=set)  # of queries, in any layer
+    other_heads: set[int] = field(default_factory=set)  # of keys and values
+    layers: int = 0
+    experts: set[int] = field(default_factory=set)
+
+    @staticmethod
+    def of(model: Model) -> "Sizes":
+        configs, layers = structure.layer_configs(model.config), structure.layer_list(model)
+        heads = {getattr(config, "num_attention_heads", None) for config in configs}
+        others = {getattr(config, "num_key_value_heads", None) for config in configs}
+        for module in model.get_submodule(layers).modules() if layers else ():
+            if "head_dim" in vars(module):  # remote code may keep the counts nowhere else
+                others |= {value for name, value in vars(module).items() if HEAD_COUNT.fullmatch(name)}
+        return Sizes(
+            {number for number in heads if isinstance(number, int) and number},
+            {number for number in others - heads if isinstance(number, int) and number},
+            len(model.get_submodule(layers)) if layers else 0,
+            {module.num_experts for module in structure.expert_modules(model).values()},
+        )
+
+
+def check_layout(layout: Layout, model: Model) -> None:
+    if layout != Layout(layout.ranks) and (fault := _fault(layout, sizes := Sizes.of(model))):
+        raise refusal(fault, layout, sizes)
+
+
+def refusal(fault: str, layout: Layout, sizes: Sizes, without: str | None = None) -> BadInput:
+    """`without` names a key that the model does not take at any size."""
+    options = [other for other in _layouts(layout) if not (without and other != other.without(without))]
+    options = sorted((other for other in options if not _fault(other, sizes)), key=lambda o: _distance(o, layout))
+    lines = [f"{_flags(other, layout)}  ({other})" for other in options[:_SUGGESTIONS]]
+    unit = math.lcm(layout.context, layout.expert) * layout.tensor * layout.pipeline * layout.replicas
+    if not without and not _fault(replace(layout, ranks=unit), sizes):
+        lines.append(f"or the same layout on a multiple of {count(unit, 'rank')}")
+    return BadInput(f"{fault}. On {count(layout.ranks, 'rank')}, try:" + "".join(f"\n  {line}" for line in lines))
+
+
+def _fault(layout: Layout, sizes: Sizes) -> str | None:
+    factors = {key: size for key in ("replicas", "tensor", "pipeline", "context") if (size := getattr(layout, key)) > 1}
+    if layout.ranks % math.prod(factors.values()):
+        named = " x ".join(f"parallel.{key} {size}" for key, size in factors.items())
+        return f"{named} does not divide {count(layout.ranks, 'rank')}"
+    if layout.shards % layout.expert:
+        return f"parallel.expert {layout.expert} does not divide the {count(layout.shards, 'rank')} left for sharding"
+    for kind, numbers in (("attention head", sizes.heads), ("key-value head", sizes.other_heads)):
+        if odd := [number for number in sorted(numbers) if number % layout.tensor]:
+            return f"parallel.tensor {layout.tensor} does not divide the model's {count(odd[0], kind)}"
+    if layout.context > 1 and (heads := min(sizes.heads, default=0) // layout.tensor) < layout.context:
+        each = " on each rank of parallel.tensor" * (layout.tensor > 1)
+        return f"parallel.context {layout.context} is more than the model's {count(heads, 'attention head')}{each}"
+    if layout.pipeline > 1 and sizes.layers < layout.stages:
+        return f"parallel.pipeline has {layout.stages} stages, but the model has {count(sizes.layers, 'layer')}"
+    if layout.expert > 1 and not sizes.experts:
+        return "parallel.expert is set, but the model has no experts behind transformers' interface for them"
+    if odd := [number for number in sorted(sizes.experts) if number % layout.expert]:
+        return f"parallel.expert {layout.expert} does not divide the model's {count(odd[0], 'expert')}"
+    return None
+
+
+def _layouts(wanted: Layout) -> Iterator[Layout]:
+    """Those on the same ranks that use no other axes."""
+    divisors = [number for number in range(1, wanted.ranks + 1) if wanted.ranks % number == 0]
+    keys = [key for key in _KEYS if key not in ("sequence", "virtual_stages") and getattr(wanted, key) > 1]
+    for values in product(divisors, repeat=len(keys)):
+        layout = replace(wanted, **dict(zip(keys, values, strict=True)))  # type: ignore[arg-type]
+        if layout.ranks % (layout.replicas * layout.tensor * layout.pipeline * layout.context) == 0:
+            for key in ("tensor", "pipeline"):
+                layout = layout.without(key) if getattr(layout, key) == 1 else layout
+            yield from {layout, layout.without("virtual_stages"), layout.without("sequence")}
+
+
+def _distance(layout: Layout, wanted: Layout) -> tuple[int, float, str]:
+    pairs = [(getattr(layout, key), getattr(wanted, key)) for key in _KEYS]
+    return sum(a != b for a, b in pairs), sum(abs(math.log((a or 0.5) / (b or 0.5))) for a, b in pairs), str(layout)
+
+
+def _flags(layout: Layout, wanted: Layout) -> str:
+    changed = [key for key in _KEYS if getattr(layout, key) != getattr(wanted, key)]
+    return " ".join(f"--parallel.{key} {str(getattr(layout, key)).lower()}" for key in changed)

@@ -1,0 +1,64 @@
+"""From a skeleton and a plan to this rank's part of the model, still without storage. The order matters."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from truetune.model import structure
+from truetune.model.balance import Balance
+from truetune.model.forward import recompute_blocks
+from truetune.model.mixed import MixedTypes
+from truetune.model.structure import Model
+from truetune.parallel import cuts, data_parallel, pipeline
+from truetune.parallel.mesh import Mesh
+from truetune.parallel.objective import Objective, Plan
+
+
+@dataclass(frozen=True)
+class Settings:
+    dtype: torch.dtype  # of the computation
+    fp32: Collection[str]  # the tensors that are not cast to it
+    round_frozen: bool
+    recompute: bool
+    reshard: bool
+
+
+@dataclass(frozen=True)
+class Placed:
+    objective: Objective
+    mixed: MixedTypes
+    stages: dict[nn.Parameter, int]  # how many pipeline ranks hold each
+
+
+def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, settings: Settings) -> Placed:
+    """`model` has its adapters already, or each rank would train its own. No collective is used."""
+    dtype, mixed = settings.dtype, MixedTypes(settings.dtype)
+
+    def kept() -> set[nn.Parameter]:
+        return {p for name, p in model.named_parameters() if structure.plain_name(name) in settings.fp32}
+
+    if settings.round_frozen:
+        data_parallel.round_frozen(set(model.parameters()) - kept(), dtype)
+    is_wide = not kept().isdisjoint(model.get_input_embeddings().parameters()) if plan.stages else False
+    experts = list(structure.expert_modules(model).values()) if plan.experts else []
+    objective = Objective(model, balance, plan, mesh, torch.float32 if is_wide else dtype)
+    held_by = pipeline.holders(model, plan.stages, mesh.pipeline.size) if plan.stages else {}
+    if plan.stages:
+        pipeline.drop_foreign(model, held_by, mesh.pipeline.rank)
+    cuts.distribute(model, objective.cuts, settings.fp32)
+    objective.use_pieces()
+
+    experts = [module for module in experts if any(True for _ in module.parameters())]
+    expert_weights = plan.experts.weights if plan.experts else None
+    if dtype != torch.float32:
+        unmanaged = [objective] if mesh.weights is None else experts if expert_weights is None else []
+        data_parallel.cast_in_forward(objective, {p for m in unmanaged for p in m.parameters()} - kept(), dtype)
+        for unit in (objective, *structure.blocks(model)):
+            mixed.cover(unit)
+    if settings.recompute:
+        recompute_blocks(model)
+    data_parallel.shard(objective, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard)
+    stages = {p: len(held_by.get(structure.plain_name(name), [0])) for name, p in model.named_parameters()}
+    return Placed(objective, mixed, stages)
