@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test zoo lint setup
+.PHONY: demo test zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -13,6 +13,9 @@ test: $(INSTALLED)
 
 zoo: $(INSTALLED)
 	$(BIN)/python -m tests.zoo
+
+layouts: $(INSTALLED)
+	$(BIN)/python -m tests.layouts
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

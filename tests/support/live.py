@@ -44,6 +44,7 @@ class Step:
     gradients: dict
     adapters: dict
     paths: object
+    splits: list
     notes: list
     micro_batches: int
 
@@ -111,6 +112,7 @@ def step_of(job, trainer, notes, clip=None):
         gradients=copies({name: p.grad for name, p in trained.items()}),
         adapters=copies({name: p for name, p in trained.items() if "lora_" in name}),
         paths=replace(engine.objective.paths, vocabulary=None, across=None),  # those two belong to their rank
+        splits=engine.objective.plan.splits,
         notes=notes,
         micro_batches=len(batches),
     )

@@ -6,6 +6,7 @@ import pickle
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -25,14 +26,20 @@ def server():
         yield _CONTEXT
 
 
-def on_ranks(size, function, *args, detail=True):
-    """Each rank's result of `function(*args)`. One rank is this process. `detail` triples a collective's cost."""
-    if size == 1:
+def on_ranks(size, function, *args, detail=True, apart=False):
+    """Each rank's result of `function(*args)`. One is this process unless `apart`. `detail` is slow."""
+    if size == 1 and not apart:
         return [function(*args)]
     with _ended(size, function, args, dist.DebugLevel.DETAIL if detail else dist.DebugLevel.OFF) as (scratch, _):
         failures = sorted(scratch.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
         assert not failures, failures[0].read_text()
         return [pickle.loads((scratch / f"{n}.result").read_bytes()) for n in range(size)]
+
+
+def in_process(function, *args):
+    """The result, from a process without a process group."""
+    with server() as context, ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
 
 
 def exit_codes(size, function, *args):

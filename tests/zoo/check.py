@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import re
 import tempfile
 import traceback
 import warnings
@@ -19,86 +20,114 @@ from truetune import BadInput
 LIMIT = 1e-4
 LENGTHS = [23, 2, 37, 9, 21, 14, 10]  # past every window and chunk of a tiny model
 BALANCE = 0.5
-PASS, REFUSED, FAILED = "yes", "refused", "FAILED"
+AXES = {
+    "tensor": {"parallel__tensor": 2},
+    "sequence": {"parallel__tensor": 2, "parallel__sequence": True},
+    "pipeline": {"parallel__pipeline": 2},
+    "context": {"parallel__context": 2},
+    "expert": {"parallel__expert": 2},
+}
+PARTS = ("training", "axes")
+PASS, IN_PART, REFUSED, FAILED = "yes", "in part", "refused", "FAILED"
 
 
 @dataclass
 class Result:
     kind: str
     cells: dict = field(default_factory=dict)
-    reasons: list = field(default_factory=list)
-    worst: float = 0.0
+    reasons: dict = field(default_factory=dict)  # by column
+    errors: dict = field(default_factory=dict)
+
+    def take(self, later):
+        for column in later.cells:
+            self.reasons.pop(column, None)
+        self.cells, self.reasons = self.cells | later.cells, self.reasons | later.reasons
+        self.errors = self.errors | later.errors
 
 
-def check_apart(kind):
+def check_apart(kind, parts):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return check(kind, Path(folder))
+            return check(kind, Path(folder), parts)
         except Exception:
-            return Result(kind, {"full": FAILED}, [traceback.format_exc()])
+            return Result(kind, {"full": FAILED}, {"full": traceback.format_exc()})
 
 
-def check(kind, folder, is_brief=False):
+def check(kind, folder, parts=PARTS, is_brief=False):
     """`is_brief` keeps only the comparison on two ranks of the full fine-tune, and runs bf16 on one."""
-    result, rows = Result(kind), tiny.token_rows(LENGTHS)
-    data = tiny.write_jsonl(folder / "rows.jsonl", rows)
-
-    def recipe(name, **keys):
-        common = {"train__micro_batch_tokens": 48, "train__steps": 2, "optimizer__lr": 1e-3, "data__shuffle": False}
-        return live.recipe(folder / kind, data, output=str(folder / name), **common, **keys)
-
-    def attempt(column, work, *args):
-        try:
-            result.cells[column] = work(*args) or PASS
-        except BadInput as error:
-            reason = str(error).replace(str(folder / kind), kind)
-            result.cells[column] = REFUSED
-            result.reasons += [reason] * (reason not in result.reasons)
-        except Exception:
-            result.cells[column] = FAILED
-            result.reasons.append(f"{column}: {traceback.format_exc()}")
-
-    def compare(outcome, recipe):
-        if isinstance(outcome, BadInput):
-            raise outcome
-        step, run = outcome
-        assert run.verification["passed"]
-        if recipe.model.precision == "fp32":
-            result.worst = max(result.worst, _against_plain(step, run, recipe, rows))
-        if not recipe.lora and recipe.model.precision == "fp32":
-            result.cells["batches"] = step.paths.batching
-            result.cells["chunked loss"] = "yes" if step.paths.head else "no"
-
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        is_mixture = models.save(kind, folder / kind)
+        trial = _Trial(kind, folder)
+        if "training" in parts:
+            trial.training(is_brief)
+        if "axes" in parts and trial.result.cells.get("full") != REFUSED:
+            trial.axes()
+    return trial.result
+
+
+class _Trial:
+    def __init__(self, kind, folder):
+        self.result, self._folder, self._rows = Result(kind), folder, tiny.token_rows(LENGTHS)
+        self._is_mixture = models.save(kind, folder / kind)
+        tiny.write_jsonl(folder / "rows.jsonl", self._rows)
+
+    def training(self, is_brief):
         alone = {"full": {}, "LoRA": {"lora__rank": 4}}
         shared = {"FSDP2": {"train__activation_checkpointing": True, "parallel__reshard_after_forward": True}}
         (alone if is_brief else shared)["bf16"] = {"model__precision": "bf16"}
-        if is_mixture and not is_brief:
+        if self._is_mixture and not is_brief:
             shared["balancing"] = {"lora__rank": 4, "train__balancing_loss": BALANCE}
         for column in list(alone)[is_brief:]:
-            attempt(column, lambda own: compare(_outcomes([own])[0], own), recipe(column, **alone[column]))
-        if PASS not in result.cells.values():
-            return result
-        recipes = {column: recipe(column, **keys) for column, keys in shared.items()}
-        outcomes = {}
-        attempt(
-            "FSDP2",
-            lambda: outcomes.update(
-                zip(recipes, on_ranks(2, _outcomes, [*recipes.values()], detail=False)[0], strict=True)
-            ),
+            self._columns(1, live.first_step_and_run, {column: alone[column]})
+        if PASS in self.result.cells.values():
+            self._columns(2, live.first_step_and_run, shared)
+
+    def axes(self):
+        keys = {"train__activation_checkpointing": True}
+        self._columns(
+            2, _first_step, {axis: keys | AXES[axis] for axis in AXES if axis != "expert" or self._is_mixture}
         )
-        for column, outcome in outcomes.items():
-            attempt(column, compare, outcome, recipes[column])
-    return result
+
+    def _columns(self, ranks, work, columns):
+        common = {"train__micro_batch_tokens": 48, "train__steps": 2, "optimizer__lr": 1e-3, "data__shuffle": False}
+        common["parallel__timeout_seconds"] = 60
+        model, data = self._folder / self.result.kind, self._folder / "rows.jsonl"
+        recipes = [live.recipe(model, data, output=str(self._folder / c), **common, **columns[c]) for c in columns]
+        try:
+            outcomes = on_ranks(ranks, _outcomes, work, recipes, detail=False)[0]
+        except Exception as error:
+            outcomes = [error] + [RuntimeError("see the first column of this group")] * (len(recipes) - 1)
+        for column, recipe, outcome in zip(columns, recipes, outcomes, strict=True):
+            try:
+                self.result.cells[column] = self._compare(column, recipe, outcome)
+            except BadInput as error:
+                reason = re.sub(r"\. On 2 ranks, try.*", ".", str(error), flags=re.DOTALL)
+                self.result.cells[column] = REFUSED
+                self.result.reasons[column] = reason.replace(str(model), self.result.kind)
+            except Exception:
+                self.result.cells[column], self.result.reasons[column] = FAILED, traceback.format_exc()
+
+    def _compare(self, column, recipe, outcome):
+        if isinstance(outcome, Exception):
+            raise outcome
+        step, run = outcome
+        assert run is None or run.verification["passed"]
+        if recipe.model.precision == "fp32":
+            self.result.errors[column] = _against_plain(step, run, recipe, self._rows)
+        if column in ("full", "FSDP2"):
+            self.result.cells |= {"batches": step.paths.batching, "chunked loss": "yes" if step.paths.head else "no"}
+        return IN_PART if any("no exact way" in note for note in step.notes) else PASS
 
 
-def _outcomes(recipes):
+def _first_step(recipe):
+    return live.first_step(recipe), None
+
+
+def _outcomes(work, recipes):
     outcomes = []
     for recipe in recipes:
         try:
             with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-                outcomes.append(live.first_step_and_run(recipe))
+                outcomes.append(work(recipe))
         except BadInput as error:
             outcomes.append(error)
     return outcomes
@@ -112,7 +141,7 @@ def _against_plain(step, run, recipe, rows):
             built = type(model)(model.config)
         for name, parameter in model.named_parameters():
             parameter.requires_grad = built.get_parameter(name).requires_grad
-    loss = plain.loss(model, rows, recipe.train.balancing_loss)
+    loss = plain.loss(model.train(), rows, recipe.train.balancing_loss)
     assert math.isclose(step.loss + recipe.train.balancing_loss * step.balancing, loss, rel_tol=1e-5)
     errors = plain.floored_errors(step.gradients, plain.gradients(model))
     assert not (wrong := {name: error for name, error in errors.items() if not error <= LIMIT}), wrong

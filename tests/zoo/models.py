@@ -67,6 +67,8 @@ OVERRIDES = {
     },
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gemma4_assistant": {"text_config": _ASSISTANT},
+    "gemma4_text": {"global_head_dim": 32},
+    "gemma4_unified_text": {"global_head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": HYBRID},
     "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},

@@ -32,8 +32,8 @@ REFUSALS = {"cpmant": "not causal", "xlnet": "not causal", "youtu": "overwrites 
 
 @pytest.mark.parametrize("kind", TRAINED)
 def test_it_trains_as_the_plain_loop_does(kind, tmp_path):
-    result = check(kind, tmp_path, is_brief=True)
-    assert result.reasons == []
+    result = check(kind, tmp_path, ["training"], is_brief=True)
+    assert result.reasons == {}
     assert [result.cells[column] for column in ("LoRA", "FSDP2", "bf16")] == [PASS] * 3
 
 
@@ -41,7 +41,7 @@ def test_it_trains_as_the_plain_loop_does(kind, tmp_path):
 def test_it_is_refused_with_a_reason(kind, tmp_path):
     result = check(kind, tmp_path)
     assert result.cells == {"full": REFUSED, "LoRA": REFUSED}
-    assert REFUSALS[kind] in result.reasons[0]
+    assert REFUSALS[kind] in result.reasons["full"]
 
 
 def test_the_support_table_has_every_type():

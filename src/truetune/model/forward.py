@@ -1,5 +1,6 @@
 """A micro-batch through the model's own forward pass, on the fast paths that the probes allowed."""
 
+import copy
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+from transformers import Cache
 
 from truetune.data.batch import MicroBatch
 from truetune.data.packing import Batching
@@ -68,7 +71,16 @@ def recompute_blocks(model: Model) -> None:
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # Some models fill a cache although they are told not to. The second run needs it as the first found it.
+    with _SharedTensors():
+        again = {key: copy.deepcopy(value) for key, value in kwargs.items() if isinstance(value, Cache)}
+    runs = iter([kwargs])
+    return checkpoint(lambda *inputs: forward(*inputs, **next(runs, kwargs | again)), *args, use_reentrant=False)
+
+
+class _SharedTensors(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function is torch.Tensor.__deepcopy__ else function(*args, **(kwargs or {}))
 
 
 def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:

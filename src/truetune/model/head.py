@@ -72,7 +72,7 @@ class _ChunkedLoss(torch.autograd.Function):
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // (part.widest if part else len(weight)))
         targets = targets[:, None] - (part.start if part else 0)
         is_own = (targets >= 0) & (targets < len(weight))
-        for start in range(0, len(targets), rows):
+        for start in range(0, len(targets) or 1, rows):  # a rank without targets has the same collectives
             chunk = slice(start, start + rows)
             inputs, chosen = hidden[chunk], targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
             logits = head.finish(torch.nn.functional.linear(inputs, weight, bias).float())

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -19,6 +19,7 @@ from truetune.model import structure
 from truetune.model.structure import Model
 from truetune.model.substitute import Slot, substituted
 from truetune.model.values import Values
+from truetune.private import transformers as private_transformers
 from truetune.recipe.schema import ALL_LINEAR, Lora
 
 
@@ -30,6 +31,7 @@ def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda
         if pattern != ALL_LINEAR:
             # Experts multiply the cost, so `down_proj` alone does not mean theirs.
             chosen |= _matching("lora.targets", pattern, [*layers, *(stacks if "experts" in pattern else ())])
+    explicit = set(chosen)
     inner = [name for name, layer in layers.items() if layer is not model.get_output_embeddings()]
     unfit = _unfit(model, inner, stacks) if ALL_LINEAR in lora.targets else set()
     chosen |= {*inner, *stacks} - unfit if ALL_LINEAR in lora.targets else set()
@@ -37,7 +39,11 @@ def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda
     excluded = set().union(*(_matching("lora.exclude", pattern, [*layers, *stacks]) for pattern in lora.exclude))
     if not (chosen := chosen - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
-    if left_out := sorted({name.rpartition(".")[2] for name in unfit - chosen - excluded}):
+    if lost := _lost_on_loading(model, chosen - set(stacks)):
+        if named := sorted(lost & explicit):
+            raise BadInput(f"lora.targets: peft would rename and then drop the saved adapters of {some(named, 3)}.")
+        chosen, unfit = chosen - lost, unfit | lost
+    if left_out := sorted({_short(name, chosen) for name in unfit - chosen - excluded}):
         note(f"{ALL_LINEAR} leaves out {some(left_out)}, which peft cannot adapt in this model.")
     if lora.dropout and chosen <= set(stacks):
         raise BadInput("lora.dropout must be 0 when only routed experts are adapted: peft has no dropout for them.")
@@ -144,6 +150,8 @@ def _unfit(model: Model, names: Sequence[str], stacks: Sequence[str]) -> set[str
     def is_refused(*targets: str) -> bool:
         return isinstance(_inject(copy.deepcopy(model), LoraConfig(target_modules=list(targets))), ValueError)
 
+    # Experts one above the other are cut apart by the module around them, which peft's wrapper hides them from.
+    unfit |= {name for name in stacks if model.get_parameter(name).ndim == 2}
     if stacks and isinstance(
         _inject(copy.deepcopy(model), LoraConfig(target_modules=[], target_parameters=stacks)), ValueError
     ):
@@ -152,6 +160,28 @@ def _unfit(model: Model, names: Sequence[str], stacks: Sequence[str]) -> set[str
         refused = {ending for ending, name in examples.items() if is_refused(name)}
         unfit |= {name for name in names if name.rpartition(".")[2] in refused}
     return unfit
+
+
+def _lost_on_loading(model: Model, names: Collection[str]) -> set[str]:
+    """peft runs an adapter's keys through the model's table of old names, which may also match a new one."""
+    if not private_transformers.renames_keys(model) or not names:
+        return set()
+    keys = {f"base_model.model.{name}.lora_A": name for name in names}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            config = LoraConfig(r=1, target_modules=list(names))
+            adapted = get_peft_model(copy.deepcopy(model), config, low_cpu_mem_usage=True)
+            state = {f"{key}.weight": adapted.get_parameter(f"{key}.default.weight").detach() for key in keys}
+            missing = set_peft_model_state_dict(adapted, state, low_cpu_mem_usage=True).missing_keys
+    except (ValueError, AttributeError):  # `add_adapters` says why it refuses them
+        return set()
+    return {name for key, name in keys.items() if f"{key}.default.weight" in missing}
+
+
+def _short(name: str, others: Collection[str]) -> str:
+    """Its last word, or two if some of the others end alike."""
+    words = name.split(".")
+    return ".".join(words[-2:] if any(other.endswith(f".{words[-1]}") for other in others) else words[-1:])
 
 
 def _is_a_product(layer: Any) -> bool:

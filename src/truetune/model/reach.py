@@ -12,6 +12,8 @@ from truetune.model import structure
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
 
+_PRODUCTS = (nn.functional.linear, nn.functional.embedding)
+
 
 def blocks_read_from_outside(model: Model, device: torch.device) -> list[str]:
     """Their names, from one pass over a few tokens with weights of zero. Uses up `model`, which is a skeleton."""
@@ -40,11 +42,21 @@ class _Trace(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         used = [leaf for leaf in private_torch.leaves((args, kwargs)) if leaf.is_meta]
 
-        def real(tensor: torch.Tensor) -> torch.Tensor:
-            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._device) if tensor.is_meta else tensor
-
-        args, kwargs = private_torch.mapped(real, (args, kwargs or {})) if used else (args, kwargs or {})
-        result = function(*args, **kwargs)
+        result = self._without_weights(function, args, kwargs or {}) if used else function(*args, **(kwargs or {}))
         # Outside its block a sharded weight has the master's type, so even asking for that would go wrong.
         self.strays |= {block for t in used if (block := self._owners.get(id(t))) and block not in self.running}
         return result
+
+    def _without_weights(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Works out only the shapes where it can, since a large model's products would take minutes."""
+
+        def real(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._device) if tensor.is_meta else tensor
+
+        if function in _PRODUCTS:
+            args, kwargs = private_torch.mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
+            return real(function(*args, **kwargs))
+        if getattr(function, "__self__", None) in (torch.Tensor.dtype, torch.Tensor.shape):
+            return function(*args)
+        args, kwargs = private_torch.mapped(real, (args, kwargs))
+        return function(*args, **kwargs)

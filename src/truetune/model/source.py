@@ -69,9 +69,10 @@ class Source:
             raise BadInput(f"{self.name} has the model_type {raw.get('model_type')}, which {cause}")
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            sections = (config, config.get_text_config())
         except Exception as error:
             raise BadInput(f"transformers refuses the config.json of {self.name}: {brief(error)}") from None
-        for section in (config, config.get_text_config()):
+        for section in sections:
             vars(section).pop("quantization_config", None)
         return config
 

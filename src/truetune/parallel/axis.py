@@ -6,7 +6,9 @@ a layout whose forward pass is right has the right gradients, once the copies of
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +18,33 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
+_roll_call: ContextVar[Callable[[], None] | None] = ContextVar("roll_call", default=None)
+
+
+@contextmanager
+def in_lockstep(everyone: dist.ProcessGroup | None) -> Iterator[None]:
+    """For code that may fail on some ranks only. The others then fail at their next collective, and none waits.
+
+    `everyone` is a gloo group of all ranks, which all have to run the same collectives.
+    """
+    is_over = False
+
+    def has_anyone_left(is_leaving: bool) -> bool:
+        dist.all_reduce(flag := torch.tensor([int(is_leaving)]), group=everyone)
+        return bool(flag)
+
+    def roll_call() -> None:
+        nonlocal is_over
+        if is_over := is_over or has_anyone_left(False):
+            raise NotImplementedError("it fails on some ranks")
+
+    token = _roll_call.set(roll_call)
+    try:
+        yield
+    finally:
+        _roll_call.reset(token)
+        if not is_over:
+            has_anyone_left(True)
 
 
 @dataclass(frozen=True)
@@ -54,10 +83,21 @@ class Axis:
 
     def exchange(self, tensor: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
         """All to all, with that many rows to and from each rank."""
-        return self._apply(tensor, partial(self._exchange, sent, received), partial(self._exchange, received, sent))
+        operations = (partial(self._exchange, sent, received), partial(self._exchange, received, sent))
+        return self._apply(tensor, *operations, alike=tensor.shape[1:])
 
-    def _apply(self, tensor: torch.Tensor, operation: Operation, adjoint: Operation) -> torch.Tensor:
-        return tensor if self.size == 1 else _Linear.apply(tensor, operation, adjoint)
+    def _apply(
+        self, tensor: torch.Tensor, operation: Operation, adjoint: Operation, alike: torch.Size | None = None
+    ) -> torch.Tensor:
+        """`alike` is the part of the shape that all ranks have in common, if not all of it."""
+        if self.size == 1:
+            return tensor
+        if roll_call := _roll_call.get():
+            roll_call()
+            sizes = self._gather(0, torch.tensor([(tensor.shape if alike is None else alike).numel()], device=tensor.device))
+            if len(sizes.unique()) > 1:
+                raise NotImplementedError("its ranks come to tensors of different sizes")
+        return _Linear.apply(tensor, operation, adjoint)
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)

@@ -63,7 +63,7 @@ class Mesh:
         if key not in self.views:
             names, shape = zip(*key, strict=True)
             self.views[key] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
-            for group in self.views[key].get_all_groups():
+            for group in self.views[key].get_all_groups() if dist.get_backend() != "fake" else ():
                 group.set_timeout(self.timeout)  # a sub-group would otherwise wait 30 minutes, whatever the world does
         return self.views[key]
 

@@ -20,6 +20,7 @@ from truetune.model.noise import NOISE_FACTOR, hooked
 from truetune.model.probes import Probes, Reach
 from truetune.model.structure import Model
 from truetune.parallel import pipeline, tensor, tensor_plan
+from truetune.parallel.axis import in_lockstep
 from truetune.parallel.expert import Spread
 from truetune.parallel.layout import Sizes, refusal
 from truetune.parallel.mesh import Mesh
@@ -36,7 +37,8 @@ _CAUSES = {
 
 def first_plan(base: Model, model: Model, mesh: Mesh, paths: Paths, target_share: float) -> Plan:
     """The best one, unproved. `model` is `base` with its adapters, and both are skeletons."""
-    layout, experts = mesh.layout, Sizes.of(base).experts
+    layout, sizes = mesh.layout, Sizes.of(base)
+    experts = sizes.experts
     has_tensor = layout.tensor > 1
     with_tensor = has_tensor and bool(experts) and not any(n % (layout.expert * layout.tensor) for n in experts)
     ways = tensor_plan.ways(base, layout.tensor) if has_tensor else {}
@@ -48,6 +50,7 @@ def first_plan(base: Model, model: Model, mesh: Mesh, paths: Paths, target_share
         context=layout.context > 1,
         experts=Spread.on(mesh, with_tensor) if with_tensor or layout.expert > 1 else None,
         stages=pipeline.balance(base, layout.stages, target_share) if layout.pipeline > 1 else (),
+        returns=[None] * sizes.layers,
     )
 
 
@@ -136,7 +139,8 @@ class Proof:
             split[0].use_pieces()
 
         def compare(samples: Sequence[Sample], exact: torch.Tensor, limit: float) -> str | None:
-            error = (self._losses(mirror, split[0], samples, self._mesh) - exact).abs().max().item()
+            with in_lockstep(self._mesh.patient):
+                error = (self._losses(mirror, split[0], samples, self._mesh) - exact).abs().max().item()
             return None if error <= limit else f"a loss is off by {error:.1e}, and rounding explains {limit:.1e}"
 
         mirror, fault = Mirror(self._model, self._mirror.values, self._mesh.device, prepare), None

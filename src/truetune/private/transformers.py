@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
@@ -69,6 +69,11 @@ def match_keys(model: Any, keys: Iterable[str]) -> tuple[list[Conversion], list[
         conversion.sources.setdefault(pattern or key, []).append(key)
     model._weight_conversions = [entry for entry in mapping if entry.was_used()]
     return list(found.values()), unused
+
+
+def renames_keys(model: Any) -> bool:
+    """Whether its type has a table of names on disk."""
+    return get_checkpoint_conversion_mapping(model.config.model_type) is not None
 
 
 def as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -69,9 +69,8 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     trial = Sample(train[0].input_ids[:_TRIAL_TOKENS], train[0].input_ids[:_TRIAL_TOKENS])
     engine = Engine(placed, mesh, budget, trial)
-    if blueprint.dtype != torch.float32:
-        _require_runs(engine, trial, recipe.model.precision)
-        placed.mixed.is_on = mesh.any(placed.mixed.was_needed)[0] or bool(blueprint.fp32)
+    _require_trains(engine, trial, recipe.model.precision)
+    placed.mixed.is_on = mesh.any(placed.mixed.was_needed)[0] or bool(blueprint.fp32)
     if mesh.layout.splits_the_model:
         _require_own_results(engine, mirror, train, blueprint.dtype)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
@@ -134,14 +133,18 @@ def _load(model: Model, blueprint: Blueprint, fp32: Collection[str], mesh: Mesh)
         raise RunFailed(fault)
 
 
-def _require_runs(engine: Engine, sample: Sample, precision: str) -> None:
-    """The probes run in fp32. This shows whether the model mixes types, and whether it works then."""
+def _require_trains(engine: Engine, sample: Sample, precision: str) -> None:
+    """The probes only evaluate, and in fp32. This also shows whether the model mixes types."""
     try:
-        engine.target_losses([Sample(sample.input_ids[:8], sample.input_ids[:8])])
+        engine.forward_backward([engine.objective.collate([sample])] * engine.mesh.pipeline.size, sample.targets)
     except (torch.OutOfMemoryError, torch.distributed.DistError):
         raise
     except RuntimeError as error:
-        raise BadInput(f"The model fails in {precision}. Set model.precision to fp32. {brief(error)}") from None
+        cures = ["model.precision fp32"] * (precision != "fp32") + ["one rank"] * (engine.mesh.size > 1)
+        hint = f" Try {' or '.join(cures)}." if cures else ""
+        raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {brief(error)}") from None
+    for parameter in engine.parameters:
+        parameter.grad = None
 
 
 def _require_every_block(config: Any) -> None:

@@ -1,0 +1,43 @@
+"""The two large example recipes, assembled without storage on torch's fake process group."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
+
+from tests.support import live, tiny, uneven
+from truetune.model.forward import Paths
+from truetune.model.head import Head
+from truetune.model.values import local
+from truetune.parallel.layout import Layout
+from truetune.parallel.mesh import arrange
+from truetune.parallel.proof import first_plan
+from truetune.recipe import read
+from truetune.training.assemble import place_model
+from truetune.training.job import plan_job
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RANKS = {"dense_49b": 32, "experts_120b": 64}
+_BLOCKS = [[8, 28672]] * 42 + [[0, 14336]] * 10 + [[0, 3584]] * 20 + [[8, 28672]] * 8
+_DENSE = {"vocab_size": 128256, "hidden_size": 8192, "num_attention_heads": 64, "block_configs": _BLOCKS}
+
+
+def assemble(example, rank, folder):
+    """The number of parameters in the model, and on that rank. Call it in a process of its own."""
+    ranks, cpu, model = RANKS[example], torch.device("cpu"), folder / "model"
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    if example == "dense_49b":
+        uneven.describe(model, _DENSE)
+    else:
+        AutoConfig.for_model("gpt_oss").save_pretrained(model)  # its defaults are those of the 120B
+    data = tiny.write_jsonl(folder / "rows.jsonl", tiny.token_rows([9, 5]))
+    keys = {"model.name": str(model), "model.init": "random", "data.train": str(data), "output": str(folder / "run")}
+    job = plan_job(read.from_file(EXAMPLES / f"{example}.yaml", keys), cpu, live.Notes())
+    mesh, (skeleton, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.model.build()
+    plan = first_plan(job.model.base, skeleton, mesh, Paths(Head()), target_share=0.5)  # fake collectives prove nothing
+    placed = place_model(job.model, job.recipe, skeleton, plan, mesh)
+    return job.model.base.num_parameters(), sum(local(p).numel() for p in placed.objective.parameters())

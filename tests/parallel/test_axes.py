@@ -1,0 +1,165 @@
+"""The corners of each axis. `tests/layouts` has the combinations."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.layouts.matrix import compare, layout_keys
+from tests.model.test_quantised import SIZES, fp8, mxfp4, theirs
+from tests.support import live, plain, tiny, uneven
+from tests.support.files import edit_tensors
+from tests.support.ranks import on_ranks
+from truetune import BadInput, RunFailed
+from truetune.model import load
+from truetune.model.values import local
+from truetune.parallel import expert
+from truetune.parallel.axis import Axis
+
+
+def recipe(model, data, layout, **keys):
+    return live.recipe(model, data, train__micro_batch_tokens=48, **layout_keys(layout), **keys)
+
+
+def adjoint_gaps():
+    """<f(x), y> - <x, f*(y)>, summed over the ranks."""
+    axis = Axis.of(dist.init_device_mesh("cpu", (3,)))
+    torch.manual_seed(axis.rank)
+    sent = [[4, 0, 2], [1, 5, 0], [3, 3, 0]]
+    operations = [axis.sum, *(partial(f, dim=dim) for f in (axis.gather, axis.scatter) for dim in (0, 1, -1))]
+    operations.append(lambda x: axis.exchange(x, sent[axis.rank], [row[axis.rank] for row in sent]))
+    gaps = []
+    for operation in operations:
+        result = operation(x := torch.randn(6, 3, 9, dtype=torch.float64, requires_grad=True))
+        product = (result * torch.randn_like(result)).sum()
+        gaps.append(axis.sum(product - (x * torch.autograd.grad(product, x)[0]).sum()).item())
+    return gaps
+
+
+def test_every_collective_has_its_true_adjoint():
+    assert on_ranks(3, adjoint_gaps)[0] == pytest.approx([0] * 8, abs=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "keys"), [(2, "tensor=2", {"lora__rank": 4}), (4, "tensor=2 sequence=1 pipeline=2", {})]
+)
+def test_a_model_without_a_plan_gets_one(tmp_path, tokens, rows, ranks, layout, keys):
+    own = recipe(uneven.save(tmp_path / "uneven"), tokens, layout, model__trust_remote_code=True, **keys)
+    step = compare(own, ranks, rows, uneven.load)[1]
+    assert [note for note in step.notes if "parallel" in note] == []
+    assert {(split.columns, split.rows) for split in step.splits} == {
+        (("q_proj", "k_proj", "v_proj"), ("o_proj",)),
+        (("gate_proj", "up_proj"), ("down_proj",)),
+    }
+
+
+def test_a_plan_that_runs_but_is_wrong_is_not_taken(tmp_path, tokens, rows):
+    code = uneven.CODE.replace("F.silu(self.gate_proj(x))", "self.gate_proj(x).softmax(-1)")
+    own = recipe(uneven.save(tmp_path / "uneven", code), tokens, "tensor=2", model__trust_remote_code=True)
+    splits = compare(own, 2, rows, uneven.load)[1].splits
+    assert {split.gathered for split in splits if split.module.endswith("mlp")} == {("gate_proj", "up_proj")}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "phi"])
+def test_fused_transposed_and_biased_layers(saved, tokens, rows, kind):
+    step = compare(recipe(saved(kind), tokens, "tensor=2 sequence=1"), 2, rows)[1]
+    assert all(split.rows for split in step.splits)
+
+
+def widest_gathered(recipe):
+    with (
+        live.assembled(recipe) as parts,
+        mock.patch.object(dist, "all_gather_single", wraps=dist.all_gather_single) as spy,
+    ):
+        engine, samples = parts[1].engine, parts[0].data.train
+        engine.forward_backward(engine.micro_batches(samples), 1)
+        rows = len(local(engine.objective.model.lm_head.weight))
+        return rows, sum(call.args[1].numel() for call in spy.call_args_list) / samples.targets.sum()
+
+
+def test_the_loss_gathers_two_numbers_for_a_target(saved, tokens):
+    assert on_ranks(2, widest_gathered, recipe(saved("llama"), tokens, "tensor=2")) == [(166, 2), (165, 2)]
+
+
+def test_an_adapter_on_the_head_keeps_the_vocabulary_whole_and_says_so(saved, tokens, rows):
+    own = recipe(saved("llama"), tokens, "tensor=2 pipeline=2", lora__rank=4, lora__targets=["lm_head", "o_proj"])
+    assert any("split the vocabulary" in note for note in compare(own, 4, rows)[1].notes)
+
+
+@pytest.mark.parametrize(("ranks", "layer"), [(2, 0), (4, 1)])
+def test_a_stage_may_train_nothing(saved, tokens, rows, ranks, layer):
+    own = recipe(saved("qwen3"), tokens, "pipeline=2", lora__rank=4, lora__targets=f"layers.{layer}.*")
+    assert {name.split(".")[2] for name in compare(own, ranks, rows)[1].gradients} == {str(layer)}
+
+
+def test_one_short_sample_on_a_large_layout(saved, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "one.jsonl", rows := tiny.token_rows([3]))
+    assert compare(recipe(saved("qwen3_moe"), data, "pipeline=2 context=2 expert=2"), 4, rows)[1].micro_batches == 2
+
+
+def rows_routed(recipe):
+    seen, compute = [], expert._Dispatch._compute
+    with live.assembled(recipe) as parts:
+        with mock.patch.object(expert._Dispatch, "_compute", lambda *a: seen.append(len(a[1])) or compute(*a)):
+            live.step_of(*parts)
+        return sum(seen)
+
+
+@pytest.mark.parametrize("keys", [{}, {"lora__rank": 4, "train__activation_checkpointing": True}])
+def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
+    def lopsided(tensors):
+        for name in [name for name in tensors if name.endswith("router.bias")]:
+            tensors[name][:2] += 50
+
+    edit_tensors(model := tiny.save(tmp_path / "model", "gpt_oss", num_local_experts=4), lopsided)
+    compare(own := recipe(model, tokens, "expert=2", **keys), 2, rows)
+    first, second = on_ranks(2, rows_routed, own, detail=False)
+    assert first > 0
+    assert second == 0
+
+
+@pytest.mark.parametrize(("make", "layout"), [(mxfp4, "expert=3"), (fp8, "tensor=2")])
+def test_quantised_sources(tmp_path, tokens, rows, make, layout):
+    values = theirs(folder := tmp_path / "model", make(folder), torch.float32)
+    model = tiny.build("gpt_oss" if make is mxfp4 else "mixtral", **SIZES)
+    model.load_state_dict(values)
+    model.set_attn_implementation("eager")
+    assert compare(recipe(folder, tokens, layout), int(layout[-1]), rows, lambda _: model)[0] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "keys"),
+    [
+        ("gpt_oss", "tensor=2 sequence=1 pipeline=2", {"model__keep_fp32": ["o_proj", "embed_tokens"]}),
+        ("qwen3_moe", "context=2 expert=4", {"lora__rank": 4, "train__activation_checkpointing": True}),
+    ],
+)
+def test_bf16_with_fp32_tensors(saved, tokens, rows, kind, layout, keys):
+    """The yardstick is bf16's own error on one rank."""
+    keys |= {"model__precision": "bf16"}
+    found = on_ranks(4, live.first_step, recipe(saved(kind), tokens, layout, **keys))[0]
+    alone = live.first_step(recipe(saved(kind), tokens, "", **keys))
+    exact = live.first_step(recipe(saved(kind), tokens, "", **keys | {"model__precision": "fp32"})).gradients
+    noise = plain.floored_errors(alone.gradients, exact)
+    typical = sorted(noise.values())[len(noise) // 2]
+    errors = plain.floored_errors(found.gradients, exact)
+    assert {name: error for name, error in errors.items() if not error <= 3 * max(noise[name], typical)} == {}
+    assert {gradient.dtype for gradient in found.gradients.values()} == {torch.float32}
+
+
+def misplaced(recipe):
+    """A fault that the proof cannot see, since it has its own weights."""
+    part = load.private_torch.local_part
+    with (
+        mock.patch.object(load.private_torch, "local_part", lambda t: tuple(slice(s.stop - s.start) for s in part(t))),
+        mock.patch("truetune.training.assemble.live_values", lambda *_: plain.load(recipe.model.name).state_dict().get),
+        pytest.raises((RunFailed, BadInput)) as failure,
+    ):
+        live.first_step(recipe)
+    return str(failure.value)
+
+
+def test_the_loaded_model_is_compared_before_the_first_step(saved, tokens):
+    assert "is not the plain one" in on_ranks(2, misplaced, recipe(saved("qwen3"), tokens, "tensor=2"), detail=False)[0]
