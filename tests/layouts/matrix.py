@@ -114,9 +114,9 @@ def check(case, folder):
     return compare(case.recipe(model, tiny.write_jsonl(folder / "rows.jsonl", rows)), case.ranks, rows)[0]
 
 
-def compare(recipe, ranks, rows, load=plain.load):
+def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
     """Also returns rank 0's step."""
-    results = on_ranks(ranks, _step, recipe)
+    results = on_ranks(ranks, _step, recipe, clip)
     step, validation, adapter_config = results[0]
     assert all((other.loss, other.norm, loss) == (step.loss, step.norm, validation) for other, loss, _ in results)
     model, balance = load(recipe.model.name), recipe.train.balancing_loss
@@ -125,15 +125,15 @@ def compare(recipe, ranks, rows, load=plain.load):
     with torch.no_grad():
         assert math.isclose(validation, plain.loss(model, rows), rel_tol=1e-5)
     assert math.isclose(step.loss + balance * step.balancing, plain.loss(model, rows, balance), rel_tol=1e-5)
-    norm = torch.nn.utils.clip_grad_norm_(plain.trained(model).values(), CLIP).item()
-    assert norm > 2 * CLIP
+    norm = torch.nn.utils.clip_grad_norm_(plain.trained(model).values(), clip).item()
+    assert norm > 2 * clip
     assert math.isclose(step.norm, norm, rel_tol=LIMIT)
     errors = plain.floored_errors(step.gradients, plain.gradients(model))
     assert not (wrong := {name: error for name, error in errors.items() if not error <= LIMIT}), wrong
     return max(errors.values()), step
 
 
-def _step(recipe):
+def _step(recipe, clip):
     with warnings.catch_warnings(action="ignore"), live.assembled(recipe) as (job, trainer, notes):
-        step = live.step_of(job, trainer, notes, CLIP)
+        step = live.step_of(job, trainer, notes, clip)
         return step, validate(trainer.engine, job.data.train), trainer.adapter_config

@@ -6,17 +6,19 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from tests.layouts.matrix import compare, layout_keys
 from tests.model.test_quantised import SIZES, fp8, mxfp4, theirs
 from tests.support import live, plain, tiny, uneven
 from tests.support.files import edit_tensors
 from tests.support.ranks import on_ranks
-from truetune import BadInput, RunFailed
+from truetune import RunFailed
 from truetune.model import load
 from truetune.model.values import local
 from truetune.parallel import expert
 from truetune.parallel.axis import Axis
+from truetune.parallel.cuts import Cut
 
 
 def recipe(model, data, layout, **keys):
@@ -149,17 +151,38 @@ def test_bf16_with_fp32_tensors(saved, tokens, rows, kind, layout, keys):
     assert {gradient.dtype for gradient in found.gradients.values()} == {torch.float32}
 
 
-def misplaced(recipe):
-    """A fault that the proof cannot see, since it has its own weights."""
-    part = load.private_torch.local_part
-    with (
-        mock.patch.object(load.private_torch, "local_part", lambda t: tuple(slice(s.stop - s.start) for s in part(t))),
-        mock.patch("truetune.training.assemble.live_values", lambda *_: plain.load(recipe.model.name).state_dict().get),
-        pytest.raises((RunFailed, BadInput)) as failure,
-    ):
+def failure_with(fault, recipe):
+    """Faults that the proof cannot see, since it has its own weights."""
+    part, piece = load.private_torch.local_part, Cut.piece
+    faults = {
+        "slices": mock.patch.object(
+            load.private_torch, "local_part", lambda t: tuple(slice(s.stop - s.start) for s in part(t))
+        ),
+        "results": mock.patch.object(
+            Cut, "piece", lambda cut, t: piece(cut, t) * (1.01 if isinstance(t, DTensor) else 1)
+        ),
+    }
+    with faults[fault], pytest.raises(RunFailed) as failure:
         live.first_step(recipe)
     return str(failure.value)
 
 
-def test_the_loaded_model_is_compared_before_the_first_step(saved, tokens):
-    assert "is not the plain one" in on_ranks(2, misplaced, recipe(saved("qwen3"), tokens, "tensor=2"), detail=False)[0]
+@pytest.mark.parametrize(("fault", "text"), [("slices", "do not make up the"), ("results", "is not the plain one")])
+def test_the_loaded_model_is_compared_before_the_first_step(saved, tokens, fault, text):
+    assert text in on_ranks(2, failure_with, fault, recipe(saved("qwen3"), tokens, "tensor=2"), detail=False)[1]
+
+
+def test_blocks_outside_the_layers_train_under_a_sharded_pipeline(tmp_path, tokens, rows):
+    code = uneven.CODE.replace(
+        "        self.norm = ", "        self.coda = nn.ModuleList([MLP(48, 12)])\n        self.norm = "
+    )
+    code = code.replace("return self.norm(x)", "return self.norm(x + self.coda[0](x))")
+    own = recipe(
+        uneven.save(tmp_path / "uneven", code), tokens, "pipeline=2 virtual_stages=2", model__trust_remote_code=True
+    )
+    assert compare(own, 4, rows, uneven.load)[1].gradients["model.coda.0.up_proj.weight"].any()
+
+
+def test_a_step_of_several_schedules(saved, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "many.jsonl", rows := tiny.token_rows([40, 31] * 9))
+    assert compare(recipe(saved("llama"), data, "pipeline=2", train__batch_size=18), 2, rows)[1].micro_batches == 18

@@ -94,3 +94,10 @@ def test_a_plan_that_fails_on_one_rank_strands_no_other(tmp_path, tokens):
     sizes = uneven.TINY | {"num_attention_heads": 6, "block_configs": [[3, 24]]}
     recipe = live.recipe(uneven.describe(tmp_path / "model", sizes, code), tokens, model__init="random", **keys)
     assert all("parallel.sequence does not work" in text for text in on_ranks(3, refusal_without_loading, recipe))
+
+
+def test_padding_past_the_context_is_refused(saved, tokens):
+    recipe = live.recipe(
+        saved("gpt2", n_positions=47), tokens, data__packing=False, **layout_keys("tensor=2 sequence=1")
+    )
+    assert "past the model's context" in on_ranks(2, refusal_without_loading, recipe, detail=False)[0]

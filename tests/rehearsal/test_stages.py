@@ -138,6 +138,13 @@ def test_a_large_model_is_compared_on_a_twin(rehearse, saved):
     assert "a twin with the first 2 layers" in rows[table.GRADIENTS].detail
 
 
+def test_a_pipeline_is_rehearsed_with_as_many_stages_as_the_twin_has_layers(rehearse, saved):
+    keys = {"parallel__pipeline": 2, "parallel__virtual_stages": 2}
+    rows = rehearse(room_for_two_layers, model=saved("gemma2", num_hidden_layers=5), **keys)
+    assert all(row.passed for row in rows.values())
+    assert "2 ranks (pipeline 2)" in rows[table.GRADIENTS].detail
+
+
 def test_a_check_that_could_not_run_is_not_shown_as_passed(rehearse, capsys):
     table.show(list(rehearse(no_room, model__init="random").values()), Terminal())
     said = capsys.readouterr().out

@@ -1,7 +1,7 @@
 """The load audit: every parameter and buffer comes from the checkpoint, a tie, or the model's own constructor."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from truetune.errors import BadInput, count, some
 from truetune.model import lora, structure
 from truetune.model.structure import Model
-from truetune.model.values import local
+from truetune.model.values import Values, local
 from truetune.model.weights import WeightMap
 from truetune.private import transformers as private_transformers
 
@@ -49,6 +49,21 @@ def loaded_fault(model: Model, base: Model, fp32: Collection[str]) -> str | None
     if split := [name for name, own in kept.items() if isinstance(own, DTensor) or own.dtype != torch.float32]:
         return f"these should be whole and in fp32: {some(split, 10)}"
     return None
+
+
+def misplaced(base: Model, values: Values, weights: WeightMap, reads: bool) -> Iterator[str]:
+    """The tensors of which a few rows, put together from the ranks' parts, are not the stored ones.
+
+    Every rank has to go through all of this, and one that `reads` is enough.
+    """
+    for name in filter(weights.__contains__, structure.tensors(base)):
+        value = values(name)
+        rows = (
+            torch.linspace(0, len(value) - 1, 4).long().unique().tolist() if reads and value.ndim and len(value) else []
+        )
+        parts = [(slice(row, row + 1),) for row in rows]
+        if not all(value[part].cpu().equal(weights.read(name, part).to(value.dtype)) for part in parts):
+            yield name
 
 
 def sources(model: Model, weights: WeightMap, is_random: bool) -> str:

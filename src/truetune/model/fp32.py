@@ -42,7 +42,7 @@ def by_name(model: Model, patterns: Sequence[str]) -> set[str]:
 def by_storage(model: Model, weights: WeightMap) -> set[str]:
     """Those that a 16-bit checkpoint holds in fp32."""
     stored = {name: tensor for name, tensor in structure.tensors(model).items() if name in weights}
-    wide = {name for name in stored if weights.stored_dtype(name) == torch.float32}
+    wide = {name for name in stored if weights.stored_dtype(name) == torch.float32 and not weights.is_decoded(name)}
     matrices = {name for name, tensor in stored.items() if tensor.ndim > 1 and tensor.is_floating_point()}
     return _with_ties(model, wide) if 2 * len(matrices & wide) < len(matrices) else set()
 

@@ -54,6 +54,7 @@ class MixedTypes(TorchFunctionMode):
         self.was_needed = True
         name = getattr(function, "__name__", "")
         has_wide_weight = any(t.dtype == torch.float32 and private_torch.is_of_parameter(t) for t in floats)
+        has_wide_weight |= name in ("linear", "conv1d") and floats[1].dtype == torch.float32
         if name.endswith("_") or "out" in kwargs:  # it writes into a tensor, which has to stay the same object
             dtype = kwargs.get("out", floats[0]).dtype
         else:

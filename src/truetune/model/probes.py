@@ -183,7 +183,7 @@ class Probes:
             places = torch.arange(len(short), device=output.device)
             return output.flatten(0, 1).index_fill(0, places, math.nan).view_as(output)
 
-        with hooked(poison, [self._mirror.model.get_input_embeddings()]):
+        with hooked(poison, [structure.embedding(self._mirror.model)]):
             if self._logits(paths, [short, short])[short.targets :].isnan().any():
                 return "a sample would see the one before it"
 

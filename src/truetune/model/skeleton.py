@@ -55,6 +55,9 @@ def _build(config: Any, model_class: Any, seed: int) -> tuple[Model, bool]:
             cause = brief(error).partition(" Model type should be")[0]
             raise BadInput(f"Cannot build a causal language model of type {config.model_type}: {cause}") from error
         has_drawn = not torch.get_rng_state().equal(before)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():  # so that a constant which shares its memory is noticed
+            parameter.detach().fill_(math.nan)
     drop_weights(model)
     for parameter in model.parameters():
         if parameter.is_floating_point():  # a constructor may ask for the config's type

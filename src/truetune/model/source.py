@@ -56,6 +56,13 @@ class Source:
             raise BadInput(f"{path} is not valid JSON: {error}.") from None
         if not isinstance(content, dict):
             raise BadInput(f"{path} must hold a JSON object.")
+        if name == "config.json" and "configuration_files" in content:
+            raise BadInput(
+                f"{path} has configuration_files, so transformers would read another file in its place. "
+                "In a copy of the model, make that file the config.json."
+            )
+        if name == "config.json" and not isinstance(content.get("auto_map", {}), dict):
+            raise BadInput(f"The auto_map in {path} must map class names to module.Class.")
         return content
 
     def quantisation(self) -> Quantisation | None:

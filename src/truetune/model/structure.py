@@ -61,6 +61,14 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for block in found if (own := uses(block)) and all(everywhere[p] == own[p] for p in own)]
 
 
+def embedding(model: Model) -> Any:
+    """Of the tokens. Remote code may not say which it is."""
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:
+        return next((module for module in model.modules() if isinstance(module, nn.Embedding)), nn.Identity())
+
+
 def layer_list(model: nn.Module) -> str | None:
     """The name of the list of layers that the tokens pass through."""
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]

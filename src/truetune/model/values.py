@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.distributed.tensor import DTensor
 
+from truetune.private import torch as private_torch
+
 Values = Callable[[str], torch.Tensor]  # by plain name
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """For a sharded tensor this is a collective: every rank must ask for the same ones in the same order."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    return private_torch.gathered(own) if isinstance(own := tensor.detach(), DTensor) else own
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

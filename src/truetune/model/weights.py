@@ -8,6 +8,7 @@ from torch import nn
 
 from truetune.errors import BadInput, brief, count, some
 from truetune.model import structure
+from truetune.model.quantised import Decoded
 from truetune.model.stored import Part, Stored
 from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
@@ -65,6 +66,9 @@ class WeightMap:
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return self.stored[self._link_of[name].sources[0]].dtype
+
+    def is_decoded(self, name: str) -> bool:
+        return isinstance(self.stored[self._link_of[name].sources[0]].data, Decoded)
 
     def read(self, name: str, part: Part = ()) -> torch.Tensor:
         """That part of the model's tensor `name`. Reads no more than the part, unless a conversion needs it."""

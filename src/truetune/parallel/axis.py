@@ -94,7 +94,9 @@ class Axis:
             return tensor
         if roll_call := _roll_call.get():
             roll_call()
-            sizes = self._gather(0, torch.tensor([(tensor.shape if alike is None else alike).numel()], device=tensor.device))
+            sizes = self._gather(
+                0, torch.tensor([(tensor.shape if alike is None else alike).numel()], device=tensor.device)
+            )
             if len(sizes.unique()) > 1:
                 raise NotImplementedError("its ranks come to tensors of different sizes")
         return _Linear.apply(tensor, operation, adjoint)

@@ -71,12 +71,12 @@ def sync_replicas(objective: nn.Module, wanted: bool) -> None:
         objective.set_requires_all_reduce(wanted)
 
 
-def reduce_only(objective: nn.Module, layers: Collection[nn.Module], is_last: bool) -> None:
-    """Before the backward pass of one stage. The rank's other layers would each add up zeros."""
+def reduce_all_but(objective: nn.Module, idle: Collection[nn.Module], is_last: bool) -> None:
+    """Before the backward pass of one stage. The layers of the rank's other stages would each add up zeros."""
     if isinstance(objective, FSDPModule):
-        running = {objective, *(unit for layer in layers for unit in _units(layer))}
+        resting = {unit for layer in idle for unit in _units(layer)}
         for unit in _units(objective):
-            unit.set_requires_gradient_sync(unit in running, recurse=False)
+            unit.set_requires_gradient_sync(unit not in resting, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
 
 

@@ -13,6 +13,9 @@ from truetune.recipe.schema import Parallel
 
 _KEYS = ("replicas", "tensor", "sequence", "pipeline", "virtual_stages", "context", "expert")
 _SUGGESTIONS = 3
+# torch allocates what a schedule will receive in advance. So one schedule takes at most this many micro-batches for
+# each pipeline rank, and a longer step is several.
+ROUNDS = 8
 HEAD_COUNT = re.compile(r"(n|num)_(\w+_)?heads?")  # the attributes in which attention keeps one
 
 
@@ -69,6 +72,17 @@ class Layout:
         """The same within the layers, of which about a third is as wide as the hidden states."""
         within = replace(self, sequence=True).residual_share
         return (self.residual_share + 2 * within) / 3
+
+    @property
+    def buffered_states(self) -> float:
+        """How many hidden states and gradients of them a rank has buffers for, for each token of a micro-batch."""
+        return 2 * ROUNDS * self.stages / self.context / (self.tensor if self.sequence else 1) * (self.pipeline > 1)
+
+    def shallower(self, layers: int) -> "Layout":
+        """With no more stages than that."""
+        pipeline = max(n for n in range(1, min(layers, self.pipeline) + 1) if self.pipeline % n == 0)
+        stages = min(self.virtual_stages, layers // pipeline) if pipeline > 1 else 1
+        return replace(self, pipeline=pipeline, virtual_stages=stages)
 
     def micro_batch_tokens(self, enough: int, step_tokens: int) -> int:
         """A size past which nothing gets faster, given `enough` for one device. A pipeline wants many micro-batches."""

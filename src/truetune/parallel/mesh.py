@@ -67,6 +67,12 @@ class Mesh:
                 group.set_timeout(self.timeout)  # a sub-group would otherwise wait 30 minutes, whatever the world does
         return self.views[key]
 
+    def rearranged(self, layout: Layout) -> "Mesh":
+        """The same ranks. Every rank calls."""
+        if layout == self.layout:
+            return self
+        return replace(arrange(layout, self.device, self.timeout), patient=self.patient, background=self.background)
+
     def for_background(self) -> "Mesh":
         """For one other thread, whose `collect` must not meet that of the main one."""
         return replace(self, patient=self.background, background=None)
@@ -161,6 +167,8 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
     if size == 1:
         yield Mesh(device)
         return
+    if torch.__version__ < (2, 13):
+        raise BadInput(f"Several ranks need torch 2.13 or later, and this is {torch.__version__}.")
     timeout = timedelta(seconds=parallel.timeout_seconds)
     is_ours = not dist.is_initialized()
     if is_ours:

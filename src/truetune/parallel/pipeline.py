@@ -46,7 +46,7 @@ def holders(model: Model, stages: Sequence[range], ranks: int) -> dict[str, froz
 
     All hold what belongs to no stage, such as the last norm: it is small, and the model may use it anywhere.
     """
-    layers, embedding = model.get_submodule(structure.layer_list(model)), model.get_input_embeddings()
+    layers, embedding = model.get_submodule(structure.layer_list(model)), structure.embedding(model)
     homes = [(layers[index], number % ranks) for number, own in enumerate(stages) for index in own]
     homes += [(embedding, 0)] * isinstance(embedding, nn.Embedding) + [(model.get_output_embeddings(), ranks - 1)]
     found: dict[nn.Parameter, set[int]] = {}
@@ -61,13 +61,13 @@ def holders(model: Model, stages: Sequence[range], ranks: int) -> dict[str, froz
     }
 
 
-def drop_foreign(model: Model, held_by: dict[str, frozenset[int]], rank: int) -> None:
-    """An empty tensor takes each one's place, since the model's code may ask for its type."""
+def drop_foreign(model: Model, held_by: dict[str, frozenset[int]], rank: int, device: torch.device) -> None:
+    """An empty tensor takes each one's place, since the model's code may ask for its type or device."""
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
         if rank not in held_by[structure.plain_name(name)]:
             delattr(module := model.get_submodule(owner), attribute)
-            setattr(module, attribute, torch.empty(0, dtype=parameter.dtype))
+            setattr(module, attribute, torch.empty(0, dtype=parameter.dtype, device=device))
 
 
 @dataclass
@@ -90,13 +90,13 @@ class Stages:
         name = structure.layer_list(model)
         assert name
         self._layers, self._decoder = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._embedding, self._head = structure.embedding(model), model.get_output_embeddings()
         self._real = list(self._layers)
         self._skipped = [_Skipped(layer, length) for layer, length in zip(self._real, returns, strict=True)]
         self._stages, self._dtype = stages, dtype
 
-    def layers(self, stage: int) -> list[nn.Module]:
-        return [self._real[index] for index in self._stages[stage]]
+    def other_layers(self, stage: int) -> list[nn.Module]:
+        return [layer for index, layer in enumerate(self._real) if index not in self._stages[stage]]
 
     @contextmanager
     def only(self, stage: int, received: torch.Tensor | None) -> Iterator[Handover]:

@@ -41,12 +41,12 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
 
     if settings.round_frozen:
         data_parallel.round_frozen(set(model.parameters()) - kept(), dtype)
-    is_wide = not kept().isdisjoint(model.get_input_embeddings().parameters()) if plan.stages else False
+    is_wide = not kept().isdisjoint(structure.embedding(model).parameters()) if plan.stages else False
     experts = list(structure.expert_modules(model).values()) if plan.experts else []
     objective = Objective(model, balance, plan, mesh, torch.float32 if is_wide else dtype)
     held_by = pipeline.holders(model, plan.stages, mesh.pipeline.size) if plan.stages else {}
     if plan.stages:
-        pipeline.drop_foreign(model, held_by, mesh.pipeline.rank)
+        pipeline.drop_foreign(model, held_by, mesh.pipeline.rank, mesh.device)
     cuts.distribute(model, objective.cuts, settings.fp32)
     objective.use_pieces()
 

@@ -18,6 +18,7 @@ from truetune.model.forward import Losses, Paths
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR, hooked
 from truetune.model.probes import Probes, Reach
+from truetune.model.source import context_length
 from truetune.model.structure import Model
 from truetune.parallel import pipeline, tensor, tensor_plan
 from truetune.parallel.axis import in_lockstep
@@ -72,6 +73,9 @@ class Proof:
             raise self._refusal("context", f"its samples cannot be packed, as happens when {_CAUSES['context']}")
         if layout.sequence and paths.batching == "single":
             raise self._refusal("sequence", "its samples can be neither packed nor padded")
+        limit, padded = context_length(self._base.config), reach.sample + -reach.sample % layout.tensor
+        if layout.sequence and not paths.packed and limit and padded > limit:
+            raise self._refusal("sequence", f"it pads a sample to {padded} tokens, past the model's context")
         # Rounding may tip a router to another expert. A wrong plan fails on any tokens, so it has to fail twice.
         for _ in range(2 if structure.expert_stacks(self._base) else 1):
             self._trials.append(self._reference(paths, self._probes.across_thresholds(reach, paths)))

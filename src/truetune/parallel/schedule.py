@@ -14,11 +14,11 @@ from truetune.data.samples import Sample
 from truetune.errors import BadInput, brief
 from truetune.model.forward import Losses
 from truetune.parallel import data_parallel
+from truetune.parallel.layout import ROUNDS
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.objective import Objective, Passed
 
 Goal = Callable[[Losses], torch.Tensor]  # what the backward pass begins from
-_ROUNDS_OF_EVALUATION = 8  # torch keeps all that a schedule has received
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,18 @@ class Pipeline:
 
     def run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """The last stage gets each micro-batch's losses, and the others nothing. Without `goal`, no backward pass."""
-        size = len(batches) if goal else _ROUNDS_OF_EVALUATION * self._mesh.pipeline.size
+        size = ROUNDS * self._mesh.pipeline.size
         try:
             return [x for start in range(0, len(batches), size) for x in self._run(batches[start : start + size], goal)]
         except RuntimeError as error:  # torch wraps whatever a stage raises
-            raise error.__cause__ if isinstance(error.__cause__, torch.OutOfMemoryError) else error  # noqa: B904
+            raise error.__cause__ or error  # noqa: B904
 
     def received(self, stage: int, batch: MicroBatch, wires: Sequence[torch.Tensor]) -> Passed:
         shapes = self._shapes(stage - 1, batch)
         return Passed(*(wire[: math.prod(shape)].view(shape) for wire, shape in zip(wires, shapes, strict=True)))
 
     def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
-        """A schedule wants one shape for all micro-batches. So each step has its own, and only the wires are padded."""
+        """A schedule wants one shape for all micro-batches. So each run has its own, and only the wires are padded."""
         last, device, group = self._mesh.layout.stages - 1, self._mesh.device, self._mesh.pipeline.group
         losses: list[Losses] = []
         stages = []
@@ -136,8 +136,8 @@ class _Stage(nn.Module):
             ]
         if self._goal:
             assert objective.stages
-            layers = objective.stages.layers(self._number)
+            layers = objective.stages.other_layers(self._number)
             for output in outputs:
                 output.requires_grad_()  # frozen layers give none
-                output.register_hook(lambda _: data_parallel.reduce_only(objective, layers, is_last=count == 0))
+                output.register_hook(lambda _: data_parallel.reduce_all_but(objective, layers, is_last=count == 0))
         return outputs[0] if isinstance(result, Losses) else tuple(outputs)

@@ -48,7 +48,7 @@ def split_layers(model: Model, splits: Sequence[Split], axis: Axis, by_sequence:
 
 
 def has_plain_vocabulary(model: Model, size: int) -> bool:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = structure.embedding(model), model.get_output_embeddings()
     if not (isinstance(embedding, nn.Embedding) and type(head) is nn.Linear):
         return False
     return min(embedding.num_embeddings, head.out_features) >= size * size  # or a rank might get no row
@@ -56,7 +56,7 @@ def has_plain_vocabulary(model: Model, size: int) -> bool:
 
 def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, Cut], VocabularyPart]:
     """The embedding and the output layer by token. Logits are never gathered: the loss takes two numbers per target."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = structure.embedding(model), model.get_output_embeddings()
     rows, look_up = axis.part(embedding.num_embeddings), embedding.forward
     embedding.padding_idx = embedding.padding_idx - rows.start if embedding.padding_idx in rows else None
 

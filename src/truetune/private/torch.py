@@ -1,11 +1,12 @@
 """Every use of torch's private API."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, _redistribute
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils import _pytree
 
@@ -18,6 +19,16 @@ def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
 def changes(tensor: torch.Tensor) -> int:
     """How often it was changed in place. A meta tensor counts too."""
     return tensor._version
+
+
+def gathered(tensor: DTensor) -> torch.Tensor:
+    """Without torch's warning about the order of sums over two axes. Gathering adds nothing up."""
+    logger = logging.getLogger(_redistribute.__name__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return tensor.full_tensor()
+    finally:
+        logger.disabled = was_disabled
 
 
 def local_part(tensor: DTensor) -> tuple[slice, ...]:

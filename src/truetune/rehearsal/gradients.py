@@ -55,8 +55,12 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
         return NotRun(GRADIENTS, "not even one layer fits the plain loop on one device")
     if layers:
         mesh.on_leader(lambda: twin.write_twin(scratch / "twin", job.model, layers))
+        mesh = mesh.rearranged(layout := mesh.layout.shallower(layers))
+        keys = {"parallel.pipeline": layout.pipeline, "parallel.virtual_stages": layout.virtual_stages}
         try:
-            job = plan_job(updated(recipe, {"model.name": str(scratch / "twin")}), mesh.device, Terminal(quiet=True))
+            job = plan_job(
+                updated(recipe, {"model.name": str(scratch / "twin"), **keys}), mesh.device, Terminal(quiet=True)
+            )
             fault = None if len(structure.blocks(job.model.base)) == layers else "its config does not set its depth"
         except BadInput as error:
             fault = str(error)
@@ -66,7 +70,8 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     samples = _choose(job, mesh.size)
     found = _on_the_layout(job, mesh, samples)
     release_memory()
-    where = f"{subject}, {count(len(samples), 'sample')}, {count(mesh.size, 'rank')}, fp32"
+    ranks = count(mesh.size, "rank") + f" ({mesh.layout})" * mesh.layout.splits_the_model
+    where = f"{subject}, {count(len(samples), 'sample')}, {ranks}, fp32"
     return mesh.on_leader(lambda: _against_plain(job, found, samples, mesh.device, where))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from truetune.data.samples import Sample, Samples
-from truetune.errors import BadInput, RunFailed, brief
+from truetune.data.samples import Sample
+from truetune.errors import BadInput, RunFailed, brief, some
 from truetune.model import attention, audit, load
 from truetune.model.forward import Paths
 from truetune.model.mirror import Mirror
@@ -31,6 +31,7 @@ from truetune.training.optimizer import adamw
 from truetune.verification.witness import check_training, observe
 
 _TRIAL_TOKENS = 8
+_CHECKED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     _require_trains(engine, trial, recipe.model.precision)
     placed.mixed.is_on = mesh.any(placed.mixed.was_needed)[0] or bool(blueprint.fp32)
     if mesh.layout.splits_the_model:
-        _require_own_results(engine, mirror, train, blueprint.dtype)
+        _require_own_results(engine, mirror, job)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
     recipe = updated(recipe, {"data.packing": objective.paths.packed, "train.compile": False})
     return Trainer(recipe, engine, optimizer, mirror, count_flops(skeleton), adapter_config)
@@ -98,6 +99,7 @@ def _choose_paths(blueprint: Blueprint, probes: Probes, reach: Reach) -> Paths:
 
 def _prove(job: Job, skeleton: Model, reach: Reach, mesh: Mesh, note: Callable[[str], None]) -> Plan:
     mirror, train = Mirror(skeleton, stand_in_values(skeleton, mesh.device), mesh.device), job.data.train
+    mirror.model.requires_grad_()  # so that no fast path takes a made-up weight for a constant
     probes = Probes(mirror, mesh.agree, note)
     paths = _choose_paths(job.model, probes, reach)
     proof = Proof(job.model.base, mirror, skeleton, job.model.balance, mesh, probes)
@@ -105,10 +107,15 @@ def _prove(job: Job, skeleton: Model, reach: Reach, mesh: Mesh, note: Callable[[
     return replace(plan, paths=paths)
 
 
-def _require_own_results(engine: Engine, mirror: Mirror, train: Samples, dtype: torch.dtype) -> None:
+def _require_own_results(engine: Engine, mirror: Mirror, job: Job) -> None:
     """With the real weights in their places, before the first step is paid for."""
+    train, model, mesh = job.data.train, job.model, engine.mesh
+    stored = audit.misplaced(model.base, mirror.values, model.weights, mesh.is_leader)
+    if job.recipe.model.init == "pretrained" and (names := mesh.agree(some(stored))):
+        raise RunFailed(f"Under {mesh.layout} the ranks' parts do not make up the checkpoint's {names}.")
+    sample = train.select(abs(train.lengths - _CHECKED_TOKENS).argsort()[:1])
     with mirror.unchanged():
-        check = check_training(observe(engine, mirror, train.select(train.lengths.argsort()[:1])), mirror, dtype)
+        check = check_training(observe(engine, mirror, sample), mirror, model.dtype)
     own = f"its losses are off by {check.value:.1e}, and rounding explains {check.limit:.1e}"
     if fault := engine.mesh.agree(None if check.passed else own):
         raise RunFailed(f"Under {engine.mesh.layout} the loaded model is not the plain one: {fault}.")

@@ -96,6 +96,11 @@ def base_model(recipe: Recipe, described: Described, device: torch.device, note:
             f"transformers cannot load a {base.config.model_type} model as it was saved, so the export would not be "
             f"the trained model: {faults[0]}."
         )
+    if not code and "AutoModelForCausalLM" in described.source.read_json("config.json").get("auto_map", {}):
+        note(
+            "The model has code of its own, but transformers' class is trained, since model.trust_remote_code is off. "
+            "Load the export without trust_remote_code too."
+        )
     if code and code.added:
         place = "The adapter's base in the run folder" if recipe.lora else "The export"
         note(

@@ -24,13 +24,17 @@ def fit(recipe: Recipe, model: Model, dtype: torch.dtype, longest: int, step_tok
     parameters = list(model.parameters())
     total = sum(parameter.numel() for parameter in parameters)
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-    in_blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in structure.blocks(model)]
     # Master weights, gradients and Adam's two moments are sharded. What runs is gathered, with its gradient.
     layout = mesh.layout
     held = (16 * trained + dtype.itemsize * (total - trained)) / (layout.shards * layout.model_parts)
-    running = (dtype.itemsize + 4) * (total - sum(in_blocks) + 2 * max(in_blocks, default=0)) / layout.tensor
-    in_experts = sum(p.numel() for module in structure.expert_modules(model).values() for p in module.parameters())
-    gathered = dtype.itemsize * (total - in_experts + in_experts / layout.expert) / layout.model_parts
+    experts = {p for module in structure.expert_modules(model).values() for p in module.parameters()}
+
+    def own_size(module: torch.nn.Module) -> float:
+        return sum(p.numel() / (layout.expert if p in experts else 1) for p in module.parameters()) / layout.tensor
+
+    in_blocks = [own_size(block) for block in structure.blocks(model)]
+    running = (dtype.itemsize + 4) * (own_size(model) - sum(in_blocks) + 2 * max(in_blocks, default=0))
+    gathered = dtype.itemsize * own_size(model) / layout.pipeline
     memory = min(mesh.collect(_memory(mesh.device)))
     free = _USABLE_SHARE * memory - held - running - 12 * CHUNK_LOGITS[mesh.device.type]
 
@@ -41,9 +45,10 @@ def fit(recipe: Recipe, model: Model, dtype: torch.dtype, longest: int, step_tok
         free -= gathered
 
     widths = _activation_widths(model)
-    kept = dtype.itemsize * sum(widths) * layout.activation_share
     hidden = getattr(model.config.get_text_config(), "hidden_size", 0)
-    recomputed = dtype.itemsize * (
+    buffers = dtype.itemsize * hidden * layout.buffered_states
+    kept = buffers + dtype.itemsize * sum(widths) * layout.activation_share
+    recomputed = buffers + dtype.itemsize * (
         len(widths) * hidden * layout.residual_share + 2 * max(widths) * layout.activation_share
     )
     enough, tokens = _ENOUGH_TOKENS[mesh.device.type], recipe.train.micro_batch_tokens

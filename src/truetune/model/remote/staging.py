@@ -82,6 +82,10 @@ def with_compat(old: Staged, kinds: list[str]) -> Staged:
                 pair[:] = [new if entry == reference else entry for entry in pair]
             elif pair:
                 named[kind] = new
+            if kind == MODEL and pair:  # the other kinds of model would load as wrongly as before
+                for key in [key for key in named if key.startswith("AutoModel") and key != kind]:
+                    if named.pop(key) == reference:
+                        named[key] = new
     return _stage(contents | {name: _dump(content) for name, content in settings.items()})
 
 

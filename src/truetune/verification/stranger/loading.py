@@ -1,6 +1,7 @@
 """Loading with plain transformers and peft, also a model that does not fit in memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,9 @@ def fetch_early(model: Any) -> None:
 
     So a block's weights come with the block, and the embedding, whose device some models ask for, with the model.
     """
-    scopes = {block: list(block.modules())[1:] for block in _blocks(model)} | {model: [model.get_input_embeddings()]}
+    scopes = {block: list(block.modules())[1:] for block in _blocks(model)}
+    with suppress(NotImplementedError):  # remote code may not name its embedding
+        scopes[model] = [model.get_input_embeddings()]
     for scope, inner in scopes.items():
         if any(parameter.is_meta for module in inner for parameter in module.parameters()):
             add_hook_to_module(scope, Fetching(inner), append=True)
