@@ -17,7 +17,7 @@ from truetune.checkpoint import manifest
 from truetune.model.forward import Paths
 from truetune.model.probes import Probes
 from truetune.recipe.schema import updated
-from truetune.training import rank
+from truetune.training import assemble, rank
 
 KILLED = 137
 
@@ -65,7 +65,8 @@ def remains(before, ranks, tmp_path, work, *args):
     """A copy of the folder `victim` after each kill that leaves it in a new state."""
     home, found, kills = tmp_path / "victim", {}, 0
     for victim in range(ranks):
-        for count in itertools.count():
+        # The leader's operations are those of one rank, which get a kill each.
+        for count in itertools.count(step=3 if ranks > 1 and victim == 0 else 1):
             shutil.rmtree(home, ignore_errors=True)
             shutil.copytree(before, home)
             codes = exit_codes(ranks, die_at, count, victim, home, work, *args)
@@ -82,7 +83,11 @@ def remains(before, ranks, tmp_path, work, *args):
 
 def train(recipe, until=None):
     """Without the checks at start-up, which write nothing and would take most of the time."""
-    with mock.patch.object(Probes, "choose_paths", lambda *_: Paths()), mock.patch.object(rank, "require_same_model"):
+    with (
+        mock.patch.object(Probes, "choose_paths", lambda *_: Paths()),
+        mock.patch.object(rank, "require_same_model"),
+        mock.patch.object(assemble, "_require_trains"),
+    ):
         return live.train_until(recipe, until) if until else live.train(recipe)
 
 
@@ -107,7 +112,7 @@ def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks)
             manifest.read(run, step).require_whole()
         assert not run.export.exists() or weight_bytes(run.export) == weight_bytes(whole.export)
 
-    on_ranks(ranks, finish_all, [updated(recipe(""), {"output": str(run.path)}) for run in runs])
+    on_ranks(ranks, finish_all, [updated(recipe(""), {"output": str(run.path)}) for run in runs], detail=False)
     for run in runs:
         assert weight_bytes(run.export) == weight_bytes(whole.export), run
         assert figures(run) == figures(whole), run

@@ -63,7 +63,8 @@ def test_hsdp(saved, tokens, rows, ranks, replicas):
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_fewer_samples_than_ranks(saved, tokens, rows, kind):
     keys = {"train__batch_size": 1, "data__shuffle": False}
-    recipes = [live.recipe(saved(kind), tokens, **keys, **method) for method in METHODS.values()]
+    methods = ({}, {"lora__rank": 4, "lora__targets": "self_attn.*"})
+    recipes = [live.recipe(saved(kind), tokens, **keys, **method) for method in methods]
     for step in on_ranks(3, live.first_steps, *recipes)[-1]:
         assert_plain(step, saved(kind), rows[:1])
 

@@ -9,7 +9,7 @@ import torch
 from tests.support import live
 from tests.support.ranks import on_ranks
 from truetune import CheckFailed
-from truetune.model import load
+from truetune.model import audit
 from truetune.observe.terminal import Terminal
 from truetune.parallel import data_parallel
 from truetune.rehearsal import stages, table, twin
@@ -27,13 +27,15 @@ def averaged_over_ranks():
 
 
 def garbage_buffer():
-    allocate = load.allocate
+    """After the load audit, which would find it."""
+    loaded_fault = audit.loaded_fault
 
-    def wrong(model, device):
-        allocate(model, device)
+    def wrong(model, *rest):
+        fault = loaded_fault(model, *rest)
         model.model.rotary_emb.inv_freq.mul_(1.01)
+        return fault
 
-    return mock.patch.object(load, "allocate", wrong)
+    return mock.patch.object(audit, "loaded_fault", wrong)
 
 
 def after_restoring(spoil):
@@ -113,7 +115,7 @@ def test_a_right_trainer_passes_all_six(rehearse, saved, kind, keys):
     ("faults", "checks"),
     [
         ([averaged_over_ranks], {table.GRADIENTS}),
-        ([garbage_buffer], {table.LOADED, table.GRADIENTS, table.STRANGER, table.OTHER_LAYOUT}),
+        ([garbage_buffer], {table.LOADED, table.GRADIENTS, table.STRANGER}),
         ([lost_moment], {table.RELOAD, table.RESUME}),
         ([lost_step_count], {table.RESUME}),
         ([lost_step_count, unsteady_kernels], {table.RESUME}),

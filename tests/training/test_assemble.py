@@ -10,6 +10,7 @@ from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import durable
 from truetune.model import load
+from truetune.model.mixed import MixedTypes
 from truetune.training import inputs
 
 
@@ -36,8 +37,9 @@ def test_layers_of_different_head_sizes_train(saved, tokens):
     assert live.train(live.recipe(saved("gemma4_text"), tokens)).metrics[0]["flops"] > 0
 
 
-def test_a_model_that_fails_in_bf16_is_refused_before_the_first_step(saved, tokens):
-    with pytest.raises(BadInput, match=r"fails in bf16\. Set model\.precision to fp32"):
+def test_a_model_that_fails_in_bf16_is_refused_before_the_first_step(saved, tokens, monkeypatch):
+    monkeypatch.setattr(MixedTypes, "cover", lambda *_: None)
+    with pytest.raises(BadInput, match=r"fails in a trial pass.*Try model\.precision fp32"):
         live.train(live.recipe(saved("xglm"), tokens, model__precision="bf16"))
 
 

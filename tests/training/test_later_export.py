@@ -133,7 +133,7 @@ def test_bad_requests_are_refused(saved, tokens, tmp_path):
 
     def refused(message, run, out="out", step=None, merge=False, dtype=None):
         with pytest.raises(BadInput, match=message):
-            export_checkpoint(run, Path(out), step, merge, dtype)
+            export_checkpoint(run, Path(out), step, merge, dtype, trust_code=False)
         assert not Path("out").exists()
 
     refused("no checkpoint of step 5. It has: 1", full, step=5)

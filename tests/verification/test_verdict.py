@@ -181,7 +181,7 @@ def spoiling(monkeypatch, spoil):
 
 def test_a_wrong_buffer_in_the_live_model_is_located(saved, tokens, monkeypatch):
     spoiling(monkeypatch, spoil_buffer)
-    with pytest.raises(truetune.CheckFailed, match=r"differs: model.rotary_emb\n.*\(buffer\).*rotary_emb.inv_freq"):
+    with pytest.raises(truetune.CheckFailed, match=r"training forward.*\n.*\(buffer\).*rotary_emb.inv_freq"):
         live.train(live.recipe(saved("llama"), tokens))
 
 

@@ -1,5 +1,6 @@
 """A rank that `launch` started. It prints no error: it leaves it in the mailbox, and the launcher shows the first."""
 
+import faulthandler
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ from truetune.launch.quiet import quiet_libraries
 
 
 def main(mailbox: Path) -> None:
+    faulthandler.enable()  # a crash in native code leaves no report, only these stacks
     rank = int(os.environ["RANK"])
     try:
         _post(mailbox / f"{rank}.pid", os.getpid())

@@ -29,6 +29,7 @@ class Mesh:
     tensor: Axis = field(default_factory=Axis)
     context: Axis = field(default_factory=Axis)
     pipeline: Axis = field(default_factory=Axis)
+    wires: dist.ProcessGroup | None = None  # the pipeline's ranks again, for sending from one to the next
     ends: dist.ProcessGroup | None = None  # the first and the last rank of a pipeline that has more
     timeout: timedelta = _PATIENCE
     patient: dist.ProcessGroup | None = None  # for waiting on a rank that works alone
@@ -143,19 +144,21 @@ def arrange(layout: Layout, device: torch.device, timeout: timedelta = _PATIENCE
     """The process group exists. Tensor ranks are neighbours, since they exchange the most, and stages are far apart."""
     mesh, stages = Mesh(device, dist.get_rank(), layout, timeout=timeout), layout.pipeline
     weights = mesh.view(pipeline=stages, replicate=layout.replicas, shard=layout.shards, tensor=layout.tensor)
-    context = ends = None
+    context = wires = ends = None
     if layout.context > 1:
         context = mesh.view(other=stages * layout.data, context=layout.context, tensor=layout.tensor)["context"]
+    lines = [list(range(first, layout.ranks, layout.ranks // stages)) for first in range(layout.ranks // stages)]
+    if stages > 1:  # a group counts sends among its collectives, and the middle stages send more often
+        wires = dist.new_subgroups_by_enumeration(lines, timeout)[0]
     if stages > 2:
-        per_stage = layout.ranks // stages
-        pairs = [[rank, layout.ranks - per_stage + rank] for rank in range(per_stage)]
-        ends = dist.new_subgroups_by_enumeration(pairs, timeout)[0]
+        ends = dist.new_subgroups_by_enumeration([[line[0], line[-1]] for line in lines], timeout)[0]
     return replace(
         mesh,
         weights=within(weights, "replicate", "shard"),
         tensor=Axis.of(within(weights, "tensor")),
         context=Axis.of(context),
         pipeline=Axis.of(within(weights, "pipeline")),
+        wires=wires,
         ends=ends,
     )
 
@@ -167,7 +170,7 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
     if size == 1:
         yield Mesh(device)
         return
-    if torch.__version__ < (2, 13):
+    if torch.__version__ < "2.13.0a0":
         raise BadInput(f"Several ranks need torch 2.13 or later, and this is {torch.__version__}.")
     timeout = timedelta(seconds=parallel.timeout_seconds)
     is_ours = not dist.is_initialized()

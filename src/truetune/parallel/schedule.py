@@ -59,7 +59,7 @@ class Pipeline:
 
     def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """A schedule wants one shape for all micro-batches. So each run has its own, and only the wires are padded."""
-        last, device, group = self._mesh.layout.stages - 1, self._mesh.device, self._mesh.pipeline.group
+        last, device, group = self._mesh.layout.stages - 1, self._mesh.device, self._mesh.wires
         losses: list[Losses] = []
         stages = []
         for stage in self._own:

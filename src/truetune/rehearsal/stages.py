@@ -34,7 +34,7 @@ from truetune.verification import reference
 from truetune.verification.checks import Check
 from truetune.verification.judge import judge
 from truetune.verification.verdict import explanation
-from truetune.verification.witness import Witness, check_rebuilt, observe
+from truetune.verification.witness import Witness, check_rebuilt, check_training, observe
 
 STEPS = 4
 _VALIDATION_SAMPLES = 8
@@ -119,9 +119,10 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
         own = exporting.common(job.model)
         exported = reference.Exported(stored, job.model.companions.config, dtype, fp32=own.fp32, code=own.code)
-        inputs = observe(trainer.engine, trainer.mirror, job.data.train).inputs
+        loaded = observe(trainer.engine, trainer.mirror, job.data.train)
+        live = check_training(loaded, trainer.mirror, job.model.dtype)  # the mirror has buffers of its own
         with published(scratch / "loaded", mesh.is_leader) as folder:
-            reference.record(folder, mirror, inputs, exported, [])
+            reference.record(folder, mirror, loaded.inputs, exported, [live])
     checkpointer = phases.train(job, trainer, Start(), StopRequest(), terminal)
     checkpointer.save(STEPS, witness := checkpointer.observe(STEPS))
     checkpointer.saver.wait()
