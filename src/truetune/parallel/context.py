@@ -36,7 +36,7 @@ def attend_by_heads(
     own_sinks = None if sinks is None else sinks[own.start : own.stop]
     output = attend(whole_row(query), whole_row(key), whole_row(value), own_sinks)
     by_rank = output[0].unflatten(0, (axis.size, tokens)).transpose(1, 2).flatten(0, 1)
-    return axis.exchange(by_rank, [len(own)] * axis.size, counts).transpose(0, 1)[None]
+    return axis.exchange(by_rank, [len(own)] * axis.size, counts).transpose(0, 1).contiguous()[None]
 
 
 def _serving(queries: range, group: int) -> Sequence[int]:

@@ -155,7 +155,9 @@ def _fault(layout: Layout, sizes: Sizes) -> str | None:
     for kind, numbers in (("attention head", sizes.heads), ("key-value head", sizes.other_heads)):
         if odd := [number for number in sorted(numbers) if number % layout.tensor]:
             return f"parallel.tensor {layout.tensor} does not divide the model's {count(odd[0], kind)}"
-    if layout.context > 1 and (heads := min(sizes.heads, default=0) // layout.tensor) < layout.context:
+    if layout.context > 1 and not sizes.heads:
+        return "parallel.context divides attention by its heads, and the model's config names none"
+    if layout.context > 1 and (heads := min(sizes.heads) // layout.tensor) < layout.context:
         each = " on each rank of parallel.tensor" * (layout.tensor > 1)
         return f"parallel.context {layout.context} is more than the model's {count(heads, 'attention head')}{each}"
     if layout.pipeline > 1 and sizes.layers < layout.stages:
