@@ -1,3 +1,6 @@
+import math
+
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,3 +28,11 @@ def test_full_logits_never_exist_in_training_or_validation(saved, tmp_path, monk
         trainer.engine.forward_backward(batches, 1)
         trainer.engine.total_loss(batches)
     assert largest.rows == 50
+
+
+def test_many_unlikely_tokens_are_not_lost_beside_a_likely_one():
+    layer = torch.nn.Linear(1, 200_000, bias=False)
+    with torch.no_grad():
+        layer.weight.fill_(-17.0)[0] = 0.0
+    loss = head.cross_entropy(torch.ones(1, 1), layer, head.Head(), torch.tensor([0]))[0]
+    assert loss.item() == pytest.approx(math.log1p(199_999 * math.exp(-17)), rel=1e-4)

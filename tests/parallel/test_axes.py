@@ -81,8 +81,8 @@ def widest_gathered(recipe):
         return rows, sum(call.args[1].numel() for call in spy.call_args_list) / samples.targets.sum()
 
 
-def test_the_loss_gathers_two_numbers_for_a_target(saved, tokens):
-    assert on_ranks(2, widest_gathered, recipe(saved("llama"), tokens, "tensor=2")) == [(166, 2), (165, 2)]
+def test_the_loss_gathers_three_numbers_for_a_target(saved, tokens):
+    assert on_ranks(2, widest_gathered, recipe(saved("llama"), tokens, "tensor=2")) == [(166, 3), (165, 3)]
 
 
 def test_an_adapter_on_the_head_keeps_the_vocabulary_whole_and_says_so(saved, tokens, rows):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
@@ -49,7 +48,8 @@ def score(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tupl
     """The sum of the targets' cross-entropies, each of them without a gradient, and the model's output."""
     if paths.head is None:
         output = call(model, paths, batch, **options)
-        each = functional.cross_entropy(_scored(output.logits, batch).float(), batch.targets, reduction="none")
+        full = _scored(output.logits, batch).float()
+        each = full.logsumexp(-1) - full.gather(1, batch.targets[:, None])[:, 0]  # see `head._exponentiate`
         return each.sum(), each.detach(), output
     hidden, output = _head_input(model, paths, batch, **options)
     return *cross_entropy(hidden, model.get_output_embeddings(), paths.head, batch.targets, paths.vocabulary), output

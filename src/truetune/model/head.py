@@ -32,13 +32,6 @@ class VocabularyPart:
     widest: int  # of all ranks' parts
     gather: Callable[[torch.Tensor], torch.Tensor]  # all ranks' tensors, one after the other
 
-    def normalise(self, logits: torch.Tensor, chosen: torch.Tensor, is_own: torch.Tensor) -> torch.Tensor:
-        """Turns the logits into log-probabilities in place, and returns each target's loss."""
-        own = torch.cat([logits.logsumexp(-1, keepdim=True), logits.gather(1, chosen).where(is_own, 0.0)], 1)
-        sums, at_targets = self.gather(own[None]).unbind(-1)
-        logits.sub_(sums.logsumexp(0)[:, None])
-        return sums.logsumexp(0) - at_targets.sum(0)
-
 
 def cross_entropy(
     hidden: torch.Tensor, layer: torch.nn.Linear, head: Head, targets: torch.Tensor, part: VocabularyPart | None = None
@@ -77,14 +70,10 @@ class _ChunkedLoss(torch.autograd.Function):
             inputs, chosen = hidden[chunk], targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
             logits = head.finish(torch.nn.functional.linear(inputs, weight, bias).float())
             slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(wanted) else None
-            if part:
-                losses[chunk] = part.normalise(logits, chosen, is_own[chunk])
-            else:
-                logits = logits.log_softmax(-1)
-                losses[chunk] = -logits.gather(1, chosen)[:, 0]
+            losses[chunk], factor = _exponentiate(logits, chosen, is_own[chunk], part)
             if not any(wanted):
                 continue
-            delta = logits.exp_()
+            delta = logits.mul_(factor[:, None])
             delta.scatter_(1, chosen, torch.expm1(-losses[chunk, None]).where(is_own[chunk], delta.gather(1, chosen)))
             delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
             if to_hidden is not None:
@@ -108,3 +97,18 @@ class _ChunkedLoss(torch.autograd.Function):
         # In fp32: a factor rounded to bf16 would be a bias on the whole gradient.
         scaled = [None if tensor is None else tensor.float().mul_(factor).to(ctx.dtype) for tensor in gradients]
         return (*scaled, None, None, None, None)
+
+
+def _exponentiate(
+    logits: torch.Tensor, chosen: torch.Tensor, is_own: torch.Tensor, part: VocabularyPart | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In place. Returns each target's loss, and the factor that turns its row into probabilities.
+
+    Not `log_softmax`: on a CPU its sum loses the many small terms, which moves a real model's gradients by 1e-4.
+    """
+    at_target, top = logits.gather(1, chosen).where(is_own, 0.0), logits.amax(-1, keepdim=True)
+    own = torch.cat([at_target, top, logits.sub_(top).exp_().sum(-1, keepdim=True)], 1)[None]
+    at_targets, tops, sums = (part.gather(own) if part else own).unbind(-1)
+    highest = tops.amax(0)
+    total = (sums * (tops - highest).exp()).sum(0)
+    return total.log() + (highest - at_targets.sum(0)), (top[:, 0] - highest).exp() / total

@@ -55,7 +55,7 @@ def has_plain_vocabulary(model: Model, size: int) -> bool:
 
 
 def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, Cut], VocabularyPart]:
-    """The embedding and the output layer by token. Logits are never gathered: the loss takes two numbers per target."""
+    """The embedding and the output layer by token. Logits are never gathered: the loss takes 3 numbers per target."""
     embedding, head = structure.embedding(model), model.get_output_embeddings()
     rows, look_up = axis.part(embedding.num_embeddings), embedding.forward
     embedding.padding_idx = embedding.padding_idx - rows.start if embedding.padding_idx in rows else None

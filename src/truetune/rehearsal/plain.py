@@ -42,7 +42,8 @@ def gradients(model: Any, samples: Sequence[Sample], balance: Balance | None) ->
         output = model(
             input_ids=input_ids[None], use_cache=False, **({"output_router_logits": True} if balance else {})
         )
-        loss = functional.cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum")
+        # In fp32, the CPU's softmax over a real vocabulary is less exact than what is being checked.
+        loss = functional.cross_entropy(output.logits[0, :-1].double(), labels[1:], reduction="sum")
         if balance:
             routers = tuple(logits.reshape(len(sample), -1) for logits in output.router_logits)
             loss += (
