@@ -70,6 +70,10 @@ def test_fused_transposed_and_biased_layers(saved, tokens, rows, kind):
     assert all(split.rows for split in step.splits)
 
 
+def test_a_vocabulary_and_a_width_that_nothing_divides(saved, tokens, rows):
+    assert compare(recipe(saved("phi"), tokens, "tensor=2"), 6, rows)[0] < 1e-5
+
+
 def widest_gathered(recipe):
     with (
         live.assembled(recipe) as parts,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from truetune.model import structure
 from truetune.model.substitute import slots_by_unit, substitute_in_forward
@@ -49,13 +49,19 @@ def shard(
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     whole = {*fp32, *(parameter for parameter in objective.parameters() if not parameter.ndim)}  # it refuses scalars
     whole |= {parameter for module, own in apart.items() if own is None for parameter in module.parameters()}
+    whole |= unshardable(objective, mesh)
     unit = partial(fully_shard, mp_policy=policy, ignored_params=whole)
     blocks = structure.blocks(objective)
     for module, own in apart.items():
         if own is not None:
             unit(module, mesh=own, reshard_after_forward=reshard, shard_placement_fn=partial(_evenly, own.shape[-1]))
     for module in (*blocks, objective):
-        unit(module, mesh=mesh.weights, reshard_after_forward=reshard and module is not objective)
+        unit(
+            module,
+            mesh=mesh.weights,
+            reshard_after_forward=reshard and module is not objective,
+            shard_placement_fn=_across_a_ragged_cut,
+        )
     for sharded in _units(objective):
         # The loss is already divided by the step's targets over all ranks, so gradients are summed, not averaged.
         sharded.set_gradient_divide_factor(1.0)
@@ -63,6 +69,12 @@ def shard(
         # Without this, ranks that use different parameters would add up gradients that do not belong together.
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
         sharded.set_reshard_after_backward(reshard or mesh.pipeline.size == 1, recurse=False)
+
+
+def unshardable(objective: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
+    """Those with a ragged cut and no other dimension that FSDP2 could divide."""
+    ragged = filter(_is_ragged, objective.parameters())
+    return {parameter for parameter in ragged if parameter.ndim < 2 or parameter.shape[1] % mesh.layout.shards}
 
 
 def sync_replicas(objective: nn.Module, wanted: bool) -> None:
@@ -84,6 +96,20 @@ def release(objective: nn.Module) -> None:
     """After a pass without backward, gathered weights stay behind, and would hide the next update."""
     for unit in _units(objective):
         unit.reshard()
+
+
+def _is_ragged(parameter: nn.Parameter) -> bool:
+    """Whether it is cut into unequal numbers of rows, as a vocabulary may be."""
+    return (
+        isinstance(parameter, DTensor)
+        and bool(len(parameter) % parameter.device_mesh.size())
+        and parameter.placements == (Shard(0),)
+    )
+
+
+def _across_a_ragged_cut(parameter: nn.Parameter) -> Shard:
+    """Where FSDP2 divides such rows again, DTensor reckons with other parts than the ranks really hold."""
+    return Shard(int(_is_ragged(parameter)))
 
 
 def _evenly(ranks: int, parameter: nn.Parameter) -> Shard:

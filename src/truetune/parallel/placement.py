@@ -54,7 +54,8 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
     expert_weights = plan.experts.weights if plan.experts else None
     if dtype != torch.float32:
         unmanaged = [objective] if mesh.weights is None else experts if expert_weights is None else []
-        data_parallel.cast_in_forward(objective, {p for m in unmanaged for p in m.parameters()} - kept(), dtype)
+        own = {p for module in unmanaged for p in module.parameters()} | data_parallel.unshardable(objective, mesh)
+        data_parallel.cast_in_forward(objective, own - kept(), dtype)
         for unit in (objective, *structure.blocks(model)):
             mixed.cover(unit)
     if settings.recompute:
