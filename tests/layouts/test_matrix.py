@@ -8,7 +8,8 @@ from tests.layouts import matrix
 from tests.layouts.matrix import Case
 
 CASES = [
-    Case(2, "tensor=2 sequence=1", "deepseek_v3", balance=0.5),
+    Case(2, "tensor=2", "deepseek_v3"),
+    Case(4, "tensor=2 sequence=1 context=2", "mixtral", balance=0.5),
     Case(2, "pipeline=2 virtual_stages=3", "granite", lora=True, recompute=True),
     Case(3, "context=3", "gemma2", reshard=True),
     Case(3, "pipeline=3", "llama"),

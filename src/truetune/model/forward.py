@@ -1,7 +1,7 @@
 """A micro-batch through the model's own forward pass, on the fast paths that the probes allowed."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -87,9 +87,16 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
     # No cache and no attention mask: with either, transformers stops looking for the boundaries in the positions.
     # Padding needs no mask either, since no token of a causal model sees what comes after it.
     options |= {"position_ids": batch.position_ids} if paths.packed else {}
-    if paths.across:  # and here it must not look, since it has only a part of the positions
-        options["attention_mask"] = torch.ones_like(batch.input_ids)
-    with attention.packed_row(batch.segments, paths.varlen, paths.across) if paths.packed else nullcontext():
+    with ExitStack() as stack:
+        if paths.across:  # and here it must not look, since it has only a part of the positions
+            mask = {"attention_mask": torch.ones_like(batch.input_ids)}
+            if options.get("output_router_logits"):  # the model's own aux_loss would match it with a rank's routers
+                inner = model.base_model.register_forward_pre_hook(lambda _, a, k: (a, k | mask), with_kwargs=True)
+                stack.enter_context(inner)
+            else:
+                options |= mask
+        if paths.packed:
+            stack.enter_context(attention.packed_row(batch.segments, paths.varlen, paths.across))
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 

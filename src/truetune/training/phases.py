@@ -28,9 +28,9 @@ from truetune.training.state import restore
 
 def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
-    trainer = assemble(job, mesh, terminal)
-    if mesh.device.type == "cpu":  # not before, or it would keep what the probes have used
+    if mesh.device.type == "cpu":
         memory.keep_freed_memory()
+    trainer = assemble(job, mesh, terminal)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
         mesh.wait()
