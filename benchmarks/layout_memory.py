@@ -118,7 +118,7 @@ def main(folder: Path) -> None:
     for kind, ranks, layout in LAYOUTS:
         keys = {"train__activation_checkpointing": False, "parallel__reshard_after_forward": True}
         recipe = live.recipe(folder / kind, data, **keys, **layout_keys(layout))
-        results = on_ranks(ranks, measure, recipe, folder, detail=False, apart=True)
+        results = on_ranks(ranks, measure, recipe, folder, apart=True)
         cells = [f"{max(column) / 1e6:.0f}" for column in zip(*results, strict=True)]
         name = layout.replace("=1", "").replace(" ", ", ").replace("=", " ") or ("FSDP2" if ranks > 1 else "")
         print(f"| {' | '.join([kind, str(ranks), name, *cells])} |", flush=True)

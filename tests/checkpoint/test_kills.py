@@ -112,7 +112,7 @@ def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks)
             manifest.read(run, step).require_whole()
         assert not run.export.exists() or weight_bytes(run.export) == weight_bytes(whole.export)
 
-    on_ranks(ranks, finish_all, [updated(recipe(""), {"output": str(run.path)}) for run in runs], detail=False)
+    on_ranks(ranks, finish_all, [updated(recipe(""), {"output": str(run.path)}) for run in runs])
     for run in runs:
         assert weight_bytes(run.export) == weight_bytes(whole.export), run
         assert figures(run) == figures(whole), run

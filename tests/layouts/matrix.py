@@ -116,7 +116,7 @@ def check(case, folder):
 
 def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
     """Also returns rank 0's step."""
-    results = on_ranks(ranks, _step, recipe, clip)
+    results = on_ranks(ranks, _step, recipe, clip, detail=True)
     step, validation, adapter_config = results[0]
     assert all((other.loss, other.norm, loss) == (step.loss, step.norm, validation) for other, loss, _ in results)
     model, balance = load(recipe.model.name), recipe.train.balancing_loss

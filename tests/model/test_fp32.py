@@ -81,7 +81,7 @@ def test_whole_and_unrounded_in_bf16_on_two_ranks(tmp_path, tokens, kind):
         live.recipe(folder, tokens, parallel__reshard_after_forward=True, **keys),
         live.recipe(folder, tokens, parallel__reshard_after_forward=False, lora__rank=2, **keys),
     ]
-    looks, run = on_ranks(2, look_and_train, *recipes, detail=False)[1]
+    looks, run = on_ranks(2, look_and_train, *recipes)[1]
     kept = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(endings)}
     for seen, products in looks:
         torch.testing.assert_close({name: seen[name] for name in kept}, kept, rtol=0, atol=0)

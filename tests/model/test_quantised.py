@@ -51,7 +51,7 @@ def theirs(folder, settings, dtype):
 @pytest.mark.parametrize("make", [mxfp4, fp8])
 def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
     expected = theirs(folder := tmp_path / "model", make(folder), torch.float32)
-    results = on_ranks(3, loaded, live.recipe(folder, tokens), detail=False)
+    results = on_ranks(3, loaded, live.recipe(folder, tokens))
     torch.testing.assert_close({name: results[0][0][name] for name in expected}, expected, rtol=0, atol=0)
     assert max(read for _, read in results) < 0.45 * loaded(live.recipe(folder, tokens))[1]
 

@@ -121,7 +121,7 @@ def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
 
     edit_tensors(model := tiny.save(tmp_path / "model", "gpt_oss", num_local_experts=4), lopsided)
     compare(own := recipe(model, tokens, "expert=2", **keys), 2, rows)
-    first, second = on_ranks(2, rows_routed, own, detail=False)
+    first, second = on_ranks(2, rows_routed, own)
     assert first > 0
     assert second == 0
 
@@ -173,7 +173,7 @@ def failure_with(fault, recipe):
 
 @pytest.mark.parametrize(("fault", "text"), [("slices", "do not make up the"), ("results", "is not the plain one")])
 def test_the_loaded_model_is_compared_before_the_first_step(saved, tokens, fault, text):
-    assert text in on_ranks(2, failure_with, fault, recipe(saved("qwen3"), tokens, "tensor=2"), detail=False)[1]
+    assert text in on_ranks(2, failure_with, fault, recipe(saved("qwen3"), tokens, "tensor=2"))[1]
 
 
 def test_blocks_outside_the_layers_train_under_a_sharded_pipeline(tmp_path, tokens, rows):

@@ -27,7 +27,7 @@ def test_full_and_lora_packed_and_unpacked(saved, tokens, rows, kind, ranks):
         for method in METHODS.values()
         for packing in ("auto", False)
     ]
-    steps = on_ranks(ranks, live.first_steps, *recipes)[0]
+    steps = on_ranks(ranks, live.first_steps, *recipes, detail=True)[0]
     for recipe, step in zip(recipes, steps, strict=True):
         assert step.paths.head is not None
         assert step.paths.packed == (recipe.data.packing == "auto" and kind != "lfm2")
@@ -38,7 +38,7 @@ def test_full_and_lora_packed_and_unpacked(saved, tokens, rows, kind, ranks):
 
 @pytest.mark.parametrize(("kind", "ranks"), [("mistral", 1), ("llama4_text", 1), ("gpt_oss", 2), ("mixtral", 3)])
 def test_windows_chunks_sinks_and_experts_in_one_row(saved, tokens, rows, kind, ranks):
-    step = on_ranks(ranks, live.first_step, live.recipe(saved(kind), tokens))[0]
+    step = on_ranks(ranks, live.first_step, live.recipe(saved(kind), tokens), detail=True)[0]
     assert step.paths.packed
     assert_plain(step, saved(kind), rows)
 
@@ -55,7 +55,7 @@ def test_a_loss_in_many_chunks(saved, tokens, rows, kind, monkeypatch):
 def test_hsdp(saved, tokens, rows, ranks, replicas):
     keys = {"train__micro_batch_tokens": 14, "parallel__replicas": replicas}
     recipes = [live.recipe(saved("llama"), tokens, **keys, **method) for method in METHODS.values()]
-    for step in on_ranks(ranks, live.first_steps, *recipes)[-1]:
+    for step in on_ranks(ranks, live.first_steps, *recipes, detail=True)[-1]:
         assert step.micro_batches > 1
         assert_plain(step, saved("llama"), rows)
 
@@ -65,7 +65,7 @@ def test_fewer_samples_than_ranks(saved, tokens, rows, kind):
     keys = {"train__batch_size": 1, "data__shuffle": False}
     methods = ({}, {"lora__rank": 4, "lora__targets": "self_attn.*"})
     recipes = [live.recipe(saved(kind), tokens, **keys, **method) for method in methods]
-    for step in on_ranks(3, live.first_steps, *recipes)[-1]:
+    for step in on_ranks(3, live.first_steps, *recipes, detail=True)[-1]:
         assert_plain(step, saved(kind), rows[:1])
 
 
@@ -77,13 +77,13 @@ def test_activation_checkpointing_with_resharding(saved, tokens, rows, ranks):
         for kind in ("gemma2", "gpt2")
         for method in METHODS.values()
     ]
-    for recipe, step in zip(recipes, on_ranks(ranks, live.first_steps, *recipes)[0], strict=True):
+    for recipe, step in zip(recipes, on_ranks(ranks, live.first_steps, *recipes, detail=True)[0], strict=True):
         assert_plain(step, recipe.model.name, rows)
 
 
 def test_an_adapter_on_the_head_takes_the_full_logits(saved, tokens, rows):
     recipe = live.recipe(saved("llama"), tokens, lora__rank=4, lora__targets=["lm_head", "q_proj"])
-    step = on_ranks(2, live.first_step, recipe)[0]
+    step = on_ranks(2, live.first_step, recipe, detail=True)[0]
     assert step.paths.head is None
     assert step.paths.packed
     assert_plain(step, saved("llama"), rows)
@@ -98,7 +98,7 @@ def test_bf16_compute_agrees_to_its_own_rounding(saved, tokens, rows, ranks):
         for method in METHODS.values()
         for recompute in (False, True)
     ]
-    for step in on_ranks(ranks, live.first_steps, *recipes)[0]:
+    for step in on_ranks(ranks, live.first_steps, *recipes, detail=True)[0]:
         assert_plain(step, saved("llama"), rows, limit=0.05)
         with pytest.raises(AssertionError):  # so the products really were bf16
             assert_plain(step, saved("llama"), rows)

@@ -100,4 +100,4 @@ def test_padding_past_the_context_is_refused(saved, tokens):
     recipe = live.recipe(
         saved("gpt2", n_positions=47), tokens, data__packing=False, **layout_keys("tensor=2 sequence=1")
     )
-    assert "past the model's context" in on_ranks(2, refusal_without_loading, recipe, detail=False)[0]
+    assert "past the model's context" in on_ranks(2, refusal_without_loading, recipe)[0]

@@ -31,7 +31,7 @@ def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain)
     for step, (ranks, layout) in enumerate(chain, 1):
         own = recipe(saved(kind), tokens, str(tmp_path / "moved"), layout, **keys)
         work = (live.train_until, own, step) if step < len(chain) else (live.train, own)
-        moved = on_ranks(ranks, *work, detail=False)[0]
+        moved = on_ranks(ranks, *work)[0]
     assert moved.verification["passed"]
     for ours, theirs in zip(moved.metrics, alone.metrics, strict=True):
         assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-4)
@@ -46,9 +46,7 @@ def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain)
 def test_dropout_replays_exactly_on_the_same_layout(saved, tokens, tmp_path):
     model, keys = saved("gpt2", resid_pdrop=0.2, attn_pdrop=0.2), {"train__steps": 2, "checkpoint__every": 1}
     own = recipe(model, tokens, str(tmp_path / "run"), "tensor=2 pipeline=2", **keys)
-    run = on_ranks(4, live.train, own, detail=False)[0]
+    run = on_ranks(4, live.train, own)[0]
     continuous = weights(shutil.move(run.export, tmp_path / "continuous"))
     shutil.rmtree(run.path / "checkpoints/step-000002")
-    torch.testing.assert_close(
-        weights(on_ranks(4, live.train, own, detail=False)[0].export), continuous, rtol=0, atol=0
-    )
+    torch.testing.assert_close(weights(on_ranks(4, live.train, own)[0].export), continuous, rtol=0, atol=0)

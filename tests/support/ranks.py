@@ -26,8 +26,8 @@ def server():
         yield _CONTEXT
 
 
-def on_ranks(size, function, *args, detail=True, apart=False):
-    """Each rank's result of `function(*args)`. One is this process unless `apart`. `detail` is slow."""
+def on_ranks(size, function, *args, detail=False, apart=False):
+    """Each rank's result. One is this process unless `apart`. `detail` compares collectives, and is slow."""
     if size == 1 and not apart:
         return [function(*args)]
     with _ended(size, function, args, dist.DebugLevel.DETAIL if detail else dist.DebugLevel.OFF) as (scratch, _):

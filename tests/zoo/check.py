@@ -93,7 +93,7 @@ class _Trial:
         model, data = self._folder / self.result.kind, self._folder / "rows.jsonl"
         recipes = [live.recipe(model, data, output=str(self._folder / c), **common, **columns[c]) for c in columns]
         try:
-            outcomes = on_ranks(ranks, _outcomes, work, recipes, detail=False)[0]
+            outcomes = on_ranks(ranks, _outcomes, work, recipes)[0]
         except Exception as error:
             outcomes = [error] + [RuntimeError("see the first column of this group")] * (len(recipes) - 1)
         for column, recipe, outcome in zip(columns, recipes, outcomes, strict=True):

@@ -118,7 +118,7 @@ def test_a_forward_pass_that_reads_weights_directly_under_fsdp(tmp_path, tokens,
         recipe(folder, tokens, parallel__reshard_after_forward=True, **method)
         for folder, (_, method) in zip(folders, cases, strict=True)
     ]
-    steps = on_ranks(2, live.first_steps, *recipes, detail=False)[0]
+    steps = on_ranks(2, live.first_steps, *recipes)[0]
     for step, reference in zip(steps, references, strict=True):
         assert_gradients(step, reference, rows)
     # The norm is a constant only while the head is frozen.
