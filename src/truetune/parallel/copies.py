@@ -17,10 +17,9 @@ _BUCKET = 1 << 22  # elements that share a collective
 class Copies:
     def __init__(self, parameters: Sequence[nn.Parameter], stages: Mapping[nn.Parameter, int], mesh: Mesh) -> None:
         """`stages` says how many pipeline ranks hold each. FSDP2 has done its part by the time `add_up` is called."""
-        self._mesh, self._sums = mesh, []
         self.counts = [mesh.size // mesh.pipeline.size * stages[p] // _pieces(p) for p in parameters]
         whole = [p for p in parameters if not _is_along(p, "shard", "expert", "expert_tensor")]
-        self._sums += [(group, whole) for group in (mesh.weights.get_all_groups() if mesh.weights else ())]
+        self._sums = [(group, whole) for group in (mesh.weights.get_all_groups() if mesh.weights else ())]
         if mesh.tensor.size > 1:
             uncut = [p for p in parameters if not _is_along(p, "tensor", "expert_tensor")]
             self._sums.append((mesh.tensor.group, uncut))
