@@ -92,3 +92,12 @@ def test_dropout_passes_routed_experts_by_and_says_so(saved, tokens, capsys):
     assert capsys.readouterr().out.count("lora.dropout leaves out the adapters of the routed experts") == 1
     with pytest.raises(BadInput, match="dropout must be 0"):
         choose_layers(tiny.build("mixtral"), Lora(targets=["experts.*"], dropout=0.1))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_adapters_on_routed_experts_copy_no_stack(saved, tokens, kind, monkeypatch):
+    with live.assembled(live.recipe(saved(kind), tokens, lora__rank=3)) as (job, trainer, notes):
+        monkeypatch.setattr(torch, "baddbmm", lambda *_: pytest.fail("an update was added to a stack"))
+        step = live.step_of(job, trainer, notes)
+    assert all(gradient.any() for name, gradient in step.gradients.items() if ".experts." in name)
+    assert not [note for note in notes if "Low-rank" in note]

@@ -89,7 +89,7 @@ def weight_name(name: str, layer: Any) -> str:
 
 
 def adapted_stacks(model: nn.Module) -> list[Any]:
-    """The adapters of routed experts. Each adds its update to a copy of the whole stack."""
+    """The adapters of routed experts."""
     return [layer for layer in adapted_layers(model).values() if isinstance(layer, ParamWrapper)]
 
 
@@ -108,7 +108,7 @@ def merged_values(model: Model, values: Values) -> Values:
         slots = [
             Slot(f"{name}.{side}.weight", getattr(layer, side)["default"], "weight") for side in ("lora_A", "lora_B")
         ]
-        if isinstance(layer, ParamWrapper) and layer.get_param().ndim == 3:
+        if isinstance(layer, ParamWrapper):
             with substituted(slots, lambda key, _: values(key)):
                 left, right, scaling = layer.get_delta_factors("default")
             return torch.baddbmm(values(wanted).float(), left.float(), right.float(), alpha=scaling)

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from functools import cache
 
 import torch
 
@@ -10,13 +11,24 @@ from truetune.model.structure import Model
 from truetune.model.values import Values
 
 _POOL = 1_000_003  # a prime, so that no two rows of a matrix begin at the same place
+_SHIFTS = 1 << 18
 
 
 def stand_in_values(model: Model, device: torch.device) -> Values:
-    """Every layer matters about as much as in a trained model, adapters too. Making a tensor costs one copy."""
+    """Every layer matters about as much as in a trained model, adapters too.
+
+    Matrices of one width are overlapping stretches of one tensor, so a pass through the model copies none.
+    """
     pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)).to(device)
-    tensors = structure.tensors(model)
-    first = {name: group[0] for group in structure.ties(model) for name in group}
+    tensors, first = structure.tensors(model), structure.first_names(model)
+
+    def repeated(size: int, scale: float) -> torch.Tensor:
+        return (scale * pool[: size + _SHIFTS]).repeat(math.ceil((size + _SHIFTS) / _POOL))
+
+    @cache
+    def stretch(width: int) -> torch.Tensor:
+        size = max(tensor.numel() for tensor in tensors.values() if tensor.shape[1:][-1:] == (width,))
+        return repeated(size, 0.5 / math.sqrt(width))
 
     def value(name: str) -> torch.Tensor:
         own, name = tensors[name], first.get(name, name)
@@ -24,9 +36,8 @@ def stand_in_values(model: Model, device: torch.device) -> Values:
             return torch.zeros_like(own, device=device) if own.is_meta else own
         if not (own.is_meta or own.isnan().any()):
             return own
-        start = zlib.crc32(name.encode()) % _POOL
-        drawn = torch.cat([pool[start:], pool[:start]]) if start + own.numel() > _POOL else pool[start:][: own.numel()]
-        drawn = drawn * (0.5 / math.sqrt(own.shape[-1])) if own.ndim > 1 else 0.1 * drawn + (not name.endswith("bias"))
-        return drawn.repeat(math.ceil(own.numel() / _POOL))[: own.numel()].view(own.shape)
+        start = zlib.crc32(name.encode()) % _SHIFTS // 16 * 16  # kernels want aligned memory
+        source = stretch(own.shape[-1]) if own.ndim > 1 else repeated(own.numel(), 0.1) + (not name.endswith("bias"))
+        return source[start : start + own.numel()].view(own.shape)
 
     return value

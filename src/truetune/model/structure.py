@@ -42,6 +42,11 @@ def ties(model: nn.Module) -> list[list[str]]:
     return [group for group in names.values() if len(group) > 1]
 
 
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each name in a tie, the first of them."""
+    return {name: group[0] for group in ties(model) for name in group}
+
+
 def blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers: the units of sharding and of recomputation. One that shares weights is no unit."""
 

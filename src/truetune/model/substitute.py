@@ -24,15 +24,18 @@ class Slot:
     attribute: str
 
 
+def slots_of(module: nn.Module) -> list[Slot]:
+    places = (name.rpartition(".") for name, _ in module.named_parameters(remove_duplicate=False))
+    return [Slot(structure.plain_name("".join(place)), module.get_submodule(place[0]), place[2]) for place in places]
+
+
 def slots_by_unit(model: nn.Module) -> dict[nn.Module, list[Slot]]:
     """The slots of each block. Those outside the blocks are listed under `model`."""
     blocks = structure.blocks(model)
     unit_of = {module: block for block in blocks for module in block.modules()}
     units: dict[nn.Module, list[Slot]] = {unit: [] for unit in (model, *blocks)}
-    for name, _ in model.named_parameters(remove_duplicate=False):
-        owner, _, attribute = name.rpartition(".")
-        module = model.get_submodule(owner)
-        units[unit_of.get(module, model)].append(Slot(structure.plain_name(name), module, attribute))
+    for slot in slots_of(model):
+        units[unit_of.get(slot.module, model)].append(slot)
     return units
 
 

@@ -1,16 +1,15 @@
 """Expert parallelism: each token travels to the ranks that hold its experts, where the model's own code runs them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from peft.tuners.lora import ParamWrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
 from truetune.model import structure
+from truetune.model.fused.experts import Experts
 from truetune.model.structure import Model
-from truetune.model.substitute import Slot, substituted
+from truetune.model.substitute import slots_of, substituted
 from truetune.parallel.axis import Axis
 from truetune.parallel.cuts import Cut
 from truetune.parallel.mesh import Mesh, within
@@ -39,23 +38,16 @@ def split_experts(model: Model, spread: Spread) -> dict[str, Cut]:
     """Returns the parameters to cut, by plain name. Adapters stay whole: peft interleaves the experts in theirs."""
     cuts: dict[str, Cut] = {}
     for name, module in structure.expert_modules(model).items():
-        adapters, outer = {}, model.get_submodule(structure.plain_name(name))
-        while isinstance(outer, ParamWrapper):
-            adapters[outer.parameter_name] = outer
-            outer.forward = outer.base_layer.__call__
-            outer = outer.base_layer
-        own = [key for key, _ in module.named_parameters()]
-        cuts |= {structure.plain_name(f"{name}.{key}"): Cut(spread.axis, 0) for key in own}
-        module.forward = _Dispatch(module, own, adapters, spread)
+        experts, cut = Experts.of(model, name), Cut(spread.axis, 0)
+        experts.piece = cut.piece
+        cuts |= {structure.plain_name(f"{name}.{key}"): cut for key, _ in module.named_parameters()}
+        module.forward = _Dispatch(experts, spread)
     return cuts
 
 
 class _Dispatch:
-    def __init__(self, module: Any, parameters: list[str], adapters: dict[str, Any], spread: Spread) -> None:
-        self._run, self._adapters, self._spread = module.forward, adapters, spread
-        self._slots = [
-            Slot(key, module.get_submodule(key.rpartition(".")[0]), key.split(".")[-1]) for key in parameters
-        ]
+    def __init__(self, experts: Experts, spread: Spread) -> None:
+        self._run, self._spread, self._slots = experts, spread, slots_of(module := experts.module)
         self._experts = module.num_experts
         module.num_experts = self._own = module.num_experts // spread.axis.size
 
@@ -81,12 +73,5 @@ class _Dispatch:
     def _compute(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         if not (wanted := len(rows)):  # a rank without tokens has to stay in the graph, or its peers would wait
             rows, experts = functional.pad(rows, (0, 0, 0, 1)), experts.new_zeros(1)
-        with substituted(self._slots, self._piece):
+        with substituted(self._slots, lambda _, stack: self._run.piece(stack)):
             return self._run(rows, experts[:, None], rows.new_ones(len(rows), 1))[:wanted]
-
-    def _piece(self, key: str, stack: torch.Tensor) -> torch.Tensor:
-        cut = Cut(self._spread.axis, 0)
-        if key not in self._adapters:
-            return cut.piece(stack)
-        left, right, scaling = self._adapters[key].get_delta_factors("default")
-        return torch.baddbmm(cut.piece(stack), cut.piece(left), cut.piece(right), alpha=scaling)

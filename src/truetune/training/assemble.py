@@ -11,6 +11,7 @@ from truetune.data.samples import Sample
 from truetune.errors import BadInput, RunFailed, brief, some
 from truetune.model import attention, audit, load
 from truetune.model.forward import Paths
+from truetune.model.fused import fusion
 from truetune.model.mirror import Mirror
 from truetune.model.probes import Probes, Reach
 from truetune.model.stand_in import stand_in_values
@@ -49,6 +50,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     if mesh.size > 1:
         _require_every_block(blueprint.described.config)
     skeleton, adapter_config = blueprint.build()
+    fusion.fuse_experts(skeleton, mesh.device, terminal.note)
     sets = [samples for samples in (train, job.data.validation) if samples]
     longest = max(int(samples.lengths.max()) for samples in sets)
     step_tokens = int(train.lengths[job.plan.samples(1)].sum())

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from truetune.model import lora, structure
+from truetune.model import structure
 from truetune.model.head import CHUNK_LOGITS
 from truetune.model.structure import Model
 from truetune.parallel.mesh import Mesh
@@ -54,10 +54,8 @@ def fit(recipe: Recipe, model: Model, dtype: torch.dtype, longest: int, step_tok
     enough, tokens = _ENOUGH_TOKENS[mesh.device.type], recipe.train.micro_batch_tokens
     enough = layout.micro_batch_tokens(enough, step_tokens)
     recompute = recipe.train.activation_checkpointing
-    stacks = [dtype.itemsize * layer.get_param().numel() / layout.expert for layer in lora.adapted_stacks(model)]
     if recompute == "auto":
-        recompute = kept * max(longest, enough // 8 if tokens == "auto" else tokens) + sum(stacks) > free
-    free -= 2 * max(stacks, default=0) if recompute else sum(stacks)
+        recompute = kept * max(longest, enough // 8 if tokens == "auto" else tokens) > free
     if tokens == "auto":
         tokens = int(min(enough, max(free / (recomputed if recompute else kept), longest)))
     return {

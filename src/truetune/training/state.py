@@ -77,7 +77,7 @@ def stored_witness(checkpoint: Checkpoint) -> Witness:
 def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:
     """The model of that step, read from the disk whenever a tensor is asked for."""
     reader, base = Reader(checkpoint), blueprint.base_values()
-    first = {name: group[0] for group in structure.ties(blueprint.base) for name in group}
+    first = structure.first_names(blueprint.base)
 
     def value(name: str) -> torch.Tensor:
         key = f"model.{first.get(name, name)}"
