@@ -20,8 +20,9 @@ def test_fp32_gradients_are_the_plain_loops(saved, tokens, rows, kind, method):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_the_varlen_kernel_passes_its_probe(size):
-    assert varlen.fault(torch.device("cuda"), size) is None
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_varlen_kernel_passes_its_probe(size, shared):
+    assert varlen.fault(torch.device("cuda"), size, shared) is None
 
 
 @pytest.mark.parametrize("method", METHODS)

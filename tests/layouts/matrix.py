@@ -110,7 +110,7 @@ def cases(seed=0):
 def check(case, folder):
     """Returns the worst relative error of a gradient."""
     model = tiny.save(folder / "model", case.kind, **SIZES.get(case.kind, _DEEP))
-    rows = tiny.token_rows(LENGTHS)
+    rows = tiny.related_rows(LENGTHS)
     return compare(case.recipe(model, tiny.write_jsonl(folder / "rows.jsonl", rows)), case.ranks, rows)[0]
 
 

@@ -1,5 +1,6 @@
 """A fast path that would change the result is switched off with one line, and the result is the plain loop's."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -55,7 +56,7 @@ def test_a_threshold_on_the_place_in_the_row_counts_too(saved, tmp_path):
 
 
 def test_a_fault_in_our_attention_beyond_the_window_is_caught(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention.Mask, "matrices", property(lambda mask: [None] * len(mask.segments.lengths)))
+    monkeypatch.setattr(attention.Mask, "_allows", lambda _, queries, keys: keys <= queries)
     assert step_with(saved("mistral"), tmp_path, [9, 20]).paths.packed
     assert not step_with(saved("mistral"), tmp_path, [9, 50]).paths.packed
 
@@ -87,15 +88,16 @@ def test_a_faulty_fused_optimizer_is_not_used(saved, tokens, monkeypatch):
         assert notes[0].startswith("Fused AdamW is off")
 
 
-def stand_in_kernel(window_error):
-    """The contract that torch documents for `varlen_attn`, on the CPU."""
+def stand_in_kernel(window_error=0, from_the_end=True):
+    """The contract that torch documents for `varlen_attn`, on the CPU. The last query belongs to the last key."""
 
-    def kernel(query, key, value, bounds, _, __, ___, scale, window_size, enable_gqa=False):
+    def kernel(query, key, value, bounds, key_bounds, _, __, scale, window_size, enable_gqa=False):
         outputs = []
-        for start, end in pairwise(bounds):
-            q, k, v = (tensor[start:end].transpose(0, 1)[None] for tensor in (query, key, value))
-            allowed = torch.ones(end - start, end - start, dtype=torch.bool).tril()
-            allowed = allowed if window_size[0] < 0 else allowed.triu(-window_size[0] - window_error)
+        for own, seen in zip(pairwise(bounds), pairwise(key_bounds), strict=True):
+            q, k, v = (t[a:b].transpose(0, 1)[None] for t, (a, b) in ((query, own), (key, seen), (value, seen)))
+            past = (k.shape[2] - q.shape[2]) * from_the_end
+            allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(past)
+            allowed = allowed if window_size[0] < 0 else allowed.triu(past - window_size[0] - window_error)
             output = torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, allowed, scale=scale, enable_gqa=enable_gqa
             )
@@ -108,18 +110,24 @@ def stand_in_kernel(window_error):
 @pytest.mark.parametrize(("window_error", "trusted"), [(0, True), (1, False)])
 def test_the_varlen_probe_notices_a_window_that_is_off_by_one(monkeypatch, window_error, trusted):
     monkeypatch.setattr(varlen, "varlen_attn", stand_in_kernel(window_error))
-    assert (varlen.fault(torch.device("cpu"), 16) is None) == trusted
+    assert (varlen.fault(torch.device("cpu"), 16, shared=False) is None) == trusted
+
+
+@pytest.mark.parametrize("from_the_end", [True, False])
+def test_the_varlen_probe_notices_where_the_queries_of_a_borrower_stand(monkeypatch, from_the_end):
+    monkeypatch.setattr(varlen, "varlen_attn", stand_in_kernel(0, from_the_end))
+    assert (varlen.fault(torch.device("cpu"), 16, shared=True) is None) == from_the_end
 
 
 @pytest.mark.parametrize(("kind", "calls"), [("mistral", 2), ("llama4_text", 1)])
-def test_varlen_serves_causal_and_sliding_layers_but_not_chunked_ones(saved, tokens, monkeypatch, kind, calls):
-    seen = []
+def test_varlen_serves_causal_and_sliding_layers_but_not_chunked_ones(saved, tmp_path, monkeypatch, kind, calls):
+    seen, tokens = [], tiny.write_jsonl(tmp_path / "d.jsonl", tiny.related_rows([23, 2, 47, 9]))
     monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: seen.append(1) or stand_in_kernel(0)(*a, **k))
     monkeypatch.setattr(varlen, "accepts", lambda *_: True)
     with live.assembled(live.recipe(saved(kind), tokens)) as (job, trainer, _):
         engine = trainer.engine
         samples = [job.data.train[number] for number in range(4)]
         expected = engine.target_losses(samples)
-        engine.objective.paths = type(engine.objective.paths)(engine.objective.paths.head, packed=True, varlen=True)
+        engine.objective.paths = replace(engine.objective.paths, varlen=True)
         torch.testing.assert_close(engine.target_losses(samples), expected)
     assert len(seen) == calls

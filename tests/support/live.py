@@ -47,6 +47,7 @@ class Step:
     splits: list
     notes: list
     micro_batches: int
+    borrowed: int
 
 
 def recipe(model, data, **keys):
@@ -103,7 +104,7 @@ def step_of(job, trainer, notes, clip=None):
         return {name: value.to("cpu", copy=True) for name, value in Gathered(tensors, engine.mesh).items()}
 
     samples = job.data.train.select(job.plan.samples(1))
-    batches = engine.micro_batches(samples)
+    batches, pasts = engine.share(samples)
     loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
     return Step(
         loss=loss,
@@ -115,6 +116,7 @@ def step_of(job, trainer, notes, clip=None):
         splits=engine.objective.plan.splits,
         notes=notes,
         micro_batches=len(batches),
+        borrowed=int(pasts.sum()),
     )
 
 

@@ -114,6 +114,20 @@ def token_rows(lengths, seed=0):
     return rows
 
 
+def related_rows(lengths, seed=0):
+    """Most begin like an earlier one, for all of its length or a part, targets or not. Some end in no target."""
+    rng, rows = random.Random(seed), token_rows(lengths, seed)
+    for number, row in enumerate(rows[1:], 1):
+        earlier = max(rng.sample(rows[:number], min(2, number)), key=lambda other: len(other["input_ids"]))["input_ids"]
+        ids, labels = row["input_ids"], row["labels"]
+        common = round(min(len(ids), len(earlier)) * rng.choice([0, 0.3, 0.6, 0.8, 1]))
+        ids[:common] = earlier[:common]
+        labels[:] = [-100 if label == -100 else token for label, token in zip(labels, ids, strict=True)]
+        if number % 3 == 0 and labels[-3:-2] not in ([], [-100]):
+            labels[-2:] = [-100, -100]
+    return rows
+
+
 def chat(*texts):
     """Turns that alternate, beginning with the user's."""
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}

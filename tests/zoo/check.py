@@ -66,7 +66,7 @@ def check(kind, folder, parts=PARTS, is_brief=False):
 
 class _Trial:
     def __init__(self, kind, folder):
-        self.result, self._folder, self._rows = Result(kind), folder, tiny.token_rows(LENGTHS)
+        self.result, self._folder, self._rows = Result(kind), folder, tiny.related_rows(LENGTHS)
         self._is_mixture = models.save(kind, folder / kind)
         tiny.write_jsonl(folder / "rows.jsonl", self._rows)
 

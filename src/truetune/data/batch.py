@@ -7,23 +7,40 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from truetune.data.samples import IGNORE, Sample
+from truetune.data import sharing
+from truetune.data.samples import IGNORE, Ids, Indices, Sample
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Where the samples of a row begin and end. Attention, the loss and FLOPs all read this."""
+    """Where the samples of a row begin and end, and which earlier places they see. Attention reads this."""
 
-    lengths: tuple[int, ...]
+    lengths: tuple[int, ...]  # of the tokens that are a sample's own
+    pasts: tuple[int, ...]  # how many it borrows before those
     bounds: torch.Tensor  # int32 [samples + 1] on the device, as variable-length kernels take them
+    key_bounds: torch.Tensor  # the same of `keys`
+    keys: torch.Tensor | None  # each sample's borrowed and own places in turn; None when nothing is borrowed
+
+    @staticmethod
+    def of(places: Sequence[Indices], pasts: Sequence[int], device: torch.device) -> "Segments":
+        lengths = tuple(len(own) - past for own, past in zip(places, pasts, strict=True))
+        bounds, key_bounds = send(np.cumsum([[0, *lengths], [0, *map(len, places)]], 1), device, torch.int32)
+        keys = send(np.concatenate(places), device) if any(pasts) else None
+        return Segments(lengths, tuple(pasts), bounds, key_bounds, keys)
 
     @property
     def spans(self) -> list[tuple[int, int]]:
         return list(pairwise(accumulate(self.lengths, initial=0)))
 
     @property
-    def longest(self) -> int:
-        return max(self.lengths)
+    def key_lengths(self) -> list[int]:
+        return [past + length for past, length in zip(self.pasts, self.lengths, strict=True)]
+
+    def seen(self, states: torch.Tensor) -> torch.Tensor:
+        """Keys or values [1, heads, tokens, size] in the order of `keys`. The borrowers' gradients add up in fp32."""
+        if self.keys is None:
+            return states
+        return states[0].transpose(0, 1).float().index_select(0, self.keys).to(states.dtype).transpose(0, 1)[None]
 
 
 @dataclass(frozen=True)
@@ -35,66 +52,81 @@ class MicroBatch:
     """
 
     input_ids: torch.Tensor  # [rows, tokens]
-    position_ids: torch.Tensor  # [rows, tokens], from 0 in each sample
-    scored: torch.Tensor  # [targets]: the places whose next token is a target
+    position_ids: torch.Tensor  # [rows, tokens], within each sample
+    scored: torch.Tensor  # [targets]: the places whose next token is a target; a borrowed one may come again
     targets: torch.Tensor  # [targets]: the token that each of those places should predict
+    numbers: torch.Tensor  # [targets]: which of the whole row's targets each is, counted sample by sample
     segments: Segments  # with the padding
-    sizes: tuple[tuple[int, int], ...]  # each sample's own number of tokens, and of targets
+    places: tuple[Indices, ...]  # of each sample's tokens
+    counts: tuple[int, ...]  # of each sample's targets
     first_place: int = 0  # of this rank's part
-    first_target: int = 0
-
-    @property
-    def spans(self) -> list[tuple[int, int]]:
-        """The places of each sample's own tokens."""
-        return [(start, start + size) for (start, _), (size, _) in zip(self.segments.spans, self.sizes, strict=False)]
 
 
-def collate(
-    samples: Sequence[Sample],
-    device: torch.device,
-    pad: int | None = None,
-    multiple: int = 1,
-    part: tuple[int, int] = (0, 1),
-) -> MicroBatch:
-    """With the token `pad`, one row for each sample. Rows are filled up to a `multiple` of tokens.
+@dataclass(frozen=True)
+class Form:
+    """How samples are laid out. The default is one after the other, whole."""
 
-    `part` picks one of so many equal parts of a packed row. With no samples, the batch is a stand-in without targets:
-    its rank joins the collectives and adds nothing.
-    """
-    samples = samples or [_filler(2)]
-    sizes, rows = tuple((len(sample), sample.targets) for sample in samples), 1
-    if pad is not None:
-        rows, width = len(samples), max(map(len, samples))
-        samples = [_padded(sample, width + -width % multiple, pad) for sample in samples]
-    elif missing := -sum(map(len, samples)) % multiple:
-        samples = [*samples, _filler(missing)]
-    lengths = tuple(len(sample) for sample in samples)
-    following = np.concatenate([np.append(sample.labels[1:], IGNORE) for sample in samples])
-    own = slice(*(number * len(following) // part[1] for number in (part[0], part[0] + 1)))
-    scored = np.flatnonzero(following[own] != IGNORE)
+    pad: int | None = None  # with this token, one row for each sample
+    shares: bool = False  # a sample borrows what it has in common with the one before it
+    trims: bool = False  # the tokens from a sample's last target onwards are left out, since they predict none
+    multiple: int = 1  # rows are filled up to a multiple of so many tokens
+    part: tuple[int, int] = (0, 1)  # one of so many equal parts of a packed row
 
-    def send(values: np.ndarray, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        tensor = torch.from_numpy(values).to(dtype)
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    def inputs(self, sample: Sample) -> Ids:
+        if not self.trims:
+            return sample.input_ids
+        # Models take a single token for a step of generation.
+        return sample.input_ids[: np.flatnonzero(sample.labels != IGNORE).max(initial=2)]
 
+    def pasts(self, rows: Sequence[Ids]) -> list[int]:
+        return sharing.borrowed(rows) if self.shares else [0] * len(rows)
+
+
+def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()) -> MicroBatch:
+    """With no samples, the batch is a stand-in without targets: its rank joins the collectives and adds nothing."""
+    samples = samples or [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
+    rows = [form.inputs(sample) for sample in samples]
+    pasts, sizes = form.pasts(rows), [len(row) for row in rows]
+    if form.pad is not None:
+        width = max(sizes) + -max(sizes) % form.multiple
+        rows = [np.pad(row, (0, width - len(row)), constant_values=form.pad) for row in rows]
+    elif missing := (sum(pasts) - sum(sizes)) % form.multiple:
+        rows, pasts = [*rows, np.zeros(missing, np.int32)], [*pasts, 0]
+    places = lay_out([len(row) for row in rows], pasts)
+    ids = np.concatenate([row[past:] for row, past in zip(rows, pasts, strict=True)])
+    positions = np.concatenate([np.arange(past, len(row)) for row, past in zip(rows, pasts, strict=True)])
+
+    before_targets = [np.flatnonzero(sample.labels[1:] != IGNORE) for sample in samples]
+    scored = np.concatenate([own[before] for own, before in zip(places, before_targets, strict=False)])
+    targets = np.concatenate([s.labels[before + 1] for s, before in zip(samples, before_targets, strict=True)])
+    first, end = (number * len(ids) // form.part[1] for number in (form.part[0], form.part[0] + 1))
+    numbers = np.flatnonzero((first <= scored) & (scored < end))
+    shape = (1 if form.pad is None else len(samples), -1)
     return MicroBatch(
-        input_ids=send(np.concatenate([sample.input_ids for sample in samples])[own].reshape(rows, -1)),
-        position_ids=send(np.concatenate([np.arange(length) for length in lengths])[own].reshape(rows, -1)),
-        scored=send(scored),
-        targets=send(following[own][scored]),
-        segments=Segments(lengths, send(np.cumsum([0, *lengths]), torch.int32)),
-        sizes=sizes,
-        first_place=own.start,
-        first_target=int(np.count_nonzero(following[: own.start] != IGNORE)),
+        input_ids=send(ids[first:end].reshape(shape), device),
+        position_ids=send(positions[first:end].reshape(shape), device),
+        scored=send(scored[numbers] - first, device),
+        targets=send(targets[numbers], device),
+        numbers=send(numbers, device),
+        segments=Segments.of(places, pasts, device),
+        places=tuple(own[:size] for own, size in zip(places, sizes, strict=False)),
+        counts=tuple(map(len, before_targets)),
+        first_place=first,
     )
 
 
-def _filler(length: int) -> Sample:
-    return Sample(np.zeros(length, np.int32), np.full(length, IGNORE, np.int32))
+def lay_out(lengths: Sequence[int], pasts: Sequence[int]) -> list[Indices]:
+    """The places of each sample's tokens, borrowed ones included."""
+    places, start = [np.arange(0)], 0
+    for length, past in zip(lengths, pasts, strict=True):
+        places.append(np.concatenate([places[-1][:past], np.arange(start, start := start + length - past)]))
+    return places[1:]
 
 
-def _padded(sample: Sample, width: int, token: int) -> Sample:
-    after = (0, width - len(sample))
-    return Sample(
-        np.pad(sample.input_ids, after, constant_values=token), np.pad(sample.labels, after, constant_values=IGNORE)
-    )
+def send(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Without waiting for the device, from any thread."""
+    tensor = torch.from_numpy(values).to(dtype)
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):
+        return tensor.pin_memory().to(device, non_blocking=True)

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 Batching = Literal["packed", "padded", "single"]
+Shares = list[list[list[int]]]  # for each rank, its micro-batches as numbers of samples
 _MOST_PADDING = 0.15  # of a padded micro-batch
 
 
-def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> list[list[list[int]]]:
-    """For each rank, its micro-batches as positions in `lengths`.
+def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> Shares:
+    """Micro-batches that run at the same time are of similar size, so that no rank waits.
 
-    Every rank gets the same number of micro-batches, because sharded ranks communicate in each one; a micro-batch is
-    empty when there are too few samples. Those that run at the same time are of similar size, so that no rank waits.
     A micro-batch exceeds `budget` tokens, padding included, only when it is a single sample.
     """
     longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
@@ -30,7 +29,12 @@ def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batchi
             bins[place : place + 1] = [largest[:half], largest[half:]]
     else:
         bins = [[position] for position in longest_first]
-    bins += [[] for _ in range(-len(bins) % ranks)]
+    return deal(bins, ranks)
+
+
+def deal(largest_first: list[list[int]], ranks: int) -> Shares:
+    """Every rank gets as many micro-batches, if need be empty ones, because sharded ranks communicate in each."""
+    bins = largest_first + [[] for _ in range(-len(largest_first) % ranks)]
     rounds_of_bins = [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
     # Alternate the direction, or rank 0 would take the largest of every round.
     return [[row[-1 - rank if turn % 2 else rank] for turn, row in enumerate(rounds_of_bins)] for rank in range(ranks)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -23,9 +23,19 @@ NAME = "truetune"
 # Takes attention over a whole row, and its query, key, value and sinks on this rank's part. Gives the result there.
 Across = Callable[..., torch.Tensor]
 
+_SMALL_MASK = 1 << 20  # pairs of a query and a key
+
+
+class Row(NamedTuple):
+    segments: Segments
+    use_varlen: bool
+    by_position: bool  # the model's rule knows of no samples, so it is asked about positions and not places
+    across: Across | None
+
+
 # Not all models pass unknown arguments on to their layers, but all pass the mask. So the row's boundaries are set
 # here for the duration of the model's forward pass, and travel on from there inside the mask.
-_row: ContextVar[tuple[Segments, bool, Across | None]] = ContextVar("packed_row")
+_row: ContextVar[Row] = ContextVar("packed_row")
 
 
 def install(model: Model) -> None:
@@ -35,8 +45,8 @@ def install(model: Model) -> None:
 
 
 @contextmanager
-def packed_row(segments: Segments, use_varlen: bool, across: Across | None = None) -> Iterator[None]:
-    token = _row.set((segments, use_varlen, across))
+def packed_row(row: Row) -> Iterator[None]:
+    token = _row.set(row)
     try:
         yield
     finally:
@@ -55,32 +65,47 @@ class Mask:
     ) -> None:
         if use_vmap:
             raise NotImplementedError("the model adds rules of its own to the causal mask")
-        self.segments, self.use_varlen, self.across = _row.get()
+        self.segments, self.use_varlen, self._by_position, self.across = _row.get()
         self._rule = mask_function
         self._reach = local_size or math.inf  # a sample up to this length is plainly causal
+        self._biases: dict[torch.dtype, list[torch.Tensor | None]] = {}
 
     @property
     def is_causal(self) -> bool:
-        return self.segments.longest <= self._reach
+        return max(self.segments.key_lengths) <= self._reach
 
     @cached_property
     def window(self) -> int | None:
-        """The size of the sliding window, if that is what the rule is."""
-        start, end = max(self.segments.spans, key=lambda span: span[1] - span[0])
-        size = int(self._reach)
-        queries = self._places(start, end)[[size, -1], None]
-        keys = self._places(start, end)[None]
-        return size if torch.equal(self._allows(queries, keys), (keys <= queries) & (keys > queries - size)) else None
+        """The size of the sliding window, if that is what the rule is. Asked on the host where the rule allows it."""
+        lengths, size = self.segments.key_lengths, int(self._reach)
+        device = torch.device("cpu") if self._by_position else self.segments.bounds.device
+        keys = self._places(lengths.index(max(lengths)), device)[None]
+        queries = torch.stack([keys[:, size], keys[:, -1]])
+        try:
+            is_window = torch.equal(self._allows(queries, keys), (keys <= queries) & (keys > queries - size))
+        except RuntimeError:  # it looks into a tensor on the device, as a window has no need to
+            return None
+        return size if is_window else None
 
-    @cached_property
-    def matrices(self) -> list[torch.Tensor | None]:
-        """For each sample, [queries, keys] of who may see whom, or None where it is plainly causal."""
-        places = [self._places(start, end) if end - start > self._reach else None for start, end in self.segments.spans]
-        return [None if own is None else self._allows(own[:, None], own[None]) for own in places]
+    def biases(self, dtype: torch.dtype) -> list[torch.Tensor | None]:
+        """For each sample, [own queries, keys] to add to the scores, or None where a causal kernel does as well."""
+        if dtype not in self._biases:
+            self._biases[dtype] = [self._bias(number, dtype) for number in range(len(self.segments.lengths))]
+        return self._biases[dtype]
 
-    def _places(self, start: int, end: int) -> torch.Tensor:
-        """A rule that was made for a part of the row knows of no samples, so each begins at 0."""
-        return torch.arange(end - start, device=self.segments.bounds.device) + (0 if self.across else start)
+    def _bias(self, number: int, dtype: torch.dtype) -> torch.Tensor | None:
+        past, own = self.segments.pasts[number], self.segments.lengths[number]
+        is_causal = past + own <= self._reach
+        if is_causal and (not past or (past <= own and own * (past + own) > _SMALL_MASK)):
+            return None
+        keys = self._places(number, self.segments.bounds.device)[None]
+        allowed = keys <= keys.T[past:] if is_causal else self._allows(keys.T[past:], keys)
+        return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -math.inf)
+
+    def _places(self, number: int, device: torch.device) -> torch.Tensor:
+        """What the rule calls that sample's tokens."""
+        start = 0 if self._by_position else sum(self.segments.lengths[:number])
+        return torch.arange(start, start + self.segments.pasts[number] + self.segments.lengths[number], device=device)
 
     def _allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         first = queries.new_zeros(1, 1)
@@ -125,7 +150,8 @@ def _attend(
     value: torch.Tensor,
     s_aux: torch.Tensor | None,
 ) -> torch.Tensor:
-    is_plain = softcap is None and s_aux is None
+    is_plain, segments = softcap is None and s_aux is None, mask.segments
+    key, value = segments.seen(key), segments.seen(value)
     if (
         mask.use_varlen
         and is_plain
@@ -133,28 +159,36 @@ def _attend(
         and varlen.accepts(query, value)
         and (mask.is_causal or mask.window)
     ):
-        return varlen.attend(query, key, value, mask.segments, scale, None if mask.is_causal else mask.window)
+        return varlen.attend(query, key, value, segments, scale, None if mask.is_causal else mask.window)
 
     # Only the CPU kernel takes grouped heads in every case without falling back to a quadratic one.
     if (groups := query.shape[1] // key.shape[1]) > 1 and not (is_plain and query.is_cpu):
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    pieces = (tensor.split(list(mask.segments.lengths), dim=2) for tensor in (query, key, value))
+    queries, keys = list(segments.lengths), segments.key_lengths
+    pieces = (_split(query, queries), _split(key, keys), _split(value, keys), mask.biases(query.dtype))
     outputs = []
-    for q, k, v, allowed in zip(*pieces, mask.matrices, strict=True):
+    for q, k, v, bias in zip(*pieces, strict=True):
+        # A causal kernel wants a query for every key.
+        q = functional.pad(q, (0, 0, idle, 0)) if (idle := (k.shape[2] - q.shape[2]) * (bias is None)) else q
         if is_plain:
             output = functional.scaled_dot_product_attention(
-                q, k, v, allowed, dropout, is_causal=allowed is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
             )
         else:
-            output = functional.dropout(_weights(q, k, allowed, scale, softcap, s_aux), dropout).to(v.dtype) @ v
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+            output = functional.dropout(_weights(q, k, bias, scale, softcap, s_aux), dropout).to(v.dtype) @ v
+        outputs.append((output[:, :, idle:] if idle else output).transpose(1, 2))
+    return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0].contiguous()
+
+
+def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:
+    """With the tokens outermost, so that the gradients are joined in the layout that the projections have."""
+    return [piece.transpose(1, 2) for piece in states.transpose(1, 2).split(lengths, 1)] if lengths[1:] else [states]
 
 
 def _weights(
     query: torch.Tensor,
     key: torch.Tensor,
-    allowed: torch.Tensor | None,
+    bias: torch.Tensor | None,
     scale: float,
     softcap: float | None,
     sinks: torch.Tensor | None,
@@ -163,9 +197,7 @@ def _weights(
     scores = (query @ key.mT).float() * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    if allowed is None:
-        allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    scores = scores.masked_fill(~allowed, -math.inf)
+    scores = scores + (scores.new_full(scores.shape[-2:], -math.inf).triu_(1) if bias is None else bias)
     if sinks is None:
         return scores.softmax(-1)
     column = sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)

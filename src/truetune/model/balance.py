@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from truetune.data.batch import MicroBatch
+from truetune.data.batch import MicroBatch, send
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,12 @@ class Balance:
 
 
 def membership(batch: MicroBatch) -> torch.Tensor:
-    """[samples, rows, tokens]: 1 where a token is that sample's own."""
+    """[samples, rows, tokens]: 1 where a token is that sample's, be it borrowed."""
     ids = batch.input_ids
-    places = torch.arange(batch.first_place, batch.first_place + ids.numel(), device=ids.device).view_as(ids)
-    starts, ends = ids.new_tensor(batch.spans).T[..., None, None]
-    return ((starts <= places) & (places < ends)).float()
+    member = np.zeros((len(batch.places), ids.numel()), np.bool_)
+    for row, places in zip(member, (places - batch.first_place for places in batch.places), strict=True):
+        row[places[(places >= 0) & (places < len(row))]] = True
+    return send(member, ids.device, torch.bool).view(-1, *ids.shape).float()
 
 
 def tally(logits: torch.Tensor, member: torch.Tensor, balance: Balance) -> torch.Tensor:
@@ -39,4 +41,4 @@ def losses(total: torch.Tensor, balance: Balance) -> torch.Tensor:
 
 def weighted_loss(total: torch.Tensor, batch: MicroBatch, balance: Balance) -> torch.Tensor:
     """Each sample's times its number of targets, summed."""
-    return losses(total, balance) @ total.new_tensor([targets for _, targets in batch.sizes])
+    return losses(total, balance) @ send(np.array(batch.counts), total.device, total.dtype)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from truetune.data.batch import MicroBatch
+from truetune.data.batch import Form, MicroBatch
 from truetune.data.packing import Batching
 from truetune.model import attention, structure
 from truetune.model.head import Head, VocabularyPart, cross_entropy
@@ -25,6 +25,8 @@ class Paths:
 
     head: Head | None = None  # the chunked loss
     packed: bool = False  # needs `attention.install`
+    by_position: bool = False  # the model is kept from looking for the samples in the row; needs `packed`
+    shared: bool = False  # samples that begin alike share those positions; needs `by_position`
     varlen: bool = False
     pad: int | None = None  # instead of packing: the token that fills the rows of a batch
     vocabulary: VocabularyPart | None = None  # where ranks share the output layer; needs `head`
@@ -33,6 +35,10 @@ class Paths:
     @property
     def batching(self) -> Batching:
         return "packed" if self.packed else "single" if self.pad is None else "padded"
+
+    @property
+    def form(self) -> Form:
+        return Form(self.pad, self.shared)
 
 
 class Losses(NamedTuple):
@@ -84,11 +90,12 @@ class _SharedTensors(TorchFunctionMode):
 
 
 def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
-    # No cache and no attention mask: with either, transformers stops looking for the boundaries in the positions.
-    # Padding needs no mask either, since no token of a causal model sees what comes after it.
+    # With a cache or an attention mask, transformers does not look for the boundaries in the positions.
+    # Padding needs no mask, since no token of a causal model sees what comes after it.
     options |= {"position_ids": batch.position_ids} if paths.packed else {}
+    by_position = paths.by_position or paths.across is not None
     with ExitStack() as stack:
-        if paths.across:  # and here it must not look, since it has only a part of the positions
+        if by_position:  # looking waits for the device, and misreads a part of a row or a borrowed beginning
             mask = {"attention_mask": torch.ones_like(batch.input_ids)}
             if options.get("output_router_logits"):  # the model's own aux_loss would match it with a rank's routers
                 inner = model.base_model.register_forward_pre_hook(lambda _, a, k: (a, k | mask), with_kwargs=True)
@@ -96,7 +103,9 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
             else:
                 options |= mask
         if paths.packed:
-            stack.enter_context(attention.packed_row(batch.segments, paths.varlen, paths.across))
+            stack.enter_context(
+                attention.packed_row(attention.Row(batch.segments, paths.varlen, by_position, paths.across))
+            )
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 
@@ -117,4 +126,4 @@ def _head_input(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -
 
 def _scored(values: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
     """Of [rows, tokens, width]."""
-    return values.flatten(0, 1)[batch.scored]
+    return values.flatten(0, 1).index_select(0, batch.scored)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from truetune.model import products
+
 # Logits per chunk. Large enough for efficient products; in fp32, 64 MiB on a CPU and 1 GiB on a GPU.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 
@@ -68,7 +70,7 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(targets) or 1, rows):  # a rank without targets has the same collectives
             chunk = slice(start, start + rows)
             inputs, chosen = hidden[chunk], targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
-            logits = head.finish(torch.nn.functional.linear(inputs, weight, bias).float())
+            logits = head.finish(products.linear(inputs, weight, bias).float())
             slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(wanted) else None
             losses[chunk], factor = _exponentiate(logits, chosen, is_own[chunk], part)
             if not any(wanted):
@@ -77,7 +79,7 @@ class _ChunkedLoss(torch.autograd.Function):
             delta.scatter_(1, chosen, torch.expm1(-losses[chunk, None]).where(is_own[chunk], delta.gather(1, chosen)))
             delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
             if to_hidden is not None:
-                torch.mm(delta, weight, out=to_hidden[chunk])
+                to_hidden[chunk] = products.linear(delta, weight.T)
             if to_weight is not None and weight.dtype == torch.float32:
                 to_weight.addmm_(delta.T, inputs)
             elif to_weight is not None:

@@ -26,6 +26,7 @@ from truetune.model.noise import NOISE_FACTOR, hooked
 from truetune.model.source import pad_token, vocabulary
 from truetune.private import torch as private_torch
 
+SHARING_IS_OFF = "Sharing is off, so a prompt that samples have in common is computed for each"
 _SHORT = 12
 _SCORED = 12
 # Config keys that hold a length at which a model may begin to behave differently.
@@ -66,14 +67,15 @@ class Probes:
         # The long probes have run by now.
         if fault := self._agree(_excess(self._logits(Paths(), [sample]), own, limit, "the same tokens give others")):
             raise BadInput(f"The model's logits depend on its earlier inputs, and so on the layout: {fault}.")
-        return replace(paths, varlen=paths.packed and self._varlen_works(dtype))
+        return self._choose_kernel(paths, dtype) if paths.packed else paths
 
     def require_balance(self, paths: Paths, balance: Balance, reach: Reach) -> None:
         """In a batch, each sample has to get the balancing loss that it gets alone, which is the model's own."""
         samples = [self._sample(min(length, reach.sample)) for length in (_SHORT, _SHORT - 1)]
+        samples += [self._sibling(samples[-1])] * paths.shared
 
         def losses(paths: Paths, samples: Sequence[Sample]) -> tuple[torch.Tensor, Any]:
-            batch = collate(samples, self._mirror.device, paths.pad)
+            batch = collate(samples, self._mirror.device, paths.form)
             with self._mirror.on(paths) as model:
                 output = forward.call(model, paths, batch, output_router_logits=True)
             if not (routers := getattr(output, "router_logits", None)):
@@ -94,7 +96,8 @@ class Probes:
     def across_thresholds(self, reach: Reach, paths: Paths) -> list[Sample]:
         """New samples for one micro-batch, of which the first is past every threshold that the data reaches."""
         lengths = [self._past_thresholds(reach.sample), min(_SHORT - 1, reach.sample)]
-        return [self._sample(length) for length in lengths[: 1 if paths.batching == "single" else 2]]
+        first, *others = [self._sample(length) for length in lengths[: 1 if paths.batching == "single" else 2]]
+        return [first, *[self._sibling(first)] * paths.shared, *others]
 
     def _past_thresholds(self, length: int) -> int:
         thresholds = _thresholds(self._mirror.model.config.to_dict())
@@ -102,8 +105,12 @@ class Probes:
 
     def _choose_batching(self, paths: Paths, reach: Reach, packing: str | bool, short: Sample, limit: float) -> Paths:
         packed, padded = replace(paths, packed=True), replace(paths, pad=pad_token(self._mirror.model.config))
+        shared = replace(packed, by_position=True, shared=True)
         if packing is not False:
+            if not (unshared := self.attempt(lambda: self._batch_fault(shared, reach, short, limit))):
+                return shared
             if not (fault := self.attempt(lambda: self._batch_fault(packed, reach, short, limit))):
+                self._note(f"{SHARING_IS_OFF}: {unshared}.")
                 return packed
             if packing is True:
                 raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
@@ -141,9 +148,7 @@ class Probes:
         if idle := [name for name, layer in adapters.items() if layer not in called]:
             self._note(f"{count(len(idle), 'adapter')} may learn nothing: the model did not call {some(idle, 3)}.")
         limit = self._limit(Paths(), sample, own)
-        half = len(sample) // 2
-        other_ending = np.concatenate([sample.input_ids[:half], self._sample(len(sample) - half).input_ids])
-        changed = self._logits(Paths(), [Sample(other_ending, sample.labels)])
+        half, changed = len(sample) // 2, self._logits(Paths(), [self._sibling(sample)])
         if fault := self._agree(_excess(changed[:half], own[:half], limit, "later tokens change earlier logits")):
             raise BadInput(f"The model is not causal, so it would learn to read its targets: {fault}.")
         return own, limit
@@ -174,8 +179,8 @@ class Probes:
         # Only a sample that is longer gives the short one padding.
         long = self._sample(self._past_thresholds(reach.sample))
         short = short if len(short) < len(long) else self._sample(max(2, len(long) // 2))
-        filler = Sample(short.input_ids, np.full_like(short.labels, IGNORE))
-        fillers = math.ceil(max(0, self._past_thresholds(reach.row) - len(long)) / len(filler))
+        missing = max(0, self._past_thresholds(reach.row) - len(long)) * paths.packed
+        fillers = [self._sample(len(short), scored=0) for _ in range(math.ceil(missing / len(short)))]
         single = Paths(paths.head)
 
         # A leak can be fainter than rounding and still spoil the gradients. NaN is never faint.
@@ -184,23 +189,32 @@ class Probes:
             return output.flatten(0, 1).index_fill(0, places, math.nan).view_as(output)
 
         with hooked(poison, [structure.embedding(self._mirror.model)]):
-            if self._logits(paths, [short, short])[short.targets :].isnan().any():
+            if self._logits(paths, [short, self._sample(len(short))])[short.targets :].isnan().any():
                 return "a sample would see the one before it"
 
-        together = self._logits(paths, [long, *[filler] * fillers * paths.packed, short])
-        alone = self._logits(single, [long])
+        longs = [long, *[self._sibling(long)] * paths.shared]
+        together = self._logits(paths, [*longs, *fillers, short]).split([s.targets for s in (*longs, short)])
+        alone = [self._logits(single, [sample]) for sample in (*longs, short)]
+        limits = [max(limit, self._limit(single, long, alone[0]))] * len(longs) + [limit]
         what = "a sample's logits would depend on the others in its batch"
-        long_fault = _excess(together[: long.targets], alone, max(limit, self._limit(single, long, alone)), what)
-        return _excess(together[long.targets :], self._logits(single, [short]), limit, what) or long_fault
+        faults = [_excess(*figures, what) for figures in zip(together, alone, limits, strict=True)]
+        return next(filter(None, reversed(faults)), None)
 
-    def _varlen_works(self, dtype: torch.dtype) -> bool:
+    def _choose_kernel(self, paths: Paths, dtype: torch.dtype) -> Paths:
         if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
-            return False
+            return paths
         sizes = {structure.head_size(config) or 64 for config in structure.layer_configs(self._mirror.model.config)}
-        faults = (varlen.fault(self._mirror.device, size) for size in sorted(sizes) if varlen.takes_size(size))
-        if fault := self._agree(next(filter(None, faults), None)):
+
+        def objection(shared: bool) -> str | None:
+            faults = (varlen.fault(self._mirror.device, n, shared) for n in sorted(sizes) if varlen.takes_size(n))
+            return self._agree(next(filter(None, faults), None))
+
+        if fault := objection(shared=False):
             self._note(f"The variable-length attention kernel is off, so each sample gets its own call: {fault}.")
-        return fault is None
+            return paths
+        if paths.shared and (fault := objection(shared=True)):
+            self._note(f"{SHARING_IS_OFF}, since the attention kernel cannot do it: {fault}.")
+        return replace(paths, varlen=True, shared=paths.shared and not fault)
 
     def attempt(self, probe: Callable[[], str | None]) -> str | None:
         """The probe's objection. A model that breaks on a fast path objects too."""
@@ -219,14 +233,20 @@ class Probes:
             return NOISE_FACTOR * _distance(self._logits(paths, [sample]), exact)
 
     def _logits(self, paths: Paths, samples: Sequence[Sample]) -> torch.Tensor:
-        return self._mirror.logits(paths, collate(samples, self._mirror.device, paths.pad))
+        return self._mirror.logits(paths, collate(samples, self._mirror.device, paths.form))
 
-    def _sample(self, length: int) -> Sample:
+    def _sample(self, length: int, scored: int = _SCORED) -> Sample:
         """Random tokens from the middle of the vocabulary, away from control tokens. Only its end is scored."""
         size = vocabulary(self._mirror.model.config)
         ids = self._random.integers(size // 8, max(size // 2, 2), length, dtype=np.int32)
-        labels = np.where(np.arange(length) >= length - _SCORED, ids, IGNORE).astype(np.int32)
+        labels = np.where(np.arange(length) >= length - scored, ids, IGNORE).astype(np.int32)
         return Sample(ids, labels)
+
+    def _sibling(self, sample: Sample) -> Sample:
+        """It begins alike, up to the middle of the scored tokens."""
+        ending = self._sample(min(_SCORED, len(sample)) // 2).input_ids
+        ids = np.concatenate([sample.input_ids[: -len(ending)], ending])
+        return Sample(ids, np.where(sample.labels == IGNORE, sample.labels, ids))
 
 
 def _note_new_value(names: list[str], module: nn.Module, name: str, parameter: torch.Tensor) -> None:

@@ -1,12 +1,14 @@
 """Runs whole steps on the mesh. The only user of collectives within a step."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from truetune.data import packing, sharing
 from truetune.data.batch import MicroBatch
-from truetune.data.packing import distribute
-from truetune.data.samples import Sample, Samples
+from truetune.data.samples import Ids, Indices, Sample, Samples
 from truetune.model.forward import Losses
 from truetune.model.values import local
 from truetune.parallel import data_parallel
@@ -17,6 +19,11 @@ from truetune.parallel.placement import Placed
 from truetune.parallel.schedule import Goal, Pipeline
 
 
+class Share(NamedTuple):
+    batches: list[MicroBatch]  # this rank's
+    pasts: Indices  # for each sample on any rank, how many of its tokens it borrows from another
+
+
 class Engine:
     def __init__(self, placed: Placed, mesh: Mesh, micro_batch_tokens: int, sample: Sample) -> None:
         """`sample` is a short one, to try the stages on."""
@@ -25,10 +32,15 @@ class Engine:
         self._copies = Copies(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.objective, mesh, sample) if self.objective.stages else None
 
-    def micro_batches(self, samples: Samples) -> list[MicroBatch]:
-        """This rank's share of `samples`. Every rank works the same split out for itself."""
-        share = self._distribute(samples.lengths.tolist(), self.mesh.layout.data)[self.mesh.data_rank]
-        return [self.objective.collate([samples[n] for n in members]) for members in share]
+    def share(self, samples: Samples) -> Share:
+        """Every rank works the same split out for itself."""
+        form, each = self.objective.form, [samples[number] for number in range(len(samples))]
+        rows, pasts = [form.inputs(sample) for sample in each], np.zeros(len(each), np.int64)
+        shares = self._distribute(rows, self.mesh.layout.data)
+        for members in (members for share in shares for members in share):
+            pasts[members] = form.pasts([rows[number] for number in members])
+        own = shares[self.mesh.data_rank]
+        return Share([self.objective.collate([each[number] for number in members]) for members in own], pasts)
 
     def forward_backward(self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True) -> torch.Tensor:
         """The loss and the balancing loss, each summed over all ranks' micro-batches and divided by `divisor`.
@@ -65,7 +77,7 @@ class Engine:
 
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
         """The loss at each target of the same few samples on every rank, packed as training would pack them."""
-        share = self._distribute([len(sample) for sample in samples], 1)[0]
+        share = self._distribute([self.objective.form.inputs(sample) for sample in samples], 1)[0]
         batches = [self.objective.collate([samples[n] for n in members]) for members in share]
         found = {n: torch.zeros(sample.targets, device=self.mesh.device) for n, sample in enumerate(samples)}
         for members, batch, losses in zip(share, batches, self._evaluate(batches), strict=False):
@@ -73,10 +85,13 @@ class Engine:
             found.update(zip(members, each.split([samples[n].targets for n in members]), strict=True))
         return self.mesh.pipeline.sum(torch.cat(list(found.values())))
 
-    def _distribute(self, lengths: Sequence[int], ranks: int) -> list[list[list[int]]]:
+    def _distribute(self, rows: Sequence[Ids], ranks: int) -> packing.Shares:
         """A schedule takes micro-batches in rounds of one for each pipeline rank."""
-        each = self.mesh.pipeline.size
-        lanes = distribute(lengths, ranks * each, self.micro_batch_tokens, self.objective.paths.batching)
+        count, paths = ranks * self.mesh.pipeline.size, self.objective.paths
+        if paths.shared:
+            lanes = sharing.distribute(rows, count, self.micro_batch_tokens)
+        else:
+            lanes = packing.distribute([len(row) for row in rows], count, self.micro_batch_tokens, paths.batching)
         return [
             [members for turn in zip(*lanes[rank::ranks], strict=True) for members in turn] for rank in range(ranks)
         ]

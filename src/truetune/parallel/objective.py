@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-from truetune.data.batch import MicroBatch, collate
+from truetune.data.batch import Form, MicroBatch, collate
 from truetune.data.samples import Sample
 from truetune.model import balance as balancing
 from truetune.model.balance import Balance
@@ -77,9 +76,15 @@ class Objective(nn.Module):
             if own := [slot for slot in slots if slot.name in cuts]:
                 substitute_in_forward(unit, own, lambda name, parameter: cuts[name].piece(parameter))
 
-    def collate(self, samples: Sequence[Sample]) -> MicroBatch:
+    @property
+    def form(self) -> Form:
+        """The balancing loss reads every token."""
         multiple = self._context.size * (self._tensor.size if self.plan.sequence else 1)
-        return collate(samples, self._device, self.paths.pad, multiple, (self._context.rank, self._context.size))
+        trims, part = self.paths.packed and not self.balance, (self._context.rank, self._context.size)
+        return replace(self.paths.form, trims=trims, multiple=multiple, part=part)
+
+    def collate(self, samples: Sequence[Sample]) -> MicroBatch:
+        return collate(samples, self._device, self.form)
 
     def forward(self, batch: MicroBatch, stage: int = 0, received: Passed | None = None) -> Losses | Passed:
         only = self.stages.only(stage, received.hidden if received else None) if self.stages else nullcontext()
@@ -98,12 +103,11 @@ class Objective(nn.Module):
 
     def at_every_target(self, batch: MicroBatch, each: torch.Tensor) -> torch.Tensor:
         """From the losses at this rank's part of the row."""
-        after = sum(targets for _, targets in batch.sizes) - batch.first_target - len(each)
-        return self._context.sum(functional.pad(each, (batch.first_target, after)))
+        return self._context.sum(each.new_zeros(sum(batch.counts)).index_copy_(0, batch.numbers, each))
 
     def _tally(self, batch: MicroBatch, output: object, received: Passed | None) -> torch.Tensor:
         """This rank's share. Under sequence parallelism a router may see all of the tokens, or this rank's."""
-        tally = received.tally if received else torch.zeros(len(batch.sizes), 2, 1, device=self._device)
+        tally = received.tally if received else torch.zeros(len(batch.counts), 2, 1, device=self._device)
         if self.balance:
             member = balancing.membership(batch)
             for logits in getattr(output, "router_logits", None) or ():

@@ -78,7 +78,7 @@ class Pipeline:
     def _shapes(self, border: int, batch: MicroBatch) -> list[tuple[int, ...]]:
         rows, tokens = batch.input_ids.shape
         tokens //= self._mesh.tensor.size if self.objective.plan.sequence else 1
-        return [(rows, tokens, *self._borders[border].per_token), (len(batch.sizes), 2, self._borders[border].experts)]
+        return [(rows, tokens, *self._borders[border].per_token), (len(batch.counts), 2, self._borders[border].experts)]
 
     def _wires(
         self, border: int, batches: Sequence[MicroBatch], device: str | torch.device

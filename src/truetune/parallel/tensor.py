@@ -81,4 +81,4 @@ def _close(layer: nn.Module, base: Any, axis: Axis, scatters: bool) -> None:
     layer.register_forward_pre_hook(take_part)
     layer.register_forward_hook(lambda _, __, output: axis.scatter(output, -2) if scatters else axis.sum(output))
     if base.bias is not None:
-        substitute_in_forward(base, [Slot("bias", base, "bias")], lambda _, bias: bias * (axis.rank == 0))
+        substitute_in_forward(layer, [Slot("bias", base, "bias")], lambda _, bias: bias * (axis.rank == 0))

@@ -56,3 +56,8 @@ def mapped(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
 def is_of_parameter(tensor: torch.Tensor) -> bool:
     """Whether it is a parameter or a view of one."""
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Without a gradient. `weight` may be a transposed view; `inputs` is copied if it is one."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

@@ -100,7 +100,7 @@ def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
     engine = trainer.engine
     engine.micro_batch_tokens = min(engine.micro_batch_tokens, math.ceil(samples.lengths.sum() / (2 * mesh.size)))
     with CloseCalls() as calls:
-        engine.forward_backward(engine.micro_batches(samples), int(samples.targets.sum()), dropout=False)
+        engine.forward_backward(engine.share(samples).batches, int(samples.targets.sum()), dropout=False)
 
     def on_leader(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
         return {name: value.to("cpu" if mesh.is_leader else "meta") for name, value in Gathered(tensors, mesh).items()}

@@ -13,7 +13,7 @@ from truetune.model import attention, audit, load
 from truetune.model.forward import Paths
 from truetune.model.fused import fusion
 from truetune.model.mirror import Mirror
-from truetune.model.probes import Probes, Reach
+from truetune.model.probes import SHARING_IS_OFF, Probes, Reach
 from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
 from truetune.observe.flops import Flops, count_flops
@@ -60,8 +60,10 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
     plan = _prove(job, skeleton, reach, mesh, terminal.note) if mesh.layout.splits_the_model else Plan()
-    placed = place_model(blueprint, recipe, copy.deepcopy(skeleton), plan, mesh)
-    objective, model = placed.objective, placed.objective.model
+    model = copy.deepcopy(skeleton)
+    fusion.fuse(model, mesh.device, terminal.note)  # not the mirror, which is what it is compared with
+    placed = place_model(blueprint, recipe, model, plan, mesh)
+    objective = placed.objective
     _load(model, blueprint, _uncast(blueprint), mesh)
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
     if not mesh.layout.splits_the_model:
@@ -72,8 +74,13 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     trial = Sample(train[0].input_ids[:_TRIAL_TOKENS], train[0].input_ids[:_TRIAL_TOKENS])
     engine = Engine(placed, mesh, budget, trial)
+    draws = _random_state(mesh.device)
     _require_trains(engine, trial, recipe.model.precision)
-    placed.mixed.is_on = mesh.any(placed.mixed.was_needed)[0] or bool(blueprint.fp32)
+    mixes_types, has_dropout = mesh.any(placed.mixed.was_needed, not torch.equal(draws, _random_state(mesh.device)))
+    placed.mixed.is_on = mixes_types or bool(blueprint.fp32)
+    if has_dropout and objective.paths.shared:
+        objective.paths = replace(objective.paths, shared=False)
+        terminal.note(f"{SHARING_IS_OFF}: each sample has to get its own dropout.")
     if mesh.layout.splits_the_model:
         _require_own_results(engine, mirror, job)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
@@ -154,6 +161,10 @@ def _require_trains(engine: Engine, sample: Sample, precision: str) -> None:
         raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {brief(error)}") from None
     for parameter in engine.parameters:
         parameter.grad = None
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
 
 
 def _require_every_block(config: Any) -> None:

@@ -41,7 +41,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     targets = int(samples.targets.sum())
     torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
 
-    loss, balancing = engine.forward_backward(engine.micro_batches(samples), targets).tolist()
+    loss, balancing = engine.forward_backward(engine.share(samples).batches, targets).tolist()
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
         raise RunFailed(
@@ -69,5 +69,5 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
 def validate(engine: Engine, samples: Samples) -> float:
     """The mean loss of a target."""
     chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / _VALIDATION_CHUNK))
-    total = sum(engine.total_loss(engine.micro_batches(samples.select(chunk))) for chunk in chunks)
+    total = sum(engine.total_loss(engine.share(samples.select(chunk)).batches) for chunk in chunks)
     return total / int(samples.targets.sum())

@@ -1,12 +1,50 @@
 """Finding the modules that have a faster form, and giving it to those that pass the probe."""
 
+import copy
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from truetune.model import structure
 from truetune.model.fused.experts import Experts
+from truetune.model.fused.form import Form
+from truetune.model.fused.gated import Gated
+from truetune.model.fused.linear import Adapted, Linear
+from truetune.model.fused.norm import Norm, OffsetNorm
+from truetune.model.fused.probe import Values
+from truetune.model.fused.rotary import Rotary
 from truetune.model.structure import Model
+
+_FORMS: tuple[type[Form], ...] = (Adapted, Linear, Norm, OffsetNorm, Gated, Rotary)
+
+
+def fuse(model: Model, device: torch.device, note: Callable[[str], None]) -> None:
+    """A module that only looks like a norm or an MLP of the usual kind keeps its own code, which is no fault."""
+    faults: dict[tuple[type[Form], object], str | None] = {}
+
+    def passes(form: type[Form], module: nn.Module) -> bool:
+        if (key := (form, _kind(module))) not in faults:
+            faults[key] = form(copy.deepcopy(module).train()).fault(Values(device))
+        return faults[key] is None
+
+    found = [
+        next((form(module) for form in _FORMS if form.suits(module) and passes(form, module)), None)
+        for module in model.modules()
+        if "forward" not in vars(module)
+    ]
+    for form in filter(None, found):
+        form.module.forward = form
+    if fault := next((fault for (form, _), fault in faults.items() if fault and form is Adapted), None):
+        note(f"Fused adapters are off, so peft's own code runs: {fault}.")
+
+
+def _kind(module: nn.Module) -> object:
+    """Equal for modules that compute the same function of their weights."""
+    if Rotary.suits(module):
+        return type(module)
+    settings = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | None)}
+    return type(module), repr(module), repr(settings)
 
 
 def fuse_experts(model: Model, device: torch.device, note: Callable[[str], None]) -> None:

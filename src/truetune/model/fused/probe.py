@@ -31,10 +31,10 @@ class Values:
         return self.leaf(1, ROWS, width) * torch.logspace(-5, 4, ROWS, device=self.device)[:, None]
 
     def fault(self, own: Callable[[], object], ours: Callable[[], object]) -> str | None:
-        """How the results or their gradients differ, if they do."""
+        """How the results or their gradients differ, if they do. Both get the same dropout."""
         try:
             with torch.enable_grad():
-                expected, found = (private_torch.leaves(function()) for function in (own, ours))
+                expected, found = (self._outputs(function) for function in (own, ours))
                 upstream = [self.constant(*tensor.shape) for tensor in expected]
                 expected, found = ([*outputs, *self._gradients(outputs, upstream)] for outputs in (expected, found))
         except Exception as error:
@@ -43,6 +43,10 @@ class Values:
             return "it gives other shapes"
         agree = (((a - b).norm(dim=-1) <= _LIMIT * b.norm(dim=-1)).all() for a, b in zip(found, expected, strict=True))
         return None if all(agree) else "it gives other values"
+
+    def _outputs(self, function: Callable[[], object]) -> list[torch.Tensor]:
+        with torch.random.fork_rng([self.device] * (self.device.type == "cuda")):
+            return private_torch.leaves(function())
 
     def _gradients(self, outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return torch.autograd.grad(outputs, self.leaves, upstream, retain_graph=True, materialize_grads=True)

@@ -1,0 +1,40 @@
+"""Matrix products. In fp32 on a CPU, large ones go to oneDNN: torch's default library is slower on AMD processors."""
+
+from functools import cache
+
+import torch
+from torch.nn import functional
+
+from truetune.private import torch as private_torch
+
+SMALLEST = 1 << 24  # multiply-adds; oneDNN builds a kernel for each new shape, which less does not pay for
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`inputs @ weight.T + bias` of two matrices, for use where autograd does not look."""
+    if is_faster(inputs, weight):
+        return private_torch.onednn_linear(inputs, weight, bias)
+    return functional.linear(inputs, weight, bias)
+
+
+def outer(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left.T @ right`: a weight's gradient."""
+    return linear(left.T, right.T)
+
+
+def is_faster(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Never chosen by a clock, so that a resumed run computes the same bits."""
+    is_fit = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
+    return is_fit and len(inputs) * weight.numel() >= SMALLEST and _has_onednn()
+
+
+@cache
+def _has_onednn() -> bool:
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight, bias = (torch.randn(size, generator=generator) for size in ((37, 67), (19, 67), (19,)))
+    exact = functional.linear(inputs.double(), weight.double(), bias.double())
+    try:
+        found = [private_torch.onednn_linear(inputs, own, bias) for own in (weight, weight.T.contiguous().T)]
+    except (AttributeError, RuntimeError):
+        return False
+    return all((result - exact).norm() <= 1e-6 * exact.norm() for result in found)
