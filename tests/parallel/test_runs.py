@@ -7,7 +7,7 @@ import torch
 
 from tests.layouts.matrix import layout_keys
 from tests.support import live
-from tests.support.files import weights
+from tests.support.files import figures, weights
 from tests.support.ranks import on_ranks
 
 KEYS = {"train__batch_size": 4, "optimizer__lr": 1e-3, "optimizer__eps": 1e-3, "data__validation": 0.2}
@@ -33,8 +33,8 @@ def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain)
         work = (live.train_until, own, step) if step < len(chain) else (live.train, own)
         moved = on_ranks(ranks, *work)[0]
     assert moved.verification["passed"]
-    for ours, theirs in zip(moved.metrics, alone.metrics, strict=True):
-        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-4)
+    for ours, theirs in zip(figures(moved), figures(alone), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
     torch.testing.assert_close(weights(moved.export), weights(alone.export), rtol=0, atol=1e-6)
     later = live.export(moved, tmp_path / "later")
     names = sorted(path.name for path in alone.export.iterdir())

@@ -17,9 +17,12 @@ def weight_bytes(folder):
     return [file.read_bytes() for file in sorted(folder.glob("*.safetensors"))]
 
 
+TIMED = ("seconds", "tflops_per_second", "mfu")
+
+
 def figures(run):
     """The metrics without the times."""
-    return [{key: value for key, value in line.items() if key != "seconds"} for line in run.metrics]
+    return [{key: value for key, value in line.items() if key not in TIMED} for line in run.metrics]
 
 
 def edit_json(path, edit):

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import live, plain, tiny
+from tests.support.files import figures
 from tests.support.ranks import on_ranks
 from truetune import Run, RunFailed
 from truetune.recipe.schema import Optimizer
@@ -50,7 +50,7 @@ def test_a_whole_run_equals_a_plain_adamw_loop(saved, tokens, rows, tmp_path, ra
         optimizer.zero_grad()
         expected.append(line | ({"validation_loss": validate()} if step in (2, 4, 5) else {}))
 
-    found = [{key: value for key, value in line.items() if key not in ("flops", "seconds")} for line in run.metrics]
+    found = [{key: value for key, value in line.items() if key != "flops"} for line in figures(run)]
     assert found == [pytest.approx(line, rel=1e-4) for line in expected]
     start, end = load_file(saved("llama") / "model.safetensors"), load_file(run.export / "model.safetensors")
     moved = plain.relative_errors(
@@ -121,18 +121,6 @@ def test_activation_checkpointing_runs_each_block_again(saved, tokens, recompute
 def test_schedules(schedule, expected):
     options = Optimizer(lr=1, schedule=schedule, warmup_steps=2)
     assert [learning_rate(options, step, 12) for step in (1, 2, 3, 8, 12)] == pytest.approx(expected, rel=1e-4)
-
-
-def test_flops_are_the_matrix_products_plus_causal_attention(saved, tokens, rows):
-    with (
-        live.assembled(live.recipe(saved("llama"), tokens)) as (job, trainer, _),
-        FlopCounterMode(display=False) as counter,
-    ):
-        line = loop.take_step(job, trainer, 1)
-    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
-    in_place = 2 * line["target_tokens"] * 40 * tiny.VOCABULARY  # the head's addmm_, which the counter misses
-    pairs = sum(len(row["labels"]) * (len(row["labels"]) + 1) // 2 for row in rows)
-    assert line["flops"] == products + in_place + 2 * 12 * 32 * pairs
 
 
 def test_the_stored_recipe_is_resolved_and_names_the_same_run(saved, chats, capsys):

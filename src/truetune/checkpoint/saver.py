@@ -26,12 +26,12 @@ class Saver:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def start(self, state: State, description: Manifest, witness: dict[str, Any]) -> None:
-        """Returns once this rank's slices are copied to the host."""
+    def start(self, state: State, description: Manifest, witness: dict[str, Any], copies: bool = True) -> None:
+        """Returns once this rank's slices are copied to the host. Without `copies`, they must stay as they are."""
         self.wait()
         folder = manifest.place(self._run, description.step)
         writer = Writer(durable.aside(folder))
-        staged = writer.stage(dict(state))
+        staged = writer.stage(dict(state)) if copies else state
 
         def save() -> None:
             try:

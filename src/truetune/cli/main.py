@@ -11,6 +11,7 @@ import typer
 import truetune
 from truetune.cli.data import show_data
 from truetune.cli.export import export_checkpoint
+from truetune.cli.plan import show_plan
 from truetune.cli.rehearse import rehearse_recipe
 from truetune.errors import RunFailed, Stopped, TruetuneError
 from truetune.launch.quiet import quiet_libraries
@@ -72,6 +73,20 @@ def data(
     """Show what will be trained. Loads no weights."""
     with _exit_codes():
         show_data(read.from_arguments(context.args), show, jsonl)
+
+
+@app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
+def plan(
+    context: typer.Context,
+    world: Annotated[
+        int | None, typer.Option(min=1, max=1 << 16, help="Ranks in all. Default: this machine's.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="h100, a100, cpu and so on. Default: this machine's.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, and all else on standard error.")] = False,
+) -> None:
+    """Show memory, FLOPs and the layouts that fit. Loads no weights."""
+    with _exit_codes():
+        show_plan(read.from_arguments(context.args), world, device, json)
 
 
 @app.command()

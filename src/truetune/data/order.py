@@ -44,6 +44,12 @@ class StepPlan:
         order, bounds = self._epoch(epoch)
         return order[bounds[position] : bounds[position + 1]]
 
+    def coverage(self) -> tuple[int, Indices]:
+        """How many whole epochs come before the last step's, and the samples that the run takes of that one."""
+        epoch, position = self._locate(self.steps - 1)
+        order, bounds = self._epoch(epoch)
+        return epoch, order[: bounds[position + 1]]
+
     def _locate(self, done: int) -> tuple[int, int]:
         if self._per_epoch:
             return divmod(done, self._per_epoch)

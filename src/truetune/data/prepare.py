@@ -68,6 +68,10 @@ class Dataset:
         repeated = self.repeated.rows() if self.repeated else None
         return {"sources": self.sources, "validation_also_in_training": repeated}
 
+    @property
+    def longest(self) -> int:
+        return max(int(samples.lengths.max()) for samples in (self.train, self.validation) if samples)
+
     def readings(self) -> list[str]:
         """How each source was understood."""
         lines = [

@@ -22,6 +22,11 @@ def borrowed(rows: Sequence[Ids]) -> list[int]:
     return [0][: len(rows)] + [_worthwhile(_common(before, row), len(row)) for before, row in pairwise(rows)]
 
 
+def load(rows: Sequence[Ids]) -> int:
+    """How much of a micro-batch's budget they take."""
+    return sum(len(row) - _saved(past) for row, past in zip(rows, borrowed(rows), strict=True))
+
+
 def distribute(rows: Sequence[Ids], ranks: int, budget: int) -> Shares:
     """As `packing.distribute`, with those that begin alike side by side.
 

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetune.data.batch import Segments
 from truetune.model import varlen
+from truetune.model.compiled import never_compiled
 from truetune.model.structure import Model
 
 NAME = "truetune"
@@ -112,6 +113,7 @@ class Mask:
         return self._rule(first, first, queries, keys)
 
 
+@never_compiled
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,

@@ -57,7 +57,7 @@ def score(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tupl
         full = _scored(output.logits, batch).float()
         each = full.logsumexp(-1) - full.gather(1, batch.targets[:, None])[:, 0]  # see `head._exponentiate`
         return each.sum(), each.detach(), output
-    hidden, output = _head_input(model, paths, batch, **options)
+    hidden, output = head_input(model, paths, batch, **options)
     return *cross_entropy(hidden, model.get_output_embeddings(), paths.head, batch.targets, paths.vocabulary), output
 
 
@@ -65,7 +65,7 @@ def logits(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:
     """[targets, vocabulary] in fp32, at the batch's scored places."""
     if paths.head is None:
         return _scored(call(model, paths, batch).logits, batch).float()
-    return paths.head.finish(model.get_output_embeddings()(_head_input(model, paths, batch)[0]).float())
+    return paths.head.finish(model.get_output_embeddings()(head_input(model, paths, batch)[0]).float())
 
 
 def recompute_blocks(model: Model) -> None:
@@ -109,7 +109,7 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 
-def _head_input(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
+def head_input(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
     """What the model feeds its output layer at the scored places, and its output. The layer gets no positions."""
     layer = model.get_output_embeddings()
     seen = []

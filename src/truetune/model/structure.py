@@ -138,7 +138,7 @@ def head_size(layer_config: Any) -> int | None:
 
 def active_share(model: Model, parameter: torch.Tensor) -> float:
     """The fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
-    if parameter.ndim == 2:
+    if parameter.ndim < 3:
         return 1.0
     chosen = experts_per_token(model.config)
     return min(1.0, chosen / parameter.shape[0]) if chosen else 1.0

@@ -22,7 +22,9 @@ def recording(path: Path | None, terminal: Terminal, done: int, steps: int) -> I
             if path:
                 _append(path, line)
             if "loss" in line:
-                update(line["step"], f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
+                speed = f"{line['tokens'] / line['seconds']:,.0f} tokens/s  {line['tflops_per_second']:.3g} TFLOP/s"
+                use = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
+                update(line["step"], f"loss {line['loss']:.4f}  {speed}{use}")
             if "validation_loss" in line:
                 when = f"after step {line['step']}" if line["step"] else "before training"
                 terminal.say(f"Validation loss {when}: {line['validation_loss']:.4f}")

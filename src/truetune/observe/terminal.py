@@ -40,8 +40,10 @@ class _Console(Console):
 
 
 class Terminal:
-    def __init__(self, quiet: bool = False) -> None:
-        self._console = _Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, quiet: bool = False, to_stderr: bool = False) -> None:
+        self._console = _Console(
+            quiet=quiet, stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)

@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from truetune.model.compiled import never_compiled
+
 Operation = Callable[[torch.Tensor], torch.Tensor]
 _roll_call: ContextVar[Callable[[], None] | None] = ContextVar("roll_call", default=None)
 
@@ -86,6 +88,7 @@ class Axis:
         operations = (partial(self._exchange, sent, received), partial(self._exchange, received, sent))
         return self._apply(tensor, *operations, alike=tensor.shape[1:])
 
+    @never_compiled
     def _apply(
         self, tensor: torch.Tensor, operation: Operation, adjoint: Operation, alike: torch.Size | None = None
     ) -> torch.Tensor:

@@ -29,6 +29,7 @@ class Engine:
         """`sample` is a short one, to try the stages on."""
         self.objective, self.mesh, self.micro_batch_tokens = placed.objective, mesh, micro_batch_tokens
         self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
+        self.has_dropout = False
         self._copies = Copies(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.objective, mesh, sample) if self.objective.stages else None
 
@@ -60,6 +61,10 @@ class Engine:
                 parameter.grad = torch.zeros_like(parameter)
         self._copies.add_up()
         return total / divisor
+
+    def forget_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     @torch.no_grad()
     def clip(self, limit: float | None) -> float:

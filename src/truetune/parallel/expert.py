@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
 from truetune.model import structure
+from truetune.model.compiled import never_compiled
 from truetune.model.fused.experts import Experts
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_of, substituted
@@ -51,6 +52,7 @@ class _Dispatch:
         self._experts = module.num_experts
         module.num_experts = self._own = module.num_experts // spread.axis.size
 
+    @never_compiled
     def __call__(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """[tokens, width], and [tokens, experts of a token] twice."""
         alike, tokens = self._spread.alike, len(hidden)

@@ -53,6 +53,11 @@ class Layout:
         return max(self.tensor, self.pipeline, self.context, self.expert) > 1
 
     @property
+    def cuts_blocks(self) -> bool:
+        """Whether ranks communicate outside attention within a block."""
+        return max(self.tensor, self.expert) > 1
+
+    @property
     def model_parts(self) -> int:
         """Into how many the weights are cut before FSDP2 shards them."""
         return self.tensor * self.pipeline
@@ -77,6 +82,13 @@ class Layout:
     def buffered_states(self) -> float:
         """How many hidden states and gradients of them a rank has buffers for, for each token of a micro-batch."""
         return 2 * ROUNDS * self.stages / self.context / (self.tensor if self.sequence else 1) * (self.pipeline > 1)
+
+    @property
+    def fewest_ranks(self) -> int:
+        return math.lcm(self.context, self.expert) * self.tensor * self.pipeline * self.replicas
+
+    def as_keys(self) -> dict[str, int]:
+        return {f"parallel.{key}": getattr(self, key) for key in _KEYS}
 
     def shallower(self, layers: int) -> "Layout":
         """With no more stages than that."""
@@ -134,12 +146,20 @@ def check_layout(layout: Layout, model: Model) -> None:
         raise refusal(fault, layout, sizes)
 
 
+def possible_layouts(ranks: int, model: Model, most_tensor: int) -> list[Layout]:
+    """Tensor parallelism comes with sequence parallelism, which costs nothing more and saves memory."""
+    sizes = Sizes.of(model)
+    found = set(_layouts(Layout(ranks, 2, 2, True, 2, 2, 2, 2 if sizes.experts else 1)))
+    wanted = (own for own in found if own.tensor <= most_tensor and own.sequence == (own.tensor > 1))
+    return sorted((layout for layout in wanted if layout == Layout(ranks) or not _fault(layout, sizes)), key=str)
+
+
 def refusal(fault: str, layout: Layout, sizes: Sizes, without: str | None = None) -> BadInput:
     """`without` names a key that the model does not take at any size."""
     options = [other for other in _layouts(layout) if not (without and other != other.without(without))]
     options = sorted((other for other in options if not _fault(other, sizes)), key=lambda o: _distance(o, layout))
     lines = [f"{_flags(other, layout)}  ({other})" for other in options[:_SUGGESTIONS]]
-    unit = math.lcm(layout.context, layout.expert) * layout.tensor * layout.pipeline * layout.replicas
+    unit = layout.fewest_ranks
     if not without and not _fault(replace(layout, ranks=unit), sizes):
         lines.append(f"or the same layout on a multiple of {count(unit, 'rank')}")
     return BadInput(f"{fault}. On {count(layout.ranks, 'rank')}, try:" + "".join(f"\n  {line}" for line in lines))
@@ -174,8 +194,9 @@ def _layouts(wanted: Layout) -> Iterator[Layout]:
     divisors = [number for number in range(1, wanted.ranks + 1) if wanted.ranks % number == 0]
     keys = [key for key in _KEYS if key not in ("sequence", "virtual_stages") and getattr(wanted, key) > 1]
     for values in product(divisors, repeat=len(keys)):
-        layout = replace(wanted, **dict(zip(keys, values, strict=True)))  # type: ignore[arg-type]
-        if layout.ranks % (layout.replicas * layout.tensor * layout.pipeline * layout.context) == 0:
+        sizes = dict(zip(keys, values, strict=True))
+        if wanted.ranks % math.prod(size for key, size in sizes.items() if key != "expert") == 0:
+            layout = replace(wanted, **sizes)  # type: ignore[arg-type]
             for key in ("tensor", "pipeline"):
                 layout = layout.without(key) if getattr(layout, key) == 1 else layout
             yield from {layout, layout.without("virtual_stages"), layout.without("sequence")}

@@ -8,6 +8,7 @@ from torch import nn
 
 from truetune.model import structure
 from truetune.model.balance import Balance
+from truetune.model.compiled import Compiled
 from truetune.model.forward import recompute_blocks
 from truetune.model.mixed import MixedTypes
 from truetune.model.structure import Model
@@ -23,6 +24,7 @@ class Settings:
     round_frozen: bool
     recompute: bool
     reshard: bool
+    compiled: Compiled | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
     if plan.stages:
         pipeline.drop_foreign(model, held_by, mesh.pipeline.rank, mesh.device)
     cuts.distribute(model, objective.cuts, settings.fp32)
+    for block in structure.blocks(model):
+        if settings.compiled:
+            settings.compiled.cover(block)
     objective.use_pieces()
 
     experts = [module for module in experts if any(True for _ in module.parameters())]

@@ -11,6 +11,7 @@ _NOT_MATHS = (
     "train.validate_every",
     "train.activation_checkpointing",
     "train.compile",
+    "train.peak_tflops",
     "parallel",
     "checkpoint",
     "env",

@@ -16,7 +16,6 @@ MAX_RECIPE_BYTES = 1 << 20
 
 # Keys of the contract whose feature does not exist yet, with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
-    "train.compile": ("auto", False),
     "env": ({},),
     "slurm": ({},),
 }

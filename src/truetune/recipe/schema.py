@@ -126,6 +126,7 @@ class Train(Section):
     validate_every: Count | None = None
     activation_checkpointing: Auto | bool = "auto"
     compile: Auto | bool = "auto"
+    peak_tflops: Annotated[float, Field(gt=0)] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -23,10 +23,9 @@ from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import updated
 from truetune.rehearsal import plain, twin
 from truetune.rehearsal.table import GRADIENTS, NotRun, Row
-from truetune.training import finish
+from truetune.training import finish, memory
 from truetune.training.assemble import assemble
 from truetune.training.job import Job, plan_job
-from truetune.training.phases import release_memory
 from truetune.verification.checks import Check
 from truetune.verification.stranger.close_calls import CloseCalls
 
@@ -69,7 +68,7 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
 
     samples = _choose(job, mesh.size)
     found = _on_the_layout(job, mesh, samples)
-    release_memory()
+    memory.release()
     ranks = count(mesh.size, "rank") + f" ({mesh.layout})" * mesh.layout.splits_the_model
     where = f"{subject}, {count(len(samples), 'sample')}, {ranks}, fp32"
     return mesh.on_leader(lambda: _against_plain(job, found, samples, mesh.device, where))

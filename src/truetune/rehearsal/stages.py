@@ -24,7 +24,7 @@ from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
 from truetune.rehearsal.reloads import Digests, check_other_layout, check_reload, live_digests
 from truetune.rehearsal.table import NotRun, Row
-from truetune.training import exporting, finish, phases
+from truetune.training import exporting, finish, memory, phases
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, newest_whole, require_shared
@@ -59,7 +59,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
     device = own_device()
     real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
-    with join(recipe.parallel, device) as mesh, phases.naming_the_cure(mesh):
+    with join(recipe.parallel, device) as mesh, memory.naming_the_cure(recipe, mesh.rank, real.data.longest):
         phases.require_one_job(real, mesh)
         scratch = mesh.collect(scratch)[0]
         job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
@@ -69,7 +69,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
             raise RunFailed(f"The checkpoint of step {STEPS} was damaged as soon as it had been written.")
 
         terminal.say("Reloading")
-        phases.release_memory()
+        memory.release()
         trainer = phases.prepare(job, mesh, Start(last), quiet)
         found, behaviour = live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
         reload = check_reload(table.RELOAD, digests, found, behaviour, f"the checkpoint of step {STEPS}")
@@ -78,7 +78,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
         terminal.say(f"Resuming after step {STEPS // 2}")
         resume = _check_resume(job, mesh, scratch, digests, last)
         terminal.say("Comparing gradients with a plain loop")
-        phases.release_memory()
+        memory.release()
         gradients = check_gradients(job, mesh, scratch)
     source = finish.plain_base(job) if recipe.model.init == "pretrained" else None
     return Findings(job.run, source, last, digests, witness, gradients, reload, resume) if mesh.is_leader else None
@@ -86,7 +86,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
 
 def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
     run = findings.run
-    phases.release_memory()
+    memory.release()
     terminal.say("Loading the base model and the export in fresh processes")
     loaded: Row = NotRun(table.LOADED, "model.init is random, so nothing is loaded")
     if findings.source:
@@ -138,7 +138,7 @@ def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: C
 
     def distance(name: str, start: Start) -> tuple[float, bool]:
         """How far another run ends from the continuous one, and whether it is the same bit for bit."""
-        phases.release_memory()
+        memory.release()
         other = _shortened(job, scratch / name, mesh, save_every=STEPS)
         trainer = phases.prepare(other, mesh, start, quiet)
         phases.train(other, trainer, start, StopRequest(), quiet)

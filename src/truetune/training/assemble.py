@@ -10,14 +10,18 @@ import torch
 from truetune.data.samples import Sample
 from truetune.errors import BadInput, RunFailed, brief, some
 from truetune.model import attention, audit, load
+from truetune.model.compiled import Compiled
 from truetune.model.forward import Paths
 from truetune.model.fused import fusion
 from truetune.model.mirror import Mirror
+from truetune.model.mixed import MixedTypes
 from truetune.model.probes import SHARING_IS_OFF, Probes, Reach
 from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
-from truetune.observe.flops import Flops, count_flops
+from truetune.observe.devices import recognise
+from truetune.observe.flops import Flops
 from truetune.observe.terminal import Terminal
+from truetune.parallel import footprint
 from truetune.parallel.engine import Engine
 from truetune.parallel.gathered import live_values
 from truetune.parallel.mesh import Mesh
@@ -25,10 +29,12 @@ from truetune.parallel.objective import Plan
 from truetune.parallel.placement import Placed, Settings, place
 from truetune.parallel.proof import Proof
 from truetune.recipe.schema import Recipe, updated
-from truetune.training import memory
+from truetune.training import compiling, memory
 from truetune.training.blueprint import Blueprint
+from truetune.training.feed import Feed
 from truetune.training.job import Job
 from truetune.training.optimizer import adamw
+from truetune.training.sizing import Sizing
 from truetune.verification.witness import check_training, observe
 
 _TRIAL_TOKENS = 8
@@ -41,6 +47,7 @@ class Trainer:
     engine: Engine
     optimizer: torch.optim.Optimizer
     mirror: Mirror
+    feed: Feed
     flops: Flops
     adapter_config: Any  # peft's; None in a full fine-tune
 
@@ -51,18 +58,19 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
         _require_every_block(blueprint.described.config)
     skeleton, adapter_config = blueprint.build()
     fusion.fuse_experts(skeleton, mesh.device, terminal.note)
-    sets = [samples for samples in (train, job.data.validation) if samples]
-    longest = max(int(samples.lengths.max()) for samples in sets)
-    step_tokens = int(train.lengths[job.plan.samples(1)].sum())
-    recipe = updated(job.recipe, memory.fit(job.recipe, skeleton, blueprint.dtype, longest, step_tokens, mesh))
-    budget = int(recipe.train.micro_batch_tokens)
-    reach = Reach(longest, max(longest, min(budget, max(int(samples.lengths.sum()) for samples in sets))))
+    model = copy.deepcopy(skeleton)
+    fusion.fuse(model, mesh.device, terminal.note)  # not the mirror, which is what it is compared with
+    sizing = Sizing.of(model, blueprint.dtype, job.data, job.plan)
+    recipe = _fitted(job.recipe, sizing, mesh, terminal.note)
+    budget, longest = int(recipe.train.micro_batch_tokens), job.data.longest
+    most = max(int(samples.lengths.sum()) for samples in (train, job.data.validation) if samples)
+    reach = Reach(longest, max(longest, min(budget, most)))
+    is_auto = recipe.train.compile == "auto"
+    compiled = Compiled() if (compiling.may_pay(sizing.run_flops, mesh) if is_auto else recipe.train.compile) else None
 
     # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
     plan = _prove(job, skeleton, reach, mesh, terminal.note) if mesh.layout.splits_the_model else Plan()
-    model = copy.deepcopy(skeleton)
-    fusion.fuse(model, mesh.device, terminal.note)  # not the mirror, which is what it is compared with
-    placed = place_model(blueprint, recipe, model, plan, mesh)
+    placed = place_model(blueprint, recipe, model, plan, mesh, compiled)
     objective = placed.objective
     _load(model, blueprint, _uncast(blueprint), mesh)
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
@@ -74,25 +82,47 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     trial = Sample(train[0].input_ids[:_TRIAL_TOKENS], train[0].input_ids[:_TRIAL_TOKENS])
     engine = Engine(placed, mesh, budget, trial)
-    draws = _random_state(mesh.device)
-    _require_trains(engine, trial, recipe.model.precision)
-    mixes_types, has_dropout = mesh.any(placed.mixed.was_needed, not torch.equal(draws, _random_state(mesh.device)))
-    placed.mixed.is_on = mixes_types or bool(blueprint.fp32)
-    if has_dropout and objective.paths.shared:
-        objective.paths = replace(objective.paths, shared=False)
-        terminal.note(f"{SHARING_IS_OFF}: each sample has to get its own dropout.")
+    _learn_from_trial(engine, placed.mixed, blueprint, trial, terminal.note)
     if mesh.layout.splits_the_model:
         _require_own_results(engine, mirror, job)
+    if compiled and placed.mixed.is_on:
+        terminal.note("Compilation is off: the model mixes fp32 tensors with 16-bit ones.")
+    elif compiled:
+        batches = engine.share(train.select(job.plan.samples(1))).batches
+        compiling.switch_on(compiled, engine, batches, blueprint.dtype, is_auto, terminal.note)
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
-    recipe = updated(recipe, {"data.packing": objective.paths.packed, "train.compile": False})
-    return Trainer(recipe, engine, optimizer, mirror, count_flops(skeleton), adapter_config)
+    chosen = {"data.packing": objective.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
+    feed = Feed(train, job.plan, engine)
+    return Trainer(updated(recipe, chosen), engine, optimizer, mirror, feed, sizing.flops, adapter_config)
 
 
-def place_model(blueprint: Blueprint, recipe: Recipe, model: Model, plan: Plan, mesh: Mesh) -> Placed:
+def place_model(
+    blueprint: Blueprint, recipe: Recipe, model: Model, plan: Plan, mesh: Mesh, compiled: Compiled | None = None
+) -> Placed:
     """`recipe` has its memory settings resolved."""
-    recompute, reshard = recipe.train.activation_checkpointing, recipe.parallel.reshard_after_forward
-    settings = Settings(blueprint.dtype, _uncast(blueprint), bool(recipe.lora), bool(recompute), bool(reshard))
+    recompute, reshard = bool(recipe.train.activation_checkpointing), bool(recipe.parallel.reshard_after_forward)
+    settings = Settings(blueprint.dtype, _uncast(blueprint), bool(recipe.lora), recompute, reshard, compiled)
     return place(model, blueprint.balance, plan, mesh, settings)
+
+
+def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]) -> Recipe:
+    """With what depends on the device, the same on every rank."""
+    room, kind = min(mesh.collect(memory.available(mesh.device))), mesh.device.type
+    knobs = footprint.fit(recipe, sizing.demand, mesh.layout, sizing.work, kind, room)
+    recipe = updated(recipe, knobs.as_keys())
+    least = footprint.footprint(sizing.demand, mesh.layout, replace(knobs, tokens=sizing.work.longest), kind)
+    if (needed := sum(least.values())) > room:
+        note(
+            f"A rank will need about {needed / 1e9:.3g} GB, and has {room / 1e9:.3g} GB. "
+            f"{memory.advice(recipe, sizing.work.longest)}"
+        )
+    if (
+        kind == "cuda"
+        and not recipe.train.peak_tflops
+        and (known := recognise(torch.cuda.get_device_name(mesh.device)))
+    ):
+        recipe = updated(recipe, {"train.peak_tflops": known.peak(recipe.model.precision)})
+    return recipe
 
 
 def _uncast(blueprint: Blueprint) -> frozenset[str]:
@@ -149,18 +179,25 @@ def _load(model: Model, blueprint: Blueprint, fp32: Collection[str], mesh: Mesh)
         raise RunFailed(fault)
 
 
-def _require_trains(engine: Engine, sample: Sample, precision: str) -> None:
-    """The probes only evaluate, and in fp32. This also shows whether the model mixes types."""
+def _learn_from_trial(
+    engine: Engine, mixed: MixedTypes, blueprint: Blueprint, sample: Sample, note: Callable[[str], None]
+) -> None:
+    """The probes only evaluate, and in fp32. A real pass shows whether the model trains, mixes types, or drops out."""
+    mesh, objective, draws = engine.mesh, engine.objective, _random_state(engine.mesh.device)
     try:
-        engine.forward_backward([engine.objective.collate([sample])] * engine.mesh.pipeline.size, sample.targets)
-    except (torch.OutOfMemoryError, torch.distributed.DistError):
-        raise
+        engine.forward_backward([objective.collate([sample])] * mesh.pipeline.size, sample.targets)
     except RuntimeError as error:
-        cures = ["model.precision fp32"] * (precision != "fp32") + ["one rank"] * (engine.mesh.size > 1)
+        if memory.ran_out(error) or isinstance(error, torch.distributed.DistError):
+            raise
+        cures = ["model.precision fp32"] * (blueprint.dtype != torch.float32) + ["one rank"] * (mesh.size > 1)
         hint = f" Try {' or '.join(cures)}." if cures else ""
         raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {brief(error)}") from None
-    for parameter in engine.parameters:
-        parameter.grad = None
+    engine.forget_gradients()
+    was_needed, engine.has_dropout = mesh.any(mixed.was_needed, not torch.equal(draws, _random_state(mesh.device)))
+    mixed.is_on = was_needed or bool(_uncast(blueprint))
+    if engine.has_dropout and objective.paths.shared:
+        objective.paths = replace(objective.paths, shared=False)
+        note(f"{SHARING_IS_OFF}: each sample has to get its own dropout.")
 
 
 def _random_state(device: torch.device) -> torch.Tensor:

@@ -58,8 +58,8 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = base_model(recipe, model, device, terminal.note)
     check_layout(Layout.of(recipe.parallel, world()[1]), base)
-    recipe = _resolve(resolve_data(recipe, config, earlier))
-    recipe = updated(recipe, {"model.precision": _precision(recipe, earlier, device)})
+    recipe = with_defaults(resolve_data(recipe, config, earlier))
+    recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
     layers = lora.choose_layers(base, recipe.lora, terminal.note) if recipe.lora else []
 
     data, plan = load_data(recipe, contents, model, terminal)
@@ -81,7 +81,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     return Job(run, identity, blueprint, data, plan)
 
 
-def _resolve(recipe: Recipe) -> Recipe:
+def with_defaults(recipe: Recipe) -> Recipe:
     """Fill in the defaults that depend on the method."""
     lr = recipe.optimizer.lr
     values = {"optimizer.lr": DEFAULT_LR["lora" if recipe.lora else "full"] if lr is None else lr}
@@ -90,7 +90,7 @@ def _resolve(recipe: Recipe) -> Recipe:
     return updated(recipe, values)
 
 
-def _precision(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> str:
+def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> str:
     """What `auto` meant on the first machine holds for the run."""
     if recipe.model.precision != "auto":
         return recipe.model.precision

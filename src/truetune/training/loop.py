@@ -37,11 +37,11 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     """Returns the step's line of metrics."""
     engine, optimizer, recipe = trainer.engine, trainer.optimizer, job.recipe
     started = time.perf_counter()
-    samples = job.data.train.select(job.plan.samples(step))
+    samples, share = trainer.feed.take(step)
     targets = int(samples.targets.sum())
     torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
 
-    loss, balancing = engine.forward_backward(engine.share(samples).batches, targets).tolist()
+    loss, balancing = engine.forward_backward(share.batches, targets).tolist()
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
         raise RunFailed(
@@ -61,9 +61,18 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
         "lr": lr,
         "tokens": int(samples.lengths.sum()),
         "target_tokens": targets,
-        "flops": trainer.flops.of(samples),
-        "seconds": time.perf_counter() - started,
+        **_speed(trainer, trainer.flops.of(samples.lengths, targets, share.pasts), started),
     }
+
+
+def _speed(trainer: Trainer, flops: int, started: float) -> dict[str, float]:
+    mesh, peak = trainer.engine.mesh, trainer.recipe.train.peak_tflops
+    if mesh.device.type == "cuda":
+        torch.cuda.synchronize(mesh.device)  # or the update would count towards the next step
+    seconds = time.perf_counter() - started
+    rate = flops / seconds / mesh.size / 1e12
+    line = {"flops": flops, "seconds": seconds, "tflops_per_second": rate}
+    return line | ({"mfu": rate / peak} if peak else {}) | ({"flops_estimated": True} if trainer.flops.doubts else {})
 
 
 def validate(engine: Engine, samples: Samples) -> float:

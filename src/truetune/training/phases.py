@@ -1,17 +1,12 @@
 """The phases that a run and a rehearsal have in common. Every rank calls each."""
 
-import gc
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
 
 from truetune.checkpoint import folder
 from truetune.checkpoint.durable import discard, write_json, writing
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.run import BASE, DATA, FORMAT, METRICS
-from truetune.errors import BadInput, RunFailed, count
+from truetune.errors import BadInput, count, some
 from truetune.model import audit, fp32
 from truetune.observe.preview import summary
 from truetune.observe.record import recording
@@ -29,7 +24,7 @@ from truetune.training.state import restore
 def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
     if mesh.device.type == "cpu":
-        memory.keep_freed_memory()
+        memory.keep_freed()
     trainer = assemble(job, mesh, terminal)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
@@ -45,9 +40,12 @@ def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest
     if job.model.has_own_base and (is_stale or not start.checkpoint):
         finish.write_base(job, trainer)
     try:
-        with recording(
-            job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
-        ) as record:
+        with (
+            memory.naming_the_cure(trainer.recipe, mesh.rank, job.data.longest),
+            recording(
+                job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
+            ) as record,
+        ):
             loop.train(job, trainer, start.done, record, checkpointer)
     except Exception:
         checkpointer.saver.settle()
@@ -62,22 +60,6 @@ def require_one_job(job: Job, mesh: Mesh) -> None:
     for rank, (others, identity) in enumerate(views):
         if others != views[0][0] or identity.changes_since(views[0][1]):
             raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
-
-
-@contextmanager
-def naming_the_cure(mesh: Mesh) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunFailed(
-            f"Rank {mesh.rank} ran out of memory. Lower train.micro_batch_tokens, set train.activation_checkpointing "
-            f"to true, use LoRA, or add ranks. {error}"
-        ) from None
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
@@ -110,6 +92,8 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}{layout}), into {recipe.output}"
     )
+    if trainer.flops.doubts:
+        terminal.note(f"FLOPs are an estimate: there is no formula for {some(trainer.flops.doubts, 3)}.")
     if start.checkpoint:
         terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
         if (ranks := start.checkpoint.manifest.ranks) != mesh.size:

@@ -9,7 +9,7 @@ from truetune.errors import RunFailed
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
-from truetune.training import finish, phases, signals
+from truetune.training import finish, memory, phases, signals
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, find_start
 from truetune.training.saving import stopped
@@ -26,7 +26,7 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
             phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
-                with phases.naming_the_cure(mesh):
+                with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
                     _run(job, mesh, start, accept_changes, request, stack, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
@@ -79,5 +79,5 @@ def _conclude(job: Job, request: signals.StopRequest, terminal: Terminal) -> Non
     with signals.handled(stop):
         if request.name:
             stop(signal.Signals[request.name])
-        phases.release_memory()  # the stranger needs the room
+        memory.release()  # the stranger needs the room
         verdict.verify(job.run, terminal)

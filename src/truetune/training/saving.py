@@ -24,7 +24,8 @@ class Checkpointer:
         self.saver = Saver(job.run, trainer.engine.mesh)
         self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._last = time.monotonic()
+        self._last, self._is_lent = time.monotonic(), False
+        trainer.optimizer.register_step_pre_hook(self._before_update)
 
     def after(self, step: int) -> None:
         """Raises Stopped, or RunFailed if a save in the background has failed."""
@@ -57,9 +58,20 @@ class Checkpointer:
         job, trainer = self._job, self._trainer
         ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
         manifest = Manifest(step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids)
-        self.saver.start(state(job.model, trainer), manifest, asdict(witness))
+        tensors, on_cpu = state(job.model, trainer), trainer.engine.mesh.device.type == "cpu"
+        if on_cpu:  # a copy would nearly double its memory, so the next update waits for the save instead
+            buffers = {id(buffer) for buffer in trainer.engine.objective.buffers()}
+            tensors = {name: own.clone() if id(own) in buffers else own for name, own in tensors.items()}
+        self.saver.start(tensors, manifest, asdict(witness), copies=not on_cpu)
+        self._is_lent = on_cpu
         trainer.engine.mesh.wait()
         self._last = time.monotonic()
+
+    def _before_update(self, *_: object) -> None:
+        if self._is_lent:
+            self.saver.settle()
+            self._trainer.engine.mesh.wait()
+        self._is_lent = False
 
 
 def stopped(signal_name: str, step: int) -> Stopped:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from truetune.model import structure
+from truetune.model.compiled import never_compiled
 from truetune.model.fused.probe import ROWS, Values
 from truetune.model.structure import Model
 from truetune.model.substitute import Slot, slots_of, substituted
@@ -48,6 +49,7 @@ class Experts:
             module.forward = Experts(module, adapters)
         return module.forward
 
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         updates = {}
         for key, adapter in self.adapters.items():

@@ -18,15 +18,12 @@ class Norm(Form):
         return _epsilon(module) is not None and {k: t.ndim for k, t in module.state_dict().items()} == {"weight": 1}
 
     def of_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
-        weight, is_wide = self.module.weight, inputs.dtype == torch.float32
+        weight, epsilon = self.module.weight, _epsilon(self.module)
         if inputs.dtype != weight.dtype or inputs.shape[-1:] != weight.shape or not inputs.numel():
             return None
-        if not is_wide and (inputs.is_cpu or self.OFFSET):  # the sum would be rounded
-            return None
-        weight = weight + self.OFFSET if self.OFFSET else weight
-        if inputs.is_cpu:
-            return _Norm.apply(inputs, weight, _epsilon(self.module))
-        return functional.rms_norm(inputs, weight.shape, weight, _epsilon(self.module))
+        if inputs.is_cuda and not self.OFFSET:
+            return functional.rms_norm(inputs, weight.shape, weight, epsilon)
+        return _Norm.apply(inputs, weight.float() + self.OFFSET if self.OFFSET else weight.float(), epsilon)
 
     def fault(self, values: Values) -> str | None:
         inputs = values.rows(len(self.module.weight))
@@ -44,20 +41,21 @@ def _epsilon(module: Any) -> float | None:
 
 
 class _Norm(torch.autograd.Function):
-    """torch has no kernel for it on a CPU. Its gradient is a layer norm's about a mean of 0, less that mean's part."""
+    """In fp32. Its gradient is that of a layer norm about a mean of 0, without the part that comes from the mean."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        factor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(len(weight))
-        factor = factor.add_(epsilon).rsqrt_()
+        factor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+        factor = factor.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, weight, factor)
-        return (inputs * factor).mul_(weight)
+        return (inputs * factor).mul_(weight).to(inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, factor = ctx.saved_tensors
-        upstream, factor, wanted = upstream.contiguous(), factor.contiguous(), [True, ctx.needs_input_grad[1], False]
+        upstream, factor = upstream.float().contiguous(), factor.contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
         to_inputs, to_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, inputs, weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
+            upstream, inputs.float(), weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
         )
         return to_inputs.add_((upstream @ weight)[..., None] * (factor / len(weight))), to_weight, None

@@ -1,0 +1,36 @@
+"""What the makers' data sheets say of common GPUs."""
+
+import re
+from typing import NamedTuple
+
+
+class Device(NamedTuple):
+    gibibytes: float  # that a program can use
+    bf16: float  # TFLOP/s, without sparsity
+    fp32: float  # without tensor cores, as torch computes it
+
+    def peak(self, precision: str) -> float:
+        return self.bf16 if precision == "bf16" else self.fp32
+
+
+DEVICES = {
+    "a10": Device(22, 125, 31.2),
+    "a100": Device(79, 312, 19.5),
+    "a100-40gb": Device(39, 312, 19.5),
+    "b200": Device(178, 2250, 75),
+    "h100": Device(79, 989, 67),
+    "h100-nvl": Device(93, 835, 60),
+    "h100-pcie": Device(79, 756, 51),
+    "h200": Device(139, 989, 67),
+    "h200-nvl": Device(139, 835, 60),
+    "l4": Device(22, 121, 30.3),
+    "l40s": Device(44, 362, 91.6),
+    "rtx-4090": Device(23, 165, 82.6),
+}
+
+
+def recognise(name: str) -> Device | None:
+    """From what the driver calls it. A slice of a GPU, or a laptop's, has another peak."""
+    words = set(re.split(r"[\s-]+", name.lower()))
+    matching = [key for key in DEVICES if words.issuperset(key.split("-"))]
+    return DEVICES[max(matching, key=len)] if matching and not words & {"mig", "laptop"} else None

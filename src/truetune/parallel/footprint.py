@@ -1,0 +1,166 @@
+"""How much memory a rank needs under a layout, and the fastest settings that fit. Arithmetic alone."""
+
+from bisect import bisect_left
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from truetune.model import structure
+from truetune.model.head import CHUNK_LOGITS
+from truetune.model.source import vocabulary
+from truetune.model.structure import Model
+from truetune.model.survey import Survey
+from truetune.parallel.layout import Layout
+from truetune.recipe.schema import Recipe
+
+# Past these sizes a micro-batch is no faster per token.
+_ENOUGH_TOKENS = {"cpu": 4096, "cuda": 16384}
+_RUNTIME_BYTES = {"cpu": 0.5e9, "cuda": 1.5e9}  # the interpreter and its libraries; CUDA's context and NCCL's buffers
+_SLACK = 1.15  # what an allocator loses between tensors that come and go
+USABLE_SHARE = 0.9  # of a device's memory
+
+
+class Size(NamedTuple):
+    """Numbers of parameters."""
+
+    total: float
+    trained: float
+    experts: float
+
+    @staticmethod
+    def of(module: nn.Module, experts: set[nn.Parameter]) -> "Size":
+        parts = [(p.numel(), p.numel() * p.requires_grad, p.numel() * (p in experts)) for p in module.parameters()]
+        return Size(*map(sum, zip((0, 0, 0), *parts, strict=True)))
+
+    def apart_from_experts(self, ranks: int) -> float:
+        """The share that is left to one of so many ranks that divide the experts."""
+        return 1 - self.experts / (self.total or 1) * (1 - 1 / ranks)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a model asks of memory, whatever the layout."""
+
+    whole: Size
+    block: Size  # the largest
+    outside: Size  # of all blocks
+    hidden: int
+    chosen: int  # experts for each token
+    vocabulary: int
+    has_plain_head: bool
+    itemsize: int
+    kept: list[float]  # bytes for each token, by block
+    kept_outside: float
+    is_surveyed: bool
+
+    @staticmethod
+    def of(model: Model, dtype: torch.dtype, survey: Survey | None) -> "Demand":
+        """`model` is an unsharded skeleton with its adapters."""
+        experts = {p for module in structure.expert_modules(model).values() for p in module.parameters()}
+        whole, blocks = Size.of(model, experts), [Size.of(block, experts) for block in structure.blocks(model)]
+        outside = Size(*(own - sum(others) for own, *others in zip(whole, *blocks, strict=True)))
+        guessed = [dtype.itemsize * _guessed_width(model, block) for block in structure.blocks(model) or [model]]
+        return Demand(
+            whole,
+            max(blocks, default=Size(0, 0, 0)),
+            outside,
+            hidden=getattr(model.config.get_text_config(), "hidden_size", 0),
+            chosen=structure.experts_per_token(model.config) or 0,
+            vocabulary=vocabulary(model.config),
+            has_plain_head=type(model.get_output_embeddings()) is nn.Linear,
+            itemsize=dtype.itemsize,
+            kept=(survey.blocks or [0.0]) if survey else guessed,
+            kept_outside=survey.outside if survey else 0.0,
+            is_surveyed=survey is not None,
+        )
+
+
+@dataclass(frozen=True)
+class Knobs:
+    tokens: int  # in a micro-batch
+    recompute: bool
+    reshard: bool
+
+    def as_keys(self) -> dict[str, int | bool]:
+        keys = ("train.micro_batch_tokens", "train.activation_checkpointing", "parallel.reshard_after_forward")
+        return dict(zip(keys, astuple(self), strict=True))
+
+
+def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str) -> dict[str, int]:
+    """Bytes on the fullest rank by what they hold, on a device of that kind."""
+    whole, narrow, tokens = demand.whole, demand.itemsize, knobs.tokens
+    parts = layout.shards * layout.model_parts
+
+    def running(size: Size) -> float:
+        """Of that, the share that a rank computes with."""
+        return size.apart_from_experts(layout.expert) / layout.tensor
+
+    # A weight is copied for computing where it is gathered or cast, and its gradient is whole before it is added up.
+    def copies(size: Size) -> float:
+        return narrow * running(size) * (size.total if layout.shards > 1 else size.trained * (narrow < 4))
+
+    def fresh_gradients(size: Size) -> float:
+        return size.trained * running(size) * (4 if layout.shards == 1 and narrow == 4 else narrow + 4)
+
+    stays = not knobs.reshard if layout.shards > 1 else not knobs.recompute
+    copied = copies(demand.outside) + (copies(whole) - copies(demand.outside)) / layout.pipeline
+    working = (copied if stays else copies(demand.outside) + 2 * copies(demand.block)) + fresh_gradients(demand.outside)
+    working += fresh_gradients(demand.block)
+
+    state = narrow * demand.hidden
+    if knobs.recompute:
+        kept = len(demand.kept) * state * layout.residual_share
+    else:
+        kept = sum(demand.kept) * layout.activation_share
+    kept += max(demand.kept) * layout.activation_share + state * layout.buffered_states
+    kept += demand.kept_outside / layout.context
+    logits = tokens / layout.context * demand.vocabulary
+    loss = min(logits / layout.tensor, CHUNK_LOGITS[kind]) * (4 + narrow * (narrow < 4))
+    found = {
+        "weights": (4 * whole.trained + narrow * (whole.total - whole.trained)) / parts,
+        "gradients": 4 * whole.trained / parts,
+        "optimizer": 8 * whole.trained / parts,
+        "working": working,
+        "activations": _SLACK * tokens * kept,
+        "loss": loss if demand.has_plain_head else 16 * logits,
+        "runtime": _RUNTIME_BYTES[kind],
+    }
+    return {name: round(size) for name, size in found.items()}
+
+
+class Work(NamedTuple):
+    longest: int  # sample
+    step: int  # its tokens, on all ranks
+
+
+def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, memory: float) -> Knobs:
+    """The recipe's values, and for each `auto` the fastest that fits in `memory` bytes, or else the smallest."""
+    train, wanted = recipe.train, recipe.parallel.reshard_after_forward
+    # Two of the longest, so that they can share a prompt.
+    enough = layout.micro_batch_tokens(max(_ENOUGH_TOKENS[kind], 2 * work.longest), work.step)
+    least = enough // 8 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
+    least = max(work.longest, min(least, 2 * work.step // layout.data))
+
+    def fits(knobs: Knobs) -> bool:
+        return sum(footprint(demand, layout, knobs, kind).values()) <= USABLE_SHARE * memory
+
+    options = [
+        Knobs(least, recompute, reshard)
+        for recompute in (
+            [False, True] if train.activation_checkpointing == "auto" else [train.activation_checkpointing]
+        )
+        for reshard in ([False, True][: 1 + (layout.shards > 1)] if wanted == "auto" else [wanted])
+    ]
+    knobs = next(filter(fits, options), options[-1])
+    if train.micro_batch_tokens != "auto":
+        return replace(knobs, tokens=train.micro_batch_tokens)
+    most = bisect_left(range(1, enough + 1), True, key=lambda tokens: not fits(replace(knobs, tokens=tokens)))
+    return replace(knobs, tokens=min(enough, max(most, work.longest)))
+
+
+def _guessed_width(model: Model, block: nn.Module) -> float:
+    """About how many values a token leaves for the backward pass: twice the sides of the matrices."""
+    matrices = (p for name, p in block.named_parameters() if p.ndim >= 2 and "lora_" not in name)
+    return sum(2 * m.shape[:-2].numel() * structure.active_share(model, m) * sum(m.shape[-2:]) for m in matrices)

@@ -1,0 +1,24 @@
+"""The micro-batches of each step, made while the step before it runs."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from truetune.data.order import StepPlan
+from truetune.data.samples import Samples
+from truetune.parallel.engine import Engine, Share
+
+
+class Feed:
+    def __init__(self, samples: Samples, plan: StepPlan, engine: Engine) -> None:
+        self._samples, self._plan, self._engine = samples, plan, engine
+        self._thread = ThreadPoolExecutor(1, "feed")
+        self._ahead: dict[int, Future[Share]] = {}
+
+    def take(self, step: int) -> tuple[Samples, Share]:
+        samples, ahead = self._of(step), self._ahead.pop(step, None)
+        share = ahead.result() if ahead else self._engine.share(samples)
+        if step < self._plan.steps:
+            self._ahead = {step + 1: self._thread.submit(self._engine.share, self._of(step + 1))}
+        return samples, share
+
+    def _of(self, step: int) -> Samples:
+        return self._samples.select(self._plan.samples(step))

@@ -1,0 +1,152 @@
+"""What a recipe will cost on given hardware, and which layouts would fit there. Fetches and loads no weights."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.checkpoint.export import DTYPES
+from truetune.data import sharing
+from truetune.data.order import StepPlan
+from truetune.data.prepare import Contents
+from truetune.data.samples import Samples
+from truetune.errors import BadInput, did_you_mean, some
+from truetune.model import lora
+from truetune.model.fused import fusion
+from truetune.model.source import locate
+from truetune.observe.devices import DEVICES, recognise
+from truetune.observe.terminal import Terminal
+from truetune.parallel import footprint, pace
+from truetune.parallel.footprint import USABLE_SHARE
+from truetune.parallel.layout import Layout, check_layout, possible_layouts
+from truetune.recipe.schema import Recipe, updated
+from truetune.training import memory
+from truetune.training.blueprint import base_model
+from truetune.training.inputs import Described, load_data, resolve_data
+from truetune.training.job import compute_precision, with_defaults
+from truetune.training.sizing import Sizing
+
+_CPU = torch.device("cpu")
+_LISTED = 8
+_SAMPLED_STEPS = 8
+_REACHED_SHARE = 0.45  # of a device's peak
+_NODE, _NEAR, _FAR = 8, 200e9, 40e9
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    kind: str  # as torch calls it
+    memory: int  # of a rank
+    precision: str
+    peak: float | None  # TFLOP/s
+
+    @staticmethod
+    def of(name: str | None, ranks: int, recipe: Recipe) -> "Hardware":
+        """By default, this machine's."""
+        if name is not None and name.lower() != "cpu":
+            if not (known := DEVICES.get(name.lower())):
+                names = ["cpu", *DEVICES]
+                raise BadInput(f"--device {name} is unknown.{did_you_mean(name, names)} Known: {some(names, 20)}.")
+            precision = recipe.model.precision.replace("auto", "bf16")
+            peak = recipe.train.peak_tflops or known.peak(precision)
+            return Hardware(name.lower(), "cuda", int(known.gibibytes * 2**30), precision, peak)
+        device = torch.device("cuda", 0) if name is None and torch.cuda.is_available() else _CPU
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        precision, known = compute_precision(recipe, None, device), recognise(name)
+        rate = recipe.train.peak_tflops or (known.peak(precision) if known else None)
+        return Hardware(name, device.type, memory.available(device, ranks), precision, rate)
+
+    @property
+    def cluster(self) -> pace.Cluster:
+        """Without a known peak, only the order of the times means anything."""
+        if self.kind == "cpu":
+            return pace.Cluster((self.peak or 0.1) * 1e12 * _REACHED_SHARE, 32, 1 << 20, 1e9, 1e9)
+        return pace.Cluster((self.peak or 300) * 1e12 * _REACHED_SHARE, 512, _NODE, _NEAR, _FAR)
+
+
+def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Terminal) -> dict[str, Any]:
+    """As `truetune plan --json` prints it. `world` is by default the GPUs here, or the least that the layout needs."""
+    least = Layout.of(recipe.parallel, 1).fewest_ranks
+    layout = Layout.of(recipe.parallel, world or max(least, torch.cuda.device_count() if device is None else 1))
+    hardware = Hardware.of(device, layout.ranks, recipe)
+    contents = Contents.of(recipe.data)
+    described = Described.of(locate(recipe.model.name), recipe.model.trust_remote_code)
+    model = base_model(recipe, described, _CPU, terminal.note)
+    check_layout(layout, model)
+    layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()
+    recipe = with_defaults(resolve_data(recipe, described.config))
+    data, plan = load_data(recipe, contents, described, terminal)
+    if recipe.lora:
+        lora.add_adapters(model, recipe.lora, lora.choose_layers(model, recipe.lora, terminal.note))
+    fusion.fuse_experts(model, _CPU, terminal.note)
+    fusion.fuse(model, _CPU, terminal.note)
+    sizing = Sizing.of(model, DTYPES[hardware.precision], data, plan)
+    demand, work, kind = sizing.demand, sizing.work, hardware.kind
+
+    def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
+        knobs = footprint.fit(recipe, demand, layout, work, kind, hardware.memory)
+        held = min(knobs.tokens, 2 * work.step // layout.data)
+        if is_exact:
+            held = _largest_micro_batch(data.train, plan, layout, knobs.tokens)
+        sizes = footprint.footprint(demand, layout, replace(knobs, tokens=max(held, work.longest)), kind)
+        return {
+            "layout": str(layout),
+            "keys": layout.as_keys() | knobs.as_keys(),
+            "memory": sizes | {"total": sum(sizes.values())},
+            "fits": sum(sizes.values()) <= USABLE_SHARE * hardware.memory,
+            "seconds_per_step": pace.seconds(
+                demand, layout, knobs, work, sizing.run_flops / plan.steps, hardware.cluster
+            ),
+        }
+
+    free = updated(recipe, dict.fromkeys(footprint.Knobs(1, False, False).as_keys(), "auto"))
+    options = [under(other, free) for other in layouts]
+    fitting = sorted((option for option in options if option["fits"]), key=lambda option: option["seconds_per_step"])
+    own, listed = under(layout, recipe, is_exact=True), fitting[:_LISTED]
+    for option in () if hardware.peak else (own, *listed):
+        option["seconds_per_step"] = None
+    return {
+        "parameters": parameters,
+        "trained_parameters": int(demand.whole.trained),
+        "steps": plan.steps,
+        "flops": sizing.run_flops,
+        "flops_estimated": bool(sizing.flops.doubts),
+        "world": layout.ranks,
+        "device": hardware.name,
+        "device_memory": hardware.memory,
+        "precision": hardware.precision,
+        **own,
+        "layouts": listed,
+        "assumptions": _assumptions(sizing, hardware),
+    }
+
+
+def _largest_micro_batch(samples: Samples, plan: StepPlan, layout: Layout, budget: int) -> int:
+    """In tokens that are computed, among a few steps from all over the run."""
+    most = 0
+    for step in np.unique(np.linspace(1, min(plan.steps, len(samples)), _SAMPLED_STEPS).astype(int)):
+        rows = [samples[number].input_ids for number in plan.samples(int(step))]
+        for share in sharing.distribute(rows, layout.data * layout.pipeline, budget):
+            most = max(most, *(sharing.load([rows[number] for number in members]) for members in share))
+    return most
+
+
+def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
+    counted = "counted on a pass over shapes" if sizing.demand.is_surveyed else "guessed from the sizes of the matrices"
+    found = [
+        f"A layout fits if it needs at most {USABLE_SHARE:.0%} of a rank's memory.",
+        f"Activations are {counted}, for a longest sample of {sizing.work.longest:,} tokens.",
+        "The model passes the probes of packing and of its layout, which `truetune rehearse` shows.",
+        "FLOPs count every sample in full. Shared prompts lower them.",
+    ]
+    if sizing.flops.doubts:
+        found.append(f"FLOPs are an estimate: there is no formula for {some(sizing.flops.doubts, 3)}.")
+    if hardware.kind == "cuda":
+        peak = f"{hardware.peak:g} TFLOP/s" if hardware.peak else "its peak"
+        found.append(
+            f"Times are for ranking, and are unmeasured on GPUs. A rank reaches {_REACHED_SHARE:.0%} of {peak}, "
+            f"and exchanges {_NEAR / 1e9:g} GB/s within a node of {_NODE} and {_FAR / 1e9:g} GB/s between nodes."
+        )
+    return found

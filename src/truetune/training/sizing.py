@@ -1,0 +1,32 @@
+"""What a job asks for, in FLOPs and in memory, worked out without weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from truetune.data.order import StepPlan
+from truetune.data.prepare import Dataset
+from truetune.model.structure import Model
+from truetune.model.survey import survey
+from truetune.observe.flops import Flops, count_flops
+from truetune.parallel.footprint import Demand, Work
+
+
+@dataclass(frozen=True)
+class Sizing:
+    flops: Flops
+    demand: Demand
+    work: Work
+    run_flops: int  # as if no prompt were shared
+
+    @staticmethod
+    def of(model: Model, dtype: torch.dtype, data: Dataset, plan: StepPlan) -> "Sizing":
+        """`model` is an unsharded skeleton, adapted and fused."""
+        train, found = data.train, survey(model, dtype, data.longest)
+        flops = count_flops(model, found.used if found else None)
+        epochs, rest = plan.coverage()
+        run_flops = epochs * flops.of(train.lengths, int(train.targets.sum()))
+        run_flops += flops.of(train.lengths[rest], int(train.targets[rest].sum()))
+        work = Work(data.longest, int(np.sum(train.lengths[plan.samples(1)])))
+        return Sizing(flops, Demand.of(model, dtype, found), work, run_flops)
