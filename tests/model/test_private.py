@@ -34,3 +34,8 @@ def test_declared_fp32_tensors_and_the_attention_in_use_are_visible():
     ]
     assert names == [f"model.layers.{number}.input_layernorm.weight" for number in range(2)]
     assert private_transformers.attention_implementation(model) == "sdpa"
+
+
+def test_onednn_multiplies_as_a_linear_layer_does():
+    inputs, weight, bias = torch.randn(5, 7), torch.randn(7, 3).T, torch.randn(3)
+    torch.testing.assert_close(private_torch.onednn_linear(inputs, weight, bias), inputs @ weight.T + bias)

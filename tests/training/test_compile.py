@@ -32,15 +32,20 @@ def backend(monkeypatch):
     return Backend
 
 
-@pytest.mark.parametrize("keys", [{}, {"lora__rank": 4, "train__activation_checkpointing": True}])
-def test_the_plain_gradients_and_no_new_graph_for_a_new_length(saved, tokens, rows, backend, keys):
-    recipe = live.recipe(saved("llama"), tokens, train__compile=True, train__micro_batch_tokens=30, **keys)
+@pytest.mark.parametrize(
+    ("kind", "keys"), [("llama", {}), ("mixtral", {"lora__rank": 4, "train__activation_checkpointing": True})]
+)
+def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tokens, rows, backend, kind, keys):
+    folder = saved(kind, num_hidden_layers=4)
+    recipe = live.recipe(folder, tokens, train__compile=True, train__micro_batch_tokens=30, **keys)
     with live.assembled(recipe) as (job, trainer, notes):
-        graphs, step = backend.graphs, live.step_of(job, trainer, notes)
+        step, graphs = live.step_of(job, trainer, notes), backend.graphs
+        for trainer.engine.micro_batch_tokens in (21, 200):
+            trainer.engine.forward_backward(trainer.engine.share(job.data.train).batches, 1)
         loop.validate(trainer.engine, job.data.train)
     assert (trainer.recipe.train.compile, notes, step.micro_batches > 3) == (True, [], True)
-    assert backend.graphs == graphs > 0
-    assert_plain(step, saved("llama"), rows)
+    assert 0 < graphs == backend.graphs < 4 * 3  # a block has four graphs
+    assert_plain(step, folder, rows)
 
 
 def test_a_compiler_that_changes_gradients_is_not_used(saved, tokens, rows, backend):

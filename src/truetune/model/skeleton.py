@@ -16,6 +16,8 @@ from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
 
 _MARKED_ELEMENTS = 1 << 20  # anything larger is a weight, whose memory should stay untouched
+_HUGE_ELEMENTS = 1 << 30  # a stack of experts can be larger than all the memory that a machine would promise
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn)
 
 
 def skeleton(config: Any, model_class: Any = None) -> Model:
@@ -69,7 +71,10 @@ class _Marked(TorchFunctionMode):
     """Fresh memory holds NaN, so that what nobody writes is noticed."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function in _FACTORIES and (bare := function(*args, **kwargs | {"device": "meta"})).numel() > _HUGE_ELEMENTS:
+            return bare
+        result = function(*args, **kwargs)
         is_fresh = function in (torch.empty, torch.empty_like, torch.Tensor.new_empty) and not result.is_meta
         if is_fresh and result.is_floating_point() and result.numel() <= _MARKED_ELEMENTS:
             result.detach().fill_(math.nan)

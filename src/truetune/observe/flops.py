@@ -59,7 +59,7 @@ def count_flops(model: Model, used: Mapping[str, bool] | None) -> Flops:
         for name, is_passed in used.items()
     }
     _count_matrices(flops, model, passes)
-    _count_mixers(flops, model, passes)
+    _count_mixers(flops, model, used)
     flops.doubts = list(dict.fromkeys(flops.doubts))
     return flops
 
@@ -85,15 +85,15 @@ def _count_matrices(flops: Flops, model: Model, passes: Mapping[str, int]) -> No
         flops.per_token += cost * (module not in in_head)
 
 
-def _count_mixers(flops: Flops, model: Model, passes: Mapping[str, int]) -> None:
+def _count_mixers(flops: Flops, model: Model, used: Mapping[str, bool]) -> None:
     configs, text = structure.layer_configs(model.config), model.config.get_text_config()
     kinds = getattr(text, "layer_types", None) or []
     place, found = structure.layer_list(model), 0
     for number, layer in model.get_submodule(place).named_children() if place else ():
         config, kind = configs[min(int(number), len(configs) - 1)], next(iter(kinds[int(number) :]), None)
         for name, mixer in _mixers(f"{place}.{number}", layer):
-            own = [passes.get(key, 0) for key, _ in mixer.named_parameters(name)]
-            times = 3 if max(own) > 1 else max(own)  # both sides of its products are activations
+            own = [used[key] for key, _ in mixer.named_parameters(name) if key in used and "lora_" not in key]
+            times = 3 if any(own) else int(bool(own))  # both sides of its products are activations
             found += 1
             if (cost := _recurrence(mixer)) is not None:
                 flops.per_token += times * cost

@@ -42,7 +42,7 @@ def split_experts(model: Model, spread: Spread) -> dict[str, Cut]:
         experts, cut = Experts.of(model, name), Cut(spread.axis, 0)
         experts.piece = cut.piece
         cuts |= {structure.plain_name(f"{name}.{key}"): cut for key, _ in module.named_parameters()}
-        module.forward = _Dispatch(experts, spread)
+        module.forward = _Dispatch(experts, spread).__call__
     return cuts
 
 

@@ -40,14 +40,14 @@ class Experts:
     def of(model: Model, name: str) -> "Experts":
         """For one of `structure.expert_modules`."""
         module = model.get_submodule(name)
-        if not isinstance(module.forward, Experts):
+        if not isinstance(getattr(module.forward, "__self__", None), Experts):
             adapters, outer = {}, model.get_submodule(structure.plain_name(name))
             while isinstance(outer, ParamWrapper):
                 adapters[outer.parameter_name] = outer
                 outer.forward = outer.base_layer.__call__
                 outer = outer.base_layer
-            module.forward = Experts(module, adapters)
-        return module.forward
+            module.forward = Experts(module, adapters).__call__
+        return module.forward.__self__  # type: ignore[attr-defined]
 
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ def fuse(model: Model, device: torch.device, note: Callable[[str], None]) -> Non
         if "forward" not in vars(module)
     ]
     for form in filter(None, found):
-        form.module.forward = form
+        form.module.forward = form.__call__  # given an object, the compiler would make a graph for each block
     if fault := next((fault for (form, _), fault in faults.items() if fault and form is Adapted), None):
         note(f"Fused adapters are off, so peft's own code runs: {fault}.")
 

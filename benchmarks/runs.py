@@ -1,0 +1,83 @@
+"""One measured run of a trainer, in a fresh process that is watched from outside. Linux only."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import Row
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANK = 16
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    rows: list[Row]
+    lora: bool
+    batch: int = 16
+    precision: str = "fp32"
+    keys: dict[str, Any] = field(default_factory=dict)  # of truetune's recipe, or a peer's settings
+
+    def recipe(self, folder: Path) -> dict[str, Any]:
+        """As flat keys. Writes the data into `folder`."""
+        (data := folder / "tokens.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        keys = {"output": str(folder / "run"), "model.name": self.model, "model.precision": self.precision}
+        keys |= {"data.train": str(data), "data.shuffle": False, "train.batch_size": self.batch}
+        keys |= {"train.steps": len(self.rows) // self.batch, "optimizer.lr": 2e-4 if self.lora else 2e-5}
+        keys |= {"optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
+        return keys | ({"lora.rank": RANK} if self.lora else {}) | self.keys
+
+
+@dataclass(frozen=True)
+class Result:
+    """Rates leave out the first step, which is warm-up."""
+
+    lines: list[dict[str, Any]]
+    tokens_per_second: float
+    startup: float  # seconds from the launch to the beginning of the first step
+    peak: int  # resident bytes
+
+    @property
+    def flops_per_second(self) -> float:
+        return sum(line["flops"] for line in self.lines[1:]) / sum(line["seconds"] for line in self.lines[1:])
+
+
+def truetune_command(name: str, keys: dict[str, Any]) -> list[str]:
+    return [sys.executable, "-m", "truetune", name, *(f"--{key}={json.dumps(value)}" for key, value in keys.items())]
+
+
+def measure(trainer: str, task: Task, to_the_end: bool = False) -> Result:
+    """Unless `to_the_end`, the process is ended after its last step, before any checkpoint, export and verification."""
+    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as output:
+        keys, metrics = task.recipe(Path(scratch)), Path(scratch, "run/metrics.jsonl")
+        peer = [sys.executable, "-m", "benchmarks.peers", trainer, json.dumps(keys)]
+        command = [*truetune_command("train", keys), "--nproc=1"] if trainer == "truetune" else peer
+        launched, first = time.perf_counter(), None
+        environment = os.environ | {"TRUETUNE_CACHE": f"{scratch}/cache"}
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        while True:
+            pid, status, usage = os.wait4(process.pid, os.WNOHANG)
+            lines = [json.loads(line) for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
+            first = first or (time.perf_counter() if lines else None)
+            if pid:
+                break
+            if len(lines) == keys["train.steps"] and not to_the_end:
+                os.kill(process.pid, 9)
+            time.sleep(0.1)
+        process.returncode = status
+        if first is None or len(lines) < keys["train.steps"] or (to_the_end and status):
+            sys.exit(f"{trainer} failed:\n{log.read_text()[-3000:]}")
+    tokens = sum(len(row["input_ids"]) for row in task.rows[task.batch : task.batch * len(lines)])
+    rate = tokens / sum(line["seconds"] for line in lines[1:])
+    return Result(lines, rate, first - lines[0]["seconds"] - launched, 1024 * usage.ru_maxrss)
+
+
+def table(*cells: object, is_header: bool = False) -> None:
+    print(f"| {' | '.join(map(str, cells))} |" + f"\n|---|{'--:|' * (len(cells) - 1)}" * is_header, flush=True)
