@@ -86,7 +86,7 @@ def train(recipe, until=None):
     with (
         mock.patch.object(Probes, "choose_paths", lambda *_: Paths()),
         mock.patch.object(rank, "require_same_model"),
-        mock.patch.object(assemble, "_require_trains"),
+        mock.patch.object(assemble, "_learn_from_trial"),
     ):
         return live.train_until(recipe, until) if until else live.train(recipe)
 

@@ -16,7 +16,9 @@ from tests.support.files import weight_bytes, weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest, tensors
+from truetune.checkpoint.saver import Saver
 from truetune.training import loop
+from truetune.training.saving import Checkpointer
 
 
 @pytest.fixture
@@ -39,21 +41,34 @@ def test_plain_torch_reads_a_checkpoint_that_holds_only_what_is_trained(recipe, 
     assert all(found[f"model.{name}"].equal(value) for name, value in exported.items())
 
 
-def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, as_on_a_gpu):
+    """Up to the next update on a CPU, where the tensors are not copied first."""
     two_steps = live.train(recipe("short", train__steps=2, optimizer__schedule="constant"))
-    trained_on, write, take_step = threading.Event(), tensors.Writer.write_data, loop.take_step
+    updated, write, start = threading.Event(), tensors.Writer.write_data, Saver.start
+    at_update, take_step, rate = threading.Event(), loop.take_step, loop.learning_rate
 
     def slow(*args):
-        assert trained_on.wait(60)
+        assert at_update.wait(60)
+        assert updated.wait(60 if as_on_a_gpu else 0.5) or not as_on_a_gpu
         return write(*args)
+
+    def before_update(options, number, steps):
+        if number == 3:
+            at_update.set()
+        return rate(options, number, steps)
 
     def step(job, trainer, number):
         line = take_step(job, trainer, number)
         if number == 3:
-            trained_on.set()
+            updated.set()
         return line
 
+    if as_on_a_gpu:
+        monkeypatch.setattr(Saver, "start", lambda *args, copies: start(*args))
+        monkeypatch.setattr(Checkpointer, "_before_update", lambda *_: None)
     monkeypatch.setattr(tensors.Writer, "write_data", slow)
+    monkeypatch.setattr(loop, "learning_rate", before_update)
     monkeypatch.setattr(loop, "take_step", step)
     run = live.train(recipe(checkpoint__keep=3, optimizer__schedule="constant"))
     assert weight_bytes(live.export(run, "two", step=2)) == weight_bytes(two_steps.export)

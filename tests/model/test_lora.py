@@ -45,7 +45,7 @@ def test_dropout_acts_in_training_only_and_follows_the_seed(saved, tokens):
 
     first, again, without = run("a", 0.5), run("b", 0.5), run("c", 0.0)
     assert first[2]["loss"] == again[2]["loss"] != without[2]["loss"]
-    assert first[0] == without[0]
+    assert first[0] == pytest.approx(without[0], rel=1e-6)  # without dropout, rows are packed in another order
 
 
 @pytest.mark.parametrize(

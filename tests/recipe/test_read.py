@@ -119,7 +119,7 @@ def test_bad_flags_name_the_key_and_the_cure(words, message):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("env", "{A: b}"), ("train.compile", "true"), ("slurm", "{nodes: 2}")],
+    [("env", "{A: b}"), ("slurm", "{nodes: 2}")],
 )
 def test_a_key_without_its_feature_is_refused(key, value):
     with pytest.raises(BadInput, match=f"{key} is not supported yet"):

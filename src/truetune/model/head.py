@@ -80,10 +80,8 @@ class _ChunkedLoss(torch.autograd.Function):
             delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
             if to_hidden is not None:
                 to_hidden[chunk] = products.linear(delta, weight.T)
-            if to_weight is not None and weight.dtype == torch.float32:
-                to_weight.addmm_(delta.T, inputs)
-            elif to_weight is not None:
-                to_weight += delta.T @ inputs
+            if to_weight is not None:
+                products.add_outer(to_weight, delta, inputs)
             if to_bias is not None:
                 to_bias += delta.sum(0, dtype=torch.float32)
             del logits, delta

@@ -8,6 +8,7 @@ from torch.nn import functional
 from truetune.private import torch as private_torch
 
 SMALLEST = 1 << 24  # multiply-adds; oneDNN builds a kernel for each new shape, which less does not pay for
+_ROWS = 2048
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -20,6 +21,17 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 def outer(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`left.T @ right`: a weight's gradient."""
     return linear(left.T, right.T)
+
+
+def add_outer(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """`total += left.T @ right` for a tall fp32 `total`, without a second one where the types allow."""
+    if is_faster(left.T[:_ROWS], right.T):
+        for rows, columns in zip(total.split(_ROWS), left.split(_ROWS, 1), strict=True):
+            rows += outer(columns, right)
+    elif left.dtype == total.dtype:
+        total.addmm_(left.T, right)
+    else:
+        total += left.T @ right
 
 
 def is_faster(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
