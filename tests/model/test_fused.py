@@ -40,6 +40,7 @@ def test_each_adapted_layer_is_one_function(saved, tokens):
 def test_products_through_onednn(saved, tokens, rows, kind, method, monkeypatch):
     calls, product = [], private_torch.onednn_linear
     monkeypatch.setattr(products, "SMALLEST", 1)
+    monkeypatch.setattr(products, "is_amd", lambda: True)
     monkeypatch.setattr(private_torch, "onednn_linear", lambda *args: calls.append(1) or product(*args))
     assert_plain(live.first_step(live.recipe(saved(kind), tokens, **METHODS[method])), saved(kind), rows)
     assert len(calls) > 30 or not torch.backends.mkldnn.is_available()

@@ -1,6 +1,8 @@
-"""Matrix products. In fp32 on a CPU, large ones go to oneDNN: torch's default library is slower on AMD processors."""
+"""Matrix products. Large fp32 ones go to oneDNN on AMD's processors, where torch's default, MKL, has half the speed."""
 
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -37,7 +39,14 @@ def add_outer(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> N
 def is_faster(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     """Never chosen by a clock, so that a resumed run computes the same bits."""
     is_fit = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
-    return is_fit and len(inputs) * weight.numel() >= SMALLEST and _has_onednn()
+    return is_fit and len(inputs) * weight.numel() >= SMALLEST and is_amd() and _has_onednn()
+
+
+@cache
+def is_amd() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return "AuthenticAMD" in lines.read(256)
+    return False
 
 
 @cache
