@@ -10,6 +10,8 @@ from truetune.errors import brief
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Optimizer
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 def adamw(
     parameters: Sequence[nn.Parameter], options: Optimizer, mesh: Mesh, note: Callable[[str], None]
@@ -18,6 +20,14 @@ def adamw(
     if fault := mesh.agree(_fused_fault(options, mesh.device)):
         note(f"Fused AdamW is off: {fault}.")
     return _build(parameters, options, 0.0, fused=not fault)
+
+
+def allocate_moments(optimizer: torch.optim.Optimizer, step: int) -> None:
+    """Every parameter has a gradient in every step, so all have taken the same number."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            taken = torch.tensor(float(step), device=parameter.device if group["fused"] else "cpu")
+            optimizer.state[parameter] = {"step": taken, **{moment: torch.zeros_like(parameter) for moment in MOMENTS}}
 
 
 def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.AdamW:

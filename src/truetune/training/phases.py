@@ -16,6 +16,7 @@ from truetune.recipe.maths import maths
 from truetune.training import finish, loop, memory, signals
 from truetune.training.assemble import Trainer, assemble
 from truetune.training.job import Job
+from truetune.training.optimizer import allocate_moments
 from truetune.training.resume import Start
 from truetune.training.saving import Checkpointer
 from truetune.training.state import restore
@@ -29,6 +30,8 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
         mesh.wait()
+    else:  # so that the first step needs the memory of all others
+        allocate_moments(trainer.optimizer, 0)
     return trainer
 
 

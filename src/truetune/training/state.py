@@ -21,9 +21,8 @@ from truetune.model.weights import WeightMap
 from truetune.parallel.gathered import Gathered
 from truetune.training.assemble import Trainer
 from truetune.training.blueprint import Blueprint
+from truetune.training.optimizer import MOMENTS, allocate_moments
 from truetune.verification.witness import Witness, check_rebuilt
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -37,19 +36,14 @@ def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
         if parameter.requires_grad or not blueprint.recipe.lora:
             found[f"model.{name}"] = parameter.detach()
         if parameter.requires_grad:
-            found |= {f"optimizer.{moment}.{name}": trainer.optimizer.state[parameter][moment] for moment in _MOMENTS}
+            found |= {f"optimizer.{moment}.{name}": trainer.optimizer.state[parameter][moment] for moment in MOMENTS}
     if not blueprint.recipe.lora:
         found |= {f"model.{name}": buffer for name, buffer in model.named_buffers() if name in blueprint.weights}
     return found
 
 
 def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> None:
-    for group in trainer.optimizer.param_groups:
-        for parameter in group["params"]:
-            # Every parameter has a gradient in every step, so all have taken the same number.
-            step = torch.tensor(float(checkpoint.manifest.step), device=parameter.device if group["fused"] else "cpu")
-            moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS}
-            trainer.optimizer.state[parameter] = {"step": step, **moments}
+    allocate_moments(trainer.optimizer, checkpoint.manifest.step)
     if blueprint.recipe.lora and blueprint.recipe.model.init == "random":  # another device would draw other values
         base = locate(str(checkpoint.path.parents[1] / BASE))
         weights = WeightMap(blueprint.base, open_weights(base.weight_files()), base.name)
