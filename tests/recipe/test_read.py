@@ -182,3 +182,8 @@ def test_odd_values_get_a_message(tmp_path, text, message):
 def test_a_section_does_not_undo_its_keys():
     words = ["--model.name", "m", "--data.train", "d", "--lora.rank", "8", "--lora", "{}"]
     assert read.from_arguments(words).lora.rank == 8
+
+
+def test_a_quoted_value_is_read_as_yaml():
+    recipe = read.from_arguments(['--model.name="a # b"', "--data.train='c d.jsonl'"])
+    assert (recipe.model.name, recipe.data.train) == ("a # b", "c d.jsonl")

@@ -121,8 +121,8 @@ def _override_value(key: str, text: str) -> Any:
         value = syntax.load(text)
     except Exception:
         return text  # `*_proj` is a pattern here, though YAML would look for an anchor
-    if key.endswith((".prompt_template", ".chat_template")) and value is not None and text[0] in "'\"":
-        return value  # quoted, for the sake of escapes such as \n
+    if isinstance(value, str) and text[0] in "'\"":
+        return value  # quoted, as by a program, or for the sake of escapes such as \n
     if key.startswith("data.columns."):
         return text
     if not text or (str in kinds and isinstance(value, str)):
