@@ -20,7 +20,7 @@ from benchmarks.runs import MODEL, Task, measure, table, truetune_command
 def planned(task: Task) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         command = [*truetune_command("plan", task.recipe(Path(scratch))), "--json"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["memory"]["total"]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["memory"]["total"]
 
 
 def row(name: str, task: Task, theirs: int | None = None) -> None:

@@ -17,8 +17,8 @@ from truetune.recipe.schema import Recipe
 
 # Past these sizes a micro-batch is no faster per token.
 _ENOUGH_TOKENS = {"cpu": 4096, "cuda": 16384}
-_RUNTIME_BYTES = {"cpu": 0.5e9, "cuda": 1.5e9}  # the interpreter and its libraries; CUDA's context and NCCL's buffers
-_SLACK = 1.15  # what an allocator loses between tensors that come and go
+_RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # the interpreter and its libraries; CUDA's context and NCCL's buffers
+_SLACK = {"cpu": 1.05, "cuda": 1.15}  # what an allocator loses between tensors that come and go
 USABLE_SHARE = 0.9  # of a device's memory
 
 
@@ -123,7 +123,7 @@ def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str) -> dict[s
         "gradients": 4 * whole.trained / parts,
         "optimizer": 8 * whole.trained / parts,
         "working": working,
-        "activations": _SLACK * tokens * kept,
+        "activations": _SLACK[kind] * tokens * kept,
         "loss": loss if demand.has_plain_head else 16 * logits,
         "runtime": _RUNTIME_BYTES[kind],
     }

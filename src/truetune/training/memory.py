@@ -29,12 +29,16 @@ def available(device: torch.device, neighbours: int | None = None) -> int:
     return min(limits) // (neighbours or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def keep_freed() -> None:
-    """Tell glibc to reuse large blocks. By default it unmaps each, and every activation pays for its pages anew."""
+def tune_allocator(is_tight: bool) -> None:
+    """By default glibc unmaps large blocks, and every activation pays for its pages anew: a sixth of a step.
+
+    Keeping them leaves holes in the heap, as large as what activation checkpointing saves. So not where it `is_tight`.
+    """
     if _HAS_GLIBC:
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
+        libc.mallopt(mmap_max, 1 << 20 if is_tight else 0)
+        libc.mallopt(mmap_threshold, 1 << 20)
         libc.mallopt(trim_threshold, -1)
 
 

@@ -24,9 +24,9 @@ from truetune.training.state import restore
 
 def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
-    if mesh.device.type == "cpu":
-        memory.keep_freed()
     trainer = assemble(job, mesh, terminal)
+    if mesh.device.type == "cpu":
+        memory.tune_allocator(is_tight=bool(trainer.recipe.train.activation_checkpointing))
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
         mesh.wait()

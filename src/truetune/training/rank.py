@@ -50,6 +50,7 @@ def _run(
     phases.introduce(job, trainer, start, terminal)
     stack.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = phases.train(job, trainer, start, request, terminal)
+    memory.release()
     witness, unsaved = checkpointer.observe(job.plan.steps), None
     try:
         if start.done < job.plan.steps:
