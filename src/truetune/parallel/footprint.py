@@ -16,7 +16,7 @@ from truetune.parallel.layout import Layout
 from truetune.recipe.schema import Recipe
 
 # Past these sizes a micro-batch is no faster per token.
-_ENOUGH_TOKENS = {"cpu": 4096, "cuda": 16384}
+ENOUGH_TOKENS = {"cpu": 4096, "cuda": 16384}
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # the interpreter and its libraries; CUDA's context and NCCL's buffers
 _SLACK = {"cpu": 1.05, "cuda": 1.15}  # what an allocator loses between tensors that come and go
 USABLE_SHARE = 0.9  # of a device's memory
@@ -139,7 +139,7 @@ def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, m
     """The recipe's values, and for each `auto` the fastest that fits in `memory` bytes, or else the smallest."""
     train, wanted = recipe.train, recipe.parallel.reshard_after_forward
     # Two of the longest, so that they can share a prompt.
-    enough = layout.micro_batch_tokens(max(_ENOUGH_TOKENS[kind], 2 * work.longest), work.step)
+    enough = layout.micro_batch_tokens(max(ENOUGH_TOKENS[kind], 2 * work.longest), work.step)
     least = enough // 8 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
     least = max(work.longest, min(least, 2 * work.step // layout.data))
 

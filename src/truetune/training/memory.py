@@ -12,7 +12,8 @@ import psutil
 import torch
 
 from truetune.errors import RunFailed, brief
-from truetune.recipe.schema import Recipe
+from truetune.parallel.footprint import ENOUGH_TOKENS
+from truetune.recipe.schema import Recipe, Train
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
@@ -29,17 +30,18 @@ def available(device: torch.device, neighbours: int | None = None) -> int:
     return min(limits) // (neighbours or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def tune_allocator(is_tight: bool) -> None:
+def tune_allocator(train: Train) -> None:
     """By default glibc unmaps large blocks, and every activation pays for its pages anew: a sixth of a step.
 
-    Keeping them leaves holes in the heap, as large as what activation checkpointing saves. So not where it `is_tight`.
+    Keeping them leaves holes in the heap. So the more the resolved settings save memory, the fewer are kept.
     """
     if _HAS_GLIBC:
         trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+        is_roomy = int(train.micro_batch_tokens) >= ENOUGH_TOKENS["cpu"] and not train.activation_checkpointing
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 1 << 20 if is_tight else 0)
-        libc.mallopt(mmap_threshold, 1 << 20)
         libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0 if is_roomy else 1 << 20)
+        libc.mallopt(mmap_threshold, (1 if train.activation_checkpointing else 32) << 20)  # 32 MiB is its limit
 
 
 def release() -> None:

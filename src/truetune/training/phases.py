@@ -26,7 +26,7 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
     trainer = assemble(job, mesh, terminal)
     if mesh.device.type == "cpu":
-        memory.tune_allocator(is_tight=bool(trainer.recipe.train.activation_checkpointing))
+        memory.tune_allocator(trainer.recipe.train)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
         mesh.wait()
