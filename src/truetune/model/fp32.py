@@ -48,8 +48,8 @@ def by_storage(model: Model, weights: WeightMap) -> set[str]:
 
 
 def summary(names: Sequence[str]) -> str:
-    """Each kind once, with a star for the layer's number."""
-    return ", ".join(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names))
+    """Each kind once."""
+    return ", ".join(dict.fromkeys(map(structure.starred, names)))
 
 
 def _with_ties(model: Model, names: set[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """What a model is made of, found from its structure and never from its name."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,11 @@ from transformers.pytorch_utils import Conv1D
 Model = Any  # a transformers PreTrainedModel
 
 _NO_UNIT = "truetune_no_unit"
+
+
+def starred(name: str) -> str:
+    """With a star for each layer's number."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def plain_name(name: str) -> str:

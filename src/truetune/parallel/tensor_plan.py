@@ -3,7 +3,6 @@
 None is trusted. The proof takes the first that gives the model's own results.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -38,7 +37,7 @@ def ways(model: Model, size: int) -> dict[str, list[Way]]:
     """For each kind of module, best first. The last way leaves it whole. `model` has no adapters."""
     if (layers := structure.layer_list(model)) is None:
         return {}
-    declared = {_kind(pattern): style for pattern, style in (model.tp_plan or {}).items()}
+    declared = {structure.starred(pattern): style for pattern, style in (model.tp_plan or {}).items()}
     heads, width = Sizes.of(model).heads, getattr(model.config.get_text_config(), "hidden_size", None)
     found: dict[str, list[list[Split]]] = {}
     for name, module in model.get_submodule(layers).named_modules(prefix=layers):
@@ -46,7 +45,7 @@ def ways(model: Model, size: int) -> dict[str, list[Way]]:
         if own or inferred:
             options = [*_variants(own or inferred, module, heads), *_variants(inferred or own, module, heads)]
             options = [split if _divides(split, module, size) else Split(name) for split in options]
-            found.setdefault(f"{_kind(name)} ({type(module).__name__})", []).append(options)
+            found.setdefault(f"{structure.starred(name)} ({type(module).__name__})", []).append(options)
     result = {}
     for kind, modules in found.items():
         useful = [way for way in zip(*modules, strict=True) if any(split.linear for split in way)]
@@ -62,7 +61,7 @@ def sides(layer: nn.Module) -> tuple[int, int]:
 
 def _declared(name: str, module: nn.Module, plan: Mapping[str, str]) -> Split | None:
     def styled(names: Iterator[str] | list[str], *styles: str) -> tuple[str, ...]:
-        return tuple(own for own in names if plan.get(_kind(f"{name}.{own}")) in styles)
+        return tuple(own for own in names if plan.get(structure.starred(f"{name}.{own}")) in styles)
 
     linear = list(_linear(module))
     split = Split(
@@ -106,7 +105,3 @@ def _divides(split: Split, module: nn.Module, size: int) -> bool:
 
 def _linear(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module.named_children() if isinstance(child, nn.Linear | Conv1D)}
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

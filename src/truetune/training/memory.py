@@ -17,6 +17,7 @@ from truetune.recipe.schema import Recipe, Train
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_LARGE, _HUGE = 1 << 20, 32 << 20  # bytes; glibc takes no higher threshold
 
 
 def available(device: torch.device, neighbours: int | None = None) -> int:
@@ -35,20 +36,29 @@ def tune_allocator(train: Train) -> None:
 
     Keeping them leaves holes in the heap. So the more the resolved settings save memory, the fewer are kept.
     """
-    if _HAS_GLIBC:
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-        is_roomy = int(train.micro_batch_tokens) >= ENOUGH_TOKENS["cpu"] and not train.activation_checkpointing
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_max, 0 if is_roomy else 1 << 20)
-        libc.mallopt(mmap_threshold, (1 if train.activation_checkpointing else 32) << 20)  # 32 MiB is its limit
+    if train.activation_checkpointing:
+        _map_blocks(_LARGE)
+    else:
+        _map_blocks(_HUGE if int(train.micro_batch_tokens) < ENOUGH_TOKENS["cpu"] else None)
 
 
 def release() -> None:
+    """For what comes after the steps, which repeats too little to gain from kept blocks."""
     gc.collect()
     torch.cuda.empty_cache()
+    _map_blocks(_LARGE)
     if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _map_blocks(smallest: int | None) -> None:
+    """Blocks from that size on go back to the system when they are freed. All others stay in the heap."""
+    if _HAS_GLIBC:
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 1 << 20 if smallest else 0)
+        libc.mallopt(mmap_threshold, smallest or _HUGE)
 
 
 def ran_out(error: BaseException) -> bool:
