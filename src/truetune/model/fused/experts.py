@@ -47,7 +47,7 @@ class Experts:
                 outer.forward = outer.base_layer.__call__
                 outer = outer.base_layer
             module.forward = Experts(module, adapters).__call__
-        return module.forward.__self__  # type: ignore[attr-defined]
+        return module.forward.__self__
 
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
