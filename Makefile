@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test zoo layouts lint setup
+.PHONY: demo test test-long zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -10,6 +10,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 zoo: $(INSTALLED)
 	$(BIN)/python -m tests.zoo

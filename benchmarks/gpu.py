@@ -52,7 +52,9 @@ def compare(name: str, folder: Path) -> None:
             f"{speed / plain:.2f}",
             f"{last['mfu']:.0%}" if "mfu" in last else "",
         )
-        table(name, json.dumps(compiles), *figures, f"{found.startup:.0f}")
+        refusals = [line for line in found.output.splitlines() if " is off" in line]
+        table(name, json.dumps(compiles and "Compilation is off" not in found.output), *figures, f"{found.startup:.0f}")
+        print(*refusals, sep="\n", end="\n" * bool(refusals), file=sys.stderr)
 
 
 def main() -> None:

@@ -43,6 +43,7 @@ class Result:
     tokens_per_second: float
     startup: float  # seconds from the launch to the beginning of the first step
     peak: int  # resident bytes
+    output: str
 
     @property
     def flops_per_second(self) -> float:
@@ -74,9 +75,10 @@ def measure(trainer: str, task: Task, to_the_end: bool = False) -> Result:
         process.returncode = status
         if first is None or len(lines) < keys["train.steps"] or (to_the_end and status):
             sys.exit(f"{trainer} failed:\n{log.read_text()[-3000:]}")
+        said = log.read_text()
     tokens = sum(len(row["input_ids"]) for row in task.rows[task.batch : task.batch * len(lines)])
     rate = tokens / sum(line["seconds"] for line in lines[1:])
-    return Result(lines, rate, first - lines[0]["seconds"] - launched, 1024 * usage.ru_maxrss)
+    return Result(lines, rate, first - lines[0]["seconds"] - launched, 1024 * usage.ru_maxrss, said)
 
 
 def table(*cells: object, is_header: bool = False) -> None:

@@ -67,6 +67,16 @@ def test_auto_gives_up_speed_only_as_memory_shrinks(large):
     assert roomy["fits"]
 
 
+def test_shared_prompts_save_memory_only_where_the_run_shares_them(saved, tmp_path):
+    rows = [{"input_ids": [*range(3, 43), 50 + number, 9]} for number in range(8)]
+    recipe = live.recipe(saved("llama"), tiny.write_jsonl(tmp_path / "d.jsonl", rows), train__batch_size=8)
+    changes = ({}, {"data.packing": False}, {"lora": {"rank": 4}}, {"lora": {"rank": 4, "dropout": 0.1}})
+    plans = [planned(updated(recipe, change)) for change in changes]
+    full, unpacked, lora, with_dropout = (plan["memory"]["activations"] for plan in plans)
+    assert (unpacked > 2 * full, with_dropout > 2 * lora) == (True, True)
+    assert all(plan["memory"] == plan["layouts"][0]["memory"] for plan in plans)
+
+
 def test_an_unknown_device_and_an_impossible_layout_are_refused(large):
     with pytest.raises(BadInput, match=r"--device h1000 is unknown.*h100"):
         planned(large, 8, "h1000")

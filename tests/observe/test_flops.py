@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from tests.layouts.matrix import layout_keys
 from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
+from tests.zoo.models import tiny_config
 from truetune.model.skeleton import skeleton
 from truetune.model.survey import survey
 from truetune.observe.devices import DEVICES, recognise
@@ -124,6 +125,23 @@ def test_the_rate_and_its_share_of_a_given_peak(saved, tokens):
 def test_an_unknown_kind_of_layer_makes_it_an_estimate(saved, tokens, capsys):
     assert live.train(live.recipe(saved("lfm2"), tokens)).metrics[0]["flops_estimated"] is True
     assert "FLOPs are an estimate: there is no formula for Lfm2ShortConv" in capsys.readouterr().out
+
+
+def test_experts_that_are_modules_count_for_the_chosen_ones():
+    model = skeleton(AutoConfig.for_model("llama", num_experts_per_tok=2, **DENSE | {"num_hidden_layers": 1}))
+    dense, layer = count_flops(model, None).per_token, model.model.layers[0]
+    layer.mlp = torch.nn.ModuleDict({"experts": torch.nn.ModuleList(copy.deepcopy(layer.mlp) for _ in range(8))})
+    assert count_flops(model, None).per_token == dense + 6 * 3 * 4096 * 14336
+
+
+@pytest.mark.parametrize(("kind", "doubt"), [("dbrx", "DbrxExperts"), ("gpt_neo", "window_size")])
+def test_experts_and_windows_in_another_form_make_it_an_estimate(kind, doubt):
+    assert doubt in count_flops(skeleton(tiny_config(kind)), None).doubts
+
+
+def test_a_window_at_a_great_length_needs_no_real_mask():
+    model = skeleton(AutoConfig.for_model("mistral", sliding_window=1024, **DENSE))
+    assert survey(model, torch.bfloat16, 1 << 20).blocks == pytest.approx(survey(model, torch.bfloat16, 4096).blocks)
 
 
 @pytest.mark.parametrize(

@@ -191,10 +191,11 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=" ".join)
-def test_no_false_alarm_over_20_seeds_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup):
+@pytest.mark.parametrize("seeds", [4, pytest.param(20, marks=pytest.mark.long)])
+def test_no_false_alarm_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup, seeds):
     monkeypatch.setattr(visit, "logits_at", sdpa_kernel(SDPBackend.MATH)(visit.logits_at))
     distances = []
-    for seed in range(20):
+    for seed in range(seeds):
         (home := tmp_path / str(seed)).mkdir()
         report = train(saved, home, *setup, seed)[1].verification
         assert report["passed"], (seed, report)

@@ -88,18 +88,18 @@ class Mask:
             return None
         return size if is_window else None
 
-    def biases(self, dtype: torch.dtype) -> list[torch.Tensor | None]:
+    def biases(self, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor | None]:
         """For each sample, [own queries, keys] to add to the scores, or None where a causal kernel does as well."""
         if dtype not in self._biases:
-            self._biases[dtype] = [self._bias(number, dtype) for number in range(len(self.segments.lengths))]
+            self._biases[dtype] = [self._bias(number, dtype, device) for number in range(len(self.segments.lengths))]
         return self._biases[dtype]
 
-    def _bias(self, number: int, dtype: torch.dtype) -> torch.Tensor | None:
+    def _bias(self, number: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
         past, own = self.segments.pasts[number], self.segments.lengths[number]
         is_causal = past + own <= self._reach
         if is_causal and (not past or (past <= own and own * (past + own) > _SMALL_MASK)):
             return None
-        keys = self._places(number, self.segments.bounds.device)[None]
+        keys = self._places(number, device)[None]
         allowed = keys <= keys.T[past:] if is_causal else self._allows(keys.T[past:], keys)
         return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -math.inf)
 
@@ -167,7 +167,7 @@ def _attend(
     if (groups := query.shape[1] // key.shape[1]) > 1 and not (is_plain and query.is_cpu):
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     queries, keys = list(segments.lengths), segments.key_lengths
-    pieces = (_split(query, queries), _split(key, keys), _split(value, keys), mask.biases(query.dtype))
+    pieces = (_split(query, queries), _split(key, keys), _split(value, keys), mask.biases(query.dtype, query.device))
     outputs = []
     for q, k, v, bias in zip(*pieces, strict=True):
         # A causal kernel wants a query for every key.

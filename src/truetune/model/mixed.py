@@ -45,9 +45,8 @@ class MixedTypes(TorchFunctionMode):
         kwargs = kwargs or {}
         try:
             return function(*args, **kwargs)
-        except (torch.OutOfMemoryError, torch.distributed.DistError):
-            raise
-        except RuntimeError:
+        except RuntimeError as error:
+            private_torch.raise_if_of_the_machine(error)
             floats = [leaf for leaf in private_torch.leaves((args, kwargs)) if leaf.is_floating_point()]
             if {tensor.dtype for tensor in floats} != {torch.float32, self._narrow}:
                 raise

@@ -133,9 +133,8 @@ class Probes:
                 register_module_parameter_registration_hook(partial(_note_new_value, replaced)),
             ):
                 own = self._logits(Paths(), [sample])
-        except (torch.OutOfMemoryError, torch.distributed.DistError):
-            raise
         except Exception as error:
+            private_torch.raise_if_of_the_machine(error)
             raise BadInput(f"The model's forward pass fails on {len(sample)} tokens: {brief(error)}") from None
         after = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
         if rewritten := [name for name in before if before[name] != after[name]] + replaced:
@@ -220,11 +219,10 @@ class Probes:
         """The probe's objection. A model that breaks on a fast path objects too."""
         try:
             fault = probe()
-        except (torch.OutOfMemoryError, torch.distributed.DistError):
-            raise  # of one rank, not of the path
         except NotImplementedError as error:
             fault = str(error)
         except Exception as error:
+            private_torch.raise_if_of_the_machine(error)
             fault = f"the model fails with {brief(error)}"
         return self._agree(fault)
 

@@ -142,6 +142,15 @@ def head_size(layer_config: Any) -> int | None:
     return size if isinstance(size, int) and size else None
 
 
+def may_drop_out(model: Model) -> bool:
+    """By its modules and their attributes. Only a real pass shows it for certain."""
+    return any(
+        isinstance(rate, float) and rate > 0 and (isinstance(module, nn.Dropout) or "drop" in name)
+        for module in model.modules()
+        for name, rate in vars(module).items()
+    )
+
+
 def active_share(model: Model, parameter: torch.Tensor) -> float:
     """The fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
     if parameter.ndim < 3:

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+import torch
+
 
 class Device(NamedTuple):
     gibibytes: float  # that a program can use
@@ -34,3 +36,8 @@ def recognise(name: str) -> Device | None:
     words = set(re.split(r"[\s-]+", name.lower()))
     matching = [key for key in DEVICES if words.issuperset(key.split("-"))]
     return DEVICES[max(matching, key=len)] if matching and not words & {"mig", "laptop"} else None
+
+
+def peak_of(device: torch.device, precision: str) -> float | None:
+    known = recognise(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return known.peak(precision) if known else None

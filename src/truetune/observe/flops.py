@@ -14,6 +14,8 @@ from truetune.model import lora, structure
 from truetune.model.structure import Model
 
 _ROUTER = re.compile(r"\.(router|gate|\w*expert_gate)\b")
+_EXPERT = re.compile(r"(.*\.experts)\.")
+_OTHER_WINDOW = re.compile(r"\w*window_(size|len)")
 _LATENT_NORM = re.compile(r"\.(q|kv)_a_layernorm\.weight$")
 _ATTENTION_KINDS = ("full_attention", "attention", "sliding_attention", "chunked_attention", "hybrid")
 
@@ -80,9 +82,22 @@ def _count_matrices(flops: Flops, model: Model, passes: Mapping[str, int]) -> No
             continue
         if isinstance(module, nn.Embedding | nn.Conv1d) or (has_experts and _ROUTER.search(name)):
             continue
-        cost = 2 * times * round(matrix.numel() * structure.active_share(model, stack_of.get(matrix, matrix)))
+        stack = stack_of.get(matrix, matrix)
+        share = structure.active_share(model, stack) if stack.ndim == 3 else _share_of_unstacked(flops, model, name)
+        cost = 2 * times * round(matrix.numel() * share)
         flops.per_target += cost * (module in in_head)
         flops.per_token += cost * (module not in in_head)
+
+
+def _share_of_unstacked(flops: Flops, model: Model, name: str) -> float:
+    """The fraction of the tokens that meet a matrix. Remote code often has a module for each expert."""
+    if not (match := _EXPERT.match(name)) or "shared" in name:
+        return 1.0
+    experts, chosen = model.get_submodule(match[1]), structure.experts_per_token(model.config)
+    if chosen and isinstance(experts, nn.ModuleList | nn.ModuleDict):
+        return min(1.0, chosen / len(experts))
+    flops.doubts.append(type(experts).__name__)
+    return 1.0
 
 
 def _count_mixers(flops: Flops, model: Model, used: Mapping[str, bool]) -> None:
@@ -103,6 +118,8 @@ def _count_mixers(flops: Flops, model: Model, used: Mapping[str, bool]) -> None:
                 flops.doubts.append(type(mixer).__name__)
             if any("indexer" in key for key, _ in mixer.named_children()):
                 flops.doubts.append(type(mixer).__name__)
+    if not getattr(text, "sliding_window", None):
+        flops.doubts += [key for key, value in vars(text).items() if _OTHER_WINDOW.fullmatch(key) and value]
     if not found:
         flops.doubts.append("whatever mixes its positions")
 

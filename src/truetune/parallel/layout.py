@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import product
 
 from truetune.errors import BadInput, count
 from truetune.model import structure
@@ -191,15 +190,24 @@ def _fault(layout: Layout, sizes: Sizes) -> str | None:
 
 def _layouts(wanted: Layout) -> Iterator[Layout]:
     """Those on the same ranks that use no other axes."""
-    divisors = [number for number in range(1, wanted.ranks + 1) if wanted.ranks % number == 0]
     keys = [key for key in _KEYS if key not in ("sequence", "virtual_stages") and getattr(wanted, key) > 1]
-    for values in product(divisors, repeat=len(keys)):
-        sizes = dict(zip(keys, values, strict=True))
-        if wanted.ranks % math.prod(size for key, size in sizes.items() if key != "expert") == 0:
-            layout = replace(wanted, **sizes)  # type: ignore[arg-type]
-            for key in ("tensor", "pipeline"):
-                layout = layout.without(key) if getattr(layout, key) == 1 else layout
-            yield from {layout, layout.without("virtual_stages"), layout.without("sequence")}
+    divisors = [number for number in range(1, wanted.ranks + 1) if wanted.ranks % number == 0]
+    found: list[dict[str, int]] = [{}]
+    for key in keys:
+        found = [
+            sizes | {key: size} for sizes in found for size in divisors if _divides(sizes | {key: size}, wanted.ranks)
+        ]
+    for sizes in found:
+        layout = replace(wanted, **sizes)  # type: ignore[arg-type]
+        for key in ("tensor", "pipeline"):
+            layout = layout.without(key) if getattr(layout, key) == 1 else layout
+        yield from {layout, layout.without("virtual_stages"), layout.without("sequence")}
+
+
+def _divides(sizes: dict[str, int], ranks: int) -> bool:
+    """Experts may lie on the ranks that share a row."""
+    product = math.prod(sizes.values())
+    return not any(ranks % (product // sizes.get(key, 1)) for key in ("expert", "context"))
 
 
 def _distance(layout: Layout, wanted: Layout) -> tuple[int, float, str]:

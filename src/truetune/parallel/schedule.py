@@ -17,6 +17,7 @@ from truetune.parallel import data_parallel
 from truetune.parallel.layout import ROUNDS
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.objective import Objective, Passed
+from truetune.private import torch as private_torch
 
 Goal = Callable[[Losses], torch.Tensor]  # what the backward pass begins from
 
@@ -92,9 +93,8 @@ class Pipeline:
         received = self.received(stage, batch, self._wires(stage - 1, [batch], self._mesh.device)) if stage else None
         try:
             passed = self.objective(batch, stage, received)
-        except (torch.OutOfMemoryError, torch.distributed.DistError):
-            raise
         except Exception as error:
+            private_torch.raise_if_of_the_machine(error)
             return brief(error)
         if not isinstance(passed, Passed):
             return None

@@ -16,6 +16,17 @@ def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
     module._parameters[name] = value  # type: ignore[assignment]
 
 
+def ran_out(error: BaseException) -> bool:
+    """Of memory. The CPU's allocator has no error type of its own."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def raise_if_of_the_machine(error: Exception) -> None:
+    """Such an error says nothing about the code that was being tried."""
+    if ran_out(error) or isinstance(error, torch.distributed.DistError):
+        raise error
+
+
 def changes(tensor: torch.Tensor) -> int:
     """How often it was changed in place. A meta tensor counts too."""
     return tensor._version

@@ -18,7 +18,7 @@ from truetune.model.mixed import MixedTypes
 from truetune.model.probes import SHARING_IS_OFF, Probes, Reach
 from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
-from truetune.observe.devices import recognise
+from truetune.observe import devices
 from truetune.observe.flops import Flops
 from truetune.observe.terminal import Terminal
 from truetune.parallel import footprint
@@ -28,6 +28,7 @@ from truetune.parallel.mesh import Mesh
 from truetune.parallel.objective import Plan
 from truetune.parallel.placement import Placed, Settings, place
 from truetune.parallel.proof import Proof
+from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import compiling, memory
 from truetune.training.blueprint import Blueprint
@@ -49,6 +50,7 @@ class Trainer:
     mirror: Mirror
     feed: Feed
     flops: Flops
+    peak_tflops: float | None  # not in the recipe, which may be used again on another device
     adapter_config: Any  # peft's; None in a full fine-tune
 
 
@@ -93,7 +95,8 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
     chosen = {"data.packing": objective.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
     feed = Feed(train, job.plan, engine)
-    return Trainer(updated(recipe, chosen), engine, optimizer, mirror, feed, sizing.flops, adapter_config)
+    peak = recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision)
+    return Trainer(updated(recipe, chosen), engine, optimizer, mirror, feed, sizing.flops, peak, adapter_config)
 
 
 def place_model(
@@ -108,7 +111,7 @@ def place_model(
 def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]) -> Recipe:
     """With what depends on the device, the same on every rank."""
     room, kind = min(mesh.collect(memory.available(mesh.device))), mesh.device.type
-    knobs = footprint.fit(recipe, sizing.demand, mesh.layout, sizing.work, kind, room)
+    knobs = mesh.on_leader(lambda: footprint.fit(recipe, sizing.demand, mesh.layout, sizing.work, kind, room))
     recipe = updated(recipe, knobs.as_keys())
     least = footprint.footprint(sizing.demand, mesh.layout, replace(knobs, tokens=sizing.work.longest), kind)
     if (needed := sum(least.values())) > room:
@@ -116,12 +119,6 @@ def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], No
             f"A rank will need about {needed / 1e9:.3g} GB, and has {room / 1e9:.3g} GB. "
             f"{memory.advice(recipe, sizing.work.longest)}"
         )
-    if (
-        kind == "cuda"
-        and not recipe.train.peak_tflops
-        and (known := recognise(torch.cuda.get_device_name(mesh.device)))
-    ):
-        recipe = updated(recipe, {"train.peak_tflops": known.peak(recipe.model.precision)})
     return recipe
 
 
@@ -187,8 +184,7 @@ def _learn_from_trial(
     try:
         engine.forward_backward([objective.collate([sample])] * mesh.pipeline.size, sample.targets)
     except RuntimeError as error:
-        if memory.ran_out(error) or isinstance(error, torch.distributed.DistError):
-            raise
+        private_torch.raise_if_of_the_machine(error)
         cures = ["model.precision fp32"] * (blueprint.dtype != torch.float32) + ["one rank"] * (mesh.size > 1)
         hint = f" Try {' or '.join(cures)}." if cures else ""
         raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {brief(error)}") from None

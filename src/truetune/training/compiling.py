@@ -1,20 +1,23 @@
 """Whether a run compiles its blocks: only if that gives the same gradients and, for `auto`, saves time."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from truetune.data.batch import MicroBatch
-from truetune.errors import brief
+from truetune.errors import RunFailed, brief
 from truetune.model.compiled import Compiled
 from truetune.model.noise import noisy
 from truetune.model.values import local
 from truetune.parallel.engine import Engine
 from truetune.parallel.mesh import Mesh
+from truetune.private import torch as private_torch
 
 # Compiling takes a minute or two. This much work on each rank keeps a current GPU busy for about a quarter of an hour.
 _WORTHWHILE_FLOPS = 3e17
+_NUDGE = 0.02
 _COMPARED = 1024  # values of each gradient
 _NOISE_FACTOR = {torch.float32: 20, torch.bfloat16: 5}
 
@@ -33,34 +36,69 @@ def switch_on(
     note: Callable[[str], None],
 ) -> None:
     """Tried on the first of a step's micro-batches. Every rank calls."""
-    mesh, batches = engine.mesh, batches[: engine.mesh.pipeline.size]
+    if not (fault := engine.mesh.agree(_compiler_fault(engine.mesh.device))):
+        with _without_zeros(engine.parameters):
+            fault = _model_fault(compiled, engine, batches[: engine.mesh.pipeline.size], dtype, must_pay)
+    if fault:
+        compiled.is_on = False
+        note(f"Compilation is off: {fault}.")
 
-    def run() -> tuple[list[torch.Tensor], float]:
+
+def _compiler_fault(device: torch.device) -> str | None:
+    """Whether this machine compiles at all. Here a rank can fail without leaving the others in a collective."""
+    try:
+        torch.compile(lambda values: values.sin() * 2)(
+            torch.ones(8, device=device, requires_grad=True)
+        ).sum().backward()
+    except Exception as error:
+        private_torch.raise_if_of_the_machine(error)
+        return f"it fails with {brief(error)}"
+    return None
+
+
+@contextmanager
+def _without_zeros(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Half of a new adapter is zero, and with it the other half's gradient, right or wrong."""
+    zeros, draws = [p for p in parameters if not local(p).any()], torch.Generator().manual_seed(0)
+    for parameter in zeros:
+        local(parameter.detach()).copy_(_NUDGE * torch.randn(local(parameter).shape, generator=draws))
+    yield
+    for parameter in zeros:
+        local(parameter.detach()).zero_()
+
+
+def _model_fault(
+    compiled: Compiled, engine: Engine, batches: Sequence[MicroBatch], dtype: torch.dtype, must_pay: bool
+) -> str | None:
+    def run(dropout: bool = not engine.has_dropout) -> tuple[list[torch.Tensor], float]:
         started = time.perf_counter()
-        engine.forward_backward(batches, 1, dropout=not engine.has_dropout)
+        engine.forward_backward(batches, 1, dropout)
         gradients = [local(p.grad).flatten() for p in engine.parameters if p.grad is not None]
         some = [own[:: 1 + len(own) // _COMPARED].to("cpu", copy=True) for own in gradients]
         engine.forget_gradients()
         return some, time.perf_counter() - started
 
-    exact, _ = run()
+    mesh, exact = engine.mesh, run()[0]
     with noisy(engine.objective, dtype, mesh.device):
         limit = _NOISE_FACTOR[dtype] * max(mesh.collect(_distance(run()[0], exact)))
-    plain_seconds, fault = run()[1], None
-    compiled.is_on = True
+    plain_seconds, compiled.is_on = run()[1], True
     try:
-        if not (error := _distance(run()[0], exact)) <= limit:
-            fault = f"a gradient is off by {error:.1e}, and rounding explains {limit:.1e}"
-    except (torch.OutOfMemoryError, torch.distributed.DistError):
-        raise
+        error = _distance(run()[0], exact)
+        if engine.has_dropout:
+            run(dropout=True)  # another graph
     except Exception as failure:
-        fault = f"it fails with {brief(failure)}"
+        private_torch.raise_if_of_the_machine(failure)
+        if mesh.size > 1:  # sharded weights and the other ranks are left in the middle of a pass
+            raise RunFailed(
+                f"Rank {mesh.rank} cannot compile this model. Run it with --train.compile false.\n{brief(failure)}"
+            ) from None
         engine.forget_gradients()
-    if not (fault := mesh.agree(fault)) and must_pay:
-        fault = mesh.agree("it is no faster" if run()[1] >= plain_seconds and mesh.is_leader else None)
-    if fault:
-        compiled.is_on = False
-        note(f"Compilation is off: {fault}.")
+        return f"it fails with {brief(failure)}"
+    if fault := mesh.agree(
+        None if error <= limit else f"a gradient is off by {error:.1e}, and rounding explains {limit:.1e}"
+    ):
+        return fault
+    return mesh.agree("it is no faster" if must_pay and run()[1] >= plain_seconds and mesh.is_leader else None)
 
 
 def _distance(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from truetune.checkpoint.export import DTYPES
-from truetune.data import sharing
+from truetune.data import packing, sharing
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents
 from truetune.data.samples import Samples
 from truetune.errors import BadInput, did_you_mean, some
-from truetune.model import lora
+from truetune.model import lora, structure
 from truetune.model.fused import fusion
 from truetune.model.source import locate
-from truetune.observe.devices import DEVICES, recognise
+from truetune.observe.devices import DEVICES, peak_of
 from truetune.observe.terminal import Terminal
 from truetune.parallel import footprint, pace
 from truetune.parallel.footprint import USABLE_SHARE
@@ -54,8 +54,8 @@ class Hardware:
             return Hardware(name.lower(), "cuda", int(known.gibibytes * 2**30), precision, peak)
         device = torch.device("cuda", 0) if name is None and torch.cuda.is_available() else _CPU
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        precision, known = compute_precision(recipe, None, device), recognise(name)
-        rate = recipe.train.peak_tflops or (known.peak(precision) if known else None)
+        precision = compute_precision(recipe, None, device)
+        rate = recipe.train.peak_tflops or peak_of(device, precision)
         return Hardware(name, device.type, memory.available(device, ranks), precision, rate)
 
     @property
@@ -84,12 +84,13 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     fusion.fuse(model, _CPU, terminal.note)
     sizing = Sizing.of(model, DTYPES[hardware.precision], data, plan)
     demand, work, kind = sizing.demand, sizing.work, hardware.kind
+    shares = recipe.data.packing is not False and not structure.may_drop_out(model)
 
     def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
         knobs = footprint.fit(recipe, demand, layout, work, kind, hardware.memory)
         held = min(knobs.tokens, 2 * work.step // layout.data)
         if is_exact:
-            held = _largest_micro_batch(data.train, plan, layout, knobs.tokens)
+            held = _largest_micro_batch(data.train, plan, layout, knobs.tokens, shares)
         sizes = footprint.footprint(demand, layout, replace(knobs, tokens=max(held, work.longest)), kind)
         return {
             "layout": str(layout),
@@ -102,9 +103,14 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
         }
 
     free = updated(recipe, dict.fromkeys(footprint.Knobs(1, False, False).as_keys(), "auto"))
-    options = [under(other, free) for other in layouts]
-    fitting = sorted((option for option in options if option["fits"]), key=lambda option: option["seconds_per_step"])
-    own, listed = under(layout, recipe, is_exact=True), fitting[:_LISTED]
+    options = {other: under(other, free, is_exact=other == layout) for other in layouts}
+    fitting = sorted(
+        (other for other in layouts if options[other]["fits"]), key=lambda o: options[o]["seconds_per_step"]
+    )
+    own, listed = (
+        under(layout, recipe, is_exact=True),
+        [under(other, free, is_exact=True) for other in fitting[:_LISTED]],
+    )
     for option in () if hardware.peak else (own, *listed):
         option["seconds_per_step"] = None
     return {
@@ -123,13 +129,17 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     }
 
 
-def _largest_micro_batch(samples: Samples, plan: StepPlan, layout: Layout, budget: int) -> int:
+def _largest_micro_batch(samples: Samples, plan: StepPlan, layout: Layout, budget: int, shares: bool) -> int:
     """In tokens that are computed, among a few steps from all over the run."""
     most = 0
     for step in np.unique(np.linspace(1, min(plan.steps, len(samples)), _SAMPLED_STEPS).astype(int)):
         rows = [samples[number].input_ids for number in plan.samples(int(step))]
-        for share in sharing.distribute(rows, layout.data * layout.pipeline, budget):
-            most = max(most, *(sharing.load([rows[number] for number in members]) for members in share))
+        lanes, lengths = layout.data * layout.pipeline, [len(row) for row in rows]
+        split = (
+            sharing.distribute(rows, lanes, budget) if shares else packing.distribute(lengths, lanes, budget, "packed")
+        )
+        for batch in ([rows[number] for number in members] for lane in split for members in lane):
+            most = max(most, sharing.load(batch) if shares else sum(map(len, batch)))
     return most
 
 
@@ -138,7 +148,7 @@ def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
     found = [
         f"A layout fits if it needs at most {USABLE_SHARE:.0%} of a rank's memory.",
         f"Activations are {counted}, for a longest sample of {sizing.work.longest:,} tokens.",
-        "The model passes the probes of packing and of its layout, which `truetune rehearse` shows.",
+        "The model passes the probes of packing, of shared prompts and of its layout, which `truetune rehearse` shows.",
         "FLOPs count every sample in full. Shared prompts lower them.",
     ]
     if sizing.flops.doubts:

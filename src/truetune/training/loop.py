@@ -66,7 +66,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
 
 
 def _speed(trainer: Trainer, flops: int, started: float) -> dict[str, float]:
-    mesh, peak = trainer.engine.mesh, trainer.recipe.train.peak_tflops
+    mesh, peak = trainer.engine.mesh, trainer.peak_tflops
     if mesh.device.type == "cuda":
         torch.cuda.synchronize(mesh.device)  # or the update would count towards the next step
     seconds = time.perf_counter() - started

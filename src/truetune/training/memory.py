@@ -13,6 +13,7 @@ import torch
 
 from truetune.errors import RunFailed, brief
 from truetune.parallel.footprint import ENOUGH_TOKENS
+from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, Train
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -46,24 +47,19 @@ def release() -> None:
     """For what comes after the steps, which repeats too little to gain from kept blocks."""
     gc.collect()
     torch.cuda.empty_cache()
-    _map_blocks(_LARGE)
+    _map_blocks(_LARGE, spare=_HUGE)
     if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _map_blocks(smallest: int | None) -> None:
-    """Blocks from that size on go back to the system when they are freed. All others stay in the heap."""
+def _map_blocks(smallest: int | None, spare: int = -1) -> None:
+    """Blocks from that size on go back to the system when they are freed. So does the heap's top beyond `spare`."""
     if _HAS_GLIBC:
         trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(trim_threshold, spare)
         libc.mallopt(mmap_max, 1 << 20 if smallest else 0)
         libc.mallopt(mmap_threshold, smallest or _HUGE)
-
-
-def ran_out(error: BaseException) -> bool:
-    """The CPU's allocator has no error type of its own."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 @contextmanager
@@ -72,7 +68,7 @@ def naming_the_cure(recipe: Recipe, rank: int, longest: int) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if ran_out(error):
+        if private_torch.ran_out(error):
             raise RunFailed(f"Rank {rank} ran out of memory. {advice(recipe, longest)}\n{brief(error)}") from None
         raise
 
