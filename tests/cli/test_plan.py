@@ -52,6 +52,10 @@ def test_the_layouts_that_fit_come_best_first(large):
     assert all(option["memory"]["total"] < 80 * 2**30 for option in plan["layouts"])
 
 
+def test_a_small_model_is_not_split(saved, tokens):
+    assert planned(live.recipe(saved("llama"), tokens), 2, "h100")["layouts"][0]["layout"] == "data 2"
+
+
 def test_what_does_not_fit_is_said_with_what_to_try(large, capsys):
     show_plan(large, 1, "h100", as_json=False)
     output = capsys.readouterr().out

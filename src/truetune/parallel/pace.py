@@ -10,6 +10,7 @@ from truetune.parallel.layout import Layout
 class Cluster(NamedTuple):
     flops: float  # that a rank reaches on a large micro-batch, in a second
     half_speed_tokens: int  # a micro-batch of this size runs at half of that
+    block_seconds: float  # that the host takes to issue a block's work for a micro-batch, forward and backward
     node: int  # ranks
     near: float  # bytes that a rank exchanges in a second within a node
     far: float  # and between nodes
@@ -22,11 +23,13 @@ class Cluster(NamedTuple):
 def seconds(demand: Demand, layout: Layout, knobs: Knobs, work: Work, flops: float, cluster: Cluster) -> float:
     """`flops` is the step's. Gathering weights hides behind the computation, and other exchanges do not."""
     tokens = max(work.step / layout.data, min(work.longest, work.step))  # of the busiest data rank
-    size = min(tokens, max(knobs.tokens, work.longest))
-    batches, repeats = math.ceil(tokens / size), 1.5 if knobs.recompute else 1.0
+    batches = math.ceil(tokens / max(knobs.tokens, work.longest) / layout.pipeline) * layout.pipeline
+    size, repeats = tokens / batches, 1.5 if knobs.recompute else 1.0
     in_group = layout.ranks // layout.data
     compute = flops * tokens / work.step / in_group / cluster.flops * (4 / 3 if knobs.recompute else 1)
     compute *= 1 + cluster.half_speed_tokens * layout.context * layout.tensor**0.5 / size
+    cuts = sum(ranks > 1 for ranks in (layout.tensor, layout.context, layout.expert))  # each adds about as many calls
+    compute = max(compute, batches * len(demand.kept) / layout.pipeline * repeats * (1 + cuts) * cluster.block_seconds)
 
     def others(ranks: int) -> float:
         return 1 - 1 / ranks

@@ -31,6 +31,7 @@ _CPU = torch.device("cpu")
 _LISTED = 8
 _SAMPLED_STEPS = 8
 _REACHED_SHARE = 0.45  # of a device's peak
+_BLOCK_SECONDS = 0.002
 _NODE, _NEAR, _FAR = 8, 200e9, 40e9
 
 
@@ -62,8 +63,8 @@ class Hardware:
     def cluster(self) -> pace.Cluster:
         """Without a known peak, only the order of the times means anything."""
         if self.kind == "cpu":
-            return pace.Cluster((self.peak or 0.1) * 1e12 * _REACHED_SHARE, 32, 1 << 20, 1e9, 1e9)
-        return pace.Cluster((self.peak or 300) * 1e12 * _REACHED_SHARE, 512, _NODE, _NEAR, _FAR)
+            return pace.Cluster((self.peak or 0.1) * 1e12 * _REACHED_SHARE, 32, _BLOCK_SECONDS, 1 << 20, 1e9, 1e9)
+        return pace.Cluster((self.peak or 300) * 1e12 * _REACHED_SHARE, 512, _BLOCK_SECONDS, _NODE, _NEAR, _FAR)
 
 
 def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Terminal) -> dict[str, Any]:
@@ -157,6 +158,7 @@ def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
         peak = f"{hardware.peak:g} TFLOP/s" if hardware.peak else "its peak"
         found.append(
             f"Times are for ranking, and are unmeasured on GPUs. A rank reaches {_REACHED_SHARE:.0%} of {peak}, "
+            f"takes at least {1000 * _BLOCK_SECONDS:g} ms for a block, "
             f"and exchanges {_NEAR / 1e9:g} GB/s within a node of {_NODE} and {_FAR / 1e9:g} GB/s between nodes."
         )
     return found
