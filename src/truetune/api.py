@@ -9,6 +9,7 @@ from typing import Any
 from truetune.checkpoint import folder
 from truetune.checkpoint.run import Run
 from truetune.data.read.sources import require_sources
+from truetune.launch import environment
 from truetune.launch.ranks import on_ranks, require_nproc
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
@@ -38,7 +39,8 @@ def train(
     require_sources(recipe.data)
     if recipe.output:
         folder.require_ours(Path(recipe.output).expanduser())
-    return on_ranks(partial(_train_rank, recipe, accept_changes), nproc)
+    with environment.applied(recipe.env) as late:
+        return on_ranks(partial(_train_rank, recipe, accept_changes), nproc, late)
 
 
 def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:

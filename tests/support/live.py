@@ -60,7 +60,7 @@ def recipe(model, data, **keys):
 def assembled(recipe):
     terminal, device = Notes(), own_device()
     job = plan_job(recipe, device, terminal)
-    with join(recipe.parallel, device) as mesh:
+    with join(recipe.parallel, device) as mesh, mesh.limited(recipe.parallel.timeout_seconds):
         yield job, assemble(job, mesh, terminal), terminal.notes
 
 

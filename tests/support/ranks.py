@@ -48,8 +48,14 @@ def exit_codes(size, function, *args):
         return codes
 
 
+def each_to_its_end(size, function, *args):
+    """The exit codes. Nobody ends the others when one rank dies."""
+    with _ended(size, function, args, dist.DebugLevel.OFF, is_patient=True) as (_, codes):
+        return codes
+
+
 @contextmanager
-def _ended(size, function, args, debug):
+def _ended(size, function, args, debug, is_patient=False):
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
             _CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args, debug)) for n in range(size)
@@ -58,7 +64,9 @@ def _ended(size, function, args, debug):
             with server():
                 for process in ranks:
                     process.start()
-            while (running := [p.sentinel for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
+            while running := [p.sentinel for p in ranks if p.exitcode is None]:
+                if not is_patient and any(p.exitcode for p in ranks):
+                    break
                 wait(running)
         finally:
             for process in ranks:

@@ -16,7 +16,19 @@ from typing import Any
 from truetune.checkpoint import manifest
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.run import CHECKPOINTS, FORMAT, MARKER, METRICS, RECIPE, Run, is_intact, read_versioned, sealed
+from truetune.checkpoint.run import (
+    CHECKPOINTS,
+    FORMAT,
+    MARKER,
+    METRICS,
+    RECIPE,
+    SLURM,
+    WATCH,
+    Run,
+    is_intact,
+    read_versioned,
+    sealed,
+)
 from truetune.errors import BadInput, some
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
@@ -25,6 +37,7 @@ from truetune.recipe.schema import Recipe
 LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.
 _NOT_CONTENT = {LOCK, f".{MARKER}.partial", "lost+found", ".DS_Store"}
+_BEFORE_THE_MARKER = {WATCH: r"\d{4,}", SLURM: r"job-.*"}  # folders of ours, by the names in them
 
 
 @dataclass(frozen=True)
@@ -69,10 +82,16 @@ def require_ours(path: Path) -> None:
     try:
         if Marker.of(Run(path)):
             return
-        if path.exists() and (names := sorted({entry.name for entry in path.iterdir()} - _NOT_CONTENT)):
+        if path.exists() and (names := sorted(entry.name for entry in path.iterdir() if _is_content(entry))):
             raise BadInput(f"output: {path} holds other files ({some(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"output: cannot use {path} as a folder: {error.strerror}.") from None
+
+
+def _is_content(entry: Path) -> bool:
+    if entry.name in _BEFORE_THE_MARKER and entry.is_dir():
+        return not all(re.fullmatch(_BEFORE_THE_MARKER[entry.name], inner.name) for inner in entry.iterdir())
+    return entry.name not in _NOT_CONTENT
 
 
 @contextmanager

@@ -20,6 +20,8 @@ EXPORT = "export"
 BASE = "base"
 PROBES = "probes"
 CHECKPOINTS = "checkpoints"
+WATCH = "watch"
+SLURM = "slurm"
 
 
 @dataclass(frozen=True)

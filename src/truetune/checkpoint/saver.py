@@ -48,7 +48,8 @@ class Saver:
     def settle(self) -> None:
         """Let the save that is running come to its end."""
         if self._thread:
-            self._thread.join()
+            with self._mesh.activity.during("saving"):
+                self._thread.join()
 
     def wait(self) -> None:
         """Raises on every rank if the last save failed."""

@@ -14,6 +14,7 @@ from truetune.cli.export import export_checkpoint
 from truetune.cli.plan import show_plan
 from truetune.cli.rehearse import rehearse_recipe
 from truetune.errors import RunFailed, Stopped, TruetuneError
+from truetune.launch import environment
 from truetune.launch.quiet import quiet_libraries
 from truetune.recipe import read
 
@@ -61,7 +62,7 @@ def train(
     truetune train --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.train chats.jsonl --lora.rank 16
     """
     with _exit_codes():
-        truetune.train(read.from_arguments(context.args), nproc=nproc, accept_changes=accept_changes)
+        truetune.train(_recipe(context), nproc=nproc, accept_changes=accept_changes)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
@@ -72,7 +73,7 @@ def data(
 ) -> None:
     """Show what will be trained. Loads no weights."""
     with _exit_codes():
-        show_data(read.from_arguments(context.args), show, jsonl)
+        show_data(_recipe(context), show, jsonl)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
@@ -86,7 +87,7 @@ def plan(
 ) -> None:
     """Show memory, FLOPs and the layouts that fit. Loads no weights."""
     with _exit_codes():
-        show_plan(read.from_arguments(context.args), world, device, json)
+        show_plan(_recipe(context), world, device, json)
 
 
 @app.command()
@@ -118,7 +119,49 @@ def export(
 def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
     """Run a few steps of a recipe in a scratch folder, then every check."""
     with _exit_codes():
-        rehearse_recipe(read.from_arguments(context.args), nproc)
+        rehearse_recipe(_recipe(context), nproc)
+
+
+@app.command()
+def diagnose(run: _RunFolder) -> None:
+    """Say why a run hung or died."""
+    from truetune.cli.diagnose import show_diagnosis
+
+    with _exit_codes():
+        show_diagnosis(truetune.Run(run))
+
+
+@app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
+def submit(
+    context: typer.Context,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
+) -> None:
+    """Train on Slurm, in a job that saves and requeues before its time is up."""
+    from truetune.cli.submit import submit_recipe
+
+    with _exit_codes():
+        submit_recipe(read.from_arguments(context.args), dry_run)
+
+
+@app.command()
+def suite(
+    file: Annotated[Path, typer.Argument(help="A list of recipes, with their overrides.")],
+    only: Annotated[list[str] | None, typer.Option(help="A name or tag. May be repeated.")] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit each as a job, and wait for all.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Where the folder of logs is made. Default: runs.")] = None,
+    junit: Annotated[Path | None, typer.Option(help="Default: junit.xml among the logs.")] = None,
+) -> None:
+    """Rehearse a list of recipes."""
+    from truetune.cli.suite import run_suite
+
+    with _exit_codes():
+        run_suite(file, only or [], slurm, out, junit)
+
+
+def _recipe(context: typer.Context) -> truetune.Recipe:
+    recipe = read.from_arguments(context.args)
+    environment.enter(recipe.env)
+    return recipe
 
 
 @contextmanager
@@ -130,11 +173,16 @@ def _exit_codes() -> Iterator[None]:
         except KeyboardInterrupt:
             raise RunFailed("Stopped by SIGINT, without saving.") from None
     except TruetuneError as error:
-        from truetune.observe.terminal import show_error
+        from truetune.observe.terminal import leave_exit_code, show_error
+        from truetune.observe.watch import ending
 
+        if isinstance(error, ending.Diagnosed):
+            ending.say(error)
+            os._exit(error.exit_code)  # an orderly exit may wait for collectives that will never finish
         # torchrun ends the other ranks as soon as one exits, so each has to speak for itself.
         message = f"rank {os.environ['RANK']}: {error}" if "RANK" in os.environ else str(error)
         show_error(message, "stopped" if isinstance(error, Stopped) else "error")
+        leave_exit_code(error.exit_code)
         raise typer.Exit(error.exit_code) from None
 
 

@@ -2,18 +2,18 @@
 
 import os
 import shutil
-import signal
 import uuid
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint import folder
+from truetune.checkpoint.run import WATCH
 from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput, CheckFailed, RunFailed
 from truetune.launch.ranks import on_ranks, require_nproc
 from truetune.recipe.schema import Recipe
-from truetune.training.signals import handled
+from truetune.training.signals import interrupting
 
 
 def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
@@ -27,7 +27,7 @@ def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
         raise BadInput(f"output: cannot write to {parent}.")
     scratch, is_kept = parent / f"rehearsal-{uuid.uuid4().hex[:8]}", False
     try:
-        with handled(_stop):
+        with interrupting():
             if findings := on_ranks(partial(_rehearse_rank, recipe, scratch), nproc):
                 from truetune.observe.terminal import Terminal
                 from truetune.rehearsal import stages, table
@@ -36,8 +36,9 @@ def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
     except CheckFailed as error:
         is_kept = True
         raise CheckFailed(f"{error}\nIts files are kept in {scratch}.") from None
-    except _Signalled as error:
-        raise RunFailed(f"Stopped by {error}.") from None
+    except RunFailed:
+        is_kept = any(scratch.glob(f"*/{WATCH}/*/diagnosis.json"))  # it points to the ranks' reports
+        raise
     finally:
         if not is_kept:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -47,11 +48,3 @@ def _rehearse_rank(recipe: Recipe, scratch: Path) -> Any:
     from truetune.rehearsal.stages import on_each_rank
 
     return on_each_rank(recipe, scratch)
-
-
-class _Signalled(BaseException):
-    """No stage may take it for a failure of its own."""
-
-
-def _stop(received: signal.Signals) -> None:
-    raise _Signalled(received.name)

@@ -20,6 +20,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.worker import posted
+from truetune.observe.watch.ending import Diagnosed, with_signals
 from truetune.training.signals import STOP_SIGNALS, handled
 
 T = TypeVar("T")
@@ -67,13 +68,16 @@ def _first_failure(mailbox: Path, error: ChildFailedError) -> TruetuneError:
     killed = {rank: -f.exitcode for rank, f in sorted(error.failures.items()) if f.exitcode < 0 and rank not in reports}
     if asked and not reports and set(killed.values()) <= set(STOP_SIGNALS):
         return RunFailed(f"Stopped by {asked} before there was anything to save.")
+    first = min(reports.values(), key=lambda report: report[0])[1] if reports else None
+    if isinstance(first, Diagnosed):
+        return with_signals(first, {rank: signal.Signals(number).name for rank, number in killed.items()})
     # The agent ends the survivors with SIGTERM. Any other signal came from outside, and is the cause.
     for rank, number in killed.items():
         if number != signal.SIGTERM:
             hint = " The system may have run out of memory." if number == signal.SIGKILL else ""
             return RunFailed(f"Rank {rank} was killed by {signal.Signals(number).name}.{hint}")
-    if reports:
-        return min(reports.values(), key=lambda report: report[0])[1]
+    if first:
+        return first
     rank, failure = error.get_first_failure()
     return RunFailed(f"Rank {rank} ended with status {failure.exitcode}.")
 

@@ -1,10 +1,10 @@
 """Where a command's work runs: in this process, which may be one of torchrun's, or on ranks started for it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from truetune.errors import BadInput
+from truetune.errors import BadInput, some
 
 T = TypeVar("T")
 
@@ -20,11 +20,22 @@ def require_nproc(nproc: int | None) -> None:
         raise BadInput("nproc starts ranks, but torchrun has started this one already. Use one or the other.")
 
 
-def on_ranks(work: Callable[[], T], nproc: int | None) -> T:
-    """By default there is one rank per GPU, or one. `work` and its result can be pickled."""
+def on_ranks(work: Callable[[], T], nproc: int | None, late: Sequence[str] = ()) -> T:
+    """By default there is one rank per GPU, or one. `work` and its result can be pickled.
+
+    `late` are variables that only a new process is sure to heed.
+    """
+    if is_rank() and late:
+        from truetune.observe.terminal import Terminal
+
+        Terminal(quiet=os.environ["RANK"] != "0").note(
+            f"env: {some(late)} may come too late, since this process has begun without. Call truetune.train before "
+            "importing torch, or set that in the environment of torchrun."
+        )
     import torch
 
-    if is_rank() or (ranks := nproc or torch.cuda.device_count()) <= 1:
+    ranks = nproc or torch.cuda.device_count() or 1
+    if is_rank() or (ranks == 1 and not late):
         return work()
     from truetune.launch.local import launch
 

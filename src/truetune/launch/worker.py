@@ -1,6 +1,7 @@
 """A rank that `launch` started. It prints no error: it leaves it in the mailbox, and the launcher shows the first."""
 
 import faulthandler
+import math
 import os
 import pickle
 import sys
@@ -15,6 +16,9 @@ import psutil
 from truetune.checkpoint.durable import aside
 from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.quiet import quiet_libraries
+from truetune.observe.watch.ending import last_words
+
+_GRACE_SECONDS = 25  # for the watchdogs to reach a diagnosis
 
 
 def main(mailbox: Path) -> None:
@@ -24,6 +28,7 @@ def main(mailbox: Path) -> None:
         _post(mailbox / f"{rank}.pid", os.getpid())
         threading.Thread(target=_end_with_the_others, args=(mailbox, os.getppid()), daemon=True).start()
         quiet_libraries()
+        last_words.set(lambda error: _post(mailbox / f"{rank}.error", (time.time(), error)))
         _post(mailbox / f"{rank}.result", pickle.loads((mailbox / "work").read_bytes())())
         failure = None
     except TruetuneError as error:
@@ -51,10 +56,11 @@ def _post(path: Path, value: object) -> None:
 def _end_with_the_others(mailbox: Path, launcher: int) -> None:
     """A rank takes SIGTERM as a request to save, which it cannot do once a peer has died. Nor may it outlive the
     launcher, and keep the run folder locked."""
-    while os.getppid() == launcher:
+    deadline = math.inf
+    while os.getppid() == launcher and time.monotonic() < deadline:
         gone = [rank for rank, pid in posted(mailbox, "pid").items() if not psutil.pid_exists(pid)]
         if any(not (mailbox / f"{rank}.result").exists() for rank in gone):
-            break
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(0.2)
     os._exit(1)
 

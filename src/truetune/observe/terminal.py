@@ -5,7 +5,8 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from rich.console import Console
@@ -26,6 +27,13 @@ def show_error(message: str, kind: str = "error") -> None:
         print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
     except BrokenPipeError:
         _discard_output(sys.stderr)
+
+
+def leave_exit_code(code: int) -> None:
+    """For a batch script, from which torchrun hides it."""
+    if path := os.environ.get("TRUETUNE_EXIT_FILE"):
+        with suppress(OSError), Path(path).open("a") as file:
+            file.write(f"{code}\n")
 
 
 def _discard_output(stream: IO[str]) -> None:

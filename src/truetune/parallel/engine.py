@@ -53,13 +53,14 @@ class Engine:
         def goal(losses: Losses) -> torch.Tensor:
             return (losses.total + balance.weight * losses.balancing if balance else losses.total) / divisor
 
-        total = self._total(self._run(batches, goal))
-        for parameter in self.parameters:
-            # A sharded parameter that no sample used gets zeros. So must any other, or the layout would decide
-            # whether momentum moves it.
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        self._copies.add_up()
+        with self.mesh.activity.during("backward"):
+            total = self._total(self._run(batches, goal))
+            for parameter in self.parameters:
+                # A sharded parameter that no sample used gets zeros. So must any other, or the layout would decide
+                # whether momentum moves it.
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            self._copies.add_up()
         return total / divisor
 
     def forget_gradients(self) -> None:
@@ -109,7 +110,8 @@ class Engine:
             found = []
             for number, batch in enumerate(batches, 1):
                 data_parallel.sync_replicas(self.objective, number == len(batches))
-                losses = self.objective(batch)
+                with self.mesh.activity.during("forward" if goal else "evaluation"):
+                    losses = self.objective(batch)
                 if goal:
                     goal(losses).backward()
                 found.append(losses.detached())
@@ -119,7 +121,8 @@ class Engine:
     @torch.no_grad()
     def _evaluate(self, batches: Sequence[MicroBatch]) -> list[Losses]:
         self.objective.eval()
-        return self._run(batches, None)
+        with self.mesh.activity.during("evaluation"):
+            return self._run(batches, None)
 
     def _total(self, found: Sequence[Losses]) -> torch.Tensor:
         total = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)

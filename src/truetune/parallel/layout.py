@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from truetune.errors import BadInput, count
 from truetune.model import structure
 from truetune.model.structure import Model
-from truetune.recipe.schema import Parallel
+from truetune.recipe.schema import Parallel, fewest_ranks
 
 _KEYS = ("replicas", "tensor", "sequence", "pipeline", "virtual_stages", "context", "expert")
 _SUGGESTIONS = 3
@@ -84,7 +84,7 @@ class Layout:
 
     @property
     def fewest_ranks(self) -> int:
-        return math.lcm(self.context, self.expert) * self.tensor * self.pipeline * self.replicas
+        return fewest_ranks(Parallel(**{key: getattr(self, key) for key in _KEYS}))
 
     def as_keys(self) -> dict[str, int]:
         return {f"parallel.{key}": getattr(self, key) for key in _KEYS}

@@ -12,12 +12,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from truetune.errors import BadInput, TruetuneError, count
+from truetune.parallel.activity import Activity
 from truetune.parallel.axis import Axis
 from truetune.parallel.layout import Layout
+from truetune.private import recorder
 from truetune.recipe.schema import Parallel
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=12)
+_PATIENCE = timedelta(hours=12)  # ending a hang is the watchdog's job
+BACKGROUND = "background"
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,10 @@ class Mesh:
     pipeline: Axis = field(default_factory=Axis)
     wires: dist.ProcessGroup | None = None  # the pipeline's ranks again, for sending from one to the next
     ends: dist.ProcessGroup | None = None  # the first and the last rank of a pipeline that has more
-    timeout: timedelta = _PATIENCE
     patient: dist.ProcessGroup | None = None  # for waiting on a rank that works alone
     background: dist.ProcessGroup | None = None
     views: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def size(self) -> int:
@@ -65,14 +68,30 @@ class Mesh:
             names, shape = zip(*key, strict=True)
             self.views[key] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
             for group in self.views[key].get_all_groups() if dist.get_backend() != "fake" else ():
-                group.set_timeout(self.timeout)  # a sub-group would otherwise wait 30 minutes, whatever the world does
+                group.set_timeout(_PATIENCE)  # a sub-group would otherwise wait 30 minutes, whatever the world does
         return self.views[key]
 
     def rearranged(self, layout: Layout) -> "Mesh":
         """The same ranks. Every rank calls."""
         if layout == self.layout:
             return self
-        return replace(arrange(layout, self.device, self.timeout), patient=self.patient, background=self.background)
+        kept = {"patient": self.patient, "background": self.background, "activity": self.activity}
+        return replace(arrange(layout, self.device), **kept)  # type: ignore[arg-type]
+
+    @contextmanager
+    def limited(self, seconds: float) -> Iterator[None]:
+        """Meanwhile torch itself gives up on a collective after that long, on every axis."""
+        viewed = [group for view in self.views.values() for group in view.get_all_groups()]
+        groups = [dist.group.WORLD, self.wires, self.ends, *viewed] if self.size > 1 else []
+
+        def limit(timeout: timedelta) -> None:
+            for group in groups:
+                if isinstance(group, dist.ProcessGroup):
+                    group.set_timeout(timeout)
+
+        limit(timedelta(seconds=seconds))
+        yield
+        limit(_PATIENCE)
 
     def for_background(self) -> "Mesh":
         """For one other thread, whose `collect` must not meet that of the main one."""
@@ -140,18 +159,18 @@ def within(view: DeviceMesh, *names: str) -> DeviceMesh | None:
     return view[present] if present else None
 
 
-def arrange(layout: Layout, device: torch.device, timeout: timedelta = _PATIENCE) -> Mesh:
+def arrange(layout: Layout, device: torch.device) -> Mesh:
     """The process group exists. Tensor ranks are neighbours, since they exchange the most, and stages are far apart."""
-    mesh, stages = Mesh(device, dist.get_rank(), layout, timeout=timeout), layout.pipeline
+    mesh, stages = Mesh(device, dist.get_rank(), layout), layout.pipeline
     weights = mesh.view(pipeline=stages, replicate=layout.replicas, shard=layout.shards, tensor=layout.tensor)
     context = wires = ends = None
     if layout.context > 1:
         context = mesh.view(other=stages * layout.data, context=layout.context, tensor=layout.tensor)["context"]
     lines = [list(range(first, layout.ranks, layout.ranks // stages)) for first in range(layout.ranks // stages)]
     if stages > 1:  # a group counts sends among its collectives, and the middle stages send more often
-        wires = dist.new_subgroups_by_enumeration(lines, timeout)[0]
+        wires = dist.new_subgroups_by_enumeration(lines, _PATIENCE)[0]
     if stages > 2:
-        ends = dist.new_subgroups_by_enumeration([[line[0], line[-1]] for line in lines], timeout)[0]
+        ends = dist.new_subgroups_by_enumeration([[line[0], line[-1]] for line in lines], _PATIENCE)[0]
     return replace(
         mesh,
         weights=within(weights, "replicate", "shard"),
@@ -172,16 +191,15 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
         return
     if torch.__version__ < "2.13.0a0":
         raise BadInput(f"Several ranks need torch 2.13 or later, and this is {torch.__version__}.")
-    timeout = timedelta(seconds=parallel.timeout_seconds)
+    recorder.switch_on()
     is_ours = not dist.is_initialized()
     if is_ours:
         on_gpu = device.type == "cuda"
-        # Ranks may arrive far apart, after downloading and tokenising. The recipe's limit applies once all are here.
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None)
-    patient, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-    mesh = arrange(Layout.of(parallel, size), device, timeout)
+    patient, background = (dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=d) for d in (None, BACKGROUND))
+    mesh = arrange(Layout.of(parallel, size), device)
     assert dist.group.WORLD is not None
-    dist.group.WORLD.set_timeout(timeout)
+    dist.group.WORLD.set_timeout(_PATIENCE)
     yield replace(mesh, patient=patient, background=background)
     # Not after an error: the peers may be inside a collective, and the launcher ends them.
     if is_ours:

@@ -34,7 +34,7 @@ class _Border:
 class Pipeline:
     def __init__(self, objective: Objective, mesh: Mesh, sample: Sample) -> None:
         """Finds out the borders, by running one stage after the other on a few tokens. Every rank calls."""
-        self.objective, self._mesh = objective, mesh
+        self.objective, self.mesh = objective, mesh
         self._own = range(mesh.pipeline.rank, mesh.layout.stages, mesh.pipeline.size)
         self._borders: list[_Border] = []
         batch = objective.eval().collate([sample])
@@ -48,7 +48,7 @@ class Pipeline:
 
     def run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """The last stage gets each micro-batch's losses, and the others nothing. Without `goal`, no backward pass."""
-        size = ROUNDS * self._mesh.pipeline.size
+        size = ROUNDS * self.mesh.pipeline.size
         try:
             return [x for start in range(0, len(batches), size) for x in self._run(batches[start : start + size], goal)]
         except RuntimeError as error:  # torch wraps whatever a stage raises
@@ -60,7 +60,7 @@ class Pipeline:
 
     def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """A schedule wants one shape for all micro-batches. So each run has its own, and only the wires are padded."""
-        last, device, group = self._mesh.layout.stages - 1, self._mesh.device, self._mesh.wires
+        last, device, group = self.mesh.layout.stages - 1, self.mesh.device, self.mesh.wires
         losses: list[Losses] = []
         stages = []
         for stage in self._own:
@@ -78,7 +78,7 @@ class Pipeline:
 
     def _shapes(self, border: int, batch: MicroBatch) -> list[tuple[int, ...]]:
         rows, tokens = batch.input_ids.shape
-        tokens //= self._mesh.tensor.size if self.objective.plan.sequence else 1
+        tokens //= self.mesh.tensor.size if self.objective.plan.sequence else 1
         return [(rows, tokens, *self._borders[border].per_token), (len(batch.counts), 2, self._borders[border].experts)]
 
     def _wires(
@@ -90,7 +90,7 @@ class Pipeline:
 
     @torch.no_grad()
     def _try(self, stage: int, batch: MicroBatch) -> _Border | str | None:
-        received = self.received(stage, batch, self._wires(stage - 1, [batch], self._mesh.device)) if stage else None
+        received = self.received(stage, batch, self._wires(stage - 1, [batch], self.mesh.device)) if stage else None
         try:
             passed = self.objective(batch, stage, received)
         except Exception as error:
@@ -125,7 +125,8 @@ class _Stage(nn.Module):
     def forward(self, *wires: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
         (count, batch), objective = next(self._batches), self._pipeline.objective
         received = self._pipeline.received(self._number, batch, wires) if self._number else None
-        result = objective(batch, self._number, received)
+        with self._pipeline.mesh.activity.during("forward" if self._goal else "evaluation"):
+            result = objective(batch, self._number, received)
         if isinstance(result, Losses):
             self._losses.append(result.detached())
             # Every wire has to get a gradient, even one that carries nothing.

@@ -1,4 +1,4 @@
-"""Every use of torch's private API."""
+"""Every use of torch's private API, apart from its flight recorder."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, _redistribute
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils import _pytree
+
+from truetune.private import recorder
 
 
 def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
@@ -23,7 +25,7 @@ def ran_out(error: BaseException) -> bool:
 
 def raise_if_of_the_machine(error: Exception) -> None:
     """Such an error says nothing about the code that was being tried."""
-    if ran_out(error) or isinstance(error, torch.distributed.DistError):
+    if ran_out(error) or recorder.is_from_peer(error):
         raise error
 
 

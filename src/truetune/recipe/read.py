@@ -9,16 +9,10 @@ import yaml
 from pydantic import ValidationError
 
 from truetune.errors import BadInput, brief
-from truetune.recipe import keys, syntax
-from truetune.recipe.schema import Recipe, flatten
+from truetune.recipe import keys, syntax, variables
+from truetune.recipe.schema import Recipe, slurm_seconds
 
 MAX_RECIPE_BYTES = 1 << 20
-
-# Keys of the contract whose feature does not exist yet, with the values that ask for nothing.
-_NOT_BUILT: dict[str, tuple[Any, ...]] = {
-    "env": ({},),
-    "slurm": ({},),
-}
 
 
 def from_arguments(arguments: Sequence[str]) -> Recipe:
@@ -45,15 +39,21 @@ def from_arguments(arguments: Sequence[str]) -> Recipe:
 
 
 def from_file(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    return from_tree(yaml_file(path, "recipe", "`model: {name: ...}`"), overrides, origin=str(path))
+
+
+def yaml_file(path: Path, kind: str, example: str) -> dict[str, Any]:
+    """A recipe or a suite."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
-        raise BadInput(f"Cannot read the recipe {path}: {error.strerror}.") from None
+        raise BadInput(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(text) > MAX_RECIPE_BYTES:
-        raise BadInput(f"{path} is larger than 1 MiB, so it is no recipe. Data files go in --data.train.")
+        hint = " Data files go in --data.train." if kind == "recipe" else ""
+        raise BadInput(f"{path} is larger than 1 MiB, so it is no {kind}.{hint}")
     try:
-        tree = syntax.load(text)
+        tree = syntax.load(text, has_inner_env=kind == "suite")
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadInput(
@@ -62,8 +62,8 @@ def from_file(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     except Exception as error:  # a tag such as !!bool fails in its own way
         raise BadInput(f"{path} is not YAML in UTF-8: {brief(error)}") from None
     if not isinstance(tree, dict | None):
-        raise BadInput(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
-    return from_tree(tree or {}, overrides, origin=str(path))
+        raise BadInput(f"{path} must hold keys and values, such as {example}.")
+    return tree or {}
 
 
 def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, origin: str = "") -> Recipe:
@@ -89,11 +89,7 @@ def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
 
 def refuse_unusable(recipe: Recipe) -> Recipe:
     """Refuse valid keys that would have no effect."""
-    faults = [
-        f"{key} is not supported yet by this version of truetune. Remove it."
-        for key, value in flatten(recipe)
-        if value not in _NOT_BUILT.get(key, (value,))
-    ]
+    faults, slurm = list(variables.faults(recipe.env)), recipe.slurm
     if recipe.train.validate_every and recipe.data.validation is None:
         faults.append("train.validate_every is set, but there is no data.validation.")
     if recipe.parallel.sequence and recipe.parallel.tensor == 1:
@@ -104,6 +100,10 @@ def refuse_unusable(recipe: Recipe) -> Recipe:
         faults.append("parallel.context splits packed rows, but data.packing is false.")
     if recipe.lora and recipe.export.dtype not in ("source", "fp32"):
         faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
+    if slurm.save_seconds and slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.save_seconds:
+        faults.append(f"slurm.save_seconds is {slurm.save_seconds}, which leaves nothing of slurm.time to train in.")
+    if slurm.gpus_per_node and (slurm.ranks_per_node or 0) > slurm.gpus_per_node:
+        faults.append("slurm.ranks_per_node is above slurm.gpus_per_node, but each rank needs a GPU of its own.")
     if faults:
         raise BadInput("\n".join(faults))
     return recipe
@@ -123,8 +123,10 @@ def _override_value(key: str, text: str) -> Any:
         return text  # `*_proj` is a pattern here, though YAML would look for an anchor
     if isinstance(value, str) and text[0] in "'\"":
         return value  # quoted, as by a program, or for the sake of escapes such as \n
-    if key.startswith("data.columns."):
+    if key.startswith("data.columns.") or (key.startswith("env.") and text != "null"):
         return text
+    if key == "env":
+        return syntax.as_variables(text)
     if not text or (str in kinds and isinstance(value, str)):
         return text  # a `#` in a file name starts no comment
     if value is not None and str in kinds and kinds <= {str, type(None)}:

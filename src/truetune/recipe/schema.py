@@ -1,7 +1,9 @@
 """The recipe's keys, types, ranges and defaults."""
 
 import datetime
+import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -49,6 +51,42 @@ def _date(value: object) -> object:
     return datetime.date.fromisoformat(value) if isinstance(value, str) else value
 
 
+def _as_written(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | Path) else value
+
+
+def _one_line(value: str) -> str:
+    if not value.isprintable():
+        raise PydanticCustomError("unusable", "holds a line break or a control character")
+    return value
+
+
+def _option(value: str) -> str:
+    if not value.startswith("-"):
+        raise PydanticCustomError("unusable", "takes options such as --qos=high, without #SBATCH")
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+
+
+def _slurm_time(value: str) -> str:
+    if not re.fullmatch(r"([0-9]{1,4}-)?[0-9]{1,7}(:[0-9]{1,7}){0,2}", value):
+        raise PydanticCustomError("unusable", "is not a time of Slurm's, such as 90, 4:00:00 or 2-00:00:00")
+    return value
+
+
+def slurm_seconds(time: str) -> int:
+    """Slurm reads M, M:S and H:M:S, and after the days D-H, D-H:M and D-H:M:S."""
+    days, _, rest = time.rpartition("-")
+    parts = [int(part) for part in rest.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Place = Annotated[Text, AfterValidator(_known_home)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
@@ -58,6 +96,8 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[list[Text], BeforeValidator(_patterns)]
 Auto = Literal["auto"]
+Line = Annotated[Text, AfterValidator(_one_line), BeforeValidator(_as_written)]
+Variables = dict[str, Annotated[str | None, BeforeValidator(_as_written)]]
 
 
 class Section(BaseModel):
@@ -178,6 +218,23 @@ class Export(Section):
     dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
 
 
+class Slurm(Section):
+    nodes: Count = 1
+    gpus_per_node: Count | None = None
+    ranks_per_node: Count | None = None
+    cpus_per_node: Count | None = None
+    time: Annotated[Line, AfterValidator(_slurm_time)] | None = None
+    account: Line | None = None
+    partition: Line | None = None
+    job_name: Line | None = None
+    directives: Annotated[list[Annotated[Line, AfterValidator(_option)]], BeforeValidator(_listed)] = []
+    setup: Annotated[list[Text], BeforeValidator(_listed)] = []
+    srun_options: Annotated[list[Line], BeforeValidator(_listed)] = []
+    python: Line | None = None
+    save_seconds: Annotated[Count, Field(le=65535)] | None = None
+    restarts: Annotated[Natural, Field(le=1000)] = 3
+
+
 class Recipe(Section):
     """Everything that defines a run. Build one from nested dictionaries, as a recipe file would spell it."""
 
@@ -191,8 +248,13 @@ class Recipe(Section):
     parallel: Parallel = Field(default_factory=Parallel)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     export: Export = Field(default_factory=Export)
-    env: dict[str, Any] = {}
-    slurm: dict[str, Any] = {}
+    env: Variables = {}
+    slurm: Slurm = Field(default_factory=Slurm)
+
+
+def fewest_ranks(parallel: Parallel) -> int:
+    """Any number of ranks that the layout runs on is a multiple of it."""
+    return math.lcm(parallel.context, parallel.expert) * parallel.tensor * parallel.pipeline * parallel.replicas
 
 
 def flatten(recipe: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:

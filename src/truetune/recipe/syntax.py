@@ -18,17 +18,27 @@ _RESOLVERS = [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for ta
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
+    has_inner_env = False
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
+                if key.value == "env" and (self.has_inner_env or len(self.constructed_objects) == 1):
+                    _keep_as_written(value)
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(
                         problem=f"the key {key.value} is given twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _keep_as_written(variables: yaml.Node) -> None:
+    """`8.10` and `007` are text to the environment."""
+    for index, (key, value) in enumerate(variables.value if isinstance(variables, yaml.MappingNode) else ()):
+        if isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
+            variables.value[index] = key, yaml.ScalarNode("tag:yaml.org,2002:str", value.value)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
@@ -42,8 +52,17 @@ for _tag, _pattern in _RESOLVERS:
     _Dumper.add_implicit_resolver(_tag, _pattern, None)
 
 
-def load(text: str | bytes) -> Any:
-    return yaml.load(text, _Loader)
+def load(text: str | bytes, has_inner_env: bool = False) -> Any:
+    """The values of a top-level `env` stay text, and with `has_inner_env` those of any."""
+    loader = _Loader(text)
+    loader.has_inner_env = has_inner_env
+    return loader.get_single_data()
+
+
+def as_variables(text: str) -> Any:
+    """The value of `env` alone."""
+    _keep_as_written(node := yaml.compose(text, _Loader))
+    return node and _Loader("").construct_document(node)
 
 
 def dump(tree: Any) -> str:

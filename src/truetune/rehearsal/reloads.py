@@ -13,6 +13,7 @@ from truetune.checkpoint.tensors import Reader
 from truetune.errors import BadInput, count, some
 from truetune.launch.local import launch
 from truetune.observe.terminal import Terminal
+from truetune.observe.watch.watchdog import watched
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
@@ -62,7 +63,7 @@ def check_other_layout(run: Run, checkpoint: Checkpoint, expected: Digests, witn
 def _reload_rank(checkpoint: Checkpoint, witness: Witness) -> tuple[Digests, Check]:
     terminal, device = Terminal(quiet=True), own_device()
     job = plan_job(checkpoint.manifest.recipe, device, terminal)
-    with join(job.recipe.parallel, device) as mesh:
+    with join(job.recipe.parallel, device) as mesh, watched(job.run, mesh, job.recipe.parallel.timeout_seconds):
         trainer = prepare(job, mesh, Start(checkpoint), terminal)
         return live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
 

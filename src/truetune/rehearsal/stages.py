@@ -1,6 +1,7 @@
 """The rehearsal in order: what the ranks do together, and what one process does once they have made room."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from truetune.data.order import StepPlan
 from truetune.errors import RunFailed
 from truetune.model.mirror import Mirror
 from truetune.observe.terminal import Terminal
+from truetune.observe.watch.watchdog import watched
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe, updated
@@ -59,10 +61,12 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
     device = own_device()
     real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
-    with join(recipe.parallel, device) as mesh, memory.naming_the_cure(recipe, mesh.rank, real.data.longest):
+    with join(recipe.parallel, device) as mesh, ExitStack() as stack:
         phases.require_one_job(real, mesh)
         scratch = mesh.collect(scratch)[0]
         job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
+        stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
+        stack.enter_context(memory.naming_the_cure(recipe, mesh.rank, real.data.longest))
         terminal.say(f"Rehearsing {STEPS} steps. The whole run has {real.plan.steps:,}.")
         digests, witness = _run_through(job, mesh, scratch, terminal)
         if (last := newest_whole(job.run, mesh, terminal.note)) is None or last.manifest.step != STEPS:
@@ -77,6 +81,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
 
         terminal.say(f"Resuming after step {STEPS // 2}")
         resume = _check_resume(job, mesh, scratch, digests, last)
+        mesh.activity.enter("verifying")
         terminal.say("Comparing gradients with a plain loop")
         memory.release()
         gradients = check_gradients(job, mesh, scratch)

@@ -12,12 +12,14 @@ class Feed:
         self._samples, self._plan, self._engine = samples, plan, engine
         self._thread = ThreadPoolExecutor(1, "feed")
         self._ahead: dict[int, Future[Share]] = {}
+        self.own_tokens = 0  # of this rank, in the step that was taken last
 
     def take(self, step: int) -> tuple[Samples, Share]:
         samples, ahead = self._of(step), self._ahead.pop(step, None)
         share = ahead.result() if ahead else self._engine.share(samples)
         if step < self._plan.steps:
             self._ahead = {step + 1: self._thread.submit(self._engine.share, self._of(step + 1))}
+        self.own_tokens = sum(batch.input_ids.numel() for batch in share.batches)
         return samples, share
 
     def _of(self, step: int) -> Samples:

@@ -20,6 +20,7 @@ from truetune.verification.witness import Witness, check_training
 def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal) -> None:
     """The export comes first: whatever fails later, it is safe."""
     mesh, mirror, model = trainer.engine.mesh, trainer.mirror, job.model
+    mesh.activity.enter("exporting")
     with published(job.run.export, mesh.is_leader) as folder:
         if not job.recipe.lora:
             exported = exporting.write_model(folder, model, mirror)

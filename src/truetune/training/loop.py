@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ from truetune.training.schedule import learning_rate
 _VALIDATION_CHUNK = 1024  # samples collated at a time
 
 
-def train(job: Job, trainer: Trainer, done: int, record: Record, checkpointer: Checkpointer) -> None:
+def train(
+    job: Job, trainer: Trainer, done: int, record: Record, checkpointer: Checkpointer, compare: Callable[[int], None]
+) -> None:
+    """`compare` looks for a slow rank."""
     validation, every, steps = job.data.validation, job.recipe.train.validate_every, job.plan.steps
     if validation and not done:
         record({"step": 0, "validation_loss": validate(trainer.engine, validation)})
@@ -28,7 +32,9 @@ def train(job: Job, trainer: Trainer, done: int, record: Record, checkpointer: C
         line = take_step(job, trainer, step)
         if validation and (step == steps or (every and step % every == 0)):
             line["validation_loss"] = validate(trainer.engine, validation)
+        trainer.engine.mesh.activity.enter("logging")
         record(line)
+        compare(trainer.feed.own_tokens)
         if step < steps:
             checkpointer.after(step)
 
@@ -37,11 +43,13 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     """Returns the step's line of metrics."""
     engine, optimizer, recipe = trainer.engine, trainer.optimizer, job.recipe
     started = time.perf_counter()
+    engine.mesh.activity.enter("data", step)
     samples, share = trainer.feed.take(step)
     targets = int(samples.targets.sum())
     torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
 
     loss, balancing = engine.forward_backward(share.batches, targets).tolist()
+    engine.mesh.activity.enter("update")
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
         raise RunFailed(

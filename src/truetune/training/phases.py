@@ -11,6 +11,7 @@ from truetune.model import audit, fp32
 from truetune.observe.preview import summary
 from truetune.observe.record import recording
 from truetune.observe.terminal import Terminal
+from truetune.observe.watch.stragglers import stragglers
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.maths import maths
 from truetune.training import finish, loop, memory, signals
@@ -21,9 +22,12 @@ from truetune.training.resume import Start
 from truetune.training.saving import Checkpointer
 from truetune.training.state import restore
 
+_BACKSTOP_SECONDS = 600  # for a hang in native code that stops the watchdog of every rank as well
+
 
 def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
+    mesh.activity.enter("loading", 0)
     trainer = assemble(job, mesh, terminal)
     if mesh.device.type == "cpu":
         memory.tune_allocator(trainer.recipe.train)
@@ -48,11 +52,14 @@ def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest
             recording(
                 job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
             ) as record,
+            stragglers(mesh, terminal.note) as compare,
+            mesh.limited(2 * job.recipe.parallel.timeout_seconds + _BACKSTOP_SECONDS),
         ):
-            loop.train(job, trainer, start.done, record, checkpointer)
+            loop.train(job, trainer, start.done, record, checkpointer, compare)
     except Exception:
         checkpointer.saver.settle()
         raise
+    mesh.activity.enter("saving")
     return checkpointer
 
 

@@ -7,6 +7,7 @@ from truetune.checkpoint import folder
 from truetune.checkpoint.run import Run
 from truetune.errors import RunFailed
 from truetune.observe.terminal import Terminal
+from truetune.observe.watch.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
 from truetune.training import finish, memory, phases, signals
@@ -26,11 +27,13 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
             phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
+                stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
                 with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
                     _run(job, mesh, start, accept_changes, request, stack, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
         if mesh.is_leader:
+            mesh.activity.enter("verifying")
             _conclude(job, request, terminal)
     return job.run
 

@@ -39,6 +39,7 @@ class Checkpointer:
         if must_stop:
             self._terminal.say(f"Saving step {step} before stopping")
         if is_due or must_stop:
+            mesh.activity.enter("saving")
             self.save(step, self.observe(step))
         if must_stop:
             self.saver.wait()

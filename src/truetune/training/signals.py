@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from truetune.errors import RunFailed
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _SAME_KEY_PRESS_SECONDS = 1  # a launcher passes on a signal that its ranks may have got as well
 
@@ -39,3 +41,21 @@ def handled(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier or signal.SIG_DFL)
+
+
+class _Signalled(BaseException):
+    """Nothing on its way may take it for a failure of its own."""
+
+
+@contextmanager
+def interrupting() -> Iterator[None]:
+    """For work that has nothing to save."""
+
+    def stop(received: signal.Signals) -> None:
+        raise _Signalled(received.name)
+
+    try:
+        with handled(stop):
+            yield
+    except _Signalled as error:
+        raise RunFailed(f"Stopped by {error}.") from None

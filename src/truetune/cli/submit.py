@@ -1,0 +1,70 @@
+"""`truetune submit`."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from truetune.checkpoint import folder
+from truetune.checkpoint.run import SLURM
+from truetune.data.read.sources import require_sources
+from truetune.errors import BadInput, RunFailed
+from truetune.launch import environment
+from truetune.launch.slurm import commands, script
+from truetune.observe.terminal import Terminal, printable
+from truetune.recipe.schema import Recipe, fewest_ranks, updated
+from truetune.recipe.variables import resolved
+
+
+def submit_recipe(recipe: Recipe, is_dry: bool) -> None:
+    if not is_dry:
+        commands.require_slurm()
+    if ranks := script.ranks_per_node(recipe.slurm):
+        _require_layout(recipe, recipe.slurm.nodes * ranks)
+    is_lenient = is_dry or bool(recipe.slurm.setup)  # those lines may provide what is missing here
+    _holds(lambda: require_sources(recipe.data), is_lenient and bool(recipe.output))
+    has_variables = _holds(lambda: resolved(recipe.env, os.environ), is_lenient)
+    with environment.applied(recipe.env if has_variables else {}):
+        output = Path(recipe.output or _default_output(recipe)).expanduser().absolute()
+    folder.require_ours(output)
+    text = script.for_training(updated(recipe, {"output": str(output)}), output)
+    if is_dry:
+        print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text, end="")
+        return
+    _refuse_a_second_job(output)
+    job = commands.submit(text, output / SLURM)
+    Terminal().say(f"Submitted job {job}. Its log will be {commands.file_of(output / SLURM, job, 'log')}")
+
+
+def _require_layout(recipe: Recipe, ranks: int) -> None:
+    if ranks % fewest_ranks(recipe.parallel):
+        raise BadInput(
+            f"The parallel section needs a multiple of {fewest_ranks(recipe.parallel)} ranks, but the slurm section "
+            f"asks for {ranks}."
+        )
+
+
+def _holds(check: Callable[[], object], is_lenient: bool) -> bool:
+    """What would end the job at once is refused before it waits in the queue."""
+    try:
+        check()
+    except BadInput as error:
+        if not is_lenient:
+            raise
+        Terminal(to_stderr=True).note(f"{error} The job needs it.")
+        return False
+    return True
+
+
+def _default_output(recipe: Recipe) -> str:
+    from truetune.data.prepare import Contents
+
+    return folder.default_output(recipe, Contents.of(recipe.data).digest)
+
+
+def _refuse_a_second_job(output: Path) -> None:
+    earlier = {path.stem.removeprefix("job-") for path in (output / SLURM).glob("job-*.sbatch")}
+    with suppress(RunFailed):  # sbatch will say what is wrong with Slurm
+        if earlier and (jobs := sorted(earlier & commands.unfinished())):
+            raise BadInput(f"output: job {jobs[0]} is queued or running for {output}. Wait for it, or cancel it.")

@@ -1,0 +1,50 @@
+"""Getting the recipe's `env` into a process before torch and the hub's client read theirs."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from truetune.recipe.variables import Variables, resolved
+
+_APPLIED = "TRUETUNE_ENV_APPLIED"  # so that a process and its children extend `${PATH}` once
+_READ_AT_EXEC = ("LD_", "DYLD_", "MALLOC_", "GLIBC_", "PYTHON", "LC_", "LANG")
+
+
+def enter(variables: Variables) -> None:
+    """For a process of our own, which starts anew if the loader, the C library or Python has to see the change."""
+    changes = _changes(variables)
+    _update(changes)
+    if any(name.startswith(_READ_AT_EXEC) for name in changes):
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+@contextmanager
+def applied(variables: Variables) -> Iterator[list[str]]:
+    """For a caller's process. Yields the names that may come too late for it, though not for its children."""
+    changes = _changes(variables)
+    before = {name: os.environ.get(name) for name in changes}
+    has_read = bool({"torch", "numpy", "huggingface_hub"} & sys.modules.keys())
+    _update(changes)
+    try:
+        yield [name for name in changes if name != _APPLIED and (has_read or name.startswith(_READ_AT_EXEC))]
+    finally:
+        _update(before)
+
+
+def _changes(variables: Variables) -> Variables:
+    digest = hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:16]
+    if not variables or os.environ.get(_APPLIED) == digest:
+        return {}
+    values = resolved(variables, os.environ) | {_APPLIED: digest}
+    return {name: value for name, value in values.items() if os.environ.get(name) != value}
+
+
+def _update(values: Variables) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

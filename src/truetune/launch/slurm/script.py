@@ -1,0 +1,86 @@
+"""The sbatch script. Of the recipe, only `slurm.setup` is run by the shell: all else stays text."""
+
+import math
+import re
+import shlex
+import sys
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from truetune.checkpoint.run import CHECKPOINTS, SLURM
+from truetune.errors import BadInput
+from truetune.recipe import syntax
+from truetune.recipe.schema import Recipe, Slurm, slurm_seconds
+
+_CPUS_PER_GPU = 4
+_SAVE_SECONDS = 300
+_SHUTDOWN_SECONDS = 3600  # torchrun's patience with ranks that save. Slurm's is the one that should count.
+_SET_UP_MINUTES = 5
+
+
+def for_training(recipe: Recipe, output: Path) -> str:
+    """The job saves and requeues when it is told to stop, and restarts when it fails."""
+    slurm = recipe.slurm
+    lead = slurm.save_seconds or min(_SAVE_SECONDS, slurm_seconds(slurm.time or "0") // 4 or _SAVE_SECONDS)
+    own = [*_options({"time": slurm.time, "signal": f"B:USR1@{lead}", "open-mode": "append"}), "--requeue"]
+    directives = _directives(slurm, output.name, output / SLURM, own)
+    return _render(recipe, output / SLURM, directives, command="train", checkpoints=output / CHECKPOINTS, limit=None)
+
+
+def for_rehearsal(recipe: Recipe, name: str, folder: Path, limit_seconds: int) -> str:
+    """One try. It leaves its exit code, 124 after the limit, and its seconds in `folder/job-ID.result`."""
+    own = [f"--time={math.ceil(limit_seconds / 60) + _SET_UP_MINUTES}", "--no-requeue"]
+    directives = _directives(recipe.slurm, name, folder, own)
+    return _render(recipe, folder, directives, command="rehearse", limit=limit_seconds)
+
+
+def ranks_per_node(slurm: Slurm) -> int | None:
+    """None if the job has to count the GPUs that it gets."""
+    return slurm.ranks_per_node or slurm.gpus_per_node
+
+
+def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[str]:
+    if not str(folder).isprintable() or "\\" in str(folder):
+        raise BadInput(f"Slurm cannot write its log to {folder}: the path has a backslash or a control character.")
+    cpus = slurm.cpus_per_node
+    if not cpus and not any(re.search(r"--cpus-per-|--exclusive", directive) for directive in slurm.directives):
+        cpus = _CPUS_PER_GPU * slurm.gpus_per_node if slurm.gpus_per_node else slurm.ranks_per_node
+    values = {
+        "job-name": slurm.job_name or name,
+        "account": slurm.account,
+        "partition": slurm.partition,
+        "nodes": slurm.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": slurm.gpus_per_node,
+        "cpus-per-task": cpus,
+        "output": f"{str(folder).replace('%', '%%')}/job-%j.log",
+    }
+    return [*_options(values), *own, *slurm.directives]
+
+
+def _options(values: dict[str, Any]) -> list[str]:
+    """sbatch splits a directive at spaces and ends it at #, but knows quotes and backslashes."""
+    texts = {name: str(value) for name, value in values.items() if value is not None}
+    escaped = {name: re.sub(r'["\\]', r"\\\g<0>", text) for name, text in texts.items()}
+    return [f"--{n}={t}" if re.fullmatch(r"[\w@%+=:,./-]+", t) else f'--{n}="{t}"' for n, t in escaped.items()]
+
+
+def _render(recipe: Recipe, folder: Path, directives: list[str], **values: Any) -> str:
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    environment.filters["quoted"] = lambda value: shlex.quote(str(value))
+    template = environment.from_string((resources.files(__package__) / "job.sh.jinja").read_text())
+    return template.render(
+        directives=directives,
+        slurm=recipe.slurm,
+        directory=Path.cwd(),
+        python=recipe.slurm.python or sys.executable,
+        folder=folder,
+        # Every line of it is a key or is indented, so none can end the here-document.
+        recipe=syntax.dump(recipe.model_dump(mode="json", exclude_defaults=True)),
+        ranks=ranks_per_node(recipe.slurm),
+        shutdown_seconds=_SHUTDOWN_SECONDS,
+        **values,
+    )

@@ -1,0 +1,75 @@
+"""torch's flight recorder, and what can be read from a stack about where in torch a thread is."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+from torch.distributed import _functional_collectives, distributed_c10d
+
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_WAITING = (distributed_c10d.__file__, _functional_collectives.__file__)
+PIPELINE_WAIT = "_wait_batch_p2p"
+COMPILER = f"{_TORCH}_dynamo{os.sep}convert_frame.py", f"{_TORCH}_inductor{os.sep}compile_fx.py"
+_OPERATIONS = {"allreduce": "all_reduce", "allgather": "all_gather", "reducescatter": "reduce_scatter"}
+
+
+def switch_on() -> None:
+    """Before the first process group. Timing costs one CUDA event for a collective, and shows a slow rank."""
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # its earlier name
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+    os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
+
+
+def entries(device: torch.device, with_stacks: bool = False, only_active: bool = False) -> list[dict[str, Any]]:
+    """Of both backends, the oldest first."""
+    found = [entry for dump in _dumps(device, True, with_stacks, only_active) for entry in dump.get("entries", ())]
+    return sorted(found, key=lambda entry: entry["time_created_ns"])
+
+
+def progress(device: torch.device) -> list[Any]:
+    """Changes whenever a collective begins or ends. Cheap."""
+    return [dump.get("pg_status") for dump in _dumps(device, False, False, False)]
+
+
+def _dumps(device: torch.device, *options: bool) -> list[dict[str, Any]]:
+    names = ["_dump_fr_trace", *["_dump_nccl_trace"] * (device.type == "cuda")]
+    return [pickle.loads(getattr(_distributed_c10d, name)(*options)) for name in names]
+
+
+def operation(entry: dict[str, Any]) -> str:
+    """One spelling for `gloo:all_reduce`, `nccl:_all_gather_base` and the like."""
+    name = entry["profiling_name"].partition(":")[2]
+    return next((plain for part, plain in _OPERATIONS.items() if part in name.replace("_", "")), name)
+
+
+def groups() -> dict[str, list[int]]:
+    """The ranks of each group by its name. gloo's recorder does not know them."""
+    return {group.group_name: sorted(ranks) for group, ranks in list(distributed_c10d._world.pg_group_ranks.items())}
+
+
+def frames() -> dict[int, FrameType]:
+    return sys._current_frames()
+
+
+def waits_for_peers(file: str, function: str) -> bool:
+    """Whether a thread whose innermost Python frame is that one does."""
+    return file in _WAITING or function == PIPELINE_WAIT
+
+
+def is_of_pipeline(file: str) -> bool:
+    return file.startswith(f"{_TORCH}distributed{os.sep}pipelining")
+
+
+def is_of_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+def is_from_peer(error: BaseException) -> bool:
+    """Whether a collective broke. gloo has no error type of its own."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/transport/" in str(error))

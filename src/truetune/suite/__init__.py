@@ -1,0 +1,1 @@
+"""`truetune suite`: a list of recipes, each rehearsed apart from the others."""

@@ -1,0 +1,97 @@
+"""The suite file."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from truetune.errors import BadInput, did_you_mean, some
+from truetune.recipe import read
+from truetune.recipe.schema import Count, Patterns, Place, Recipe, Section, Variables
+
+_DEFAULT_SECONDS = 3600
+_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}$"  # it names files and jobs
+
+
+class _Settings(Section):
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict)
+    nproc: Count | None = None
+    time_limit_seconds: Count | None = None
+
+
+class Entry(_Settings):
+    name: Annotated[str, Field(pattern=_NAME)]
+    recipe: Place
+    tags: Patterns = Field(default_factory=list)
+
+    @property
+    def seconds(self) -> int:
+        return self.time_limit_seconds or _DEFAULT_SECONDS
+
+    def load(self) -> Recipe:
+        variables = {f"env.{name}": value for name, value in self.env.items()}
+        return read.from_file(Path(self.recipe).expanduser(), self.overrides | variables)
+
+
+class _Suite(Section):
+    defaults: _Settings = Field(default_factory=_Settings)
+    recipes: Annotated[list[Entry], Field(min_length=1)]
+
+
+def read_suite(path: Path) -> list[Entry]:
+    """With the defaults filled in. Their recipes are not read, since a fault in one must not stop the others."""
+    tree = read.yaml_file(path, "suite", "`recipes: [{name: ..., recipe: ...}]`")
+    try:
+        suite = _Suite.model_validate(tree)
+    except ValidationError as error:
+        faults = dict.fromkeys(f"{path}: {_explain(failure)}" for failure in error.errors()[:20])
+        raise BadInput("\n".join(faults)) from None
+    if twice := [name for name, times in Counter(entry.name.lower() for entry in suite.recipes).items() if times > 1]:
+        raise BadInput(f"{path}: each entry needs a name of its own, but {some(twice)} is given twice.")
+    return [_with_defaults(entry, suite.defaults) for entry in suite.recipes]
+
+
+def chosen(entries: Sequence[Entry], wanted: Sequence[str]) -> list[Entry]:
+    """Those with any of these names or tags, or all if none is given."""
+    words = [word.strip() for text in wanted for word in text.split(",")]
+    known = list(dict.fromkeys(word for entry in entries for word in (entry.name, *entry.tags)))
+    for word in (word for word in words if word not in known):
+        hint = did_you_mean(word, known) or f" There are {some(known, 20)}."
+        raise BadInput(f"--only: no entry has the name or tag {word!r}.{hint}")
+    return [entry for entry in entries if not words or {entry.name, *entry.tags} & set(words)]
+
+
+def _with_defaults(entry: Entry, defaults: _Settings) -> Entry:
+    values = {
+        "overrides": _dotted(defaults.overrides) | _dotted(entry.overrides),
+        "env": defaults.env | entry.env,
+        "nproc": entry.nproc or defaults.nproc,
+        "time_limit_seconds": entry.time_limit_seconds or defaults.time_limit_seconds,
+    }
+    return entry.model_copy(update=values)
+
+
+def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`train: {steps: 5}` means `train.steps: 5`, and leaves the section's other keys alone."""
+    found: dict[str, Any] = {}
+    for key, value in overrides.items():
+        is_section = "." not in key and isinstance(value, dict) and bool(value)
+        found |= {f"{key}.{name}": inner for name, inner in value.items()} if is_section else {key: value}
+    return found
+
+
+def _explain(failure: Mapping[str, Any]) -> str:
+    parts = list(failure["loc"])
+    is_entry = len(parts) > 1 and parts[0] == "recipes"
+    place = ", ".join([f"entry {parts[1] + 1}", *map(str, parts[2:4])]) if is_entry else ".".join(map(str, parts[:3]))
+    if failure["type"] == "extra_forbidden":
+        names = (Entry if is_entry else _Settings if len(parts) > 1 else _Suite).model_fields
+        return f"{place} is not a key.{did_you_mean(parts[-1], names) or ' The keys are ' + ', '.join(names) + '.'}"
+    if failure["type"] == "string_pattern_mismatch":
+        return f"{place} may have up to 100 letters, digits and any of _.+-, and begins with a letter or digit."
+    if failure["type"] == "model_type":
+        return f"{place} must hold keys and values."
+    return f"{place} is required." if failure["type"] == "missing" else f"{place}: {failure['msg']}."

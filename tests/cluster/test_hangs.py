@@ -1,0 +1,222 @@
+"""Faults planted on one of several real ranks. No launcher helps: the ranks have to end the job themselves."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import typer
+from typer.testing import CliRunner
+
+from tests.support import live
+from tests.support.ranks import each_to_its_end, on_ranks
+from truetune import Run
+from truetune.cli import main
+from truetune.observe.terminal import Terminal
+from truetune.observe.watch.evidence import Process
+from truetune.training import loop
+
+TIMEOUT = 3
+STEP = 3
+
+
+@dataclass
+class Ending:
+    codes: list
+    errors: str
+    seconds: float  # from the fault
+
+    @property
+    def verdict(self):
+        (line,) = [line for line in self.errors.splitlines() if line.startswith("error: ")]
+        return line.removeprefix("error: ")
+
+
+def in_backward(act):
+    def plant(trainer, is_culprit):
+        if is_culprit:
+            layer = trainer.engine.objective.model.model.layers[-1]
+            layer.register_forward_hook(lambda _, __, output: output.register_hook(lambda _: act()) and None)
+
+    return plant
+
+
+def with_one_more_collective(call):
+    def plant(trainer, is_culprit):
+        trainer.optimizer.register_step_post_hook(lambda *_: call(trainer.engine.mesh, is_culprit))
+
+    return plant
+
+
+def wait_for_ever():
+    threading.Event().wait()
+
+
+def hold_the_lock():
+    ctypes.PyDLL(None).sleep(1000)
+
+
+def fail():
+    raise ValueError("a planted fault")
+
+
+def skip(_, is_culprit):
+    if not is_culprit:
+        dist.all_reduce(torch.ones(5))
+
+
+def resize(_, is_culprit):
+    dist.all_reduce(torch.ones(7 if is_culprit else 5))
+
+
+def skip_among_tensor_ranks(mesh, is_culprit):
+    if mesh.rank >= 2 and not is_culprit:
+        dist.all_reduce(torch.ones(5), group=mesh.tensor.group)
+
+
+FAULTS = {
+    "frozen": in_backward(lambda: signal.raise_signal(signal.SIGSTOP)),
+    "killed": in_backward(lambda: signal.raise_signal(signal.SIGKILL)),
+    "crashed": in_backward(lambda: ctypes.string_at(0)),
+    "stuck": in_backward(wait_for_ever),
+    "locked": in_backward(hold_the_lock),
+    "exception": in_backward(fail),
+    "skip": with_one_more_collective(skip),
+    "resize": with_one_more_collective(resize),
+    "skip in a sub-group": with_one_more_collective(skip_among_tensor_ranks),
+}
+
+
+def train_with(fault, culprit, recipe, folder, machines):
+    os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    take_step, own = loop.take_step, Process.own()
+    process = Process(own.host, f"machine {dist.get_rank() % machines}", own.pid, own.started)
+
+    def planted(job, trainer, step):
+        if step == STEP:
+            (folder / "planted").touch()
+            FAULTS[fault](trainer, trainer.engine.mesh.rank == culprit)
+        return take_step(job, trainer, step)
+
+    with mock.patch.object(loop, "take_step", planted), mock.patch.object(Process, "own", lambda: process):
+        try:
+            with main._exit_codes():
+                live.train(recipe)
+        except typer.Exit as end:
+            os._exit(end.exit_code)
+
+
+@pytest.fixture
+def end_of(saved, tokens, tmp_path):
+    def run(fault, ranks=3, culprit=2, machines=1, **keys):
+        keys |= {"output": str(tmp_path / "run"), "parallel__timeout_seconds": TIMEOUT, "train__steps": 20}
+        recipe = live.recipe(saved("llama"), tokens, **keys)
+        codes = each_to_its_end(ranks, train_with, fault, culprit, recipe, tmp_path, machines)
+        ending = Ending(codes, (tmp_path / "errors").read_text(), time.time() - (tmp_path / "planted").stat().st_mtime)
+        assert ending.seconds < TIMEOUT + 30
+        assert diagnosed(tmp_path / "run").splitlines()[0] == ending.verdict
+        return ending
+
+    return run
+
+
+def diagnosed(run):
+    done = CliRunner().invoke(main.app, ["diagnose", str(run)])
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+def test_a_frozen_rank_is_named_and_killed(end_of):
+    ending = end_of("frozen")
+    assert ending.verdict.startswith("rank 2 stopped at step 3 in backward; ranks 0, 1 wait in ")
+    assert "frozen" in ending.errors
+    assert ending.codes == [1, 1, -signal.SIGKILL]
+
+
+@pytest.mark.parametrize(("culprit", "machines"), [(1, 1), pytest.param(0, 3, marks=pytest.mark.long)])
+def test_a_killed_rank_is_named(end_of, culprit, machines):
+    ending = end_of("killed", culprit=culprit, machines=machines)
+    assert ending.verdict.startswith(f"rank {culprit} {'was killed' if machines == 1 else 'stopped'} at step 3 in back")
+    assert sorted(ending.codes) == [-signal.SIGKILL, 1, 1]
+
+
+@pytest.mark.long
+def test_a_crash_in_native_code_is_shown_with_its_stack(end_of):
+    ending = end_of("crashed")
+    assert ending.verdict.startswith("rank 2 crashed at step 3 in backward")
+    assert "Segmentation fault" in ending.errors
+    assert "in string_at" in ending.errors
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, pytest.param({"parallel__pipeline": 2}, marks=pytest.mark.long), {"parallel__tensor": 2}],
+    ids=str,
+)
+def test_a_rank_stuck_in_python_is_named_with_its_line(end_of, keys):
+    ending = end_of("stuck", ranks=4, culprit=3, **keys)
+    assert ending.verdict.startswith("rank 3 stopped at step 3 in backward; ")
+    assert "in wait_for_ever: threading.Event().wait()" in ending.errors
+    assert ending.codes == [1] * 4
+
+
+@pytest.mark.long
+def test_a_rank_whose_watchdog_cannot_run_is_named_with_its_stack(end_of):
+    ending = end_of("locked", culprit=0)
+    assert ending.verdict.startswith("rank 0 stopped at step 3 in backward; ranks 1, 2 wait in ")
+    assert "in hold_the_lock" in ending.errors
+
+
+def test_an_exception_on_one_rank_is_shown_once(end_of):
+    ending = end_of("exception", culprit=1)
+    assert ending.verdict.startswith("rank 1 failed at step 3 in backward: ValueError: a planted fault")
+    assert ending.errors.count("Traceback") == 1
+    assert "gloo" not in ending.errors
+    assert ending.codes == [1] * 3
+
+
+def test_a_skipped_collective_is_named(end_of):
+    ending = end_of("skip", culprit=1)
+    assert ending.verdict.startswith("rank 1 skipped ")
+    assert " in skip" in ending.errors
+    assert all(ending.codes)
+
+
+def test_a_collective_skipped_in_a_sub_group_is_named(end_of):
+    ending = end_of("skip in a sub-group", ranks=4, culprit=3, parallel__tensor=2)
+    assert ending.verdict.startswith("rank 3 skipped ")
+    assert " in skip_among_tensor_ranks" in ending.errors
+
+
+def test_unequal_sizes_are_named_with_the_calling_line(end_of):
+    verdict = end_of("resize", culprit=0).verdict
+    assert verdict.startswith("rank 0 gave all_reduce float[7] at step 3 in update; ranks 1, 2 gave it float[5]; ")
+    assert verdict.endswith(f"{__file__}:{resize.__code__.co_firstlineno + 1} in resize")
+
+
+def notes_with_a_delay(recipe, seconds):
+    take_step, notes = loop.take_step, []
+
+    def delayed(job, trainer, step):
+        time.sleep(seconds * (dist.get_rank() == 1))
+        return take_step(job, trainer, step)
+
+    with mock.patch.object(loop, "take_step", delayed), mock.patch.object(Terminal, "note", notes.append):
+        live.train(recipe)
+    return [note for note in notes if "slower" in note]
+
+
+def test_a_slow_rank_is_reported_once_and_ends_nothing(saved, tokens, tmp_path):
+    recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=20)
+    (note,) = on_ranks(3, notes_with_a_delay, recipe, 0.5)[0]
+    assert note.startswith("rank 1 on ")
+    assert Run(tmp_path / "run").verification["passed"]
+    assert not Path(tmp_path / "run/watch").exists()
+    assert diagnosed(tmp_path / "run") == "no hang or failure is recorded for this run; training has finished\n"
