@@ -50,7 +50,8 @@ def operation(entry: dict[str, Any]) -> str:
 
 def groups() -> dict[str, list[int]]:
     """The ranks of each group by its name. gloo's recorder does not know them."""
-    return {group.group_name: sorted(ranks) for group, ranks in list(distributed_c10d._world.pg_group_ranks.items())}
+    known = list(distributed_c10d._world.pg_group_ranks.items())  # a number stands for the groups of other ranks
+    return {group.group_name: sorted(ranks) for group, ranks in known if isinstance(group, dist.ProcessGroup)}
 
 
 def frames() -> dict[int, FrameType]:

@@ -34,9 +34,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _keep_as_written(variables: yaml.Node) -> None:
+def _keep_as_written(variables: yaml.Node | None) -> None:
     """`8.10` and `007` are text to the environment."""
-    for index, (key, value) in enumerate(variables.value if isinstance(variables, yaml.MappingNode) else ()):
+    if not isinstance(variables, yaml.MappingNode):
+        return
+    for index, (key, value) in enumerate(variables.value):
         if isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
             variables.value[index] = key, yaml.ScalarNode("tag:yaml.org,2002:str", value.value)
 

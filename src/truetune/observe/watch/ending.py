@@ -79,7 +79,7 @@ def _fates(evidence: Evidence) -> dict[int, Fate]:
     while True:
         states = {rank: processes[rank].state() for rank in processes.keys() - set(evidence.reporters())}
         if {"gone", "frozen"} >= set(states.values()) or time.monotonic() > deadline:
-            return {rank: "silent" if state in (None, "running") else state for rank, state in states.items()}  # type: ignore[misc]
+            return {rank: "silent" if state in (None, "running") else state for rank, state in states.items()}
         time.sleep(_POLL_SECONDS)
 
 

@@ -54,7 +54,8 @@ class PulseFile:
         C library's `sleep` handles SIGABRT. It is called with the signal's number, and holds the aborting thread for
         six seconds, in which the watchdog writes its report.
         """
-        was_enabled, libc = faulthandler.disable(), ctypes.CDLL(None)
+        was_enabled, libc = faulthandler.is_enabled(), ctypes.CDLL(None)
+        faulthandler.disable()
         libc.signal.restype, libc.signal.argtypes = ctypes.c_void_p, (ctypes.c_int, ctypes.c_void_p)
         earlier = libc.signal(signal.SIGABRT, ctypes.cast(libc.sleep, ctypes.c_void_p))
         faulthandler.enable(self._file)  # it passes a signal on to the handler that it finds

@@ -138,6 +138,6 @@ class _Watchdog:
             self._say(ending.conclude(self._evidence, self._mesh.rank, report))
             sys.stdout.flush()
         except Exception:
-            sys.excepthook(*sys.exc_info())  # type: ignore[misc]
+            sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
