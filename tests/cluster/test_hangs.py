@@ -18,10 +18,12 @@ from typer.testing import CliRunner
 from tests.support import live
 from tests.support.ranks import each_to_its_end, on_ranks
 from truetune import Run
+from truetune.checkpoint.saver import Saver
 from truetune.cli import main
 from truetune.observe.terminal import Terminal
 from truetune.observe.watch.evidence import Process
-from truetune.training import loop
+from truetune.training import finish, loop, phases, rank
+from truetune.verification import verdict
 
 TIMEOUT = 3
 STEP = 3
@@ -196,9 +198,9 @@ def test_a_collective_skipped_in_a_sub_group_is_named(end_of):
 
 
 def test_unequal_sizes_are_named_with_the_calling_line(end_of):
-    verdict = end_of("resize", culprit=0).verdict
-    assert verdict.startswith("rank 0 gave all_reduce float[7] at step 3 in update; ranks 1, 2 gave it float[5]; ")
-    assert verdict.endswith(f"{__file__}:{resize.__code__.co_firstlineno + 1} in resize")
+    line = end_of("resize", culprit=0).verdict
+    assert line.startswith("rank 0 gave all_reduce float[7] at step 3 in update; ranks 1, 2 gave it float[5]; ")
+    assert line.endswith(f"{__file__}:{resize.__code__.co_firstlineno + 1} in resize")
 
 
 def notes_with_a_delay(recipe, seconds):
@@ -220,3 +222,30 @@ def test_a_slow_rank_is_reported_once_and_ends_nothing(saved, tokens, tmp_path):
     assert Run(tmp_path / "run").verification["passed"]
     assert not Path(tmp_path / "run/watch").exists()
     assert diagnosed(tmp_path / "run") == "no hang or failure is recorded for this run; training has finished\n"
+
+
+def train_with_slow_work(recipe):
+    """Each piece takes one rank much longer than the timeout, while the other waits."""
+
+    def slowly(module, name, slow_rank):
+        function = getattr(module, name)
+
+        def slow(*args, **keys):
+            time.sleep(4 * (dist.get_rank() == slow_rank))
+            return function(*args, **keys)
+
+        return mock.patch.object(module, name, slow)
+
+    with (
+        slowly(rank, "plan_job", 1),
+        slowly(phases, "assemble", 0),
+        slowly(Saver, "wait", 1),
+        slowly(finish, "export_and_record", 0),
+        slowly(verdict, "verify", 0),
+    ):
+        return live.train(recipe)
+
+
+def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
+    recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
+    assert on_ranks(2, train_with_slow_work, recipe)[0].verification["passed"]

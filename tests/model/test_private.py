@@ -1,9 +1,14 @@
 """Fails when a private name of torch or transformers moves or changes its meaning."""
 
+from pathlib import Path
+
 import torch
+import torch.distributed as dist
 
 from tests.support import tiny
+from tests.support.ranks import on_ranks
 from truetune.model.skeleton import skeleton
+from truetune.private import recorder
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
 
@@ -39,3 +44,24 @@ def test_declared_fp32_tensors_and_the_attention_in_use_are_visible():
 def test_onednn_multiplies_as_a_linear_layer_does():
     inputs, weight, bias = torch.randn(5, 7), torch.randn(7, 3).T, torch.randn(3)
     torch.testing.assert_close(private_torch.onednn_linear(inputs, weight, bias), inputs @ weight.T + bias)
+
+
+def recorded_sum():
+    cpu = torch.device("cpu")
+    before = recorder.progress(cpu)
+    dist.all_reduce(torch.ones(2, 3))
+    return recorder.entries(cpu, with_stacks=True)[-1], recorder.groups(), recorder.progress(cpu) != before
+
+
+def test_the_flight_recorder_knows_a_collective_its_group_and_its_caller():
+    entry, groups, has_moved = on_ranks(2, recorded_sum)[0]
+    assert (recorder.operation(entry), entry["input_sizes"], has_moved) == ("all_reduce", [[2, 3]], True)
+    assert groups[entry["process_group"][0]] == [0, 1]
+    assert "recorded_sum" in [frame["name"] for frame in entry["frames"]]
+
+
+def test_the_places_where_torch_waits_and_compiles_exist():
+    from torch.distributed.pipelining import schedules
+
+    assert callable(getattr(schedules, recorder.PIPELINE_WAIT))
+    assert all(Path(file).is_file() for file in recorder.COMPILER)

@@ -117,13 +117,31 @@ def test_bad_flags_name_the_key_and_the_cure(words, message):
     assert message in str(caught.value)
 
 
+def test_variables_stay_as_they_were_written(tmp_path):
+    written = {"A": "8.10", "B": "007", "C": "true", "D": None}
+    assert from_text(tmp_path, "env: {A: 8.10, B: 007, C: true, D: null}", *REQUIRED).env == written
+    assert flags("--env", "{A: 8.10, B: 007}", "--env.C", "true", "--env.D", "null").env == written
+    assert syntax.load("data: {env: {A: 1}}") == {"data": {"env": {"A": 1}}}
+
+
 @pytest.mark.parametrize(
-    ("key", "value"),
-    [("env", "{A: b}"), ("slurm", "{nodes: 2}")],
+    ("key", "value", "message"),
+    [
+        ("env.HF_TOKEN", "hf_private", "env.HF_TOKEN looks like a secret"),
+        ("env.https_proxy", "http://me:private@proxy", "env.https_proxy looks like a secret"),
+        ("env", "{KEY=private: x}", "a name has only letters"),
+        ("env.RANK", "1", "the launcher's to set"),
+        ("env.A", "${B:-private}", "begins no reference"),
+        ("slurm.time", "two hours", "slurm.time"),
+        ("slurm.account", '"a\\nrm x"', "slurm.account"),
+        ("slurm.directives", "[rm x]", "slurm.directives"),
+        ("slurm.node", "2", "Did you mean slurm.nodes"),
+    ],
 )
-def test_a_key_without_its_feature_is_refused(key, value):
-    with pytest.raises(BadInput, match=f"{key} is not supported yet"):
+def test_faults_of_env_and_slurm_are_named_without_secrets(key, value, message):
+    with pytest.raises(BadInput, match=message) as refusal:
         flags(f"--{key}", value)
+    assert "private" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

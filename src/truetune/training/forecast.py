@@ -89,10 +89,12 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
 
     def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
         knobs = footprint.fit(recipe, demand, layout, work, kind, hardware.memory)
-        held = min(knobs.tokens, 2 * work.step // layout.data)
+        held, accumulates = min(knobs.tokens, 2 * work.step // layout.data), True
         if is_exact:
-            held = _largest_micro_batch(data.train, plan, layout, knobs.tokens, shares)
+            held, accumulates = _micro_batches(data.train, plan, layout, knobs.tokens, shares)
         sizes = footprint.footprint(demand, layout, replace(knobs, tokens=max(held, work.longest)), kind)
+        # In a step's first backward pass, gradients take the room that activations leave.
+        sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], sizes["activations"])
         return {
             "layout": str(layout),
             "keys": layout.as_keys() | knobs.as_keys(),
@@ -130,18 +132,19 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     }
 
 
-def _largest_micro_batch(samples: Samples, plan: StepPlan, layout: Layout, budget: int, shares: bool) -> int:
-    """In tokens that are computed, among a few steps from all over the run."""
-    most = 0
+def _micro_batches(samples: Samples, plan: StepPlan, layout: Layout, budget: int, shares: bool) -> tuple[int, bool]:
+    """The computed tokens of the largest, and whether a rank has several in a step. From steps all over the run."""
+    most, accumulates = 0, layout.pipeline > 1
     for step in np.unique(np.linspace(1, min(plan.steps, len(samples)), _SAMPLED_STEPS).astype(int)):
         rows = [samples[number].input_ids for number in plan.samples(int(step))]
         lanes, lengths = layout.data * layout.pipeline, [len(row) for row in rows]
         split = (
             sharing.distribute(rows, lanes, budget) if shares else packing.distribute(lengths, lanes, budget, "packed")
         )
+        accumulates |= any(len(lane) > 1 for lane in split)
         for batch in ([rows[number] for number in members] for lane in split for members in lane):
             most = max(most, sharing.load(batch) if shares else sum(map(len, batch)))
-    return most
+    return most, accumulates
 
 
 def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:

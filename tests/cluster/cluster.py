@@ -1,0 +1,46 @@
+"""Talking to the tests' own Slurm, and waiting for things."""
+
+import re
+import subprocess
+import time
+
+from tests.support import live
+
+
+def until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.1)
+    return found
+
+
+def steps_of(run):
+    path = run / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+class Cluster:
+    def run(self, *words):
+        return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+    def submit(self, *arguments):
+        done = live.command("submit", *arguments)
+        assert done.returncode == 0, done.stderr
+        return re.match(r"Submitted job (\d+)", done.stdout)[1]
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(.*?)( \S+=|$)", self.run("scontrol", "show", "job", job), re.MULTILINE)[1].strip()
+
+    def end_of(self, job, seconds=400):
+        """Its state, exit code and number of requeues."""
+        until(lambda: job not in self.jobs() or time.sleep(0.4), seconds)
+        return self.field(job, "JobState"), self.field(job, "ExitCode"), int(self.field(job, "Restarts"))
+
+    def jobs(self):
+        return self.run("squeue", "--noheader", "--format", "%A").split()
+
+    def clear(self):
+        if jobs := self.jobs():
+            subprocess.run(["scancel", *jobs])
+            until(lambda: not self.jobs())

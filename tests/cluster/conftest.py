@@ -1,0 +1,32 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.cluster import Cluster
+
+SCRIPT = Path(__file__).with_name("slurm.sh")
+
+
+@pytest.fixture(scope="session")
+def _slurm_folder():
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    if missing := [name for name in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(name, path=path)]:
+        (pytest.fail if os.environ.get("TRUETUNE_REQUIRE_SLURM") else pytest.skip)(f"needs Slurm's {missing[0]}")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short, since it holds a socket
+        with (log := Path(folder, "script.txt")).open("w") as file:  # a pipe would stay open in the daemons
+            done = subprocess.run([SCRIPT, "start", folder], stdout=file, stderr=file)
+        assert done.returncode == 0, log.read_text()
+        yield Path(folder)
+        subprocess.run([SCRIPT, "stop", folder], check=True)
+
+
+@pytest.fixture
+def cluster(_slurm_folder, monkeypatch):
+    """A private Slurm. Its commands reach no other."""
+    monkeypatch.setenv("SLURM_CONF", str(_slurm_folder / "slurm.conf"))
+    yield (own := Cluster())
+    own.clear()

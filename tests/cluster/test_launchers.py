@@ -1,0 +1,64 @@
+"""A hang under the real launchers."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.cluster import steps_of, until
+from tests.support import live
+from truetune import Run
+from truetune.observe.watch.evidence import Evidence
+
+TIMEOUT = 5
+
+
+def after_a_signal(launchers, rank, number):
+    """What each launcher said. None of their processes may be left."""
+    until(lambda: steps_of(Path("run")) > 1 or any(launcher.poll() is not None for launcher in launchers))
+    processes = [child for launcher in launchers for child in psutil.Process(launcher.pid).children(recursive=True)]
+    try:
+        os.kill(Evidence.newest(Run("run")).pulse(rank).process.pid, number)
+        deadline = time.monotonic() + TIMEOUT + 30
+        errors = [launcher.communicate(timeout=deadline - time.monotonic())[1] for launcher in launchers]
+        assert not psutil.wait_procs(processes, 1)[1]
+    finally:
+        for process in (*launchers, *processes):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert [launcher.returncode for launcher in launchers] == [1] * len(launchers)
+    return errors
+
+
+@pytest.fixture
+def words(saved, tokens):
+    keys = {"model.name": saved("llama"), "data.train": tokens, "output": "run", "train.steps": 10**6}
+    return ["train", *(f"--{key}={value}" for key, value in keys.items()), f"--parallel.timeout_seconds={TIMEOUT}"]
+
+
+@pytest.mark.parametrize(
+    ("number", "verb"),
+    [(signal.SIGSTOP, "stopped"), pytest.param(signal.SIGKILL, "was killed by SIGKILL", marks=pytest.mark.long)],
+)
+def test_nproc_ends_with_the_diagnosis_alone(words, number, verb):
+    with live.start(*words, "--nproc", 3) as launcher:
+        (errors,) = after_a_signal([launcher], 1, number)
+    assert errors.startswith(f"error: rank 1 {verb} at step ")
+    assert live.command("diagnose", "run").stdout.startswith(errors.removeprefix("error: "))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "verb"), [(signal.SIGSTOP, "stopped"), (signal.SIGKILL, "was killed")])
+def test_two_nodes_end_with_one_diagnosis(words, number, verb):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(live.start(*words, launcher=f"{torchrun} --node-rank {n}".split())) for n in "01"]
+        errors = "".join(after_a_signal(nodes, 2, number))
+    assert errors.count("error: rank ") == errors.count(f"error: rank 2 {verb} at step ") == 1, errors

@@ -1,0 +1,137 @@
+"""`truetune submit` on a real Slurm."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.cluster import steps_of, until
+from tests.support import live
+from tests.support.files import figures, weight_bytes
+from tests.support.ranks import on_ranks
+from truetune import Run
+from truetune.observe.watch.evidence import Evidence
+from truetune.recipe import syntax
+
+HOSTILE = "it's $(touch hit) `touch hit` \"; touch hit #%j ${HOME}"
+
+
+@pytest.fixture
+def job_of(cluster, saved, tokens, tmp_path):
+    """Submits a real run of two ranks. Also returns a function that checks its end against an undisturbed one."""
+
+    def submit(steps=120, **keys):
+        maths = {"train__steps": steps, "train__batch_size": 4, "optimizer__lr": 1e-3}
+        recipe = live.recipe(saved("llama"), tokens, output="run", **maths, **keys)
+        (tmp_path / "job.yaml").write_text(syntax.dump(recipe.model_dump(mode="json", exclude_defaults=True)))
+        job = cluster.submit("job.yaml")
+        until(lambda: steps_of(tmp_path / "run") >= 3 or job not in cluster.jobs())
+        assert steps_of(tmp_path / "run"), log_of(job)
+
+        def check():
+            calm = live.recipe(saved("llama"), tokens, output=str(tmp_path / "calm"), **maths)
+            calm, run = on_ranks(2, live.train, calm)[0], Run(tmp_path / "run")
+            assert weight_bytes(run.export) == weight_bytes(calm.export) != []
+            assert figures(run) == figures(calm)
+            assert run.verification["passed"]
+
+        return job, check
+
+    return submit
+
+
+def log_of(job, output="run"):
+    return Path(output, "slurm", f"job-{job}.log").read_text()
+
+
+def rank_process(rank):
+    return Evidence.newest(Run("run")).pulse(rank).process.pid
+
+
+def test_a_signalled_job_saves_requeues_and_ends_as_an_undisturbed_one(cluster, job_of, monkeypatch):
+    monkeypatch.setenv("MINE", "hf_very_private")
+    job, check = job_of(slurm__nodes=2, slurm__ranks_per_node=1, env={"HF_TOKEN": "${MINE}", "LD_BIND_NOT": ""})
+    variables = Path(f"/proc/{rank_process(1)}/environ").read_bytes().split(b"\0")
+    cluster.run("scancel", "--batch", "--signal", "USR1", job)
+    assert b"HF_TOKEN=hf_very_private" in variables
+    assert cluster.end_of(job) == ("COMPLETED", "0:0", 1), log_of(job)
+    assert log_of(job).count("Resuming after step") == 1
+    assert "Traceback" not in log_of(job)
+    assert not [file for file in Path("run").rglob("*") if file.is_file() and b"very_private" in file.read_bytes()]
+    check()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "verdict"), [(signal.SIGKILL, "was killed"), (signal.SIGSTOP, "stopped")])
+def test_a_failed_rank_restarts_the_job_from_its_checkpoint(cluster, job_of, number, verdict):
+    job, check = job_of(slurm__nodes=2, slurm__ranks_per_node=1, checkpoint__every=5, parallel__timeout_seconds=10)
+    until(lambda: steps_of(Path("run")) > 12)
+    os.kill(rank_process(1), number)
+    assert cluster.end_of(job) == ("COMPLETED", "0:0", 0), log_of(job)
+    assert f"error: rank 1 {verdict} at step " in log_of(job)
+    assert log_of(job).count("Resuming after step") == log_of(job).count("restart 1 of 3") == 1
+    check()
+
+
+@pytest.mark.long
+def test_a_preempted_job_saves_and_goes_on_later(cluster, job_of):
+    job, check = job_of(300, slurm__ranks_per_node=2)
+    cluster.run("sbatch", "--partition", "urgent", "--nodes", "2", "--exclusive", "--wrap", "sleep 3")
+    assert cluster.end_of(job) == ("COMPLETED", "0:0", 1), log_of(job)
+    assert log_of(job).count("Resuming after step") == 1
+    check()
+
+
+@pytest.mark.long
+def test_a_job_saves_before_its_time_limit(cluster, job_of):
+    job, _ = job_of(10**6, slurm__ranks_per_node=2, slurm__time="3", slurm__save_seconds=60)
+    until(lambda: "Resuming after step" in log_of(job))
+    assert "TIME LIMIT" not in log_of(job)
+    cluster.run("scancel", job)
+    assert cluster.end_of(job)[::2] == ("CANCELLED", 1)
+
+
+def stand_in(folder, *codes):
+    """An interpreter whose tries end with those codes, and with the last from then on."""
+    (folder / "codes").write_text("".join(f"{code}\n" for code in [*codes, *[codes[-1]] * 9]))
+    (path := folder / "python").write_text(
+        "#!/bin/bash\necho >> tries\ncode=$(sed -n $(wc -l < tries)p codes)\n"
+        '[ $code = 0 ] || { echo $code >> "$TRUETUNE_EXIT_FILE"; exit 1; }\n'
+    )
+    path.chmod(0o755)
+    return ["--model.name", "m", "--slurm.python", path, "--slurm.ranks_per_node", 1]
+
+
+@pytest.mark.parametrize(
+    ("codes", "tries", "end"),
+    [((1, 0), 2, ("COMPLETED", "0:0", 0)), ((1,), 3, ("FAILED", "1:0", 0)), ((1, 3), 2, ("FAILED", "3:0", 0))],
+)
+def test_restarts_are_bounded_and_only_follow_failures(cluster, tokens, tmp_path, codes, tries, end):
+    words = [*stand_in(tmp_path, *codes), "--data.train", tokens, "--output", "run", "--slurm.restarts", 2]
+    assert cluster.end_of(cluster.submit(*words)) == end
+    assert (tmp_path / "tries").read_text().count("\n") == tries
+
+
+def test_recipe_values_stay_text(cluster, tokens, tmp_path, monkeypatch):
+    (place := tmp_path / HOSTILE).mkdir()
+    monkeypatch.chdir(place)
+    text = f"{HOSTILE.replace('$', '$$')}\nRECIPE\ntouch hit"
+    tree = {"output": HOSTILE, "env": {"TEXT": text}, "slurm": {"job_name": HOSTILE, "setup": ["touch set-up"]}}
+    (place / "job.yaml").write_text(syntax.dump(tree))
+    job = cluster.submit("job.yaml", *stand_in(place, 0), "--data.train", tokens)
+    assert cluster.end_of(job)[0] == "COMPLETED"
+    assert cluster.field(job, "JobName") == HOSTILE
+    assert syntax.load((place / HOSTILE / "slurm" / f"job-{job}.yaml").read_text())["env"] == {"TEXT": text}
+    assert (place / HOSTILE / "slurm" / f"job-{job}.log").exists()
+    assert (place / "set-up").exists()
+    assert not list(tmp_path.rglob("hit"))
+
+
+def test_what_slurm_refuses_and_a_second_job_are_bad_input(cluster, tokens, tmp_path):
+    words = [*stand_in(tmp_path, 0), "--data.train", tokens, "--output", "run"]
+    done = live.command("submit", *words, "--slurm.partition", "absent")
+    assert (done.returncode, "invalid partition" in done.stderr) == (2, True)
+    job = cluster.submit(*words, "--slurm.directives=--hold")
+    done = live.command("submit", *words)
+    assert (done.returncode, f"job {job} is queued or running" in done.stderr) == (2, True)

@@ -1,0 +1,97 @@
+"""`truetune suite`. `make recipes` runs it on the shipped recipes."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from tests.support import live
+from truetune import BadInput
+from truetune.recipe import syntax
+from truetune.suite.entries import chosen, read_suite
+from truetune.suite.results import Result, write_junit
+
+
+def suite_of(text):
+    (path := Path("suite.yaml")).write_text(text)
+    return read_suite(path)
+
+
+def cases(path="report.xml"):
+    found = ElementTree.parse(path).iter("testcase")
+    return {case.get("name"): [child.get("type") for child in case if child.tag != "system-out"] for case in found}
+
+
+def test_an_entry_goes_over_the_defaults_and_both_over_the_recipe():
+    Path("r.yaml").write_text("{model: {name: m}, data: {train: d}, train: {batch_size: 3}, env: {A: r, B: r}}")
+    first, second = suite_of("""
+        defaults: {overrides: {train: {steps: 5}, seed: 1}, env: {B: 1.10}, time_limit_seconds: 9}
+        recipes:
+          - {name: a, recipe: r.yaml, overrides: {train.steps: 6}, env: {C: 007}, tags: [big]}
+          - {name: b, recipe: r.yaml, time_limit_seconds: 4}
+    """)
+    recipe = first.load()
+    assert (recipe.train.steps, recipe.train.batch_size, recipe.seed) == (6, 3, 1)
+    assert recipe.env == {"A": "r", "B": "1.10", "C": "007"}
+    assert (first.seconds, second.seconds, second.load().train.steps) == (9, 4, 5)
+    assert [chosen([first, second], only) for only in (["big"], ["b"], ["b,a"])] == [[first], [second], [first, second]]
+    with pytest.raises(BadInput, match="no entry has the name or tag 'bigg'"):
+        chosen([first, second], ["bigg"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "recipes is required"),
+        ("recipes: []", "at least 1"),
+        ("recipes: [r.yaml]", "entry 1 must hold keys and values"),
+        ("recipes: [{name: ../a, recipe: r}]", "entry 1, name may have"),
+        ("recipes: [{name: a, recipe: r, override: {}}]", "Did you mean overrides"),
+        ("recipes: [{name: a, recipe: r}, {name: A, recipe: r}]", "a is given twice"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_place(text, message):
+    with pytest.raises(BadInput, match=message):
+        suite_of(text)
+
+
+def test_any_output_gives_legal_xml():
+    (entry,) = suite_of("recipes: [{name: a, recipe: r}]")
+    write_junit(Path("report.xml"), "s", [Result(entry, 1, 1, "<a>\x1b\udc80", "]]>\0\uffff&")])
+    assert ElementTree.parse("report.xml").find(".//failure").get("message").startswith("<a>\\x1b")
+
+
+@pytest.fixture
+def mixed(saved, tokens):
+    """Writes a suite of a hang, two kinds of bad input and a sound recipe."""
+    Path("r.yaml").write_text(syntax.dump({"model": {"name": str(saved("llama"))}, "data": {"train": str(tokens)}}))
+    Path("hang").mkdir()
+    Path("hang/sitecustomize.py").write_text(
+        "import os, signal, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "if not os.fork():\n    os.setsid()\n    open('orphan', 'w').write(str(os.getpid()))\ntime.sleep(300)"
+    )
+    entries = [
+        {"name": "hang", "env": {"PYTHONPATH": str(Path("hang").absolute())}, "time_limit_seconds": 3},
+        {"name": "typo", "overrides": {"train.stepz": 1}},
+        {"name": "no-data", "overrides": {"data.train": "absent.jsonl"}},
+        {"name": "sound"},
+    ]
+    Path("suite.yaml").write_text(syntax.dump({"recipes": [{"recipe": "r.yaml", **entry} for entry in entries]}))
+
+
+def test_a_hang_or_a_failure_does_not_stop_the_rest(mixed):
+    done = live.command("suite", "suite.yaml", "--only", "hang,typo,no-data", "--junit", "report.xml")
+    assert (done.returncode, done.stderr) == (1, "error: 3 of 3 recipes did not pass.\n")
+    assert cases() == {"hang": ["timed out"], "typo": ["bad input"], "no-data": ["bad input"]}
+    assert "train.stepz is not a recipe key" in done.stdout
+    orphan = int(Path("orphan").read_text())
+    assert not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.long
+def test_on_slurm_each_entry_is_a_job(cluster, mixed):
+    done = live.command("suite", "suite.yaml", "--slurm", "--junit", "report.xml")
+    assert done.returncode == 1
+    assert cases() == {"hang": ["timed out"], "typo": ["bad input"], "no-data": ["bad input"], "sound": []}, done.stdout
+    assert not cluster.jobs()
