@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-long zoo layouts lint setup
+.PHONY: demo test test-long recipes zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -13,6 +13,10 @@ test: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m long
+
+recipes: $(INSTALLED)
+	$(BIN)/python -m tests.shipped
+	$(BIN)/truetune suite tests/shipped/suite.yaml
 
 zoo: $(INSTALLED)
 	$(BIN)/python -m tests.zoo

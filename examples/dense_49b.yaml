@@ -16,3 +16,7 @@ parallel:
   tensor: 8  # one node
   sequence: true
   pipeline: 2
+slurm:  # for `truetune submit`; add your account and partition
+  nodes: 4
+  gpus_per_node: 8
+  time: 4:00:00

@@ -13,3 +13,7 @@ optimizer:
   lr: 5e-6
 parallel:
   expert: 32  # 4 of the 128 experts on each rank, sharded between the two ranks that hold them
+slurm:  # for `truetune submit`; add your account and partition
+  nodes: 8
+  gpus_per_node: 8
+  time: 4:00:00

@@ -33,7 +33,7 @@ def _summary(found: dict[str, Any]) -> list[str]:
         f"       micro-batches of up to {keys['train.micro_batch_tokens']:,} tokens{_savings(keys)}",
         f"Memory {_size(sizes['total'])} on a rank, which has {_size(found['device_memory'])}: "
         + ("it fits" if found["fits"] else "it does NOT fit"),
-        *(f"       {kind:<12}{_size(size):>10}" for kind, size in sizes.items() if kind != "total"),
+        *(f"       {kind:<12}{_size(size):>10}" for kind, size in sizes.items() if size and kind != "total"),
     ]
 
 

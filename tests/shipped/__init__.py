@@ -1,0 +1,1 @@
+"""The example recipes, rehearsed with tiny models in the place of theirs."""
