@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import re
 import signal
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -21,7 +23,8 @@ from truetune import Run
 from truetune.checkpoint.saver import Saver
 from truetune.cli import main
 from truetune.observe.terminal import Terminal
-from truetune.observe.watch.evidence import Process
+from truetune.observe.watch.diagnosis import diagnose
+from truetune.observe.watch.evidence import Evidence, Process, Pulse, pulse_line
 from truetune.training import finish, loop, phases, rank
 from truetune.verification import verdict
 
@@ -37,7 +40,7 @@ class Ending:
 
     @property
     def verdict(self):
-        (line,) = [line for line in self.errors.splitlines() if line.startswith("error: ")]
+        (line,) = [line for line in self.errors.splitlines() if line.startswith("error: ") and "SIGINT" not in line]
         return line.removeprefix("error: ")
 
 
@@ -69,6 +72,10 @@ def fail():
     raise ValueError("a planted fault")
 
 
+def interrupt():
+    raise KeyboardInterrupt
+
+
 def skip(_, is_culprit):
     if not is_culprit:
         dist.all_reduce(torch.ones(5))
@@ -90,6 +97,8 @@ FAULTS = {
     "stuck": in_backward(wait_for_ever),
     "locked": in_backward(hold_the_lock),
     "exception": in_backward(fail),
+    "exit": in_backward(lambda: sys.exit("enough")),
+    "interrupt": in_backward(interrupt),
     "skip": with_one_more_collective(skip),
     "resize": with_one_more_collective(resize),
     "skip in a sub-group": with_one_more_collective(skip_among_tensor_ranks),
@@ -184,9 +193,25 @@ def test_an_exception_on_one_rank_is_shown_once(end_of):
     assert ending.codes == [1] * 3
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("fault", "words"), [("exit", "failed at step 3 in backward"), ("interrupt", "left the job")])
+def test_a_rank_that_walks_out_is_named(end_of, fault, words):
+    ending = end_of(fault, culprit=1)
+    assert ending.verdict.startswith(f"rank 1 {words}")
+    assert ending.codes == [1] * 3
+
+
+def test_ranks_that_a_far_launcher_ended_are_not_blamed_with_the_killed_one(tmp_path):
+    evidence = Evidence.begin(Run(tmp_path))
+    for number, words in enumerate([b"Current thread 0x1 (most recent call first):", b""]):
+        pulse = Pulse(Process("far", "far", 1, 0), 0, "loading", 1, True)
+        evidence.pulse_file(number).write_bytes(pulse_line(pulse) + words)
+    assert diagnose(evidence, {0: "silent", 1: "silent"}).startswith("rank 1 stopped in loading")
+
+
 def test_a_skipped_collective_is_named(end_of):
     ending = end_of("skip", culprit=1)
-    assert ending.verdict.startswith("rank 1 skipped ")
+    assert re.match(r"rank 1 skipped (all_reduce|or added a collective) at step 3 in update", ending.verdict)
     assert " in skip" in ending.errors
     assert all(ending.codes)
 
@@ -198,7 +223,9 @@ def test_a_collective_skipped_in_a_sub_group_is_named(end_of):
 
 
 def test_unequal_sizes_are_named_with_the_calling_line(end_of):
-    line = end_of("resize", culprit=0).verdict
+    ending = end_of("resize", culprit=0)
+    assert all(ending.codes)
+    line = ending.verdict
     assert line.startswith("rank 0 gave all_reduce float[7] at step 3 in update; ranks 1, 2 gave it float[5]; ")
     assert line.endswith(f"{__file__}:{resize.__code__.co_firstlineno + 1} in resize")
 
@@ -249,3 +276,20 @@ def train_with_slow_work(recipe):
 def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
     assert on_ranks(2, train_with_slow_work, recipe)[0].verification["passed"]
+
+
+def train_with_the_lock_held(recipe):
+    assemble = phases.assemble
+
+    def slow(*args):
+        ctypes.PyDLL(None).sleep(14 * dist.get_rank())
+        return assemble(*args)
+
+    with mock.patch.object(phases, "assemble", slow):
+        return live.train(recipe)
+
+
+@pytest.mark.long
+def test_loading_that_holds_python_s_lock_trips_nothing(saved, tokens, tmp_path):
+    recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
+    assert on_ranks(2, train_with_the_lock_held, recipe)[0].verification["passed"]

@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -52,13 +54,44 @@ def test_nproc_ends_with_the_diagnosis_alone(words, number, verb):
     assert live.command("diagnose", "run").stdout.startswith(errors.removeprefix("error: "))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("number", "verb"), [(signal.SIGSTOP, "stopped"), (signal.SIGKILL, "was killed")])
-def test_two_nodes_end_with_one_diagnosis(words, number, verb):
+@pytest.fixture
+def port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    ("number", "verb"),
+    [pytest.param(signal.SIGSTOP, "stopped", marks=pytest.mark.long), (signal.SIGKILL, "was killed")],
+)
+def test_two_nodes_end_with_one_diagnosis(words, port, number, verb):
     torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     with ExitStack() as stack:
         nodes = [stack.enter_context(live.start(*words, launcher=f"{torchrun} --node-rank {n}".split())) for n in "01"]
         errors = "".join(after_a_signal(nodes, 2, number))
     assert errors.count("error: rank ") == errors.count(f"error: rank 2 {verb} at step ") == 1, errors
+
+
+# One rank comes late, which is allowed, and then none can connect.
+NO_NETWORK = """
+import time, torch, torch.distributed as dist
+from truetune.parallel import meeting, mesh
+from truetune.recipe.schema import Parallel
+
+meeting._LEAST_SECONDS = 0
+dist.init_process_group = lambda *_, **__: (print("all met", flush=True), time.sleep(100))
+time.sleep(3 * mesh.world()[0])
+mesh.join(Parallel(timeout_seconds=1), torch.device("cpu")).__enter__()
+"""
+
+
+def test_ranks_that_have_met_but_cannot_connect_give_up(port):
+    keys = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", NO_NETWORK], env=os.environ | keys | {"RANK": rank}, **streams)
+        for rank in "01"
+    ]
+    for number, rank in enumerate(ranks):
+        assert f"all met\nerror: rank {number} on " in rank.communicate(timeout=90)[0]
+        assert rank.returncode == 1

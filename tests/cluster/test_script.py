@@ -25,6 +25,14 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tokens, tmp_path, monkey
     assert list(tmp_path.iterdir()) == [tokens]
 
 
+def test_what_only_the_job_knows_is_left_to_it(tokens):
+    slurm = "{directives: [--gres=gpu:8], setup: ['export A_TOKEN=$(cat token)']}"
+    done = submit(tokens, "--dry-run", "--accept-changes", "--slurm", slurm, "--env.CACHE=/tmp/${SLURM_JOB_ID}")
+    assert (done.exit_code, "The job needs it" in done.stderr) == (0, False), done.output
+    assert "#SBATCH --cpus-per-gpu=4\n" in done.stdout
+    assert "-m truetune train --accept-changes " in done.stdout
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

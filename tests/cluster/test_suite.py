@@ -1,13 +1,16 @@
 """`truetune suite`. `make recipes` runs it on the shipped recipes."""
 
+import signal
 from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
 import pytest
 
+from tests.cluster.cluster import until
 from tests.support import live
 from truetune import BadInput
+from truetune.cli.suite import run_suite
 from truetune.recipe import syntax
 from truetune.suite.entries import chosen, read_suite
 from truetune.suite.results import Result, write_junit
@@ -85,8 +88,28 @@ def test_a_hang_or_a_failure_does_not_stop_the_rest(mixed):
     assert (done.returncode, done.stderr) == (1, "error: 3 of 3 recipes did not pass.\n")
     assert cases() == {"hang": ["timed out"], "typo": ["bad input"], "no-data": ["bad input"]}
     assert "train.stepz is not a recipe key" in done.stdout
+    assert orphan_is_gone()
+
+
+def orphan_is_gone():
     orphan = int(Path("orphan").read_text())
-    assert not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == psutil.STATUS_ZOMBIE
+    return not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.long
+def test_a_closed_terminal_ends_the_entry_too(mixed):
+    ignoring = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    with live.start("suite", "suite.yaml") as suite:
+        signal.signal(signal.SIGHUP, ignoring)
+        until(Path("orphan").exists)
+        suite.send_signal(signal.SIGHUP)
+        assert "Stopped by SIGHUP" in suite.communicate()[1]
+    assert orphan_is_gone()
+
+
+def test_a_folder_is_no_report(mixed):
+    with pytest.raises(BadInput, match="names the folder"):
+        run_suite(Path("suite.yaml"), [], False, None, Path())
 
 
 @pytest.mark.long

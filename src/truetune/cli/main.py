@@ -28,6 +28,9 @@ app = typer.Typer(
 _WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 _RECIPE_USAGE = "[RECIPE] [--section.key VALUE]... [OPTIONS]"
 _Nproc = Annotated[int | None, typer.Option(help="Ranks to start here. Default: one per GPU, or 1.")]
+_AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Resume although the data, base model or maths changed.")
+]
 _RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
 _Trust = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the model's own code, though it was trained with elsewhere.")
@@ -48,13 +51,7 @@ def _root(
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
-def train(
-    context: typer.Context,
-    nproc: _Nproc = None,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Resume although the data, base model or maths changed.")
-    ] = False,
-) -> None:
+def train(context: typer.Context, nproc: _Nproc = None, accept_changes: _AcceptChanges = False) -> None:
     """Train or resume, export and verify.
 
     Any recipe key can be given as a flag, and flags alone are enough:
@@ -135,12 +132,13 @@ def diagnose(run: _RunFolder) -> None:
 def submit(
     context: typer.Context,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
+    accept_changes: _AcceptChanges = False,
 ) -> None:
     """Train on Slurm, in a job that saves and requeues before its time is up."""
     from truetune.cli.submit import submit_recipe
 
     with _exit_codes():
-        submit_recipe(read.from_arguments(context.args), dry_run)
+        submit_recipe(read.from_arguments(context.args), dry_run, accept_changes)
 
 
 @app.command()

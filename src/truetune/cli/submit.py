@@ -14,21 +14,22 @@ from truetune.launch import environment
 from truetune.launch.slurm import commands, script
 from truetune.observe.terminal import Terminal, printable
 from truetune.recipe.schema import Recipe, fewest_ranks, updated
-from truetune.recipe.variables import resolved
+from truetune.recipe.variables import known_before_the_job, resolved
 
 
-def submit_recipe(recipe: Recipe, is_dry: bool) -> None:
+def submit_recipe(recipe: Recipe, is_dry: bool, accept_changes: bool) -> None:
     if not is_dry:
         commands.require_slurm()
     if ranks := script.ranks_per_node(recipe.slurm):
         _require_layout(recipe, recipe.slurm.nodes * ranks)
     is_lenient = is_dry or bool(recipe.slurm.setup)  # those lines may provide what is missing here
     _holds(lambda: require_sources(recipe.data), is_lenient and bool(recipe.output))
-    has_variables = _holds(lambda: resolved(recipe.env, os.environ), is_lenient)
-    with environment.applied(recipe.env if has_variables else {}):
+    variables = known_before_the_job(recipe.env)
+    has_variables = _holds(lambda: resolved(variables, os.environ), is_lenient)
+    with environment.applied(variables if has_variables else {}):
         output = Path(recipe.output or _default_output(recipe)).expanduser().absolute()
     folder.require_ours(output)
-    text = script.for_training(updated(recipe, {"output": str(output)}), output)
+    text = script.for_training(updated(recipe, {"output": str(output)}), output, accept_changes)
     if is_dry:
         print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text, end="")
         return

@@ -1,7 +1,7 @@
 """`truetune suite`."""
 
-import tempfile
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -19,6 +19,8 @@ def run_suite(path: Path, only: Sequence[str], on_slurm: bool, out: Path | None,
     entries, terminal = chosen(read_suite(path), only), Terminal()
     if on_slurm:
         require_slurm()
+    if junit and junit.is_dir():
+        raise BadInput(f"--junit names the folder {junit}. Name a file.")
     out = _own_folder(out, junit)
     junit = junit or out / "junit.xml"
     results = {entry.name: Result(entry, None, 0, "The suite ended before it did.") for entry in entries}
@@ -41,8 +43,7 @@ def _own_folder(parent: Path | None, junit: Path | None) -> Path:
     try:
         for folder in (parent, *([junit.parent] if junit else [])):
             folder.mkdir(parents=True, exist_ok=True)
-        made = Path(tempfile.mkdtemp(prefix=time.strftime("suite-%Y%m%d-%H%M%S-"), dir=parent))
-        made.chmod(parent.stat().st_mode)
+        (made := parent / time.strftime(f"suite-%Y%m%d-%H%M%S-{uuid.uuid4().hex[:8]}")).mkdir()
     except OSError as error:
         raise BadInput(f"Cannot write to {error.filename}: {error.strerror}.") from None
     return made

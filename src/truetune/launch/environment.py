@@ -6,7 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from truetune.errors import BadInput
 from truetune.recipe.variables import Variables, resolved
 
 _APPLIED = "TRUETUNE_ENV_APPLIED"  # so that a process and its children extend `${PATH}` once
@@ -17,7 +19,9 @@ def enter(variables: Variables) -> None:
     """For a process of our own, which starts anew if the loader, the C library or Python has to see the change."""
     changes = _changes(variables)
     _update(changes)
-    if any(name.startswith(_READ_AT_EXEC) for name in changes):
+    if early := [name for name in changes if name.startswith(_READ_AT_EXEC)]:
+        if pipes := list(filter(_is_pipe, sys.argv[1:])):
+            raise BadInput(f"env.{early[0]} needs a new process, which cannot read {pipes[0]} again. Give a file.")
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
@@ -32,6 +36,13 @@ def applied(variables: Variables) -> Iterator[list[str]]:
         yield [name for name in changes if name != _APPLIED and (has_read or name.startswith(_READ_AT_EXEC))]
     finally:
         _update(before)
+
+
+def _is_pipe(word: str) -> bool:
+    try:
+        return Path(word).is_fifo()
+    except OSError:  # a flag's value may be too long for a path
+        return False
 
 
 def _changes(variables: Variables) -> Variables:

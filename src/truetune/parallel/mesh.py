@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TypeVar
@@ -15,6 +15,7 @@ from truetune.errors import BadInput, TruetuneError, count
 from truetune.parallel.activity import Activity
 from truetune.parallel.axis import Axis
 from truetune.parallel.layout import Layout
+from truetune.parallel.meeting import connecting
 from truetune.private import recorder
 from truetune.recipe.schema import Parallel
 
@@ -193,11 +194,14 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
         raise BadInput(f"Several ranks need torch 2.13 or later, and this is {torch.__version__}.")
     recorder.switch_on()
     is_ours = not dist.is_initialized()
-    if is_ours:
-        on_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None)
-    patient, background = (dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=d) for d in (None, BACKGROUND))
-    mesh = arrange(Layout.of(parallel, size), device)
+    with connecting(_PATIENCE, parallel.timeout_seconds) if is_ours else nullcontext():
+        if is_ours:
+            backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+            dist.init_process_group(backend, timeout=_PATIENCE, device_id=bound)
+        patient, background = (
+            dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=name) for name in (None, BACKGROUND)
+        )
+        mesh = arrange(Layout.of(parallel, size), device)
     assert dist.group.WORLD is not None
     dist.group.WORLD.set_timeout(_PATIENCE)
     yield replace(mesh, patient=patient, background=background)

@@ -1,6 +1,7 @@
 """From a file and command-line overrides to a checked recipe."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,10 @@ def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
 def refuse_unusable(recipe: Recipe) -> Recipe:
     """Refuse valid keys that would have no effect."""
     faults, slurm = list(variables.faults(recipe.env)), recipe.slurm
+    for key in ("setup", "directives", "srun_options"):
+        faults += variables.secrets_in(f"slurm.{key}", getattr(slurm, key))
+    if any(re.match(r"--time[= ]|-t", directive) for directive in slurm.directives):
+        faults.append("slurm.directives sets the time limit. Use slurm.time, which also decides when the job saves.")
     if recipe.train.validate_every and recipe.data.validation is None:
         faults.append("train.validate_every is set, but there is no data.validation.")
     if recipe.parallel.sequence and recipe.parallel.tensor == 1:

@@ -28,14 +28,14 @@ class StopRequest:
 
 
 @contextmanager
-def handled(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
+def handled(handler: Callable[[signal.Signals], None], *others: signal.Signals) -> Iterator[None]:
     """Only the main thread gets signals."""
 
     def receive(number: int, _: FrameType | None) -> None:
         handler(signal.Signals(number))
 
     is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, receive) for number in STOP_SIGNALS if is_main}
+    before = {number: signal.signal(number, receive) for number in (*STOP_SIGNALS, *others) if is_main}
     try:
         yield
     finally:
@@ -49,13 +49,14 @@ class _Signalled(BaseException):
 
 @contextmanager
 def interrupting() -> Iterator[None]:
-    """For work that has nothing to save."""
+    """For work that has nothing to save, but has to clean up. A closed terminal stops it too, except under nohup."""
 
     def stop(received: signal.Signals) -> None:
         raise _Signalled(received.name)
 
+    others = [number for number in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(number) != signal.SIG_IGN]
     try:
-        with handled(stop):
+        with handled(stop, *others):
             yield
     except _Signalled as error:
         raise RunFailed(f"Stopped by {error}.") from None

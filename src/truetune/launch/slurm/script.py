@@ -21,13 +21,14 @@ _SHUTDOWN_SECONDS = 3600  # torchrun's patience with ranks that save. Slurm's is
 _SET_UP_MINUTES = 5
 
 
-def for_training(recipe: Recipe, output: Path) -> str:
+def for_training(recipe: Recipe, output: Path, accept_changes: bool) -> str:
     """The job saves and requeues when it is told to stop, and restarts when it fails."""
     slurm = recipe.slurm
     lead = slurm.save_seconds or min(_SAVE_SECONDS, slurm_seconds(slurm.time or "0") // 4 or _SAVE_SECONDS)
     own = [*_options({"time": slurm.time, "signal": f"B:USR1@{lead}", "open-mode": "append"}), "--requeue"]
     directives = _directives(slurm, output.name, output / SLURM, own)
-    return _render(recipe, output / SLURM, directives, command="train", checkpoints=output / CHECKPOINTS, limit=None)
+    command = "train" + " --accept-changes" * accept_changes
+    return _render(recipe, output / SLURM, directives, command=command, checkpoints=output / CHECKPOINTS, limit=None)
 
 
 def for_rehearsal(recipe: Recipe, name: str, folder: Path, limit_seconds: int) -> str:
@@ -45,9 +46,6 @@ def ranks_per_node(slurm: Slurm) -> int | None:
 def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[str]:
     if not str(folder).isprintable() or "\\" in str(folder):
         raise BadInput(f"Slurm cannot write its log to {folder}: the path has a backslash or a control character.")
-    cpus = slurm.cpus_per_node
-    if not cpus and not any(re.search(r"--cpus-per-|--exclusive", directive) for directive in slurm.directives):
-        cpus = _CPUS_PER_GPU * slurm.gpus_per_node if slurm.gpus_per_node else slurm.ranks_per_node
     values = {
         "job-name": slurm.job_name or name,
         "account": slurm.account,
@@ -55,10 +53,22 @@ def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[s
         "nodes": slurm.nodes,
         "ntasks-per-node": 1,
         "gpus-per-node": slurm.gpus_per_node,
-        "cpus-per-task": cpus,
+        **_cpus(slurm),
         "output": f"{str(folder).replace('%', '%%')}/job-%j.log",
     }
     return [*_options(values), *own, *slurm.directives]
+
+
+def _cpus(slurm: Slurm) -> dict[str, int | None]:
+    """Slurm's own default is one for all ranks of a node."""
+    directives = " ".join(slurm.directives)
+    if slurm.cpus_per_node or re.search(r"--cpus-per-|--exclusive", directives):
+        return {"cpus-per-task": slurm.cpus_per_node}
+    if slurm.gpus_per_node:
+        return {"cpus-per-task": _CPUS_PER_GPU * slurm.gpus_per_node}
+    if re.search(r"--gpus|--gres\W\S*gpu", directives):
+        return {"cpus-per-gpu": _CPUS_PER_GPU}
+    return {"cpus-per-task": slurm.ranks_per_node}
 
 
 def _options(values: dict[str, Any]) -> list[str]:

@@ -27,11 +27,12 @@ def diagnose(evidence: Evidence, fates: Mapping[int, Fate], signals: Mapping[int
     mute = {rank: pulse for rank, pulse in pulses.items() if rank not in reports}
     mismatch = first_mismatch(reports)
     cause = (
-        (_of_mismatch(mismatch, reports) if mismatch else None)
+        (_of_mismatch(mismatch) if mismatch else None)
         or _of_failure(reports)
         or _of_silence(mute, fates, signals or {})
         or _of_crash(reports, pulses)
         or _of_standstill(reports)
+        or _of_departure(reports)
         or _of_deadlock(reports)
     )
     waiting = _grouped((r.waits_in.name, n) for n, r in reports.items() if r.waits_in and n not in cause.ranks)
@@ -59,17 +60,17 @@ def ranks(numbers: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}"
 
 
-def _of_mismatch(mismatch: Mismatch, reports: Mapping[int, Report]) -> _Cause:
+def _of_mismatch(mismatch: Mismatch) -> _Cause:
     (odd, own), (rest, theirs) = mismatch.odd, mismatch.rest
-    where, details = _at(reports[odd[0]]), []
+    details = []
     if (own.name, own.callers[:2]) == (theirs.name, theirs.callers[:2]):
         verdict = (
-            f"{ranks(odd)} gave {own.name} {own.tensors} {where}; {ranks(rest)} gave it {theirs.tensors}; "
+            f"{ranks(odd)} gave {own.name} {own.tensors} {_at(own)}; {ranks(rest)} gave it {theirs.tensors}; "
             f"it is called from {own.callers[0] if own.callers else 'torch'}"
         )
     else:
         verdict = (
-            f"{ranks(odd)} skipped or added a collective {where}, and called {_call(own)}; "
+            f"{ranks(odd)} skipped or added a collective {_at(theirs)}, and called {_call(own)}; "
             f"{ranks(rest)} called {_call(theirs)}"
         )
     for members, call in (mismatch.odd, mismatch.rest):
@@ -110,12 +111,12 @@ def _end(pulse: Pulse, fate: Fate, signal: str | None) -> tuple[str, str]:
         return "crashed", ""
     if fate == "frozen":
         return "stopped", "The process is frozen, by a stop signal or a debugger."
+    if signal == "SIGTERM" or (pulse.last_words and not pulse.last_words.startswith("Timeout")):
+        return _TERMINATED, ""
     if fate == "silent" and pulse.last_words.startswith("Timeout"):
         return "stopped", "Native code holds Python's lock and does not return."
     if fate == "silent":
         return "stopped", "It gives no sign of life. The process or its machine is frozen, dead or cut off."
-    if signal == "SIGTERM" or (pulse.last_words and not pulse.last_words.startswith("Timeout")):
-        return _TERMINATED, ""
     hint = "The system may have run out of memory." if signal in (None, "SIGKILL") else ""
     return (f"was killed by {signal}", hint) if signal else ("was killed", f"It left no word. {hint}")
 
@@ -135,6 +136,14 @@ def _of_standstill(reports: Mapping[int, Report]) -> _Cause | None:
         if name == "training" or name.startswith(("native", "Dummy")):  # on a GPU, autograd has threads of its own
             details += [f"  {frame}" for frame in frames[-_SHOWN_FRAMES:]]
     return _Cause(stuck, f"{ranks(stuck)} stopped {_at(first)}", details)
+
+
+def _of_departure(reports: Mapping[int, Report]) -> _Cause | None:
+    """Ranks that have taken their pulses along, as at the end of a run."""
+    members = {rank for report in reports.values() for group in report.groups.values() for rank in group}
+    if not (left := sorted(members - reports.keys())):
+        return None
+    return _Cause(left, f"{ranks(left)} left the job {_at(next(iter(reports.values())))}", ["Look for an interrupt."])
 
 
 def _of_deadlock(reports: Mapping[int, Report]) -> _Cause:
@@ -163,7 +172,7 @@ def _native_stacks(pulse: Pulse) -> list[str]:
     return title + (blocks[-1][: _SHOWN_FRAMES + 1] if blocks else [])
 
 
-def _at(place: Pulse | Report) -> str:
+def _at(place: Pulse | Report | Collective) -> str:
     return f"at step {place.step} in {place.phase}" if place.step else f"in {place.phase}, before the first step"
 
 

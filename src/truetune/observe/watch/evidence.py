@@ -80,6 +80,8 @@ class Collective:
     callers: list[str]  # outside torch, the innermost first
     is_done: bool
     time: float
+    step: int  # when it was called
+    phase: str
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,10 @@ class Evidence:
     def write_report(self, rank: int, report: Report) -> None:
         write_json(self.path / f"rank-{rank}.json", _encodable({"format": FORMAT, **asdict(report)}))
 
+    def withdraw_report(self, rank: int) -> None:
+        with suppress(OSError):
+            (self.path / f"rank-{rank}.json").unlink()
+
     def reports(self) -> dict[int, Report]:
         found = {}
         for rank in self.reporters():
@@ -190,7 +196,7 @@ class Evidence:
         """Without a fault. The last rank takes the folder along."""
         with suppress(OSError):
             self.pulse_file(rank).unlink()
-            (self.path / f"rank-{rank}.json").unlink(missing_ok=True)
+            self.withdraw_report(rank)
             if not any(self.path.glob("rank-*")):
                 (self.path / _ALARM).unlink()
                 self.path.rmdir()

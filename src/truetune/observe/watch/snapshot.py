@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.errors import TruetuneError, brief
 from truetune.observe.watch.evidence import Collective, Failure, Report
+from truetune.parallel.activity import Activity
 from truetune.parallel.mesh import BACKGROUND, Mesh
 from truetune.private import recorder
 
@@ -28,7 +29,7 @@ def is_waiting(mesh: Mesh, frames: list[traceback.FrameSummary]) -> bool:
     return any(not entry["retired"] for entry in _of_training(recorder.entries(mesh.device, only_active=True)))
 
 
-def report(mesh: Mesh, thread: int, error: Exception | None = None) -> Report:
+def report(mesh: Mesh, thread: int, error: BaseException | None = None) -> Report:
     """`thread` is the one that trains."""
     failure, activity = _failure(error) if error else None, mesh.activity
     frames = list(traceback.extract_tb(error.__traceback__)) if error else stack(thread)
@@ -37,15 +38,18 @@ def report(mesh: Mesh, thread: int, error: Exception | None = None) -> Report:
     for other in recorder.frames().keys() - {thread, threading.get_ident()}:
         stacks[f"{names.get(other, 'native')} ({other})"] = _lines(stack(other))
     entries = [] if mesh.size == 1 or (failure and failure.is_told) else recorder.entries(mesh.device, True)
-    collectives = [_collective(entry) for entry in _of_training(entries)]
+    collectives = [_collective(entry, activity) for entry in _of_training(entries)]
     counts = {collective.group: collective.number for collective in collectives if collective.number}
-    waits_in = None if failure and not failure.is_from_peer else _awaited(collectives, frames, bool(failure))
+    is_own_fault = failure and not failure.is_from_peer
+    waits_in = None if is_own_fault else _awaited(collectives, frames, bool(failure), activity)
     groups = recorder.groups()
     place = (socket.gethostname(), time.time(), activity.step, activity.phase, activity.changes)
     return Report(*place, failure, stacks, waits_in, collectives[-_KEPT_COLLECTIVES:], counts, groups)
 
 
-def _awaited(collectives: list[Collective], frames: list[traceback.FrameSummary], is_broken: bool) -> Collective | None:
+def _awaited(
+    collectives: list[Collective], frames: list[traceback.FrameSummary], is_broken: bool, activity: Activity
+) -> Collective | None:
     if pending := next((collective for collective in collectives if not collective.is_done), None):
         return pending
     callers = _callers([(frame.filename, frame.lineno or 0, frame.name) for frame in reversed(frames)])
@@ -54,11 +58,11 @@ def _awaited(collectives: list[Collective], frames: list[traceback.FrameSummary]
     if is_broken or (frames and recorder.waits_for_peers(frames[-1].filename, frames[-1].name)):
         is_send = any(recorder.is_of_pipeline(frame.filename) for frame in frames[-1:])
         name = "send/recv" if is_send or not frames else frames[-1].name  # gloo's recorder has no entry for those
-        return Collective("", 0, name, "", callers, False, time.time())
+        return Collective("", 0, name, "", callers, False, time.time(), activity.step, activity.phase)
     return None
 
 
-def _failure(error: Exception) -> Failure:
+def _failure(error: BaseException) -> Failure:
     if isinstance(error, TruetuneError):
         return Failure(str(error).partition("\n")[0], str(error), False, True)
     details = "".join(traceback.format_exception(error)).rstrip()
@@ -69,8 +73,9 @@ def _of_training(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [entry for entry in entries if entry["process_group"][1] != BACKGROUND]
 
 
-def _collective(entry: dict[str, Any]) -> Collective:
-    name = recorder.operation(entry)
+def _collective(entry: dict[str, Any], activity: Activity) -> Collective:
+    name, moment = recorder.operation(entry), entry["time_created_ns"] / 1e9
+    step, phase = activity.at(moment)
     tensors = zip(entry["input_dtypes"], entry["input_sizes"], strict=False) if name in _OF_ONE_SHAPE else ()
     return Collective(
         group=entry["process_group"][0],
@@ -79,7 +84,9 @@ def _collective(entry: dict[str, Any]) -> Collective:
         tensors=", ".join(f"{kind.lower()}{list(shape)}" for kind, shape in tensors),
         callers=_callers([(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())]),
         is_done=entry["retired"],
-        time=entry["time_created_ns"] / 1e9,
+        time=moment,
+        step=step,
+        phase=phase,
     )
 
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from traceback import FrameSummary
 
 from truetune.checkpoint.run import Run
 from truetune.errors import CheckFailed, Stopped, TruetuneError
@@ -45,7 +46,7 @@ def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
             yield
     except (Stopped, CheckFailed):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         is_clean, report = False, partial(snapshot.report, mesh, threading.get_ident(), error)
         if mesh.size > 1 and not isinstance(error, TruetuneError):
             raise ending.conclude(evidence, mesh.rank, report) from None
@@ -60,17 +61,23 @@ def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
             evidence.leave(mesh.rank)
 
 
+def _imports(frames: list[FrameSummary]) -> int:
+    return sum(frame.name == "_find_and_load" for frame in frames)
+
+
 class _Watchdog:
     def __init__(self, evidence: Evidence, pulse: PulseFile, mesh: Mesh, timeout: float) -> None:
         self._evidence, self._pulse, self._mesh, self._timeout = evidence, pulse, mesh, timeout
         self._trainer, self._say = threading.get_ident(), ending.last_words.get()
         self._done = threading.Event()
+        self._imports = _imports(snapshot.stack(self._trainer))  # the whole run may be inside one
         self._mark: object = None
         self._idle = self._neighbour_idle = 0.0
         self._neighbour_beats = self._doubts = self._busy_rank = 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        self._expect_beat()
         (thread := threading.Thread(target=self._watch, name="watchdog", daemon=True)).start()
         try:
             yield
@@ -85,14 +92,20 @@ class _Watchdog:
             passed, last = min(now - last, _LONGEST_TICK), now
             is_busy = self._is_busy(passed)
             self._pulse.beat(is_busy, flush=ticks % _FLUSH_TICKS == 0)
+            self._expect_beat()
             if self._mesh.size > 1:
-                self._pulse.expect_beat(self._timeout + _SILENCE_MARGIN / 2)
                 if self._pulse.has_crashed() or self._is_broken(is_busy, passed):
                     self._end()
             elif not is_busy and not has_reported:
                 with suppress(TruetuneError):
                     self._evidence.write_report(0, snapshot.report(self._mesh, self._trainer))
+            elif is_busy and has_reported:
+                self._evidence.withdraw_report(0)
             has_reported = not is_busy
+
+    def _expect_beat(self) -> None:
+        if self._mesh.size > 1:
+            self._pulse.expect_beat(self._timeout + _SILENCE_MARGIN / 2)
 
     def _is_busy(self, passed: float) -> bool:
         mesh = self._mesh
@@ -101,7 +114,7 @@ class _Watchdog:
         if self._idle <= self._timeout:
             return True
         frames = snapshot.stack(self._trainer)
-        if any(frame.filename in recorder.COMPILER or frame.name == "_find_and_load" for frame in frames):
+        if _imports(frames) > self._imports or any(frame.filename in recorder.COMPILER for frame in frames):
             return True  # compiling and importing happen at first use, in any phase
         return mesh.activity.phase in SLOW_PHASES and not (mesh.size > 1 and snapshot.is_waiting(mesh, frames))
 
@@ -120,8 +133,13 @@ class _Watchdog:
             return False
         self._neighbour_idle = self._neighbour_idle + passed if pulse.beats == self._neighbour_beats else 0.0
         self._neighbour_beats = pulse.beats
-        is_dead = self._neighbour_idle > 0 and pulse.process.state() == "gone"
-        return is_dead or self._neighbour_idle > self._timeout + _SILENCE_MARGIN
+        if not self._neighbour_idle:
+            return False
+        state = pulse.process.state()
+        # Slow work may keep a watchdog from running too, by holding Python's lock or the disk.
+        is_alive = state == "running" or (state is None and pulse.last_words.startswith("Timeout"))
+        is_excused = is_alive and pulse.phase in SLOW_PHASES
+        return state == "gone" or (not is_excused and self._neighbour_idle > self._timeout + _SILENCE_MARGIN)
 
     def _anyone_is_busy(self) -> bool:
         """Begins with the one that was, so that a long wait reads one file at a time."""
