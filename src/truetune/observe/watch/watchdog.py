@@ -15,7 +15,7 @@ from functools import partial
 from traceback import FrameSummary
 
 from truetune.checkpoint.run import Run
-from truetune.errors import CheckFailed, Stopped, TruetuneError
+from truetune.errors import BadInput, CheckFailed, Stopped, TruetuneError
 from truetune.observe.watch import ending, snapshot
 from truetune.observe.watch.evidence import Evidence
 from truetune.observe.watch.pulse import PulseFile
@@ -47,6 +47,8 @@ def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
     except (Stopped, CheckFailed):
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, BadInput) and mesh.size == 1:
+            raise  # a refused start leaves the folder as it was, where no peer has to be told
         is_clean, report = False, partial(snapshot.report, mesh, threading.get_ident(), error)
         if mesh.size > 1 and not isinstance(error, TruetuneError):
             raise ending.conclude(evidence, mesh.rank, report) from None
