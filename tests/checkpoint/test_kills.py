@@ -120,6 +120,7 @@ def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks)
         assert sorted(path.name for path in run.export.iterdir()) == sorted(p.name for p in whole.export.iterdir())
 
 
+@pytest.mark.long
 def test_a_later_export_is_there_whole_or_not_at_all(saved, tokens, tmp_path):
     run = live.train(live.recipe(saved("llama", num_hidden_layers=1), tokens, optimizer__lr=0.01))
     (tmp_path / "empty").mkdir()

@@ -85,7 +85,9 @@ def wait_for_a_step(process, run):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGUSR1, 2)])
+@pytest.mark.parametrize(
+    ("number", "ranks"), [(signal.SIGINT, 1), pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.long)]
+)
 def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, chats, number, ranks):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", ranks) as process:
@@ -127,6 +129,7 @@ def test_ranks_save_and_stop_when_torchrun_dies(saved, chats):
     assert f"step {run.metrics[-1]['step']} is saved" in errors
 
 
+@pytest.mark.long
 def test_a_rehearsal_prints_one_table_and_leaves_nothing_behind(saved, chats, tmp_path):
     done = live.command("rehearse", "--model.name", saved("gpt2"), "--data.train", chats, "--lora.dropout", 0.1)
     assert (done.returncode, done.stderr) == (0, "")

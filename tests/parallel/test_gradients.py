@@ -19,7 +19,7 @@ def assert_plain(step, folder, rows, limit=LIMIT):
     assert {name: error for name, error in errors.items() if not error <= limit} == {}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma2", "granite", "lfm2"])
 def test_full_and_lora_packed_and_unpacked(saved, tokens, rows, kind, ranks):
     recipes = [

@@ -1,5 +1,6 @@
 """Writes the stand-ins that suite.yaml names."""
 
+import shutil
 from pathlib import Path
 
 import torch
@@ -8,7 +9,8 @@ from tests.support import tiny, uneven
 
 FOLDER = Path("runs/stand-ins")
 
+shutil.rmtree(FOLDER, ignore_errors=True)
 tiny.save(FOLDER / "llama", "llama")
 tiny.save(FOLDER / "gpt_oss", "gpt_oss", torch.bfloat16, num_local_experts=4)
-uneven.save(FOLDER / "uneven")
+tiny.tokenizer().save_pretrained(uneven.save(FOLDER / "uneven"))
 tiny.write_jsonl(FOLDER / "chats.jsonl", tiny.sums(24))

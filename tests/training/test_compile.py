@@ -34,7 +34,11 @@ class Backend:
 
 
 @pytest.mark.parametrize(
-    ("kind", "keys"), [("llama", {}), ("mixtral", {"lora__rank": 4, "train__activation_checkpointing": True})]
+    ("kind", "keys"),
+    [
+        ("llama", {}),
+        pytest.param("mixtral", {"lora__rank": 4, "train__activation_checkpointing": True}, marks=pytest.mark.long),
+    ],
 )
 def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tokens, rows, monkeypatch, kind, keys):
     folder, backend = saved(kind, num_hidden_layers=4), Backend(monkeypatch)
@@ -84,6 +88,7 @@ def test_a_failure_on_the_last_rank_leaves_the_plain_step(saved, tokens, rows, s
     assert_plain(step, folder, rows)
 
 
+@pytest.mark.long
 def test_a_failure_within_a_sharded_pass_ends_the_run(saved, tokens):
     recipe = live.recipe(saved("gpt2", num_hidden_layers=1), tokens, train__compile=True)
     with pytest.raises(AssertionError, match=r"RunFailed: Rank . cannot compile this model.*--train.compile false"):
