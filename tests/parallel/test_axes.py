@@ -190,3 +190,16 @@ def test_blocks_outside_the_layers_train_under_a_sharded_pipeline(tmp_path, toke
 def test_a_step_of_several_schedules(saved, tmp_path):
     data = tiny.write_jsonl(tmp_path / "many.jsonl", rows := tiny.token_rows([40, 31] * 9))
     assert compare(recipe(saved("llama"), data, "pipeline=2", train__batch_size=18), 2, rows)[1].micro_batches == 18
+
+
+def operators_of_run(recipe):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        live.train(recipe)
+    return {event.name() for event in profile.profiler.kineto_results.events()}
+
+
+def test_a_run_uses_no_coalesced_collective_which_can_corrupt_the_heap_under_gloo(saved, tokens, tmp_path):
+    run = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=1)
+    operators = on_ranks(2, operators_of_run, run)[0]
+    assert {"gloo:all_gather", "c10d::_allgather_base_"} <= operators
+    assert not [name for name in operators if "coalesced" in name]

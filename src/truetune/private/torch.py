@@ -2,12 +2,16 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed import distributed_c10d
 from torch.distributed.tensor import DTensor, _redistribute
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 from truetune.private import recorder
@@ -34,12 +38,29 @@ def changes(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+class _PlainGathers(TorchFunctionMode):
+    """Replaces DTensor's all-gather, the coalesced one, which on rare occasions corrupts the heap under gloo.
+
+    A group's two worker threads store the name of their last operation in one string, without a lock. Unlike the
+    plain collectives' names, this one is too long to be held in place, so both threads may free the same buffer.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.ops._c10d_functional.all_gather_into_tensor:
+            return function(*args, **(kwargs or {}))
+        part, size, name = args
+        parts = part.new_empty(size * len(part), *part.shape[1:])
+        dist.all_gather_single(parts, part.contiguous(), group=distributed_c10d._resolve_process_group(name))
+        return parts
+
+
 def gathered(tensor: DTensor) -> torch.Tensor:
     """Without torch's warning about the order of sums over two axes. Gathering adds nothing up."""
     logger = logging.getLogger(_redistribute.__name__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        return tensor.full_tensor()
+        with _PlainGathers() if tensor.device.type == "cpu" else nullcontext():
+            return tensor.full_tensor()
     finally:
         logger.disabled = was_disabled
 
