@@ -23,6 +23,7 @@ from truetune import Run
 from truetune.checkpoint.saver import Saver
 from truetune.cli import main
 from truetune.observe.terminal import Terminal
+from truetune.observe.watch import snapshot
 from truetune.observe.watch.diagnosis import diagnose
 from truetune.observe.watch.evidence import Evidence, Process, Pulse, pulse_line
 from truetune.training import finish, loop, phases, rank
@@ -199,6 +200,32 @@ def test_a_rank_that_walks_out_is_named(end_of, fault, words):
     ending = end_of(fault, culprit=1)
     assert ending.verdict.startswith(f"rank 1 {words}")
     assert ending.codes == [1] * 3
+
+
+def train_with_an_early_sigterm(phase, recipe, folder):
+    """Rank 1 is killed, and torchrun's signal to the survivors comes before they have reported."""
+    os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    report = snapshot.report
+
+    def signalled(*args):
+        signal.raise_signal(signal.SIGTERM)
+        return report(*args)
+
+    def die(*_):
+        dist.barrier()
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGKILL)
+        dist.barrier()
+
+    with mock.patch.object(snapshot, "report", signalled), mock.patch.object(phases, phase, die), main._exit_codes():
+        live.train(recipe)
+
+
+@pytest.mark.parametrize("phase", ["prepare", "train"])
+def test_survivors_report_although_their_launcher_tells_them_to_end(saved, tokens, tmp_path, phase):
+    recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"))
+    assert each_to_its_end(3, train_with_an_early_sigterm, phase, recipe, tmp_path) == [1, -signal.SIGKILL, 1]
+    assert (tmp_path / "errors").read_text().count("error: rank 1 was killed ") == 1
 
 
 def test_ranks_that_a_far_launcher_ended_are_not_blamed_with_the_killed_one(tmp_path):

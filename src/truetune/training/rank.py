@@ -22,14 +22,14 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     terminal, request = Terminal(quiet=world()[0] != 0), signals.StopRequest()
     device = own_device()
     job = plan_job(recipe, device, terminal)
-    with ExitStack() as stack:
+    with ExitStack() as handlers, ExitStack() as stack:  # the handlers stay while a failure is diagnosed
         with join(recipe.parallel, device) as mesh:
             phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
                 stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
                 with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
-                    _run(job, mesh, start, accept_changes, request, stack, terminal)
+                    _run(job, mesh, start, accept_changes, request, handlers, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
         if mesh.is_leader:
@@ -44,14 +44,14 @@ def _run(
     start: Start,
     accept_changes: bool,
     request: signals.StopRequest,
-    stack: ExitStack,
+    handlers: ExitStack,
     terminal: Terminal,
 ) -> None:
     trainer = phases.prepare(job, mesh, start, terminal)
     if start.checkpoint and not start.accepted:
         require_same_model(trainer, start.checkpoint, terminal.note if accept_changes else None)
     phases.introduce(job, trainer, start, terminal)
-    stack.enter_context(signals.handled(request))  # from here on there is something to save
+    handlers.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = phases.train(job, trainer, start, request, terminal)
     memory.release()
     witness, unsaved = checkpointer.observe(job.plan.steps), None

@@ -70,6 +70,10 @@ class PulseFile:
             if was_enabled and sys.__stderr__:
                 faulthandler.enable(sys.__stderr__)
 
+    def outlast_sigterm(self) -> None:
+        """For the rest of `taking_last_words`. torchrun signals the survivors of a dead rank before they can report."""
+        faulthandler.register(signal.SIGTERM, self._file, chain=False)
+
     def close(self) -> None:
         with suppress(OSError):
             os.close(self._file)

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from traceback import FrameSummary
 
@@ -39,10 +39,12 @@ def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
     """
     evidence = mesh.on_leader(lambda: Evidence.begin(run))
     pulse = PulseFile(evidence.pulse_file(mesh.rank), mesh.activity)
-    dog, is_clean = _Watchdog(evidence, pulse, mesh, timeout), True
+    dog, handlers, is_clean = _Watchdog(evidence, pulse, mesh, timeout), ExitStack(), True
     mesh.activity.on_change = pulse.write
     try:
-        with pulse.taking_last_words() if mesh.size > 1 else nullcontext(), dog.running():
+        if mesh.size > 1:
+            handlers.enter_context(pulse.taking_last_words())
+        with dog.running():
             yield
     except (Stopped, CheckFailed):
         raise
@@ -51,12 +53,14 @@ def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
             raise  # a refused start leaves the folder as it was, where no peer has to be told
         is_clean, report = False, partial(snapshot.report, mesh, threading.get_ident(), error)
         if mesh.size > 1 and not isinstance(error, TruetuneError):
+            pulse.outlast_sigterm()
             raise ending.conclude(evidence, mesh.rank, report) from None
         with suppress(TruetuneError):
             evidence.write_report(mesh.rank, report())
         evidence.raise_alarm()
         raise
     finally:
+        handlers.close()
         mesh.activity.on_change = None
         pulse.close()
         if is_clean:
@@ -154,6 +158,7 @@ class _Watchdog:
 
     def _end(self) -> None:
         try:
+            self._pulse.outlast_sigterm()
             report = partial(snapshot.report, self._mesh, self._trainer)
             self._say(ending.conclude(self._evidence, self._mesh.rank, report))
             sys.stdout.flush()
