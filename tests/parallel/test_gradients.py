@@ -19,8 +19,17 @@ def assert_plain(step, folder, rows, limit=LIMIT):
     assert {name: error for name, error in errors.items() if not error <= limit} == {}
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long), 3])
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma2", "granite", "lfm2"])
+USUAL = {("llama", 3), ("lfm2", 3)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        pytest.param(kind, ranks, marks=() if ranks == 1 or (kind, ranks) in USUAL else pytest.mark.long)
+        for kind in ("llama", "qwen3", "gpt2", "gemma2", "granite", "lfm2")
+        for ranks in (1, 2, 3)
+    ],
+)
 def test_full_and_lora_packed_and_unpacked(saved, tokens, rows, kind, ranks):
     recipes = [
         live.recipe(saved(kind), tokens, train__micro_batch_tokens=30, data__packing=packing, **method)

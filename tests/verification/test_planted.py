@@ -191,7 +191,7 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=" ".join)
-@pytest.mark.parametrize("seeds", [4, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [2, pytest.param(20, marks=pytest.mark.long)])
 def test_no_false_alarm_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup, seeds):
     monkeypatch.setattr(visit, "logits_at", sdpa_kernel(SDPBackend.MATH)(visit.logits_at))
     distances = []
