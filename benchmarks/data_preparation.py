@@ -27,8 +27,9 @@ def prepare_truetune(path: str) -> float:
     from truetune.observe.terminal import Terminal
     from truetune.training.inputs import Described, load_data, resolve_data
 
-    model = Described.of(locate(MODEL))
-    recipe = resolve_data(Recipe(model={"name": MODEL}, data={"train": path}), model.config)
+    recipe = Recipe(model={"name": MODEL}, data={"train": path})
+    model = Described.of(locate(MODEL), recipe.model)
+    recipe = resolve_data(recipe, model.config)
     started = time.perf_counter()
     load_data(recipe, Contents.of(recipe.data), model, Terminal(quiet=True))
     return time.perf_counter() - started

@@ -10,7 +10,7 @@ from truetune.checkpoint import folder
 from truetune.checkpoint.run import Run
 from truetune.data.read.sources import require_sources
 from truetune.launch import environment
-from truetune.launch.ranks import on_ranks, require_nproc
+from truetune.launch.ranks import on_ranks, require_nproc, tell
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
 
@@ -32,9 +32,9 @@ def train(
     if isinstance(recipe, Recipe):
         recipe = read.refuse_unusable(recipe)
     elif isinstance(recipe, Mapping):
-        recipe = read.from_tree(recipe)
+        recipe = read.from_tree(recipe, note=tell)
     else:
-        recipe = read.from_file(Path(recipe))
+        recipe = read.from_file(Path(recipe), note=tell)
     require_nproc(nproc)
     require_sources(recipe.data)
     if recipe.output:

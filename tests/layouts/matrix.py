@@ -136,4 +136,4 @@ def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
 def _step(recipe, clip):
     with warnings.catch_warnings(action="ignore"), live.assembled(recipe) as (job, trainer, notes):
         step = live.step_of(job, trainer, notes, clip)
-        return step, validate(trainer.engine, job.data.train), trainer.adapter_config
+        return step, validate(trainer.engine, {None: job.data.train})["validation_loss"], trainer.adapter_config

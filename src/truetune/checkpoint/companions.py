@@ -52,7 +52,8 @@ class Companions:
 def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> Companions:
     """`template` is the one trained on, if it is not the model's own. `stop_ids` end what is trained."""
     names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
-    names += [str(path.relative_to(source.folder)) for path in source.folder.glob("additional_chat_templates/*")]
+    home = (source.words or source).folder
+    names += [str(path.relative_to(home)) for path in home.glob("additional_chat_templates/*")]
     files = {name: path for name in names if (path := source.file(name))}
     sources = list(files)
     files |= code_files(source, elsewhere=False)  # also code that was not used, since the config names it

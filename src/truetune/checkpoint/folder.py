@@ -31,7 +31,7 @@ from truetune.checkpoint.run import (
 )
 from truetune.errors import BadInput, some
 from truetune.recipe import syntax
-from truetune.recipe.maths import maths
+from truetune.recipe.maths import chosen_maths
 from truetune.recipe.schema import Recipe
 
 LOCK = ".lock"
@@ -72,7 +72,7 @@ def require_run(run: Run) -> Marker:
 
 
 def default_output(recipe: Recipe, data_digest: str) -> str:
-    digest = hashlib.sha256(json.dumps([maths(recipe), data_digest], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([chosen_maths(recipe), data_digest], sort_keys=True).encode()).hexdigest()
     model = re.sub(r"[^\w.-]+", "-", Path(recipe.model.name).resolve().name)
     return f"runs/{model}-{digest[:8]}"
 

@@ -1,6 +1,7 @@
 """The `truetune` command."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import Annotated
 import typer
 
 import truetune
+from truetune.cli.convert import print_recipe
 from truetune.cli.data import show_data
 from truetune.cli.export import export_checkpoint
 from truetune.cli.plan import show_plan
 from truetune.cli.rehearse import rehearse_recipe
-from truetune.errors import RunFailed, Stopped, TruetuneError
+from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError
 from truetune.launch import environment
 from truetune.launch.quiet import quiet_libraries
+from truetune.launch.ranks import tell
 from truetune.recipe import read
 
 app = typer.Typer(
@@ -27,7 +30,12 @@ app = typer.Typer(
 )
 _WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 _RECIPE_USAGE = "[RECIPE] [--section.key VALUE]... [OPTIONS]"
-_Nproc = Annotated[int | None, typer.Option(help="Ranks to start here. Default: one per GPU, or 1.")]
+_PER_NODE = ("--nproc-per-node", "--nproc_per_node")  # as Automodel and torchrun spell it
+_Nproc = Annotated[
+    int | None,
+    typer.Option("--nproc", _PER_NODE[0], _PER_NODE[1], help="Ranks to start here. Default: one per GPU, or 1."),
+]
+_PerNode = Annotated[int | None, typer.Option(*_PER_NODE, min=1, max=1 << 16, help="Ranks on each node.")]
 _AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Resume although the data, base model or maths changed.")
 ]
@@ -67,6 +75,7 @@ def data(
     context: typer.Context,
     show: Annotated[int, typer.Option(min=0, help="How many samples to print.")] = 3,
     jsonl: Annotated[Path | None, typer.Option(help="Write every training sample's tokens to this file.")] = None,
+    _: Annotated[int | None, typer.Option(*_PER_NODE, hidden=True)] = None,  # no layout changes the data
 ) -> None:
     """Show what will be trained. Loads no weights."""
     with _exit_codes():
@@ -81,10 +90,12 @@ def plan(
     ] = None,
     device: Annotated[str | None, typer.Option(help="h100, a100, cpu and so on. Default: this machine's.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, and all else on standard error.")] = False,
+    per_node: _PerNode = None,
 ) -> None:
     """Show memory, FLOPs and the layouts that fit. Loads no weights."""
     with _exit_codes():
-        show_plan(_recipe(context), world, device, json)
+        recipe = _recipe(context)
+        show_plan(recipe, world or (per_node and per_node * recipe.slurm.nodes), device, json)
 
 
 @app.command()
@@ -116,7 +127,7 @@ def export(
 def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
     """Run a few steps of a recipe in a scratch folder, then every check."""
     with _exit_codes():
-        rehearse_recipe(_recipe(context), nproc)
+        rehearse_recipe(_recipe(context, is_rehearsal=True), nproc)
 
 
 @app.command()
@@ -133,12 +144,23 @@ def submit(
     context: typer.Context,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
     accept_changes: _AcceptChanges = False,
+    per_node: _PerNode = None,
 ) -> None:
     """Train on Slurm, in a job that saves and requeues before its time is up."""
     from truetune.cli.submit import submit_recipe
 
     with _exit_codes():
-        submit_recipe(read.from_arguments(context.args), dry_run, accept_changes)
+        ranks = [f"--slurm.ranks_per_node={per_node}"] * bool(per_node)
+        submit_recipe(read.from_arguments([*context.args, *ranks], tell), dry_run, accept_changes)
+
+
+@app.command(context_settings=_WITH_OVERRIDES, options_metavar="FILE [--section.key VALUE]...")
+def convert(context: typer.Context) -> None:
+    """Print a NeMo Automodel recipe as one of truetune's. Notes go to standard error."""
+    with _exit_codes():
+        if not context.args:
+            raise BadInput("Name the recipe to convert.")
+        print_recipe(read.from_arguments(context.args, tell))
 
 
 @app.command()
@@ -156,9 +178,12 @@ def suite(
         run_suite(file, only or [], slurm, out, junit)
 
 
-def _recipe(context: typer.Context) -> truetune.Recipe:
-    recipe = read.from_arguments(context.args)
-    environment.enter(recipe.env)
+def _recipe(context: typer.Context, is_rehearsal: bool = False) -> truetune.Recipe:
+    notes: list[str] = []
+    recipe = read.from_arguments(context.args, notes.append, is_rehearsal)
+    environment.enter(recipe.env)  # it may start the process anew
+    for note in notes:
+        tell(note)
     return recipe
 
 
@@ -185,4 +210,6 @@ def _exit_codes() -> Iterator[None]:
 
 
 def main() -> None:
-    app(prog_name="truetune")
+    words = sys.argv[1:]
+    is_recipe = bool(words) and words[0].endswith((".yaml", ".yml"))  # as in `automodel recipe.yaml`
+    app(["train"] * is_recipe + words, prog_name="truetune")

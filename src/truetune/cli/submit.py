@@ -22,6 +22,8 @@ def submit_recipe(recipe: Recipe, is_dry: bool, accept_changes: bool) -> None:
         commands.require_slurm()
     if ranks := script.ranks_per_node(recipe.slurm):
         _require_layout(recipe, recipe.slurm.nodes * ranks)
+    if not script.asks_for_gpus(recipe.slurm):
+        Terminal(to_stderr=True).note("The job asks for no GPUs. If it needs some, set slurm.gpus_per_node.")
     is_lenient = is_dry or bool(recipe.slurm.setup)  # those lines may provide what is missing here
     _holds(lambda: require_sources(recipe.data), is_lenient and bool(recipe.output))
     variables = known_before_the_job(recipe.env)

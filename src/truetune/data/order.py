@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -31,12 +32,12 @@ class StepPlan:
         self._recipe = recipe
         self._epoch = lru_cache(maxsize=1)(self._cut_epoch)
         self._epoch_ends = [0]
-        steps, epochs = recipe.train.steps, recipe.train.epochs
+        steps, epochs, limit = recipe.train.steps, recipe.train.epochs, recipe.train.step_limit or math.inf
         self._per_epoch = None if recipe.train.batch_tokens else len(self._epoch(0)[1]) - 1
         if steps is None and self._per_epoch is None:
-            while len(self._epoch_ends) <= epochs:
+            while len(self._epoch_ends) <= epochs and self._epoch_ends[-1] < limit:
                 self._count_next_epoch()
-        self.steps = steps or (epochs * self._per_epoch if self._per_epoch else self._epoch_ends[epochs])
+        self.steps = steps or int(min(limit, epochs * self._per_epoch if self._per_epoch else self._epoch_ends[-1]))
 
     def samples(self, step: int) -> Indices:
         """The sample numbers of `step`, which counts from 1."""
@@ -69,8 +70,8 @@ class StepPlan:
         if recipe.train.batch_tokens is None:
             return order, [*range(0, size, recipe.train.batch_size or size), size]
         before = np.concatenate([[0], np.cumsum(self._lengths[order])])
-        bounds = [0]
+        bounds, pack = [0], recipe.train.pack_tokens or recipe.train.batch_tokens
         while (start := bounds[-1]) < size:
-            end = int(np.searchsorted(before, before[start] + recipe.train.batch_tokens, side="right")) - 1
+            end = int(np.searchsorted(before, before[start] + pack, side="right")) - 1
             bounds.append(max(end, start + 1))
-        return order, bounds
+        return order, [*bounds[: -1 : recipe.train.batch_tokens // pack], size]

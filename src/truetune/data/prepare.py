@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,14 @@ class Dataset:
     def longest(self) -> int:
         return max(int(samples.lengths.max()) for samples in (self.train, self.validation) if samples)
 
+    def validation_sets(self) -> dict[str | None, Samples]:
+        """By the names that the recipe gives their sources."""
+        labels = [source["set"] for source in self.sources if source["purpose"] == "validation"]
+        if not (self.validation and any(labels)):
+            return {None: self.validation} if self.validation else {}
+        own = np.array(labels, object)[self.validation.index["source"]]
+        return {label: self.validation.select(own == label) for label in dict.fromkeys(own)}
+
     def readings(self) -> list[str]:
         """How each source was understood."""
         lines = [
@@ -118,13 +126,11 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
             summary["accounts"] = [vars(account) for account in made]
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
 
-        readings = [
-            [o.name, o.format, o.columns, o.prompt_template, o.encoding, o.note, digest] for o, digest in sources
-        ]
+        readings = [[vars(replace(origin, purpose="", label=None)), digest] for origin, digest in sources]
         arrays, summary = cache.cached(cache.key(options, readings), produce)
         summaries.append(summary)
         accounts.extend(
-            {"name": origin.name, "purpose": origin.purpose, **account}
+            {"name": origin.name, "purpose": origin.purpose, "set": origin.label, **account}
             for origin, account in zip(found, summary["accounts"], strict=True)
         )
         samples = Samples(**arrays, sources=tuple(origin.name for origin in found))

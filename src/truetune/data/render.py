@@ -97,8 +97,8 @@ class Renderer:
         if isinstance(example, Passage):
             return self._encoder.passage(*example), self._spelt([example.text])
         if isinstance(example, Continuation):
-            self._refuse_if_far_too_long("".join(example), is_only_sample=True)
-            return self._encoder.continuation(*example), self._spelt(example)
+            self._refuse_if_far_too_long(example.prompt + example.completion, is_only_sample=True)
+            return self._encoder.continuation(*example), self._spelt(example[:2])
         messages = example.messages
         if self._data.train_on == "all" and any(m.role == "assistant" and not m.is_trained for m in messages):
             raise RowFault("a reply has a weight of 0, but data.train_on is all")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
-from truetune.data.columns import FIELD, Columns, Reading, normalised
-from truetune.data.read.record import Passage, RowFault
+from truetune.data.columns import FIELD, Columns, Reading, ShapeFault, normalised
+from truetune.data.read.record import Empty, Passage, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.samples import IGNORE, Sample
 from truetune.data.values import as_structure, as_text, is_absent, kind
@@ -18,6 +18,7 @@ class Continuation(NamedTuple):
 
     prompt: str
     completion: str
+    is_apart: bool = False  # each is tokenised by itself
 
 
 Example = Chat | Continuation | Passage | Sample
@@ -30,6 +31,7 @@ class Shapes:
         """`wants_none`: the recipe asks for no chat template."""
         self.columns, self._template = Columns(origin), origin.prompt_template
         self._has_template, self._wants_none = has_template, wants_none
+        self._system, self._is_apart = origin.system_prompt, origin.is_apart
         self._readings: dict[tuple[str, ...], Reading] = {}
 
     def read(self, row: Any) -> tuple[Reading, Example]:
@@ -44,9 +46,14 @@ class Shapes:
             if len(self._readings) < 1000 and reading.columns == names:
                 self._readings[names] = reading
         if reading.unused and len(names) < len(row) and (column := self.columns.unanswered(row, reading)):
-            raise RowFault(f"the reply is empty or null (the column {column})")
+            raise Empty(f"the reply is empty or null (the column {column})")
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
-        return reading, self._example(reading, values)
+        example = self._example(reading, values)
+        if self._system is not None and not isinstance(example, Chat):
+            raise ShapeFault("its source has a system_prompt, but it is no chat")
+        if self._is_apart and not isinstance(example, Continuation):
+            raise ShapeFault("its source has tokenise_apart, but it is no prompt and completion without a template")
+        return reading, example
 
     def _example(self, reading: Reading, values: dict[str, Any]) -> Example:
         def text(role: str) -> str:
@@ -56,10 +63,10 @@ class Shapes:
             return _tokenised(values)
         if "text" in values:
             if not text("text").strip():
-                raise RowFault("the text is empty or null")
+                raise Empty("the text is empty or null")
             return Passage(text("text"))
         if "endings" in values:
-            return Continuation(text("prompt"), " " + _ending(values))
+            return Continuation(text("prompt"), " " * (not self._is_apart) + _ending(values), self._is_apart)
         if "messages" in values:
             messages = read_messages(values["messages"])
         elif isinstance(values.get("prompt"), list):
@@ -69,19 +76,22 @@ class Shapes:
             completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
             if self._is_joined(reading):
                 if not completion.strip():
-                    raise RowFault("the completion is empty or null")
-                return Continuation(prompt, completion)
+                    raise Empty("the completion is empty or null")
+                return Continuation(prompt, completion, self._is_apart)
             messages = [*_history(values.get("history")), Message("user", prompt), reply(completion, text("reasoning"))]
         if system := text("system"):
             if messages and messages[0].role == "system" and messages[0].content != system:
                 raise RowFault("the chat has a system message, and the system column holds another")
             messages = messages if messages and messages[0].role == "system" else [Message("system", system), *messages]
+        if self._system is not None and not (messages and messages[0].role == "system"):
+            messages = [Message("system", self._system), *messages]
         args = {} if is_absent(values.get("args")) else as_structure(values["args"], dict, "chat_template_kwargs")
         return Chat(tuple(messages), read_tools(values.get("tools")), args)
 
     def _is_joined(self, reading: Reading) -> bool:
         """Without a template, a prompt that is meant literally runs straight on into its completion."""
-        if self._has_template or reading.paths.keys() & {"system", "history", "tools", "reasoning"}:
+        is_chat = self._system is not None or reading.paths.keys() & {"system", "history", "tools", "reasoning"}
+        if self._has_template or is_chat:
             return False
         return self._wants_none or bool(self._template) or normalised(reading.paths["prompt"][-1]) == "prompt"
 
@@ -140,9 +150,9 @@ def _first_answer(answers: Any) -> str:
         answers = as_structure(answers, dict if answers.lstrip().startswith("{") else list, "answers")
     options = answers.get("text") if isinstance(answers, dict) else answers
     if not options:
-        raise RowFault("the question has no answer")
+        raise Empty("the question has no answer")
     first = options[0] if isinstance(options, list) else options
-    return as_text(first.get("text") if isinstance(first, dict) else first, "the answer")
+    return as_text(first.get("text") if isinstance(first, dict) else first, "the answer").strip()
 
 
 def _split_chat(prompt: list[Any], completion: Any) -> list[Message]:

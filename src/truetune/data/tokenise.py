@@ -9,7 +9,7 @@ import numpy as np
 from truetune.data.chat.choice import NONE
 from truetune.data.columns import ShapeFault
 from truetune.data.read import formats
-from truetune.data.read.record import Overlong, Passage, RowFault
+from truetune.data.read.record import Empty, Overlong, Passage, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.render import Renderer
 from truetune.data.samples import IGNORE, Sample
@@ -56,27 +56,34 @@ class Tokeniser:
         self, origins: Sequence[Origin], accounts: list[Account], progress: Callable[[int], None]
     ) -> Iterator[tuple[int, int, Sample]]:
         """Yields `(source, row, sample)`, and appends to `accounts`. Faults are raised together, several at once."""
+        taken: Counter[int] = Counter()  # rows of each of the recipe's entries
         for number, origin in enumerate(origins):
             accounts.append(account := Account())
+            room = origin.limit - taken[origin.entry] if origin.limit else None
             try:
-                for batch in self._batches(origin, account):
+                for batch in self._batches(origin, account, room):
                     for row, sample in self._judged(origin, account, batch):
                         account.samples += 1
                         yield number, row, sample
                     progress(sum(each.rows for each in accounts))
             except BadInput as error:
                 raise self._refusal(str(error)) from None
-            if not account.rows:
+            taken[origin.entry] += account.rows
+            if not account.rows and room != 0:
                 raise self._refusal(f"{origin.name} holds no rows.")
         if self._faults:
             raise self._refusal()
 
-    def _batches(self, origin: Origin, account: Account) -> Iterator[list[_Row]]:
+    def _batches(self, origin: Origin, account: Account, room: int | None) -> Iterator[list[_Row]]:
+        """`room` is how many rows the limit leaves."""
         shapes = Shapes(origin, bool(self._renderer.templates), wants_none=self._data.chat_template == NONE)
         batch: list[_Row] = []
         size = 0
         for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
             example = record.value
+            if account.rows == room and not (room and isinstance(example, Passage)):
+                account.notes.append(f"{origin.name}: reading stops after {count(room, 'row')}, at the recipe's limit.")
+                break
             if isinstance(example, Passage):
                 account.rows, account.shapes["plain text, as one document"] = 1, 1
             elif not isinstance(example, RowFault):
@@ -117,9 +124,9 @@ class Tokeniser:
                         place, fault, "To drop or cut over-long samples, set data.overlong to drop or truncate."
                     )
             except RowFault as fault:
-                if isinstance(fault, ShapeFault) and not account.shapes and self._data.invalid == "error":
+                if isinstance(fault, ShapeFault) and not account.shapes and self._data.invalid != "drop":
                     raise BadInput(f"{place}: {fault}") from None
-                if self._data.invalid == "drop":
+                if self._data.invalid == "drop" or (self._data.invalid == "drop_empty" and isinstance(fault, Empty)):
                     account.remark(f"dropped: {fault}", row)
                 else:
                     self._fault(place, fault, "To leave faulty rows out, set data.invalid to drop.")
@@ -141,7 +148,7 @@ class Tokeniser:
         remarks.add(f"truncated to {limit:,} tokens, so the end of a reply is not trained")
         cut = [sample.head(limit) for sample in samples]
         if not (kept := [sample for sample in cut if sample.targets]):
-            raise RowFault(f"no target is left after truncation to {limit:,} tokens")
+            raise Empty(f"no target is left after truncation to {limit:,} tokens")
         if len(kept) < len(cut):
             remarks.add(f"some replies dropped: they begin after {limit:,} tokens")
         return kept
@@ -156,7 +163,7 @@ class Tokeniser:
 
     def _require_trainable(self, sample: Sample) -> None:
         if not sample.targets:
-            raise RowFault("no token is a target")
+            raise Empty("no token is a target")
         if (worst := max(sample.input_ids.max(), sample.labels.max())) >= self._vocabulary:
             raise RowFault(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
 

@@ -13,6 +13,13 @@ def is_rank() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def tell(note: str) -> None:
+    """On standard error, and once among torchrun's ranks."""
+    from truetune.observe.terminal import Terminal
+
+    Terminal(quiet=is_rank() and os.environ["RANK"] != "0", to_stderr=True).note(note)
+
+
 def require_nproc(nproc: int | None) -> None:
     if nproc is not None and nproc < 1:
         raise BadInput(f"nproc must be at least 1, not {nproc}.")

@@ -52,10 +52,11 @@ def load_random(model: Model, base: Model, weights: WeightMap, seed: int, device
 
 
 @torch.no_grad()
-def load_adapters(model: Model, seed: int) -> None:
+def load_adapters(model: Model, seed: int, init: str) -> None:
+    experts = {layer.lora_A["default"].weight: layer.num_experts for layer in lora.adapted_stacks(model)}
     for name, tensor in structure.tensors(model).items():
         if lora.is_adapter(name):
-            fill(tensor, lora.initial_value(name, tensor.shape, seed))
+            fill(tensor, lora.initial_value(name, tensor.shape, seed, init, experts.get(tensor, 1)))
 
 
 def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
@@ -22,29 +23,35 @@ from truetune.model.values import Values
 from truetune.private import transformers as private_transformers
 from truetune.recipe.schema import ALL_LINEAR, Lora
 
+_EVERYTHING = ("*", "^.*$")
+
 
 def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda _: None) -> list[str]:
-    """The names of the linear layers and of the stacks of experts to adapt. Every pattern has to match one."""
+    """The names of the linear layers and of the stacks of experts to adapt."""
     layers, stacks = structure.linear_layers(model), structure.expert_stacks(model)
-    chosen: set[str] = set()
+    explicit, broad = set[str](), set[str]()
     for pattern in lora.targets:
-        if pattern != ALL_LINEAR:
+        if pattern == ALL_LINEAR:
+            broad |= {*stacks, *(name for name, layer in layers.items() if layer is not model.get_output_embeddings())}
+        else:
             # Experts multiply the cost, so `down_proj` alone does not mean theirs.
-            chosen |= _matching("lora.targets", pattern, [*layers, *(stacks if "experts" in pattern else ())])
-    explicit = set(chosen)
-    inner = [name for name, layer in layers.items() if layer is not model.get_output_embeddings()]
-    unfit = _unfit(model, inner, stacks) if ALL_LINEAR in lora.targets else set()
-    chosen |= {*inner, *stacks} - unfit if ALL_LINEAR in lora.targets else set()
+            reached = stacks if "experts" in pattern or pattern.startswith("^") else ()
+            found = _matching("lora.targets", pattern, layers, reached, note)
+            (broad if pattern in _EVERYTHING else explicit).update(found)
+    if not explicit | broad:
+        raise BadInput(f"lora.targets selects no layer. {_layer_names(layers)}")
+    unfit = _unfit(model, [n for n in layers if n in broad], [n for n in stacks if n in broad]) if broad else set()
     # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
-    excluded = set().union(*(_matching("lora.exclude", pattern, [*layers, *stacks]) for pattern in lora.exclude))
-    if not (chosen := chosen - excluded):
+    excluded = set().union(*(_matching("lora.exclude", pattern, layers, stacks, note) for pattern in lora.exclude))
+    if not (chosen := (explicit | broad - unfit) - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
     if lost := _lost_on_loading(model, chosen - set(stacks)):
         if named := sorted(lost & explicit):
             raise BadInput(f"lora.targets: peft would rename and then drop the saved adapters of {some(named, 3)}.")
         chosen, unfit = chosen - lost, unfit | lost
     if left_out := sorted({_short(name, chosen) for name in unfit - chosen - excluded}):
-        note(f"{ALL_LINEAR} leaves out {some(left_out)}, which peft cannot adapt in this model.")
+        subject = ALL_LINEAR if ALL_LINEAR in lora.targets else "LoRA"
+        note(f"{subject} leaves out {some(left_out)}, which peft cannot adapt in this model.")
     if lora.dropout and chosen <= set(stacks):
         raise BadInput("lora.dropout must be 0 when only routed experts are adapted: peft has no dropout for them.")
     if lora.dropout and chosen & set(stacks):
@@ -60,9 +67,10 @@ def add_adapters(model: Model, lora: Lora, layers: Sequence[str]) -> Any:
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha and float(lora.alpha).is_integer() else lora.alpha,
-        lora_dropout=lora.dropout if len(linear) == len(layers) else 0.0,  # or peft would refuse to load it
+        lora_dropout=lora.dropout * (lora.dropout_on == "input" and len(linear) == len(layers)),  # or peft refuses it
         target_modules=_shortest_names(model, linear),
         target_parameters=[name for name in layers if name in stacks] or None,
+        rank_pattern=_expert_ranks(model, lora, [name for name in layers if name in stacks]),
         fan_in_fan_out=len(linear) == len(layers)
         and all(isinstance(model.get_submodule(name), Conv1D) for name in linear),
     )
@@ -73,9 +81,12 @@ def add_adapters(model: Model, lora: Lora, layers: Sequence[str]) -> Any:
         raise BadInput(f"peft cannot adapt these layers; see lora.targets and lora.exclude. {brief(adapted)}")
     if differing := sorted(adapted ^ set(layers)):
         raise BadInput(f"peft reads lora.targets differently for {some(differing)}. Choose other layers.")
-    for layer in adapted_layers(model).values():
-        if lora.dropout and not isinstance(layer, ParamWrapper):
+    for layer in adapted_layers(model).values() if lora.dropout else ():
+        if not isinstance(layer, ParamWrapper) and lora.dropout_on == "input":
             layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+        elif not isinstance(layer, ParamWrapper):
+            layer.lora_B["default"].dropout = nn.Dropout(lora.dropout)
+            layer.lora_B["default"].register_forward_hook(lambda up, _, output: up.dropout(output))
     return config
 
 
@@ -119,13 +130,28 @@ def merged_values(model: Model, values: Values) -> Values:
     return value
 
 
-def initial_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """peft's distributions, drawn from a generator of the tensor's own so that no layout can change them."""
+def initial_value(name: str, shape: torch.Size, seed: int, init: str = "kaiming", experts: int = 1) -> torch.Tensor:
+    """Drawn from a generator of the tensor's own, so that no layout can change it. `kaiming` is what peft does."""
     if name.endswith(".lora_B.weight"):
         return torch.zeros(shape)
-    bound = 1 / math.sqrt(shape[1])
-    generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
+    generator, (rows, width) = torch.Generator().manual_seed(derive_seed(seed, "lora", name)), shape
+    if init == "xavier":  # as torch counts the fans of [rank, width], or of [experts, width, rank]
+        fans = rows + width * (rows // experts if experts > 1 else 1)
+        return torch.empty(shape).normal_(0, math.sqrt(2 / fans), generator=generator)
+    bound = 1 / math.sqrt(width)
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def _expert_ranks(model: Model, lora: Lora, stacks: Sequence[str]) -> dict[str, int]:
+    """By the ends of their names, as peft's `rank_pattern`."""
+    if lora.expert_rank == "same" or not stacks:
+        return {}
+    if not (chosen := structure.experts_per_token(model.config)) or lora.rank < chosen:
+        raise BadInput(
+            f"lora.expert_rank divides lora.rank of {lora.rank} by the experts that a token uses, and this model's "
+            f"config names {chosen or 'none'}."
+        )
+    return {re.escape(".".join(name.split(".")[-2:])): lora.rank // chosen for name in stacks}
 
 
 def _inject(model: Model, config: Any) -> set[str] | ValueError:
@@ -193,15 +219,28 @@ def _is_a_product(layer: Any) -> bool:
         return False
 
 
-def _matching(key: str, pattern: str, layers: Collection[str]) -> set[str]:
-    """A pattern is a glob for the whole name, or for its end from a dot onwards."""
-    if found := {name for name in layers if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}:
+def _matching(
+    key: str, pattern: str, layers: Collection[str], stacks: Collection[str], note: Callable[[str], None]
+) -> set[str]:
+    """A glob is for the whole name, or for its end from a dot onwards, and has to match.
+
+    A regular expression is for the whole name of a layer, or of the module that holds a stack.
+    """
+    if pattern.startswith("^"):
+        modules = {name: name for name in layers} | {name: name.rpartition(".")[0] for name in stacks}
+        if not (found := {name for name, module in modules.items() if re.fullmatch(pattern, module)}):
+            note(f"{key}: {pattern} matches the whole name of no layer.")
         return found
-    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-    raise BadInput(
-        f"{key}: {pattern} matches no linear layer of the model.{did_you_mean(pattern, [*kinds, ALL_LINEAR])} "
-        f"Its layers end in {some(kinds, 20)}; a whole name is {next(iter(layers), 'missing')}."
-    )
+    names = [*layers, *stacks]
+    if found := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}:
+        return found
+    hint = did_you_mean(pattern, [*(name.rpartition(".")[2] for name in names), ALL_LINEAR])
+    raise BadInput(f"{key}: {pattern} matches no linear layer of the model.{hint} {_layer_names(names)}")
+
+
+def _layer_names(layers: Collection[str]) -> str:
+    kinds = dict.fromkeys(name.rpartition(".")[2] for name in layers)
+    return f"Its layers end in {some(kinds, 20)}; a whole name is {next(iter(layers), 'missing')}."
 
 
 def _shortest_names(model: Model, layers: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from truetune.model.quantised import Quantisation
 TRUST = "Read it, and if you trust it, set model.trust_remote_code to true."
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_OF_A_TOKENIZER = re.compile(r"(?!.*\.py$)(.*(token|vocab|merges|chat_template).*|.*\.(model|spm))")
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class Source:
     folder: Path
     revision: str | None  # the commit, for a model on the hub
     overlay: Mapping[str, Path] = field(default_factory=dict)  # files that take the place of its own
+    words: "Source | None" = None  # another model, whose tokenizer takes the place of its own
 
     def file(self, name: str) -> Path | None:
         """Downloads it if need be. None when the model has no such file."""
+        if self.words and _OF_A_TOKENIZER.fullmatch(name):
+            return self.words.file(name)
         path = self.overlay.get(name) or self.folder / name
         if path.is_file() or self.revision is None:
             return path if path.is_file() else None
@@ -75,7 +80,8 @@ class Source:
             cause = f"needs the model's own code. {TRUST}" if "auto_map" in raw else "transformers lacks."
             raise BadInput(f"{self.name} has the model_type {raw.get('model_type')}, which {cause}")
         try:
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            home = self.overlay["config.json"].parent if "config.json" in self.overlay else self.folder
+            config = AutoConfig.from_pretrained(home, trust_remote_code=False)
             sections = (config, config.get_text_config())
         except Exception as error:
             raise BadInput(f"transformers refuses the config.json of {self.name}: {brief(error)}") from None
@@ -85,6 +91,8 @@ class Source:
 
     def tokenizer(self, config: Any, own_class: Any = None) -> Any:
         """None for a model without one. transformers would make up an empty tokenizer instead."""
+        if self.words:
+            return self.words.tokenizer(None)
         if not any(self.file(name) for name in _TOKENIZER_FILES):
             return None
         try:
@@ -122,26 +130,26 @@ class Source:
         )
 
 
-def locate(name: str, revision: str | None = None) -> Source:
-    """A commit that is in the cache needs no network."""
+def locate(name: str, revision: str | None = None, key: str = "model.name", first: str = "config.json") -> Source:
+    """A commit that is in the cache needs no network. `key` of the recipe names it, and it must have `first`."""
     folder = Path(name).expanduser()
     if os.path.isdir(folder):  # noqa: PTH112 (pathlib raises on a very long name)
-        if (folder / "config.json").is_file():
+        if (folder / first).is_file():
             return Source(str(folder.resolve()), folder.resolve(), None)
         kind = "holds an adapter; name its base model" if (folder / "adapter_config.json").exists() else "is no model"
-        raise BadInput(f"model.name: the folder {name} has no config.json. It {kind}.")
+        raise BadInput(f"{key}: the folder {name} has no {first}. It {kind}.")
     if os.path.exists(folder):  # noqa: PTH110
-        raise BadInput(f"model.name: {name} is a file. Name the model's folder.")
+        raise BadInput(f"{key}: {name} is a file. Name the model's folder.")
     try:
-        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        snapshot = Path(hf_hub_download(name, first, revision=revision)).parent
     except HFValidationError:
-        raise BadInput(f"model.name: there is no folder {name}.") from None
+        raise BadInput(f"{key}: there is no folder {name}.") from None
     except GatedRepoError:
-        raise BadInput(f"model.name: {name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+        raise BadInput(f"{key}: {name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
     except (RepositoryNotFoundError, RemoteEntryNotFoundError):
-        raise BadInput(f"model.name: {name} is neither a folder nor a model on the hub that you can read.") from None
+        raise BadInput(f"{key}: {name} is neither a folder nor a model on the hub that you can read.") from None
     except OSError as error:
-        raise BadInput(f"model.name: {name} is not a folder, and the hub did not supply it: {brief(error)}") from None
+        raise BadInput(f"{key}: {name} is not a folder, and the hub did not supply it: {brief(error)}") from None
     return Source(name, snapshot, snapshot.name)
 
 

@@ -27,7 +27,8 @@ def recording(path: Path | None, terminal: Terminal, done: int, steps: int) -> I
                 update(line["step"], f"loss {line['loss']:.4f}  {speed}{use}")
             if "validation_loss" in line:
                 when = f"after step {line['step']}" if line["step"] else "before training"
-                terminal.say(f"Validation loss {when}: {line['validation_loss']:.4f}")
+                sets = ", ".join(f"{key.partition('/')[2]} {value:.4f}" for key, value in line.items() if "/" in key)
+                terminal.say(f"Validation loss {when}: {line['validation_loss']:.4f}" + f" ({sets})" * bool(sets))
 
         yield record
 

@@ -31,12 +31,13 @@ _SYNONYMS = {
     "model_name_or_path": "model.name",
     "output_dir": "output",
     "router_aux_loss_coef": "train.balancing_loss",
+    "warmup_ratio": "optimizer.warmup_fraction",
     "r": "lora.rank",
     "target_modules": "lora.targets",
 }
 # What pydantic puts into an error's path to say which member of a union, or which item, it tried.
 _UNION_MEMBER = re.compile(r"DataSource|.*\[.*\]|\d+|constrained-.*")
-_KINDS = {
+KINDS = {
     int: "a whole number",
     float: "a number",
     str: "text",
@@ -141,11 +142,13 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
             return str(first["ctx"]["error"])
         return f"{key} is a section, not a value. Set its keys, such as {key}.{next(iter(section.model_fields))}."
     for failure in failures:
-        given = _shown(failure["input"])
+        given = shown(failure["input"])
         if failure["type"] in _BOUNDS:
             return f"{key} must be {_BOUNDS[failure['type']]} {next(iter(failure['ctx'].values())):g}, not {given}."
         if failure["type"] == "unusable":
             return f"{key} {failure['msg']}."
+        if failure["type"] == "string_pattern_mismatch":
+            return f"{key} may have up to 64 letters, digits and any of _.-, unlike {given}."
         if failure["type"] == "finite_number":
             return f"{key} must be finite, not {given}."
         if failure["type"] in ("too_short", "string_too_short") and not failure["input"]:
@@ -156,12 +159,12 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
         if typing.get_origin(kind) is Literal:
             words += typing.get_args(kind)
         else:
-            options.append("a mapping" if _section(kind) else _KINDS[typing.get_origin(kind) or kind])
+            options.append("a mapping" if _section(kind) else KINDS[typing.get_origin(kind) or kind])
     hint = did_you_mean(first["input"], words) if isinstance(first["input"], str) else ""
-    return f"{key} must be {' or '.join([*words, *options])}, not {_shown(first['input'])}.{hint}"
+    return f"{key} must be {' or '.join([*words, *options])}, not {shown(first['input'])}.{hint}"
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     if isinstance(value, list | tuple | dict) and any(isinstance(item, list | dict) for item in value):
         return "a nested list"
     if isinstance(value, dict):

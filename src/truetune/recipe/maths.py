@@ -14,6 +14,7 @@ _NOT_MATHS = (
     "train.peak_tflops",
     "parallel",
     "checkpoint",
+    "rehearsal",
     "env",
     "slurm",
 )
@@ -22,3 +23,12 @@ _NOT_MATHS = (
 def maths(recipe: Recipe) -> dict[str, Any]:
     """The dotted keys that shape the export, with their values."""
     return {key: value for key, value in flatten(recipe) if not {key, key.partition(".")[0]} & set(_NOT_MATHS)}
+
+
+def chosen_maths(recipe: Recipe) -> dict[str, Any]:
+    """Without the defaults, so that a key which a later release adds leaves it as it is."""
+    tree, keys = recipe.model_dump(mode="json", exclude_defaults=True), maths(recipe).keys()
+    chosen = {"lora": recipe.lora is not None}
+    for name, value in tree.items():
+        chosen |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
+    return {key: value for key, value in chosen.items() if key in keys or key == "lora"}

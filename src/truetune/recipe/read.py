@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +11,59 @@ from pydantic import ValidationError
 
 from truetune.errors import BadInput, brief
 from truetune.recipe import keys, syntax, variables
-from truetune.recipe.schema import Recipe, slurm_seconds
+from truetune.recipe.automodel import translate as automodel
+from truetune.recipe.schema import DataSource, Recipe, slurm_seconds
 
 MAX_RECIPE_BYTES = 1 << 20
 
 
-def from_arguments(arguments: Sequence[str]) -> Recipe:
-    """Read `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`."""
-    files, overrides = [], {}
+Note = Callable[[str], None]
+
+
+def _unheard(_: str) -> None:
+    pass
+
+
+def from_arguments(arguments: Sequence[str], note: Note = _unheard, is_rehearsal: bool = False) -> Recipe:
+    """Read `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`. `note` hears what a translation has to say."""
+    files: list[str] = []
+    flags: dict[str, str | None] = {}
     rest = list(arguments)
     while rest:
         word = rest.pop(0)
-        if not word.startswith("--"):
+        if not (word := "--config" if word == "-c" else word).startswith("--"):
             files.append(word)
             continue
-        key, equals, text = word[2:].partition("=")
-        key = key.replace("-", "_") if key.replace("-", "_") in keys.annotations() else key
-        if not equals:
-            if not rest or rest[0].startswith("--"):
-                raise BadInput(_needs_value(key))
-            text = rest.pop(0)
-        overrides[key] = _override_value(key, text)
+        key, equals, given = word[2:].partition("=")
+        text = given if equals else rest.pop(0) if rest and not rest[0].startswith("--") else None
+        if key == "config" and text:
+            files.append(text)
+        else:
+            flags[key.replace("-", "_") if key.replace("-", "_") in keys.annotations() else key] = text
     if stray := [word for index, word in enumerate(files) if index or ("=" in word and not Path(word).exists())]:
         raise BadInput(
             f"Unexpected argument {stray[0]}. Give at most one recipe file, and keys as --section.key VALUE."
         )
-    return from_file(Path(files[0]), overrides) if files else from_tree({}, overrides)
+    tree = _recipe_file(Path(files[0]), note) if files else {}
+    is_theirs = automodel.is_automodel(tree)
+    overrides = {
+        key: _their_value(text) if is_theirs and not automodel.is_ours(key) else _override_value(key, text)
+        for key, text in flags.items()
+    }
+    return from_tree(tree, overrides, files[0] if files else "", note, is_rehearsal)
 
 
-def from_file(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    return from_tree(yaml_file(path, "recipe", "`model: {name: ...}`"), overrides, origin=str(path))
+def from_file(
+    path: Path, overrides: Mapping[str, Any] | None = None, note: Note = _unheard, is_rehearsal: bool = False
+) -> Recipe:
+    return from_tree(_recipe_file(path, note), overrides, str(path), note, is_rehearsal)
 
 
-def yaml_file(path: Path, kind: str, example: str) -> dict[str, Any]:
+def _recipe_file(path: Path, note: Note) -> dict[str, Any]:
+    return yaml_file(path, "recipe", "`model: {name: ...}`", note)
+
+
+def yaml_file(path: Path, kind: str, example: str, note: Note = _unheard) -> dict[str, Any]:
     """A recipe or a suite."""
     try:
         with path.open("rb") as file:
@@ -54,7 +74,12 @@ def yaml_file(path: Path, kind: str, example: str) -> dict[str, Any]:
         hint = " Data files go in --data.train." if kind == "recipe" else ""
         raise BadInput(f"{path} is larger than 1 MiB, so it is no {kind}.{hint}")
     try:
-        tree = syntax.load(text, has_inner_env=kind == "suite")
+        repeated: list[yaml.MarkedYAMLError] = []
+        tree = syntax.load(text, kind == "suite", repeated)
+        for twice in repeated:
+            if not (isinstance(tree, dict) and automodel.is_automodel(tree)):
+                raise twice
+            note(f"{path}: {twice.problem}. The last counts, as in Automodel.")
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadInput(
@@ -67,9 +92,36 @@ def yaml_file(path: Path, kind: str, example: str) -> dict[str, Any]:
     return tree or {}
 
 
-def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, origin: str = "") -> Recipe:
+def from_tree(
+    tree: Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    origin: str = "",
+    note: Note = _unheard,
+    is_rehearsal: bool = False,
+) -> Recipe:
     """Check nested dictionaries, after applying dotted `overrides`. `origin` names the file in errors."""
-    overrides = overrides or {}
+    overrides, prefix = overrides or {}, f"{origin}: " * bool(origin)
+    if not automodel.is_automodel(tree):
+        return _checked(tree, overrides, lambda _: prefix)
+    ours = {key: value for key, value in overrides.items() if automodel.is_ours(key)}
+    ledger = automodel.translate(tree, {key: overrides[key] for key in overrides if key not in ours}, is_rehearsal)
+    if ledger.faults:
+        raise BadInput("\n".join(prefix + fault for fault in dict.fromkeys(ledger.faults)))
+    translated: dict[str, Any] = {}
+    for key, value in ledger.values.items():
+        _assign(translated, key, value)
+
+    def place(key: str) -> str:
+        theirs = ledger.origins.get(key) or ledger.origins.get(key.rpartition(".")[0])
+        return prefix + (f"from {theirs}, " if theirs else "")
+
+    recipe = _checked(translated, ours, place)
+    for line in automodel.notes(ledger):
+        note(line)
+    return recipe
+
+
+def _checked(tree: Mapping[str, Any], overrides: Mapping[str, Any], place: Callable[[str], str]) -> Recipe:
     merged = {key: copy.deepcopy(value) for key, value in tree.items()}
     for key, value in sorted(overrides.items(), key=lambda item: not isinstance(item[1], dict)):  # sections first
         _assign(merged, key, value)
@@ -80,10 +132,7 @@ def from_tree(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
     try:
         recipe = Recipe.model_validate(merged)
     except ValidationError as error:
-        lines = [
-            f"{origin}: {message}" if origin and key not in overrides else message
-            for key, message in keys.explain(error).items()
-        ]
+        lines = [("" if key in overrides else place(key)) + message for key, message in keys.explain(error).items()]
         raise BadInput("\n".join(lines)) from None
     return refuse_unusable(recipe)
 
@@ -97,6 +146,16 @@ def refuse_unusable(recipe: Recipe) -> Recipe:
         faults.append("slurm.directives sets the time limit. Use slurm.time, which also decides when the job saves.")
     if recipe.train.validate_every and recipe.data.validation is None:
         faults.append("train.validate_every is set, but there is no data.validation.")
+    train, optimizer = recipe.train, recipe.optimizer
+    if train.pack_tokens and (not train.batch_tokens or train.batch_tokens % train.pack_tokens):
+        faults.append("train.pack_tokens divides a step into packs, so train.batch_tokens must be a multiple of it.")
+    if optimizer.cooldown_steps and optimizer.schedule != "wsd":
+        faults.append(f"optimizer.cooldown_steps is for the wsd schedule, and this one is {optimizer.schedule}.")
+    if optimizer.schedule == "constant" and (optimizer.min_lr or optimizer.decay_steps):
+        faults.append("optimizer.min_lr and optimizer.decay_steps shape a decay, but the schedule is constant.")
+    sources = recipe.data.train if isinstance(recipe.data.train, list) else [recipe.data.train]
+    if any(isinstance(source, DataSource) and source.name for source in sources):
+        faults.append("data.train.name is set, but only a source of data.validation has a loss of its own.")
     if recipe.parallel.sequence and recipe.parallel.tensor == 1:
         faults.append("parallel.sequence splits tokens over the ranks of parallel.tensor, which is 1.")
     if recipe.parallel.virtual_stages > 1 and recipe.parallel.pipeline == 1:
@@ -120,7 +179,25 @@ def _needs_value(key: str) -> str:
     return "--lora needs a value: --lora {} for the defaults." if key == "lora" else f"--{key} needs a value."
 
 
-def _override_value(key: str, text: str) -> Any:
+def _their_value(text: str | None) -> Any:
+    """A flag alone is true. Text is read further where its type is known."""
+    try:
+        return (
+            True
+            if text is None
+            else syntax.load(text)
+            if text.startswith(("[", "{"))
+            else None
+            if text == "null"
+            else text
+        )
+    except Exception:
+        return text
+
+
+def _override_value(key: str, text: str | None) -> Any:
+    if text is None:
+        raise BadInput(_needs_value(key))
     kinds = set(keys.alternatives(keys.annotations().get(key)))
     try:
         value = syntax.load(text)

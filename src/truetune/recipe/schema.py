@@ -43,8 +43,17 @@ def _whole(value: object) -> object:
 
 def _patterns(value: object) -> object:
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
+        return [value] if value.startswith("^") else [part.strip() for part in value.split(",")]
     return list(value) if isinstance(value, tuple) else value
+
+
+def _layer_patterns(patterns: list[str]) -> list[str]:
+    for pattern in (pattern for pattern in patterns if pattern.startswith("^")):
+        try:
+            re.compile(pattern)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise PydanticCustomError("unusable", "holds no regular expression: {why}", {"why": str(error)}) from None
+    return patterns
 
 
 def _date(value: object) -> object:
@@ -95,6 +104,8 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[list[Text], BeforeValidator(_patterns)]
+LayerPatterns = Annotated[Patterns, AfterValidator(_layer_patterns)]
+Rate = Annotated[float, Field(ge=0)]
 Auto = Literal["auto"]
 Line = Annotated[Text, AfterValidator(_one_line), BeforeValidator(_as_written)]
 Variables = dict[str, Annotated[str | None, BeforeValidator(_as_written)]]
@@ -110,6 +121,8 @@ class Model(Section):
     init: Literal["pretrained", "random"] = "pretrained"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     keep_fp32: Patterns = []
+    config: dict[str, JsonValue] = {}
+    tokenizer: Place | None = None
 
 
 Role = Literal[
@@ -120,11 +133,16 @@ Role = Literal[
 class DataSource(Section):
     """A source that needs more than its path. What it leaves out, the `data` section decides."""
 
-    path: Place
+    path: Place | Annotated[list[Place], Field(min_length=1)]
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] | None = None
     subset: Text | None = None
     split: Text | None = None
+    shuffle_seed: Natural | None = None
+    limit: Count | None = None
     columns: dict[Role, Text] = {}
     prompt_template: Text | None = None
+    system_prompt: str | None = None
+    tokenise_apart: bool = False
     encoding: Text | None = None
 
 
@@ -142,7 +160,7 @@ class Data(Section):
     train_on: Literal["replies", "last", "all"] = "replies"
     max_length: Annotated[Count, Field(ge=2)] | None = None
     overlong: Literal["error", "drop", "truncate"] = "error"
-    invalid: Literal["error", "drop"] = "error"
+    invalid: Literal["error", "drop", "drop_empty"] = "error"
     shuffle: bool = True
     packing: Auto | bool = "auto"
     date: Annotated[datetime.date, BeforeValidator(_date)] | None = None
@@ -152,15 +170,20 @@ class Lora(Section):
     rank: Annotated[Count, Field(le=16384)] = 16
     alpha: Positive | None = None
     dropout: BelowOne = 0.0
-    targets: Annotated[Patterns, Field(min_length=1)] = [ALL_LINEAR]
-    exclude: Patterns = []
+    dropout_on: Literal["input", "output"] = "input"
+    targets: Annotated[LayerPatterns, Field(min_length=1)] = [ALL_LINEAR]
+    exclude: LayerPatterns = []
+    init: Literal["kaiming", "xavier"] = "kaiming"
+    expert_rank: Literal["same", "divided"] = "same"
 
 
 class Train(Section):
     epochs: Count = 1
+    step_limit: Count | None = None
     steps: Count | None = None
     batch_size: Count | None = DEFAULT_BATCH_SIZE
     batch_tokens: Count | None = None
+    pack_tokens: Count | None = None
     balancing_loss: Annotated[float, Field(ge=0)] = 0.0
     micro_batch_tokens: Auto | Count = "auto"
     validate_every: Count | None = None
@@ -183,13 +206,19 @@ class Train(Section):
 
 
 class Optimizer(Section):
-    lr: Annotated[float, Field(ge=0)] | None = None
+    name: Literal["adamw", "adam"] = "adamw"
+    lr: Rate | None = None
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     clip_norm: Positive | None = 1.0
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    schedule: Literal["cosine", "linear", "constant", "wsd", "inverse_sqrt"] = "cosine"
     warmup_steps: Auto | Natural = "auto"
+    warmup_fraction: Fraction | None = None
+    start_lr: Rate | None = None
+    min_lr: Rate = 0.0
+    decay_steps: Count | None = None
+    cooldown_steps: Count | None = None
 
     @field_validator("betas", mode="before")
     @classmethod
@@ -216,6 +245,10 @@ class Checkpoint(Section):
 
 class Export(Section):
     dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
+
+
+class Rehearsal(Section):
+    reload_tensor: Count | None = None
 
 
 class Slurm(Section):
@@ -248,6 +281,7 @@ class Recipe(Section):
     parallel: Parallel = Field(default_factory=Parallel)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     export: Export = Field(default_factory=Export)
+    rehearsal: Rehearsal = Field(default_factory=Rehearsal)
     env: Variables = {}
     slurm: Slurm = Field(default_factory=Slurm)
 

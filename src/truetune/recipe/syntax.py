@@ -19,17 +19,21 @@ _RESOLVERS = [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for ta
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
     has_inner_env = False
+    repeated: list[yaml.MarkedYAMLError] | None = None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value == "env" and (self.has_inner_env or len(self.constructed_objects) == 1):
+                is_top = len(self.constructed_objects) == 1
+                if key.value == "env_vars" or (key.value == "env" and (self.has_inner_env or is_top)):
                     _keep_as_written(value)
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value} is given twice", problem_mark=key.start_mark
-                    )
+                    problem = f"the key {key.value} is given twice"
+                    error = yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    if self.repeated is None:
+                        raise error
+                    self.repeated.append(error)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -54,10 +58,13 @@ for _tag, _pattern in _RESOLVERS:
     _Dumper.add_implicit_resolver(_tag, _pattern, None)
 
 
-def load(text: str | bytes, has_inner_env: bool = False) -> Any:
-    """The values of a top-level `env` stay text, and with `has_inner_env` those of any."""
+def load(text: str | bytes, has_inner_env: bool = False, repeated: list[yaml.MarkedYAMLError] | None = None) -> Any:
+    """The values of a top-level `env` stay text, and with `has_inner_env` those of any.
+
+    A key that is given twice is an error, which `repeated` collects instead. The last then counts.
+    """
     loader = _Loader(text)
-    loader.has_inner_env = has_inner_env
+    loader.has_inner_env, loader.repeated = has_inner_env, repeated
     return loader.get_single_data()
 
 

@@ -55,11 +55,10 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     if layers:
         mesh.on_leader(lambda: twin.write_twin(scratch / "twin", job.model, layers))
         mesh = mesh.rearranged(layout := mesh.layout.shallower(layers))
-        keys = {"parallel.pipeline": layout.pipeline, "parallel.virtual_stages": layout.virtual_stages}
+        keys: dict[str, Any] = {"parallel.pipeline": layout.pipeline, "parallel.virtual_stages": layout.virtual_stages}
+        keys |= {"model.name": str(scratch / "twin"), "model.config": {}}  # the twin's file has the changes
         try:
-            job = plan_job(
-                updated(recipe, {"model.name": str(scratch / "twin"), **keys}), mesh.device, Terminal(quiet=True)
-            )
+            job = plan_job(updated(recipe, keys), mesh.device, Terminal(quiet=True))
             fault = None if len(structure.blocks(job.model.base)) == layers else "its config does not set its depth"
         except BadInput as error:
             fault = str(error)

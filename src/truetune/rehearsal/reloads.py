@@ -16,6 +16,7 @@ from truetune.observe.terminal import Terminal
 from truetune.observe.watch.watchdog import watched
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
+from truetune.recipe.schema import Parallel, Recipe, updated
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
@@ -42,27 +43,40 @@ def check_reload(name: str, expected: Digests, found: Digests, behaviour: Check,
     return replace(behaviour, name=name, detail=f"{how}; {len(found):,} tensors bit for bit, then the logits' mean KL")
 
 
-def check_other_layout(run: Run, checkpoint: Checkpoint, expected: Digests, witness: Witness) -> Row:
+def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, witness: Witness) -> list[Row]:
     """What several ranks saved is read by this process, and what one saved by two. Call once the ranks have ended."""
     reader, (blueprint, mirror, _, _) = Reader(checkpoint), rebuild(run, checkpoint)
-    saved = f"saved on {count(checkpoint.manifest.ranks, 'rank')}"
-    if checkpoint.manifest.ranks > 1:
-        found = _digests((name, reader.read(name)) for name in reader.headers)
-        return check_reload(OTHER_LAYOUT, expected, found, check_rebuilt(witness, mirror, ""), f"{saved}, read by 1")
-    on_cpu = torch.cuda.device_count() < 2
+    recipe, saved = checkpoint.manifest.recipe, f"saved on {count(checkpoint.manifest.ranks, 'rank')}"
     needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *blueprint.base.parameters()))
-    if on_cpu and needed > 0.8 * psutil.virtual_memory().available:
-        return NotRun(OTHER_LAYOUT, f"two ranks on the CPU would need {needed / 1e9:.3g} GB of memory")
-    try:
-        found, behaviour = launch(partial(_reload_rank, checkpoint, witness), 2, on_cpu)
-    except BadInput as error:
-        return NotRun(OTHER_LAYOUT, f"two ranks refuse the recipe: {error}")
-    return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 2")
+
+    def on_ranks(name: str, ranks: int, parallel: Parallel) -> Row:
+        on_cpu = torch.cuda.device_count() < ranks
+        if on_cpu and needed > 0.8 * psutil.virtual_memory().available:
+            return NotRun(name, f"{count(ranks, 'rank')} on the CPU would need {needed / 1e9:.3g} GB of memory")
+        try:
+            work = partial(_reload_rank, updated(recipe, {"parallel": parallel}), checkpoint, witness)
+            found, behaviour = launch(work, ranks, on_cpu)
+        except BadInput as error:
+            return NotRun(name, f"the recipe is refused on {count(ranks, 'rank')}: {error}")
+        return check_reload(name, expected, found, behaviour, f"{saved}, read by {ranks}")
+
+    if checkpoint.manifest.ranks > 1:
+        found, behaviour = (
+            _digests((name, reader.read(name)) for name in reader.headers),
+            check_rebuilt(witness, mirror, ""),
+        )
+        rows: list[Row] = [check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 1")]
+    else:
+        rows = [on_ranks(OTHER_LAYOUT, 2, recipe.parallel)]
+    if size := recipe.rehearsal.reload_tensor:
+        parallel = Parallel(tensor=size, timeout_seconds=recipe.parallel.timeout_seconds)
+        rows.append(on_ranks(f"a reload under tensor {size} passes", size, parallel))
+    return rows
 
 
-def _reload_rank(checkpoint: Checkpoint, witness: Witness) -> tuple[Digests, Check]:
+def _reload_rank(recipe: Recipe, checkpoint: Checkpoint, witness: Witness) -> tuple[Digests, Check]:
     terminal, device = Terminal(quiet=True), own_device()
-    job = plan_job(checkpoint.manifest.recipe, device, terminal)
+    job = plan_job(recipe, device, terminal)
     with join(job.recipe.parallel, device) as mesh, watched(job.run, mesh, job.recipe.parallel.timeout_seconds):
         trainer = prepare(job, mesh, Start(checkpoint), terminal)
         return live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")

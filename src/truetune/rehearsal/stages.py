@@ -24,7 +24,7 @@ from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe, updated
 from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
-from truetune.rehearsal.reloads import Digests, check_other_layout, check_reload, live_digests
+from truetune.rehearsal.reloads import Digests, check_other_layouts, check_reload, live_digests
 from truetune.rehearsal.table import NotRun, Row
 from truetune.training import exporting, finish, memory, phases
 from truetune.training.assemble import Trainer
@@ -98,8 +98,8 @@ def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
         loaded = _as_row(table.LOADED, judge(findings.source, run.path.with_name("loaded")))
     stranger = _as_row(table.STRANGER, judge(run.export, run.path / PROBES))
     terminal.say("Reloading on another layout")
-    other = check_other_layout(run, findings.checkpoint, findings.digests, findings.witness)
-    return [loaded, findings.gradients, findings.reload, stranger, other, findings.resume]
+    others = check_other_layouts(run, findings.checkpoint, findings.digests, findings.witness)
+    return [loaded, findings.gradients, findings.reload, stranger, *others, findings.resume]
 
 
 def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
@@ -107,7 +107,7 @@ def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
     values = {"output": str(output), "train.steps": STEPS, "checkpoint.every": save_every, "checkpoint.keep": 2}
     recipe, data = updated(job.recipe, values), job.data
     if data.validation:
-        few = np.arange(min(len(data.validation), _VALIDATION_SAMPLES))
+        few = np.unique(np.linspace(0, len(data.validation) - 1, _VALIDATION_SAMPLES).astype(np.int64))
         data = replace(data, validation=data.validation.select(few))
     mesh.on_leader(lambda: output.mkdir(parents=True))
     require_shared(output, mesh)

@@ -31,9 +31,9 @@ class Entry(_Settings):
     def seconds(self) -> int:
         return self.time_limit_seconds or _DEFAULT_SECONDS
 
-    def load(self) -> Recipe:
+    def load(self, note: read.Note = lambda _: None) -> Recipe:
         variables = {f"env.{name}": value for name, value in self.env.items()}
-        return read.from_file(Path(self.recipe).expanduser(), self.overrides | variables)
+        return read.from_file(Path(self.recipe).expanduser(), self.overrides | variables, note, is_rehearsal=True)
 
 
 class _Suite(Section):

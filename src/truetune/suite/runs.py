@@ -16,6 +16,7 @@ from truetune.errors import BadInput, RunFailed
 from truetune.launch.slurm import commands, script
 from truetune.observe.terminal import Terminal
 from truetune.recipe import syntax
+from truetune.recipe.read import Note
 from truetune.recipe.schema import updated
 from truetune.suite.entries import Entry
 from truetune.suite.results import TIMED_OUT, Result
@@ -30,13 +31,13 @@ def locally(entries: Sequence[Entry], out: Path, terminal: Terminal) -> Generato
     for number, entry in enumerate(entries, 1):
         terminal.say(f"Rehearsing {entry.name} ({number} of {len(entries)})")
         try:
-            yield _rehearse(entry, out / f"{entry.name}.yaml", out / f"{entry.name}.log")
+            yield _rehearse(entry, out / f"{entry.name}.yaml", out / f"{entry.name}.log", terminal.note)
         except BadInput as error:
             yield Result.refused(entry, error)
 
 
-def _rehearse(entry: Entry, recipe: Path, log: Path) -> Result:
-    write_atomically(recipe, syntax.dump(entry.load().model_dump(mode="json", exclude_defaults=True)))
+def _rehearse(entry: Entry, recipe: Path, log: Path, note: Note) -> Result:
+    write_atomically(recipe, syntax.dump(entry.load(note).model_dump(mode="json", exclude_defaults=True)))
     words = [sys.executable, "-P", "-m", "truetune", "rehearse", str(recipe)]
     words += ["--nproc", str(entry.nproc)] if entry.nproc else []
     mark, started = uuid.uuid4().hex, time.monotonic()
@@ -71,7 +72,7 @@ def on_slurm(entries: Sequence[Entry], out: Path, terminal: Terminal) -> Generat
     try:
         for entry in entries:
             try:
-                jobs[job := _submit(entry, out / entry.name)] = entry
+                jobs[job := _submit(entry, out / entry.name, terminal.note)] = entry
                 terminal.say(f"Submitted {entry.name} as job {job}")
             except BadInput as error:
                 yield Result.refused(entry, error)
@@ -91,8 +92,8 @@ def on_slurm(entries: Sequence[Entry], out: Path, terminal: Terminal) -> Generat
         commands.cancel(jobs)
 
 
-def _submit(entry: Entry, folder: Path) -> str:
-    recipe = entry.load()
+def _submit(entry: Entry, folder: Path, note: Note) -> str:
+    recipe = entry.load(note)
     recipe = updated(recipe, {"slurm.ranks_per_node": entry.nproc or recipe.slurm.ranks_per_node})
     return commands.submit(script.for_rehearsal(recipe, entry.name, folder, entry.seconds), folder)
 

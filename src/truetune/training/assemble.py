@@ -34,7 +34,7 @@ from truetune.training import compiling, memory
 from truetune.training.blueprint import Blueprint
 from truetune.training.feed import Feed
 from truetune.training.job import Job
-from truetune.training.optimizer import adamw
+from truetune.training.optimizer import adam
 from truetune.training.sizing import Sizing
 from truetune.verification.witness import check_training, observe
 
@@ -92,7 +92,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     elif compiled:
         batches = engine.share(train.select(job.plan.samples(1))).batches
         compiling.switch_on(compiled, engine, batches, blueprint.dtype, is_auto, terminal.note)
-    optimizer = adamw(engine.parameters, recipe.optimizer, mesh, terminal.note)
+    optimizer = adam(engine.parameters, recipe.optimizer, mesh, terminal.note)
     chosen = {"data.packing": objective.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
     feed = Feed(train, job.plan, engine)
     peak = recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision)
@@ -170,7 +170,8 @@ def _load(model: Model, blueprint: Blueprint, fp32: Collection[str], mesh: Mesh)
         refusal = str(error)
     if refusal := mesh.agree(refusal):
         raise BadInput(refusal)
-    load.load_adapters(model, recipe.seed)
+    if recipe.lora:
+        load.load_adapters(model, recipe.seed, recipe.lora.init)
     own = audit.loaded_fault(model, blueprint.base, fp32)
     if fault := mesh.agree(own and f"The load audit failed on rank {mesh.rank}: {own}."):
         raise RunFailed(fault)

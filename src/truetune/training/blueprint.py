@@ -48,7 +48,7 @@ class Blueprint:
         """Whether the base model's name gives this model in plain transformers."""
         code = self.described.code
         is_misread = quantised.is_ragged(self.weights.stored) or bool(code and code.added)
-        return self.recipe.model.init == "pretrained" and not is_misread
+        return self.recipe.model.init == "pretrained" and not (is_misread or self.recipe.model.config)
 
     @property
     def has_own_base(self) -> bool:

@@ -73,7 +73,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     layout = Layout.of(recipe.parallel, world or max(least, torch.cuda.device_count() if device is None else 1))
     hardware = Hardware.of(device, layout.ranks, recipe)
     contents = Contents.of(recipe.data)
-    described = Described.of(locate(recipe.model.name), recipe.model.trust_remote_code)
+    described = Described.of(locate(recipe.model.name), recipe.model)
     model = base_model(recipe, described, _CPU, terminal.note)
     check_layout(layout, model)
     layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()

@@ -10,11 +10,13 @@ from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset, prepare
 from truetune.data.render import Renderer
 from truetune.errors import BadInput
+from truetune.model.altered import altered
 from truetune.model.remote.repair import Code, import_code
 from truetune.model.skeleton import skeleton
 from truetune.model.source import Source, context_length, vocabulary
 from truetune.model.structure import Model
 from truetune.observe.terminal import Terminal
+from truetune.recipe import schema
 from truetune.recipe.schema import Recipe, updated
 
 
@@ -28,9 +30,10 @@ class Described:
     code: Code | None = None  # if any of its own is used
 
     @staticmethod
-    def of(source: Source, trust_remote_code: bool = False) -> "Described":
+    def of(source: Source, options: schema.Model) -> "Described":
+        source = altered(source, options)
         source.quantisation()  # refuses most kinds, before any code runs
-        if trust_remote_code and (code := import_code(source)):
+        if options.trust_remote_code and (code := import_code(source)):
             return Described(code.source, code.config, code.source.tokenizer(code.config, code.tokenizer_class), code)
         return Described(source, config := source.config(), source.tokenizer(config))
 
@@ -41,10 +44,10 @@ class Described:
 def resolve_data(recipe: Recipe, config: Any, earlier: Recipe | None = None) -> Recipe:
     """The date is that of the run's first start."""
     context, limit = context_length(config), recipe.data.max_length
-    if context and limit and limit > context:
+    if context and limit and limit > context and recipe.data.overlong == "error":
         raise BadInput(f"data.max_length is {limit}, but the model's context holds {context} tokens.")
     date = recipe.data.date or (earlier.data.date if earlier else datetime.date.today())
-    return updated(recipe, {"data.max_length": limit or context, "data.date": date})
+    return updated(recipe, {"data.max_length": min(filter(None, (limit, context)), default=None), "data.date": date})
 
 
 def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Terminal) -> tuple[Dataset, StepPlan]:

@@ -26,7 +26,7 @@ from truetune.parallel.mesh import world
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described, load_data, resolve_data
-from truetune.training.schedule import default_warmup
+from truetune.training.schedule import require_consistent, warmup_steps
 
 DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
 
@@ -54,7 +54,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     earlier = marker.recipe if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
     is_same_name = marker and earlier and marker.identity.base == recipe.model.name
     revision = marker.identity.revision if marker and is_same_name else None
-    model = Described.of(locate(recipe.model.name, revision), recipe.model.trust_remote_code)
+    model = Described.of(locate(recipe.model.name, revision), recipe.model)
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = base_model(recipe, model, device, terminal.note)
     check_layout(Layout.of(recipe.parallel, world()[1]), base)
@@ -63,10 +63,11 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     layers = lora.choose_layers(base, recipe.lora, terminal.note) if recipe.lora else []
 
     data, plan = load_data(recipe, contents, model, terminal)
-    if recipe.optimizer.warmup_steps == "auto":
-        warmup = earlier.optimizer.warmup_steps if earlier else default_warmup(plan.steps)
-        recipe = updated(recipe, {"optimizer.warmup_steps": warmup})
-    elif recipe.optimizer.warmup_steps > plan.steps:
+    is_auto = recipe.optimizer.warmup_steps == "auto" and not recipe.optimizer.warmup_fraction
+    warmup = warmup_steps(earlier.optimizer if earlier and is_auto else recipe.optimizer, plan.steps)
+    recipe = updated(recipe, {"optimizer.warmup_steps": warmup, "optimizer.warmup_fraction": None})
+    require_consistent(recipe.optimizer)
+    if warmup > plan.steps:
         terminal.note(f"The run ends at step {plan.steps}, before warm-up reaches optimizer.lr.")
 
     extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)

@@ -78,7 +78,8 @@ def rebuild(
     then = checkpoint.manifest
     recipe = updated(then.recipe, {"export.dtype": dtype or then.recipe.export.dtype})
     if has_own_base := recipe.lora and (recipe.model.init == "random" or (run.path / BASE).is_dir()):
-        recipe, source = updated(recipe, {"model.init": "pretrained"}), locate(str(run.path / BASE))
+        recipe = updated(recipe, {"model.init": "pretrained", "model.config": {}, "model.tokenizer": None})
+        source = locate(str(run.path / BASE))
     else:
         places = (then.identity.base, require_run(run).identity.base, recipe.model.name)
         name = next((place for place in places if then.identity.revision or Path(place).is_dir()), None)
@@ -87,7 +88,7 @@ def rebuild(
         source = locate(name, then.identity.revision)
     if recipe.model.trust_remote_code:
         trust.require(code_files(source), source.name, trust_code)
-    described = Described.of(source, recipe.model.trust_remote_code)
+    described = Described.of(source, recipe.model)
     if then.template:
         described.tokenizer.chat_template = then.template
     base = base_model(recipe, described, own_device(), lambda _: None)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,13 @@ def train(
     job: Job, trainer: Trainer, done: int, record: Record, checkpointer: Checkpointer, compare: Callable[[int], None]
 ) -> None:
     """`compare` looks for a slow rank."""
-    validation, every, steps = job.data.validation, job.recipe.train.validate_every, job.plan.steps
+    validation, every, steps = job.data.validation_sets(), job.recipe.train.validate_every, job.plan.steps
     if validation and not done:
-        record({"step": 0, "validation_loss": validate(trainer.engine, validation)})
+        record({"step": 0, **validate(trainer.engine, validation)})
     for step in range(done + 1, steps + 1):
         line = take_step(job, trainer, step)
         if validation and (step == steps or (every and step % every == 0)):
-            line["validation_loss"] = validate(trainer.engine, validation)
+            line |= validate(trainer.engine, validation)
         trainer.engine.mesh.activity.enter("logging")
         record(line)
         compare(trainer.feed.own_tokens)
@@ -83,8 +83,14 @@ def _speed(trainer: Trainer, flops: int, started: float) -> dict[str, float]:
     return line | ({"mfu": rate / peak} if peak else {}) | ({"flops_estimated": True} if trainer.flops.doubts else {})
 
 
-def validate(engine: Engine, samples: Samples) -> float:
-    """The mean loss of a target."""
+def validate(engine: Engine, sets: Mapping[str | None, Samples]) -> dict[str, float]:
+    """The mean loss of a target, over all sets and in each that has a name."""
+    totals = {name: _total_loss(engine, samples) for name, samples in sets.items()}
+    targets = {name: int(samples.targets.sum()) for name, samples in sets.items()}
+    named = {f"validation_loss/{name}": totals[name] / targets[name] for name in sets if name}
+    return {"validation_loss": sum(totals.values()) / sum(targets.values())} | named
+
+
+def _total_loss(engine: Engine, samples: Samples) -> float:
     chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / _VALIDATION_CHUNK))
-    total = sum(engine.total_loss(engine.share(samples.select(chunk)).batches) for chunk in chunks)
-    return total / int(samples.targets.sum())
+    return sum(engine.total_loss(engine.share(samples.select(chunk)).batches) for chunk in chunks)

@@ -1,4 +1,4 @@
-"""AdamW on the fp32 master weights."""
+"""AdamW or Adam on the fp32 master weights."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,9 +13,9 @@ from truetune.recipe.schema import Optimizer
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def adamw(
+def adam(
     parameters: Sequence[nn.Parameter], options: Optimizer, mesh: Mesh, note: Callable[[str], None]
-) -> torch.optim.AdamW:
+) -> torch.optim.Adam:
     """The loop sets the learning rate."""
     if fault := mesh.agree(_fused_fault(options, mesh.device)):
         note(f"Fused AdamW is off: {fault}.")
@@ -30,12 +30,13 @@ def allocate_moments(optimizer: torch.optim.Optimizer, step: int) -> None:
             optimizer.state[parameter] = {"step": taken, **{moment: torch.zeros_like(parameter) for moment in MOMENTS}}
 
 
-def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.AdamW:
+def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.Adam:
     kinds: dict[object, list[nn.Parameter]] = {}  # one kernel call takes the tensors of one mesh
     for parameter in parameters:
         kinds.setdefault(parameter.device_mesh if isinstance(parameter, DTensor) else None, []).append(parameter)
     groups = [{"params": members} for members in kinds.values() or [[]]]  # a stage may train nothing
-    return torch.optim.AdamW(groups, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
+    kind = torch.optim.AdamW if options.name == "adamw" else torch.optim.Adam
+    return kind(groups, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
 
 
 def _fused_fault(options: Optimizer, device: torch.device) -> str | None:

@@ -18,7 +18,7 @@ from truetune.recipe.schema import Recipe
 from truetune.training.job import Job
 from truetune.training.schedule import learning_rate
 
-_LENGTH = ("train.steps", "train.epochs")
+_LENGTH = ("train.steps", "train.epochs", "train.step_limit")
 _VISIBLE_WITHIN_SECONDS = 90  # network file systems remember for a while that a file was absent
 
 

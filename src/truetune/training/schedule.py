@@ -1,29 +1,54 @@
 """The learning rate: a pure function of the recipe and the step."""
 
 import math
+from fractions import Fraction
 
+from truetune.errors import BadInput
 from truetune.recipe.schema import Optimizer
 
 WSD_DECAY_SHARE = 0.2
 
 
-def default_warmup(steps: int) -> int:
-    return min(100, steps // 20)
+def warmup_steps(optimizer: Optimizer, steps: int) -> int:
+    """With a fraction, a number of steps is its limit."""
+    given = optimizer.warmup_steps
+    if optimizer.warmup_fraction is None:
+        return min(100, steps // 20) if given == "auto" else given
+    share = int(Fraction(str(optimizer.warmup_fraction)) * steps)
+    return share if given == "auto" else min(share, given)
+
+
+def require_consistent(optimizer: Optimizer) -> None:
+    """`optimizer` is resolved."""
+    for key in ("start_lr", "min_lr"):
+        if (getattr(optimizer, key) or 0) > (optimizer.lr or 0):
+            raise BadInput(f"optimizer.{key} is {getattr(optimizer, key):g}, above optimizer.lr of {optimizer.lr:g}.")
+    if optimizer.decay_steps and optimizer.decay_steps <= int(optimizer.warmup_steps):
+        raise BadInput(
+            f"optimizer.decay_steps counts from the start, so it must be above the {optimizer.warmup_steps} steps of "
+            "warm-up."
+        )
 
 
 def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
-    """`step` counts from 1. No step has a rate of zero: warm-up starts above it, and decay ends above it."""
-    peak, warmup = optimizer.lr, optimizer.warmup_steps
+    """`step` counts from 1. By default no step has a rate of zero: warm-up starts above it, and decay ends above it."""
+    peak, warmup, start, floor = optimizer.lr, optimizer.warmup_steps, optimizer.start_lr, optimizer.min_lr
     assert peak is not None and warmup != "auto", "the recipe is not resolved"
+    taken, end = step - 1, optimizer.decay_steps or steps
     if step <= warmup:
-        return peak * step / warmup
-    done = (step - 1 - warmup) / (steps - warmup)
+        return peak * step / warmup if start is None else start + (peak - start) * taken / warmup
+    if taken > end:
+        return floor
+    done = (taken - warmup) / (end - warmup)
     match optimizer.schedule:
         case "constant":
             return peak
+        case "inverse_sqrt":
+            return max(floor, peak * math.sqrt(max(warmup, 1) / max(taken, 1)))
         case "linear":
-            return peak * (1 - done)
+            height = 1 - done
         case "cosine":
-            return peak * (1 + math.cos(math.pi * done)) / 2
+            height = (1 + math.cos(math.pi * done)) / 2
         case "wsd":
-            return peak * min(1.0, (1 - done) / WSD_DECAY_SHARE)
+            height = min(1.0, (end - taken) / (optimizer.cooldown_steps or WSD_DECAY_SHARE * (end - warmup)))
+    return floor + (peak - floor) * height

@@ -61,10 +61,11 @@ class Encoder:
             text += piece.reply
         return [Sample(np.array(ids, np.int32), np.array(labels, np.int32)) for ids, labels in samples]
 
-    def continuation(self, prompt: str, completion: str) -> Encoding:
+    def continuation(self, prompt: str, completion: str, is_apart: bool) -> Encoding:
         """Without a template: the tokenizer's own start, the two texts, and the end-of-text token."""
-        first, joint = yield [prompt, prompt + completion]
-        rest = joint[len(first) :] if joint[: len(first)] == first else self._apart(first, completion, joint)
+        first, rest = yield [prompt, completion if is_apart else prompt + completion]
+        if not is_apart:
+            rest = rest[len(first) :] if rest[: len(first)] == first else self._apart(first, completion, rest)
         ids = [*self._start, *first, *self._ended(rest)]
         labels = [IGNORE] * (len(self._start) + len(first)) + self._ended(rest)
         return [Sample(np.array(ids, np.int32), np.array(labels, np.int32))]

@@ -5,16 +5,17 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import Empty, RowFault
 from truetune.data.values import as_structure, as_text, is_absent
 
 MAX_MESSAGES = 4000
 THINK, END_THINK = "<think>", "</think>"
 
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -54,12 +55,17 @@ def read_messages(value: Any) -> list[Message]:
     items = as_structure(value, list, "the chat")
     if len(items) > MAX_MESSAGES:
         raise RowFault(f"the chat has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}")
-    messages = []
+    messages: list[Message] = []
     for number, item in enumerate(items, 1):
         try:
-            messages.append(_message(as_structure(item, dict, "it")))
+            message = _message(
+                as_structure(item, dict, "it"), is_followed_by_call=any(map(_is_call, items[number : number + 1]))
+            )
         except RowFault as fault:
-            raise RowFault(f"message {number}: {fault}") from None
+            raise type(fault)(f"message {number}: {fault}") from None
+        if _is_call(item) and messages and messages[-1].role == "assistant":  # one turn, written in several parts
+            message = replace(messages[-1], calls=messages.pop().calls + message.calls)
+        messages.append(message)
     return messages
 
 
@@ -77,11 +83,16 @@ def reply(content: str, reasoning: str = "", calls: tuple[Call, ...] = (), is_tr
     if any(tag in text for tag in (THINK, END_THINK) for text in (message.reasoning, message.content)):
         raise RowFault(f"its {THINK} and {END_THINK} tags do not form one block at the start of the reply")
     if is_trained and not message.content.strip() and not calls:
-        raise RowFault("the reply is empty or null")
+        raise Empty("the reply is empty or null")
     return message if message.reasoning.strip() or not message.reasoning else replace(message, reasoning="")
 
 
-def _message(item: dict[str, Any]) -> Message:
+def _is_call(item: Any) -> bool:
+    """Whether the message is a tool call under a role of its own."""
+    return isinstance(item, dict) and str(item.get("role") or item.get("from")).strip().lower() in _CALL_ROLES
+
+
+def _message(item: dict[str, Any], is_followed_by_call: bool) -> Message:
     written = item.get("role") or item.get("from")
     if not isinstance(written, str):
         raise RowFault(f"it has no role, only {', '.join(item) or 'nothing'}")
@@ -97,15 +108,16 @@ def _message(item: dict[str, Any]) -> Message:
         return Message(role, _content(value)[0], others=others)
 
     calls = item.get("tool_calls") or item.get("function_call")
-    if written in ("function_call", "tool_call"):
+    if written in _CALL_ROLES:
         calls, value = value, ""
     content, reasoning = _content(value)
     reasoning = next((as_text(item[key], key) for key in _REASONING if item.get(key)), reasoning)
     weights = {key: item[key] for key in _WEIGHTS if item.get(key) is not None}
     if wrong := [key for key, weight in weights.items() if weight not in (0, 1)]:
         raise RowFault(f"its {wrong[0]} must be 0 or 1, not {weights[wrong[0]]!r}")
-    message = reply(content, reasoning, _calls(calls) if calls else (), is_trained=all(weights.values()))
-    return replace(message, others=others) if others else message
+    is_trained = all(weights.values())
+    message = reply(content, reasoning, _calls(calls) if calls else (), is_trained and not is_followed_by_call)
+    return replace(message, others=others, is_trained=is_trained) if others or is_followed_by_call else message
 
 
 def _is_parts(value: Any) -> bool:

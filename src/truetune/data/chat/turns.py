@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from truetune.data.chat.messages import END_THINK, THINK, Chat, Message
 from truetune.data.chat.template import ANSWER, ANSWERED, ASKED, QUESTION, Args, Template
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import Empty, RowFault
 
 # The arguments by which templates switch between their prompts for thinking and for answering at once.
 _SWITCHES = ("enable_thinking", "thinking")
@@ -28,7 +28,7 @@ class Turn(NamedTuple):
 def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterator[Turn]:
     trained = [number for number, message in enumerate(chat.messages) if message.is_trained]
     if not trained:
-        raise RowFault("the chat has no assistant message to train on")
+        raise Empty("the chat has no assistant message to train on")
     if trained[0] == 0 and not (last_only and len(trained) > 1):
         raise RowFault("the chat begins with a reply, which no prompt could ask for; give it a weight of 0")
     spelt = [template.spell(message) for message in chat.messages]

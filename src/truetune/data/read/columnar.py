@@ -4,7 +4,9 @@ These formats give all rows one schema, and fill the gaps with nulls. A field th
 that was absent, so both are read as absent.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,8 @@ def read_columnar(origin: Origin, note: Callable[[str], None]) -> Iterator[Recor
 
 def load_dataset(origin: Origin) -> Any:
     """The split that `origin` names: by default the one called as its purpose is."""
+    if origin.shuffle_seed is not None:
+        return _shuffled(origin)
     import datasets
 
     path, subset, split, purpose = origin.path, origin.subset, origin.split, origin.purpose
@@ -63,6 +67,15 @@ def load_dataset(origin: Origin) -> Any:
             raise BadInput(f"data.{purpose}: {path} is a single split already. Remove `split`.")
         return found
     return found[choose_split(origin, found)]
+
+
+def _shuffled(origin: Origin) -> Any:
+    """A slice is taken afterwards, so that slices under one seed are random and have no row in common."""
+    if not (parts := re.fullmatch(r"([^\[+]*)(?:\[(-?\d*):(-?\d*)\])?", (origin.split or "").replace(" ", ""))):
+        raise BadInput(f"data.{origin.purpose}: with shuffle_seed, a split is a name and rows, such as train[:1000].")
+    whole = load_dataset(replace(origin, split=parts[1] or None, shuffle_seed=None))
+    rows = range(len(whole))[slice(*(int(bound) if bound else None for bound in parts.groups()[1:]))]
+    return whole.shuffle(origin.shuffle_seed, keep_in_memory=True).select(rows, keep_in_memory=True)
 
 
 def is_saved(origin: Origin) -> bool:

@@ -12,7 +12,8 @@ from truetune.errors import BadInput, brief, some
 def as_files(origin: Origin) -> list[Origin]:
     """The origin itself, unless it is such a folder and names a whole split."""
     folder = Path(origin.path)
-    if origin.format != "dataset" or not folder.is_dir() or is_saved(origin) or set(origin.split or "") & set("[+"):
+    is_whole = origin.shuffle_seed is None and not set(origin.split or "") & set("[+")
+    if origin.format != "dataset" or not folder.is_dir() or is_saved(origin) or not is_whole:
         return [origin]
     import datasets
 

@@ -16,6 +16,10 @@ class Overlong(RowFault):
     """A sample has more tokens than data.max_length."""
 
 
+class Empty(RowFault):
+    """A row has nothing to train on."""
+
+
 class Record(NamedTuple):
     value: Any  # a row as written, a Passage, or the RowFault that stands in for a row that cannot be read
     line: int | None = None  # where it begins, in formats that have lines

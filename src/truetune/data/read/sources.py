@@ -39,6 +39,12 @@ class Origin:
     encoding: str | None
     purpose: str  # "train" or "validation"
     note: str | None = None  # on how it came to be chosen
+    entry: int = 0  # which of the recipe's sources it is a part of. They share the limit.
+    label: str | None = None  # of a validation set
+    limit: int | None = None
+    shuffle_seed: int | None = None
+    system_prompt: str | None = None
+    is_apart: bool = False
 
     @property
     def name(self) -> str:
@@ -50,16 +56,21 @@ def origins(data: Data, purpose: str) -> list[Origin]:
     """The sources of `data.train` or `data.validation`, with each glob expanded."""
     value = getattr(data, purpose)
     found = []
-    for item in value if isinstance(value, list) else [value] if isinstance(value, str | DataSource) else []:
+    items = value if isinstance(value, list) else [value] if isinstance(value, str | DataSource) else []
+    for entry, item in enumerate(items):
         source = DataSource(path=item) if isinstance(item, str) else item
         columns = {str(role): name for role, name in (source.columns or data.columns).items()}
         template, encoding = source.prompt_template or data.prompt_template, source.encoding or data.encoding
         _require_encoding(encoding)
-        origin = Origin(source.path, "", source.subset, source.split, columns, template, encoding, purpose)
-        for path in _expand(str(Path(source.path).expanduser()) if source.path[0] == "~" else source.path, purpose):
+        own = (entry, source.name, source.limit, source.shuffle_seed, source.system_prompt, source.tokenise_apart)
+        origin = Origin("", "", source.subset, source.split, columns, template, encoding, purpose, None, *own)
+        names = [source.path] if isinstance(source.path, str) else source.path
+        for path in (path for name in names for path in _expand(name, purpose)):
             found.append(replace(origin, path=path, format=_format(path, purpose)))
             if found[-1].format != "dataset" and (source.subset or source.split):
                 raise BadInput(f"data.{purpose}: {path} is a single file, so it has no subsets or splits.")
+            if found[-1].format != "dataset" and source.shuffle_seed is not None:
+                raise BadInput(f"data.{purpose}: shuffle_seed is for a data set, and {path} is a single file.")
     return found
 
 
@@ -69,6 +80,7 @@ def require_sources(data: Data) -> list[Origin]:
 
 
 def _expand(name: str, purpose: str) -> list[str]:
+    name = str(Path(name).expanduser()) if name[0] == "~" else name
     path = Path(name)
     try:
         if path.exists():

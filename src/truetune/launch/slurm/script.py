@@ -43,6 +43,10 @@ def ranks_per_node(slurm: Slurm) -> int | None:
     return slurm.ranks_per_node or slurm.gpus_per_node
 
 
+def asks_for_gpus(slurm: Slurm) -> bool:
+    return bool(slurm.gpus_per_node or re.search(r"--gpus|--gres\W\S*gpu", " ".join(slurm.directives)))
+
+
 def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[str]:
     if not str(folder).isprintable() or "\\" in str(folder):
         raise BadInput(f"Slurm cannot write its log to {folder}: the path has a backslash or a control character.")
@@ -66,7 +70,7 @@ def _cpus(slurm: Slurm) -> dict[str, int | None]:
         return {"cpus-per-task": slurm.cpus_per_node}
     if slurm.gpus_per_node:
         return {"cpus-per-task": _CPUS_PER_GPU * slurm.gpus_per_node}
-    if re.search(r"--gpus|--gres\W\S*gpu", directives):
+    if asks_for_gpus(slurm):
         return {"cpus-per-gpu": _CPUS_PER_GPU}
     return {"cpus-per-task": slurm.ranks_per_node}
 

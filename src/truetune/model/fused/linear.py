@@ -33,7 +33,8 @@ class Linear(Form):
 class Adapted(Form):
     @staticmethod
     def suits(module: Any) -> bool:
-        return type(module) is lora.Linear and Linear.suits(module.base_layer)
+        is_plain = type(module) is lora.Linear and Linear.suits(module.base_layer)
+        return is_plain and not hasattr(module.lora_B["default"], "dropout")
 
     def of_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
         layer = self.module

@@ -64,7 +64,7 @@ def as_it_is(source: Source, code: Mapping[str, Path]) -> Staged:
     for name in NAMING_FILES:
         if settings := source.read_json(name):
             contents[name] = _dump(_local(settings))
-    return _stage(contents)
+    return stage(contents)
 
 
 def with_compat(old: Staged, kinds: list[str]) -> Staged:
@@ -86,7 +86,7 @@ def with_compat(old: Staged, kinds: list[str]) -> Staged:
                 for key in [key for key in named if key.startswith("AutoModel") and key != kind]:
                     if named.pop(key) == reference:
                         named[key] = new
-    return _stage(contents | {name: _dump(content) for name, content in settings.items()})
+    return stage(contents | {name: _dump(content) for name, content in settings.items()})
 
 
 def where(error: BaseException, staged: Staged) -> str:
@@ -137,7 +137,7 @@ def _dump(content: Any) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def _stage(contents: Mapping[str, bytes]) -> Staged:
+def stage(contents: Mapping[str, bytes]) -> Staged:
     digest = hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()[:24]
     folder = cache.home().with_name("code") / f"model_{digest}"
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,10 @@
+"""`truetune convert`."""
+
+from truetune.recipe import syntax
+from truetune.recipe.schema import Recipe
+
+
+def print_recipe(recipe: Recipe) -> None:
+    """Only the keys that were given. YAML escapes control characters."""
+    tree = recipe.model_dump(mode="json", exclude_unset=True)
+    print(syntax.dump({key: value for key, value in tree.items() if value != {} or key == "lora"}), end="")

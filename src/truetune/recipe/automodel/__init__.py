@@ -1,0 +1,1 @@
+"""NeMo Automodel's recipes, translated at the door. Nothing that they name is imported."""

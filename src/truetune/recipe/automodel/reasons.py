@@ -1,0 +1,10 @@
+"""Why a key has no effect on the result. Keys with the same reason are reported together."""
+
+KERNELS = "kernels and speed"
+BATCHING = "truetune forms its own micro-batches, without padding"
+LAYOUT = "the layout changes only the speed"
+SAVING = "truetune saves in its own format, resumes by itself and exports at the end"
+LOGGING = "truetune does not log or profile this"
+UNREAD = "Automodel does not use this either"
+ELSEWHERE = "for Automodel's CI or launchers"
+LIMITS = "the rehearsal runs every check, with limits from measured noise"
