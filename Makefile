@@ -34,5 +34,5 @@ setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[vision,benchmark,dev]'
 	touch $@

@@ -28,7 +28,7 @@ def prepare_truetune(path: str) -> float:
     from truetune.training.inputs import Described, load_data, resolve_data
 
     recipe = Recipe(model={"name": MODEL}, data={"train": path})
-    model = Described.of(locate(MODEL), recipe.model)
+    model = Described.of(locate(MODEL), recipe)
     recipe = resolve_data(recipe, model.config)
     started = time.perf_counter()
     load_data(recipe, Contents.of(recipe.data), model, Terminal(quiet=True))

@@ -13,7 +13,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch  # noqa: E402
 
-from tests.support import tiny  # noqa: E402
+from tests.support import tiny, vision  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +46,8 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def save(kind, dtype=torch.float32, **changes):
+        if kind in vision.KINDS:
+            return vision.save(tmp_path_factory.mktemp(kind), kind)
         return tiny.save(tmp_path_factory.mktemp(kind), kind, dtype, **changes)
 
     return save

@@ -15,3 +15,8 @@ recipes:
     recipe: examples/experts_120b.yaml
     overrides: {model.name: runs/stand-ins/gpt_oss, parallel.expert: 2}
     nproc: 2
+  - name: shapes
+    recipe: examples/shapes.yaml
+    overrides:
+      model.name: runs/stand-ins/idefics3
+      data: {train: runs/stand-ins/idefics3/chats.jsonl, validation: 0.2}

@@ -112,7 +112,9 @@ def step_of(job, trainer, notes, clip=None):
         norm=engine.clip(clip),
         gradients=copies({name: p.grad for name, p in trained.items()}),
         adapters=copies({name: p for name, p in trained.items() if "lora_" in name}),
-        paths=replace(engine.objective.paths, vocabulary=None, across=None),  # those two belong to their rank
+        paths=replace(
+            engine.objective.paths, vocabulary=None, across=None, positions=None
+        ),  # those belong to their rank
         splits=engine.objective.plan.splits,
         notes=notes,
         micro_batches=len(batches),

@@ -18,7 +18,7 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     from truetune.observe.terminal import Terminal
     from truetune.training.inputs import Described, load_data, resolve_data
 
-    terminal, model = Terminal(), Described.of(locate(recipe.model.name), recipe.model)
+    terminal, model = Terminal(), Described.of(locate(recipe.model.name), recipe)
     data, plan = load_data(resolve_data(recipe, model.config), Contents.of(recipe.data), model, terminal)
     preview.show(data, plan, model.tokenizer, samples, terminal)
     if jsonl:

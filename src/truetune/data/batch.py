@@ -1,13 +1,14 @@
 """The tensors of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 
 from truetune.data import sharing
+from truetune.data.images.join import Positions, join
 from truetune.data.samples import IGNORE, Ids, Indices, Sample
 
 
@@ -60,6 +61,7 @@ class MicroBatch:
     places: tuple[Indices, ...]  # of each sample's tokens
     counts: tuple[int, ...]  # of each sample's targets
     first_place: int = 0  # of this rank's part
+    images: dict[str, torch.Tensor] = field(default_factory=dict)  # what the processor gives beside the tokens
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Form:
     trims: bool = False  # the tokens from a sample's last target onwards are left out, since they predict none
     multiple: int = 1  # rows are filled up to a multiple of so many tokens
     part: tuple[int, int] = (0, 1)  # one of so many equal parts of a packed row
+    positions: Positions | None = None  # of a sample with images in a packed row, if they are not its places
 
     def inputs(self, sample: Sample) -> Ids:
         if not self.trims:
@@ -101,6 +104,7 @@ def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()
     targets = np.concatenate([s.labels[before + 1] for s, before in zip(samples, before_targets, strict=True)])
     first, end = (number * len(ids) // form.part[1] for number in (form.part[0], form.part[0] + 1))
     numbers = np.flatnonzero((first <= scored) & (scored < end))
+    images = join(samples, rows, form.pad is None, form.positions)
     shape = (1 if form.pad is None else len(samples), -1)
     return MicroBatch(
         input_ids=send(ids[first:end].reshape(shape), device),
@@ -112,6 +116,7 @@ def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()
         places=tuple(own[:size] for own, size in zip(places, sizes, strict=False)),
         counts=tuple(map(len, before_targets)),
         first_place=first,
+        images={key: send(value.numpy(), device, value.dtype) for key, value in images.items()},
     )
 
 

@@ -19,7 +19,12 @@ from truetune.data.samples import INDEX, Sample
 from truetune.errors import BadInput
 
 FORMAT = 1
-_ARRAYS = {"input_ids": np.dtype("<i4"), "labels": np.dtype("<i4"), "index": INDEX}
+_ARRAYS: dict[str, np.dtype[Any]] = {
+    "input_ids": np.dtype("<i4"),
+    "labels": np.dtype("<i4"),
+    "records": np.dtype("u1"),
+    "index": INDEX,
+}
 _SUMMARY = "summary.json"
 
 # Yields (source, row, sample), and by the end has filled the dictionary with what else should be kept.
@@ -65,9 +70,17 @@ def _open(folder: Path) -> Entry | None:
         summary = json.loads((folder / _SUMMARY).read_bytes())
         if any(_checksum(folder / name) != summary["checksums"][name] for name in _ARRAYS):
             return None
+        if any(_stamp(path) != stamp for path, stamp in summary["images"].items()):
+            return None
         return {name: _map(folder / name, dtype) for name, dtype in _ARRAYS.items()}, summary
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _stamp(path: str) -> list[int]:
+    """The key cannot cover image files, since only the rows name them."""
+    status = Path(path).stat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _map(path: Path, dtype: np.dtype[Any]) -> Any:
@@ -87,16 +100,21 @@ def _write(folder: Path, produce: Producer) -> None:
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir()
     try:
-        summary: dict[str, Any] = {"format": FORMAT}
+        summary: dict[str, Any] = {"format": FORMAT, "images": {}}
         with ExitStack() as stack:
-            ids, labels, index = (stack.enter_context((aside / name).open("wb", 1 << 20)) for name in _ARRAYS)
+            ids, labels, records, index = (stack.enter_context((aside / name).open("wb", 1 << 20)) for name in _ARRAYS)
             start = 0
             for source, row, sample in produce(summary):
                 tokens = sample.input_ids.astype("<i4", copy=False).tobytes()
                 ids.write(tokens)
                 labels.write(sample.labels.astype("<i4", copy=False).tobytes())
-                index.write(struct.pack("<5q", start, len(sample), sample.targets, source, row))
-                index.write(hashlib.blake2b(tokens, digest_size=8).digest())
+                record = [records.tell()] * 2
+                if sample.pictures:
+                    record[1] += records.write(sample.pictures.record)
+                    tokens += "".join(file.digest for file in sample.pictures.files).encode()
+                    summary["images"] |= {file.path: _stamp(file.path) for file in sample.pictures.files if file.path}
+                entry = (start, len(sample), sample.targets, source, row, *record, *sample.seen)
+                index.write(struct.pack(f"<{len(entry)}q", *entry) + hashlib.blake2b(tokens, digest_size=8).digest())
                 start += len(sample)
         summary["checksums"] = {name: _checksum(aside / name) for name in _ARRAYS}
         (aside / _SUMMARY).write_text(json.dumps(summary))

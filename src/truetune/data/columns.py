@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from truetune.data.read.record import RowFault
@@ -10,6 +10,7 @@ from truetune.data.read.sources import Origin
 from truetune.errors import did_you_mean, some
 
 _ANSWERS = ("answer", "response", "output", "completion", "solution")
+_IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
 # The names under which each shape's roles are found. Shapes that need more come before those that they include.
 _SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
     ("tokenised rows", {"input_ids": ("input_ids",)}),
@@ -33,11 +34,13 @@ _OPTIONAL = {
     "messages": {
         "system": ("system", "system_prompt"),
         "tools": ("tools", "functions"),
+        "images": _IMAGES,
         "args": ("chat_template_kwargs",),
     },
     "completion": {
         "system": ("system", "system_prompt"),
         "tools": ("tools",),
+        "images": _IMAGES,
         "context": ("context", "input"),
         "history": ("history",),
         "reasoning": ("reasoning", "reasoning_content"),
@@ -72,8 +75,9 @@ def normalised(name: str) -> str:
 class Columns:
     """Of one source."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, takes_images: bool = False) -> None:
         self._columns, self._template = origin.columns, origin.prompt_template
+        self._takes_images = takes_images
 
     def is_header(self, names: Sequence[str]) -> bool:
         try:
@@ -129,6 +133,15 @@ class Columns:
                 "It needs messages, or prompt and completion, or text, or input_ids"
             )
         # A chat's or a tokenised row's companions mean nothing else. Beside a prompt, only what is named counts.
+        # Images are the exception: a model that takes them needs them, and any other can do without.
+        images = [name for name in names if normalised(name) in _IMAGES and (name,) not in paths.values()]
+        if images and "images" not in paths and roles & {"messages", "completion"}:
+            if not self._takes_images:
+                found = _reading(
+                    "the named columns", paths, tuple(n for n in names if n not in images), "messages" in roles
+                )
+                return replace(found, columns=names, unused=(*found.unused, *images))
+            paths["images"] = (images[0],)
         return _reading("the named columns", paths, names, with_optional="completion" not in roles)
 
 

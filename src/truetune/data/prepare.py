@@ -80,6 +80,12 @@ class Dataset:
         own = np.array(labels, object)[self.validation.index["source"]]
         return {label: self.validation.select(own == label) for label in dict.fromkeys(own)}
 
+    @property
+    def with_images(self) -> Samples | None:
+        """The training samples that have any, or else those of validation."""
+        found = (samples.select(samples.has_images) for samples in (self.train, self.validation) if samples)
+        return next(filter(None, found), None)
+
     def readings(self) -> list[str]:
         """How each source was understood."""
         lines = [
@@ -127,13 +133,14 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
 
         readings = [[vars(replace(origin, purpose="", label=None)), digest] for origin, digest in sources]
-        arrays, summary = cache.cached(cache.key(options, readings), produce)
+        homes = [str(origin.folder.absolute()) for origin in found if renderer.sight]
+        arrays, summary = cache.cached(cache.key(options, readings, homes), produce)
         summaries.append(summary)
         accounts.extend(
             {"name": origin.name, "purpose": origin.purpose, "set": origin.label, **account}
             for origin, account in zip(found, summary["accounts"], strict=True)
         )
-        samples = Samples(**arrays, sources=tuple(origin.name for origin in found))
+        samples = Samples(**arrays, sources=tuple(origin.name for origin in found), sight=renderer.sight)
         if not samples:
             remarks = Dataset(samples, None, (), (), None, accounts, None).remarks()
             raise BadInput("\n".join([f"data.{found[0].purpose} has no samples left.", *remarks]))

@@ -4,31 +4,40 @@ import datetime
 import hashlib
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+import os
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from truetune.data.chat import choice
 from truetune.data.chat.dropped import DroppedParts
 from truetune.data.chat.encode import Encoder, Encoding
 from truetune.data.chat.messages import Chat
 from truetune.data.chat.template import Template, token_pattern
-from truetune.data.chat.turns import turns
+from truetune.data.chat.turns import Turn, turns
+from truetune.data.images.expand import Expansion
+from truetune.data.images.sight import Sight
 from truetune.data.read.record import Overlong, Passage, RowFault
-from truetune.data.samples import Sample
+from truetune.data.samples import IGNORE, Sample
 from truetune.data.shapes import Continuation, Example
 from truetune.errors import BadInput
 from truetune.recipe.schema import Data
+
+_MOST_THREADS = 16
 
 Rendered = tuple[list[Sample], set[str]]  # with what the user should know about the row
 
 
 class Renderer:
-    def __init__(self, data: Data, tokenizer: Any, stop_ids: Collection[int]) -> None:
+    def __init__(self, data: Data, tokenizer: Any, stop_ids: Collection[int], sight: Sight | None = None) -> None:
         """`stop_ids` are those at which the model stops now. `tokenizer` is None for a model without one."""
-        self._data, self.tokenizer = data, tokenizer
+        self._data, self.tokenizer, self.sight = data, tokenizer, sight
         self._stop_ids = sorted(stop_ids)
-        self.templates = choice.chosen_templates(data, tokenizer)
+        self.templates = choice.chosen_templates(data, tokenizer, sight.template if sight else None)
         choice.require_known_args(data, self.templates)
         self._compiled: dict[str, tuple[Template, DroppedParts]] = {}
         self.used_plain_template = False
@@ -44,6 +53,8 @@ class Renderer:
             data.train_on,
             self._stop_ids,
         ]
+        if self.sight:
+            parts += [self.sight.folder.name, self.sight.may_fetch]
         if any("strftime_now" in text for text in self.templates.values()):
             parts.append(str(data.date))
         if tokenizer is not None:
@@ -59,46 +70,70 @@ class Renderer:
         found, self._encoder.stop_ids = sorted(self._encoder.stop_ids), set()
         return found
 
-    def render_all(self, examples: Sequence[Example | RowFault]) -> Iterator[Rendered | RowFault]:
-        """One result for each, in order. All their texts are tokenised in one batch, on all cores."""
-        started: list[tuple[Encoding, int, set[str]] | Rendered | RowFault] = []
+    def render_all(self, examples: Sequence[Example | RowFault]) -> list[Rendered | RowFault]:
+        """One result for each, in order. Their texts are tokenised, and their images read, on all cores."""
+        results, found = self._encode_all(examples)
+        chats = {n: chat for n, chat in enumerate(examples) if isinstance(chat, Chat) and chat.images}
+
+        def finished(number: int) -> Rendered | RowFault:
+            if isinstance(result := results[number], RowFault) or isinstance(examples[number], Sample):
+                return result
+            samples, remarks = result
+            if self.sight and number in chats:
+                cut = self._data.max_length if self._data.overlong == "truncate" else None
+                try:
+                    samples = Expansion(self.sight, chats[number], cut, remarks).of(samples, found[number])
+                except RowFault as fault:
+                    return fault
+            return self._finish(samples), remarks
+
+        if not (chats and self.sight and self.sight.processor):  # it is loaded once, before the threads ask for it
+            return [finished(number) for number in range(len(examples))]
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+            return list(threads.map(finished, range(len(examples))))
+
+    def _encode_all(
+        self, examples: Sequence[Example | RowFault]
+    ) -> tuple[dict[int, Rendered | RowFault], dict[int, list[Turn]]]:
+        """Each image is one placeholder still. Also the turns of each."""
+        results: dict[int, Rendered | RowFault] = {}
+        started: dict[int, tuple[Encoding, int, set[str]]] = {}
+        found: dict[int, list[Turn]] = {}
         texts: list[str] = []
-        for example in examples:
+        for number, example in enumerate(examples):
             if isinstance(example, RowFault | Sample):
-                started.append(example if isinstance(example, RowFault) else ([example], set()))
+                results[number] = example if isinstance(example, RowFault) else ([example], set())
                 continue
             try:
-                encoding, remarks = self._start(example)
+                encoding, remarks, found[number] = self._start(example)
                 wanted = next(encoding)
                 for text in wanted:
                     text.encode()
             except RowFault as fault:
-                started.append(fault)
+                results[number] = fault
             except UnicodeEncodeError:
-                started.append(RowFault("it holds half of a surrogate pair, which is no character"))
+                results[number] = RowFault("it holds half of a surrogate pair, which is no character")
             else:
-                started.append((encoding, len(wanted), remarks))
+                started[number] = encoding, len(wanted), remarks
                 texts += wanted
         encoded = iter(self._encoder.encode_all(texts) if texts else ())
-        for entry in started:
-            if isinstance(entry, RowFault) or len(entry) == 2:
-                yield entry
-                continue
+        for number, (encoding, size, remarks) in started.items():
             try:
-                entry[0].send([next(encoded) for _ in range(entry[1])])
+                encoding.send([next(encoded) for _ in range(size)])
             except StopIteration as done:
-                yield self._finish(done.value), entry[2]
+                results[number] = done.value, remarks
             except RowFault as fault:
-                yield fault
+                results[number] = fault
+        return results, found
 
-    def _start(self, example: Chat | Continuation | Passage) -> tuple[Encoding, set[str]]:
+    def _start(self, example: Chat | Continuation | Passage) -> tuple[Encoding, set[str], list[Turn]]:
         if self.tokenizer is None:
             raise BadInput("The model has no tokenizer, so its data has to be tokenised rows (input_ids).")
         if isinstance(example, Passage):
-            return self._encoder.passage(*example), self._spelt([example.text])
+            return self._encoder.passage(*example), self._spelt([example.text]), []
         if isinstance(example, Continuation):
             self._refuse_if_far_too_long(example.prompt + example.completion, is_only_sample=True)
-            return self._encoder.continuation(*example), self._spelt(example[:2])
+            return self._encoder.continuation(*example), self._spelt(example[:2]), []
         messages = example.messages
         if self._data.train_on == "all" and any(m.role == "assistant" and not m.is_trained for m in messages):
             raise RowFault("a reply has a weight of 0, but data.train_on is all")
@@ -118,7 +153,15 @@ class Renderer:
         }
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
-        return self._encoder.chat(found), remarks
+        if self._piece_of_an_image and any(self._piece_of_an_image in text for text in texts):
+            raise RowFault(f"its text spells {self._piece_of_an_image}, which stands for a piece of an image")
+        return self._encoder.chat(found), remarks, found
+
+    def _image_token(self) -> str:
+        """For a template that does not write images."""
+        if not (self.sight and (token := getattr(self.sight.processor, "image_token", None))):
+            raise RowFault("the chat template does not write images")
+        return str(token)
 
     def _refuse_if_far_too_long(self, text: str, is_only_sample: bool) -> None:
         """From its beginning alone. Rendering every turn of a huge chat, or tokenising it, would take minutes."""
@@ -129,7 +172,10 @@ class Renderer:
                 raise Overlong(f"its {len(text):,} characters are more tokens than data.max_length ({limit:,})")
 
     def _finish(self, samples: list[Sample]) -> list[Sample]:
-        return [Sample(s.input_ids, s.input_ids) for s in samples] if self._data.train_on == "all" else samples
+        if self._data.train_on != "all":
+            return samples
+        image = self.sight.token if self.sight else None
+        return [replace(s, labels=np.where(s.input_ids == image, np.int32(IGNORE), s.input_ids)) for s in samples]
 
     def _spelt(self, texts: Sequence[str]) -> set[str]:
         """Inference reads such text as the token itself, and so does training."""
@@ -147,13 +193,19 @@ class Renderer:
                 raise BadInput("The model has several chat templates and no default. Give one in data.chat_template.")
             text = self.templates.get(name) or choice.plain_template(self.tokenizer)
             stops = self.tokenizer.convert_ids_to_tokens([n for n in self._stop_ids if 0 <= n < len(self.tokenizer)])
-            template = Template(text, self.tokenizer, self._data.date or datetime.date.today(), stops)
+            template = Template(
+                text, self.tokenizer, self._data.date or datetime.date.today(), stops, self._image_token
+            )
             self._compiled[name] = (
                 template,
                 DroppedParts(template, self._data.template_args, self._data.train_on != "replies"),
             )
             self.used_plain_template = not self.templates
         return self._compiled[name]
+
+    @cached_property
+    def _piece_of_an_image(self) -> str:
+        return self.tokenizer.decode([self.sight.token]) if self.sight and self.sight.token is not None else ""
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -1,16 +1,30 @@
 """Tokenised samples, stored end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from truetune.data.images.sight import Pictures, Sight
 
 IGNORE = -100
 
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
+
+
+class Seen(NamedTuple):
+    """The sizes of a sample's images."""
+
+    patches: int = 0
+    pairs: int = 0  # of patches in one frame
+    window_pairs: int = 0  # the same within the tower's windows, if it has any
+    image_tokens: int = 0
+    image_bytes: int = 0  # as files
+    shape: int = 0  # equal for samples whose inputs join without filling
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,8 @@ class Sample:
 
     input_ids: Ids
     labels: Ids
+    pictures: Pictures | None = None
+    seen: Seen = field(default_factory=Seen)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -29,19 +45,24 @@ class Sample:
         return int(np.count_nonzero(self.labels[1:] != IGNORE))
 
     def head(self, length: int) -> "Sample":
-        return Sample(self.input_ids[:length], self.labels[:length])
+        """`length` is past any image."""
+        return replace(self, input_ids=self.input_ids[:length], labels=self.labels[:length])
 
 
 # One entry per sample. `row` counts the records of source number `source` from 1; `digest` is of the tokens.
-INDEX = np.dtype([(name, "<i8") for name in ("start", "length", "targets", "source", "row", "digest")])
+# Its `Pictures` lie from `record` to `record_end`.
+_FIELDS = ("start", "length", "targets", "source", "row", "record", "record_end", *Seen._fields, "digest")
+INDEX = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
 @dataclass(frozen=True)
 class Samples:
     input_ids: Ids
     labels: Ids
+    records: NDArray[np.uint8]
     index: NDArray[np.void]
     sources: tuple[str, ...]
+    sight: Sight | None = None
 
     def __len__(self) -> int:
         return len(self.index)
@@ -49,7 +70,14 @@ class Samples:
     def __getitem__(self, number: int) -> Sample:
         entry = self.index[number]
         span = slice(entry["start"], entry["start"] + entry["length"])
-        return Sample(self.input_ids[span], self.labels[span])
+        record = self.records[entry["record"] : entry["record_end"]].data
+        return Sample(
+            self.input_ids[span], self.labels[span], Pictures(self.sight, record) if self.sight and record else None
+        )
+
+    @property
+    def has_images(self) -> NDArray[np.bool_]:
+        return self.index["image_bytes"] > 0
 
     @property
     def lengths(self) -> Indices:

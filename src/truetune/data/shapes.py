@@ -7,6 +7,7 @@ import numpy as np
 
 from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
 from truetune.data.columns import FIELD, Columns, Reading, ShapeFault, normalised
+from truetune.data.images import marks
 from truetune.data.read.record import Empty, Passage, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.samples import IGNORE, Sample
@@ -27,9 +28,10 @@ Example = Chat | Continuation | Passage | Sample
 class Shapes:
     """Turns the rows of one source into examples."""
 
-    def __init__(self, origin: Origin, has_template: bool, wants_none: bool) -> None:
+    def __init__(self, origin: Origin, has_template: bool, wants_none: bool, takes_images: bool) -> None:
         """`wants_none`: the recipe asks for no chat template."""
-        self.columns, self._template = Columns(origin), origin.prompt_template
+        self.columns, self._template = Columns(origin, takes_images), origin.prompt_template
+        self._takes_images, self._folder = takes_images, origin.folder
         self._has_template, self._wants_none = has_template, wants_none
         self._system, self._is_apart = origin.system_prompt, origin.is_apart
         self._readings: dict[tuple[str, ...], Reading] = {}
@@ -49,6 +51,8 @@ class Shapes:
             raise Empty(f"the reply is empty or null (the column {column})")
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
         example = self._example(reading, values)
+        if self._takes_images and isinstance(example, Passage | Continuation) and marks.MARKER in str(example[0]):
+            raise RowFault(f"it has an {marks.MARKER} marker, but images need a chat, or a prompt and its image")
         if self._system is not None and not isinstance(example, Chat):
             raise ShapeFault("its source has a system_prompt, but it is no chat")
         if self._is_apart and not isinstance(example, Continuation):
@@ -74,7 +78,7 @@ class Shapes:
         else:
             prompt = self._prompt(reading, text)
             completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
-            if self._is_joined(reading):
+            if self._is_joined(reading) and values.get("images") in (None, "", []):
                 if not completion.strip():
                     raise Empty("the completion is empty or null")
                 return Continuation(prompt, completion, self._is_apart)
@@ -86,7 +90,14 @@ class Shapes:
         if self._system is not None and not (messages and messages[0].role == "system"):
             messages = [Message("system", self._system), *messages]
         args = {} if is_absent(values.get("args")) else as_structure(values["args"], dict, "chat_template_kwargs")
-        return Chat(tuple(messages), read_tools(values.get("tools")), args)
+        if self._takes_images:
+            messages = marks.placed(messages, values.get("images"))
+        elif any(message.images for message in messages) or not (is_absent(own := values.get("images")) or own == []):
+            raise RowFault(
+                "it has an image, but the model takes none, or its processor is missing or needs code of its own. To "
+                "leave a column of images out, name the others in data.columns"
+            )
+        return Chat(tuple(messages), read_tools(values.get("tools")), args, self._folder)
 
     def _is_joined(self, reading: Reading) -> bool:
         """Without a template, a prompt that is meant literally runs straight on into its completion."""

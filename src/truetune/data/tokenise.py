@@ -21,6 +21,7 @@ SHOWN_FAULTS = 10
 PIECE_TOKENS = 4096  # for plain text, where neither the recipe nor the model limits the length
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 1 << 20
+_IMAGE_CHARACTERS = 1 << 15  # so that a batch holds a few dozen
 _MAX_KINDS = 200  # of remarks on one source
 
 _Row = tuple[int, int | None, Example | RowFault]  # its number, its line and its content
@@ -76,7 +77,8 @@ class Tokeniser:
 
     def _batches(self, origin: Origin, account: Account, room: int | None) -> Iterator[list[_Row]]:
         """`room` is how many rows the limit leaves."""
-        shapes = Shapes(origin, bool(self._renderer.templates), wants_none=self._data.chat_template == NONE)
+        renderer = self._renderer
+        shapes = Shapes(origin, bool(renderer.templates), self._data.chat_template == NONE, bool(renderer.sight))
         batch: list[_Row] = []
         size = 0
         for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
@@ -164,7 +166,8 @@ class Tokeniser:
     def _require_trainable(self, sample: Sample) -> None:
         if not sample.targets:
             raise Empty("no token is a target")
-        if (worst := max(sample.input_ids.max(), sample.labels.max())) >= self._vocabulary:
+        ids = sample.input_ids[sample.input_ids != sample.pictures.sight.token] if sample.pictures else sample.input_ids
+        if (worst := max(ids.max(), sample.labels.max())) >= self._vocabulary:
             raise RowFault(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
 
     def _fault(self, place: str, fault: RowFault, cure: str) -> None:
@@ -185,4 +188,6 @@ def _size(example: Example | RowFault) -> int:
         return len(example) if isinstance(example, Sample) else 0
     # Each reply of a chat that its template rewrites comes with all that went before.
     text = sum(len(message.content) + len(message.reasoning) for message in example.messages)
-    return (text + (1000 if example.tools else 0)) * max(1, len(example.messages) // 2)
+    return _IMAGE_CHARACTERS * example.images + (text + (1000 if example.tools else 0)) * max(
+        1, len(example.messages) // 2
+    )

@@ -17,7 +17,7 @@ _NOT_VALUES = ("auto_map", "model_type", "quantization_config")  # they say what
 
 def altered(source: Source, options: Model) -> Source:
     if options.config:
-        changed = _merged(source.read_json("config.json"), options.config)
+        changed = merged(source.read_json("config.json"), options.config)
         _require_known(options.config, source)
         source = replace(source, overlay=stage({"config.json": json.dumps(changed).encode()}).files)
     if options.tokenizer:
@@ -28,10 +28,10 @@ def altered(source: Source, options: Model) -> Source:
     return source
 
 
-def _merged(own: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merged(own: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     found = dict(own)
     for key, value in changes.items():
-        found[key] = _merged(own[key], value) if isinstance(value, dict) and isinstance(own.get(key), dict) else value
+        found[key] = merged(own[key], value) if isinstance(value, dict) and isinstance(own.get(key), dict) else value
     return found
 
 
@@ -44,7 +44,7 @@ def _require_known(changes: Mapping[str, Any], source: Source) -> None:
         words = {word for path in code.values() for word in re.findall(r"\w+", path.read_text(errors="replace"))}
         known = dict.fromkeys(words) | known
     else:
-        known = _merged(source.config().to_dict(), known)
+        known = merged(source.config().to_dict(), known)
 
     def check(changes: Mapping[str, Any], known: Mapping[str, Any], prefix: str) -> None:
         for key, value in changes.items():

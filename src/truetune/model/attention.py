@@ -42,7 +42,11 @@ _row: ContextVar[Row] = ContextVar("packed_row")
 def install(model: Model) -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, Mask)
-    model.set_attn_implementation(NAME)
+    # A vision tower attends within each image by itself.
+    parts = [name for name in model.config.sub_configs if name != "vision_config"]
+    model.set_attn_implementation(
+        dict.fromkeys(["", *parts], NAME) if "vision_config" in model.config.sub_configs else NAME
+    )
 
 
 @contextmanager

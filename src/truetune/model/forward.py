@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from truetune.data.batch import Form, MicroBatch
+from truetune.data.images.join import Positions
 from truetune.data.packing import Batching
 from truetune.model import attention, structure
 from truetune.model.head import Head, VocabularyPart, cross_entropy
@@ -31,6 +32,7 @@ class Paths:
     pad: int | None = None  # instead of packing: the token that fills the rows of a batch
     vocabulary: VocabularyPart | None = None  # where ranks share the output layer; needs `head`
     across: attention.Across | None = None  # where ranks share a row; needs `packed`
+    positions: Positions | None = None  # of images in a packed row; needs `by_position`
 
     @property
     def batching(self) -> Batching:
@@ -38,7 +40,7 @@ class Paths:
 
     @property
     def form(self) -> Form:
-        return Form(self.pad, self.shared)
+        return Form(self.pad, self.shared, positions=self.positions)
 
 
 class Losses(NamedTuple):
@@ -93,6 +95,7 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
     # With a cache or an attention mask, transformers does not look for the boundaries in the positions.
     # Padding needs no mask, since no token of a causal model sees what comes after it.
     options |= {"position_ids": batch.position_ids} if paths.packed else {}
+    options |= batch.images
     by_position = paths.by_position or paths.across is not None
     with ExitStack() as stack:
         if by_position:  # looking waits for the device, and misreads a part of a row or a borrowed beginning

@@ -26,9 +26,12 @@ from truetune.recipe.schema import ALL_LINEAR, Lora
 _EVERYTHING = ("*", "^.*$")
 
 
-def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda _: None) -> list[str]:
-    """The names of the linear layers and of the stacks of experts to adapt."""
-    layers, stacks = structure.linear_layers(model), structure.expert_stacks(model)
+def choose_layers(
+    model: Model, lora: Lora, note: Callable[[str], None] = lambda _: None, may_adapt: Callable[[str], bool] = bool
+) -> list[str]:
+    """The names of the linear layers and of the stacks of experts to adapt, among those that `may_adapt` allows."""
+    everything, stacks = structure.linear_layers(model), list(filter(may_adapt, structure.expert_stacks(model)))
+    layers = {name: layer for name, layer in everything.items() if may_adapt(name)}
     explicit, broad = set[str](), set[str]()
     for pattern in lora.targets:
         if pattern == ALL_LINEAR:
@@ -42,7 +45,7 @@ def choose_layers(model: Model, lora: Lora, note: Callable[[str], None] = lambda
         raise BadInput(f"lora.targets selects no layer. {_layer_names(layers)}")
     unfit = _unfit(model, [n for n in layers if n in broad], [n for n in stacks if n in broad]) if broad else set()
     # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
-    excluded = set().union(*(_matching("lora.exclude", pattern, layers, stacks, note) for pattern in lora.exclude))
+    excluded = set().union(*(_matching("lora.exclude", pattern, everything, stacks, note) for pattern in lora.exclude))
     if not (chosen := (explicit | broad - unfit) - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
     if lost := _lost_on_loading(model, chosen - set(stacks)):

@@ -17,7 +17,7 @@ from truetune.data.batch import collate
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, brief, count, some
 from truetune.model import balance as balancing
-from truetune.model import forward, lora, structure, varlen
+from truetune.model import forward, lora, structure, varlen, vision
 from truetune.model.balance import Balance
 from truetune.model.forward import Paths
 from truetune.model.head import Head
@@ -39,6 +39,7 @@ class Reach:
 
     sample: int
     row: int
+    images: Sequence[Sample] = ()  # real samples that have some
 
 
 class Probes:
@@ -49,10 +50,17 @@ class Probes:
         self._agree = agree
         self._note = note
         self._random = np.random.default_rng(0)
+        self._with_images: list[tuple[Sample, torch.Tensor, float]] = []  # each with its own logits, and their limit
 
     def choose_paths(self, reach: Reach, packing: str | bool, dtype: torch.dtype) -> Paths:
         sample = self._sample(min(_SHORT, reach.sample))
-        own, limit = self._baseline(sample)
+        adapters, called = lora.adapted_layers(self._mirror.model), set[nn.Module]()
+        with hooked(lambda module, *_: called.add(module), adapters.values()):
+            own, limit = self._baseline(sample)
+            for real in reach.images:
+                self._with_images.append(self._image_baseline(_scored_at_its_end(real), limit))
+        if idle := [name for name, layer in adapters.items() if layer not in called]:
+            self._note(f"{count(len(idle), 'adapter')} may learn nothing: the model did not call {some(idle, 3)}.")
         paths = Paths()
 
         def fit_head() -> str | None:
@@ -106,11 +114,17 @@ class Probes:
     def _choose_batching(self, paths: Paths, reach: Reach, packing: str | bool, short: Sample, limit: float) -> Paths:
         packed, padded = replace(paths, packed=True), replace(paths, pad=pad_token(self._mirror.model.config))
         shared = replace(packed, by_position=True, shared=True)
+        if reach.images:  # samples whose tokens begin alike may show different things
+            packed = replace(packed, by_position=True, positions=vision.positions(self._mirror.model))
         if packing is not False:
-            if not (unshared := self.attempt(lambda: self._batch_fault(shared, reach, short, limit))):
+            unshared = None
+            if not reach.images and not (
+                unshared := self.attempt(lambda: self._batch_fault(shared, reach, short, limit))
+            ):
                 return shared
             if not (fault := self.attempt(lambda: self._batch_fault(packed, reach, short, limit))):
-                self._note(f"{SHARING_IS_OFF}: {unshared}.")
+                if unshared:
+                    self._note(f"{SHARING_IS_OFF}: {unshared}.")
                 return packed
             if packing is True:
                 raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
@@ -123,15 +137,10 @@ class Probes:
 
     def _baseline(self, sample: Sample) -> tuple[torch.Tensor, float]:
         """The model's own logits, and how far from them a result may be. Refuses a model that cannot be trained."""
-        adapters = lora.adapted_layers(self._mirror.model)
-        called: set[nn.Module] = set()
         replaced: list[str] = []
         before = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
         try:
-            with (
-                hooked(lambda module, *_: called.add(module), adapters.values()),
-                register_module_parameter_registration_hook(partial(_note_new_value, replaced)),
-            ):
+            with register_module_parameter_registration_hook(partial(_note_new_value, replaced)):
                 own = self._logits(Paths(), [sample])
         except Exception as error:
             private_torch.raise_if_of_the_machine(error)
@@ -144,8 +153,6 @@ class Probes:
             )
         if own.isnan().any():
             raise BadInput("The model gives NaN before any training. Its weights or its config are damaged.")
-        if idle := [name for name, layer in adapters.items() if layer not in called]:
-            self._note(f"{count(len(idle), 'adapter')} may learn nothing: the model did not call {some(idle, 3)}.")
         limit = self._limit(Paths(), sample, own)
         half, changed = len(sample) // 2, self._logits(Paths(), [self._sibling(sample)])
         if fault := self._agree(_excess(changed[:half], own[:half], limit, "later tokens change earlier logits")):
@@ -197,7 +204,35 @@ class Probes:
         limits = [max(limit, self._limit(single, long, alone[0]))] * len(longs) + [limit]
         what = "a sample's logits would depend on the others in its batch"
         faults = [_excess(*figures, what) for figures in zip(together, alone, limits, strict=True)]
-        return next(filter(None, reversed(faults)), None)
+        return next(filter(None, reversed(faults)), None) or self._image_fault(paths, short)
+
+    def _image_baseline(self, sample: Sample, limit: float) -> tuple[Sample, torch.Tensor, float]:
+        paths = Paths()
+        try:
+            own = self._logits(paths, [sample])
+        except Exception as error:
+            private_torch.raise_if_of_the_machine(error)
+            raise BadInput(f"The model fails on what its processor makes of an image: {brief(error)}") from None
+        limit = max(limit, self._limit(paths, sample, own))
+        if not self._with_images:
+            changed = replace(sample, input_ids=np.concatenate([sample.input_ids[:-1], self._sample(1).input_ids]))
+            what = "after an image, later tokens change earlier logits"
+            if fault := self._agree(_excess(self._logits(paths, [changed]), own, limit, what)):
+                raise BadInput(f"The model is not causal, so it would learn to read its targets: {fault}.")
+        return sample, own, limit
+
+    def _image_fault(self, paths: Paths, text: Sample) -> str | None:
+        """Samples with images on both sides of one without."""
+        if not self._with_images:
+            return None
+        first, *others = self._with_images
+        own = self._logits(Paths(paths.head), [text])
+        cases = [first, (text, own, first[2]), *(others or [first])]
+        together = self._logits(paths, [sample for sample, _, _ in cases]).split([len(own) for _, own, _ in cases])
+        what = "with images, a sample's logits would depend on the others in its batch"
+        return next(
+            filter(None, (_excess(found, *case[1:], what) for found, case in zip(together, cases, strict=True))), None
+        )
 
     def _choose_kernel(self, paths: Paths, dtype: torch.dtype) -> Paths:
         if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
@@ -245,6 +280,12 @@ class Probes:
         ending = self._sample(min(_SCORED, len(sample)) // 2).input_ids
         ids = np.concatenate([sample.input_ids[: -len(ending)], ending])
         return Sample(ids, np.where(sample.labels == IGNORE, sample.labels, ids))
+
+
+def _scored_at_its_end(sample: Sample) -> Sample:
+    labels = sample.labels.copy()
+    labels[np.flatnonzero(labels != IGNORE)[:-_SCORED]] = IGNORE
+    return replace(sample, labels=labels)
 
 
 def _note_new_value(names: list[str], module: nn.Module, name: str, parameter: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn)
 
 
 def skeleton(config: Any, model_class: Any = None) -> Model:
-    """The model in fp32 with its parameters on the meta device. `model_class` is for one with its own code.
+    """The model in fp32 with its parameters on the meta device. `model_class` is for one with images or its own code.
 
     Buffers stay real. Most are in no checkpoint, so what the constructor computes is their only source.
     """

@@ -10,8 +10,9 @@ import numpy as np
 from torch import nn
 
 from truetune.data.samples import Indices
-from truetune.model import lora, structure
+from truetune.model import lora, structure, vision
 from truetune.model.structure import Model
+from truetune.observe.vision_flops import VisionFlops, count_vision_flops
 
 _ROUTER = re.compile(r"\.(router|gate|\w*expert_gate)\b")
 _EXPERT = re.compile(r"(.*\.experts)\.")
@@ -40,6 +41,7 @@ class Flops:
     per_token: int = 0
     per_target: int = 0
     per_pair: Counter[Span] = field(default_factory=Counter)
+    vision: VisionFlops = field(default_factory=VisionFlops)
     doubts: list[str] = field(default_factory=list)  # with any, the count is an estimate
 
     def of(self, lengths: Indices, targets: int, pasts: Indices | None = None) -> int:
@@ -49,13 +51,16 @@ class Flops:
         return total + sum(cost * (span.pairs(lengths) - span.pairs(pasts)) for span, cost in self.per_pair.items())
 
 
-def count_flops(model: Model, used: Mapping[str, bool] | None) -> Flops:
+def count_flops(model: Model, used: Mapping[str, bool] | None, has_images: bool = False) -> Flops:
     """`used` is a survey's. Without it, every weight is taken to be used and to pass a gradient on."""
     flops = Flops()
     if used is None:
         used = {name: True for name, _ in model.named_parameters(remove_duplicate=False)}
         if lora.adapted_layers(model):
             flops.doubts.append("frozen layers that no gradient may pass through")
+    if has_images:
+        flops.vision, parts = count_vision_flops(model), vision.parts(model)
+        used = {name: value for name, value in used.items() if parts.get(structure.plain_name(name)) == "language"}
     passes = {
         name: 3 if model.get_parameter(name).requires_grad else 2 if is_passed else 1
         for name, is_passed in used.items()

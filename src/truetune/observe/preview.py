@@ -1,6 +1,7 @@
 """What `truetune data` shows and writes."""
 
 import json
+import re
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ _BAR = 40
 
 def summary(samples: Samples) -> str:
     tokens, targets = int(samples.lengths.sum()), int(samples.targets.sum())
-    return f"{count(len(samples), 'sample')}, {tokens:,} tokens, {targets:,} of them targets"
+    seeing = f" ({number:,} with images)" if (number := int(samples.has_images.sum())) else ""
+    return f"{count(len(samples), 'sample')}{seeing}, {tokens:,} tokens, {targets:,} of them targets"
 
 
 def show(data: Dataset, plan: StepPlan, tokenizer: Any, samples: int, terminal: Terminal) -> None:
@@ -66,6 +68,9 @@ def _stretches(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
     for is_target, group in groupby(range(len(sample)), lambda place: place > 0 and sample.labels[place] != IGNORE):
         ids = sample.input_ids[list(group)].tolist()
         text = " ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids)
+        if sample.pictures and (token := sample.pictures.sight.token) is not None:
+            name = tokenizer.decode([token])
+            text = re.sub(f"(?:{re.escape(name)}){{2,}}", lambda run: f"{name} x {len(run[0]) // len(name)} ", text)  # noqa: B023
         if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
         stretches.append((f"{OPEN}{text}{CLOSE}" if is_target else text, bool(is_target)))

@@ -37,11 +37,12 @@ def shard(
     dtype: torch.dtype,
     fp32: Set[nn.Parameter],
     reshard: bool,
+    sometimes: Collection[nn.Module] = (),
 ) -> None:
     """Each block is a unit. Everything else is the root's, which keeps tied embeddings in one group.
 
     `apart` are modules of which fewer ranks hold the same weights. FSDP2 casts all that it gathers, so every rank
-    holds `fp32` whole.
+    holds `fp32` whole. `sometimes` are blocks that only some micro-batches run. A rank would wait for them forever.
     """
     if mesh.weights is None:
         return
@@ -51,7 +52,7 @@ def shard(
     whole |= {parameter for module, own in apart.items() if own is None for parameter in module.parameters()}
     whole |= unshardable(objective, mesh)
     unit = partial(fully_shard, mp_policy=policy, ignored_params=whole)
-    blocks = structure.blocks(objective)
+    blocks = [block for block in structure.blocks(objective) if block not in sometimes]
     for module, own in apart.items():
         if own is not None:
             unit(module, mesh=own, reshard_after_forward=reshard, shard_placement_fn=partial(_evenly, own.shape[-1]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from truetune.model import structure
+from truetune.model import structure, vision
 from truetune.model.head import CHUNK_LOGITS
 from truetune.model.source import vocabulary
 from truetune.model.structure import Model
@@ -75,6 +75,18 @@ class Demand:
             kept_outside=survey.outside if survey else 0.0,
             is_surveyed=survey is not None,
         )
+
+    def with_tower(self, model: Model, patches: float) -> "Demand":
+        """With so many patches for each token. The survey has not run the tower, and FSDP2 gathers it all at once."""
+        blocks, language = structure.blocks(model), vision.language_blocks(model)
+        seeing = [block for block in blocks if block not in language]
+        sizes = [Size.of(block, set()) for block in seeing]
+        widths = [sum(sum(p.shape) for p in block.parameters() if p.ndim == 2) for block in seeing]
+        kept = [1.5 * self.itemsize * patches * width for width in widths]
+        outside = Size(*map(sum, zip(self.outside, *sizes, strict=True)))
+        if any(size.trained for size in sizes):
+            return replace(self, outside=outside, kept=[*self.kept, *kept])
+        return replace(self, outside=outside, kept_outside=self.kept_outside + max(kept, default=0.0))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from truetune.model.structure import Model
 from truetune.recipe.schema import Parallel, fewest_ranks
 
 _KEYS = ("replicas", "tensor", "sequence", "pipeline", "virtual_stages", "context", "expert")
+SPLITTING = ("tensor", "pipeline", "context", "expert")
 _SUGGESTIONS = 3
 # torch allocates what a schedule will receive in advance. So one schedule takes at most this many micro-batches for
 # each pipeline rank, and a longer step is several.
@@ -49,7 +50,7 @@ class Layout:
 
     @property
     def splits_the_model(self) -> bool:
-        return max(self.tensor, self.pipeline, self.context, self.expert) > 1
+        return any(getattr(self, axis) > 1 for axis in SPLITTING)
 
     @property
     def cuts_blocks(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from truetune.model import structure
+from truetune.model import structure, vision
 from truetune.model.balance import Balance
 from truetune.model.compiled import Compiled
 from truetune.model.forward import recompute_blocks
@@ -25,6 +25,7 @@ class Settings:
     recompute: bool
     reshard: bool
     compiled: Compiled | None = None
+    has_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
             mixed.cover(unit)
     if settings.recompute:
         recompute_blocks(model)
-    data_parallel.shard(objective, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard)
+    seeing = set(structure.blocks(model)) - set(vision.language_blocks(model)) if settings.has_images else set()
+    data_parallel.shard(
+        objective, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard, seeing
+    )
     stages = {p: len(held_by.get(structure.plain_name(name), [0])) for name, p in model.named_parameters()}
     return Placed(objective, mixed, stages)

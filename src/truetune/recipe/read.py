@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from truetune.errors import BadInput, brief
 from truetune.recipe import keys, syntax, variables
 from truetune.recipe.automodel import translate as automodel
-from truetune.recipe.schema import DataSource, Recipe, slurm_seconds
+from truetune.recipe.schema import DataSource, Recipe, exports_an_adapter, slurm_seconds
 
 MAX_RECIPE_BYTES = 1 << 20
 
@@ -162,7 +162,9 @@ def refuse_unusable(recipe: Recipe) -> Recipe:
         faults.append("parallel.virtual_stages counts stages on each rank of parallel.pipeline, which is 1.")
     if recipe.parallel.context > 1 and recipe.data.packing is False:
         faults.append("parallel.context splits packed rows, but data.packing is false.")
-    if recipe.lora and recipe.export.dtype not in ("source", "fp32"):
+    if "adapted" in recipe.vision.treatments and not recipe.lora:
+        faults.append("vision has a part that is adapted, but there is no lora section. Add --lora {}.")
+    if exports_an_adapter(recipe) and recipe.export.dtype not in ("source", "fp32"):
         faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
     if slurm.save_seconds and slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.save_seconds:
         faults.append(f"slurm.save_seconds is {slurm.save_seconds}, which leaves nothing of slurm.time to train in.")

@@ -126,7 +126,17 @@ class Model(Section):
 
 
 Role = Literal[
-    "messages", "prompt", "completion", "context", "system", "reasoning", "tools", "text", "input_ids", "labels"
+    "messages",
+    "prompt",
+    "completion",
+    "context",
+    "system",
+    "reasoning",
+    "tools",
+    "text",
+    "input_ids",
+    "labels",
+    "images",
 ]
 
 
@@ -175,6 +185,21 @@ class Lora(Section):
     exclude: LayerPatterns = []
     init: Literal["kaiming", "xavier"] = "kaiming"
     expert_rank: Literal["same", "divided"] = "same"
+
+
+Treatment = Literal["auto", "frozen", "adapted", "trained"]
+
+
+class Vision(Section):
+    tower: Treatment = "frozen"
+    projector: Treatment = "auto"
+    language: Treatment = "auto"
+    processor: dict[str, JsonValue] = {}
+    fetch: bool = False
+
+    @property
+    def treatments(self) -> set[str]:
+        return {self.tower, self.projector, self.language}
 
 
 class Train(Section):
@@ -276,6 +301,7 @@ class Recipe(Section):
     model: Model
     data: Data
     lora: Lora | None = None
+    vision: Vision = Field(default_factory=Vision)
     train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     parallel: Parallel = Field(default_factory=Parallel)
@@ -284,6 +310,11 @@ class Recipe(Section):
     rehearsal: Rehearsal = Field(default_factory=Rehearsal)
     env: Variables = {}
     slurm: Slurm = Field(default_factory=Slurm)
+
+
+def exports_an_adapter(recipe: Recipe) -> bool:
+    """Beside a part that is trained in full, adapters are merged."""
+    return recipe.lora is not None and "trained" not in recipe.vision.treatments
 
 
 def fewest_ranks(parallel: Parallel) -> int:

@@ -77,10 +77,12 @@ def _choose(job: Job, ranks: int) -> Samples:
     """Enough for several packed micro-batches on each rank. A long sample is cut to its end, where its targets are."""
     train = job.data.train
     numbers = np.linspace(0, len(train) - 1, min(4 * ranks + 1, _MAX_SAMPLES)).round().astype(np.int64)
+    for kind in (train.has_images, ~train.has_images):  # both, if the data has both
+        numbers = numbers if kind[numbers].any() or not kind.any() else np.append(numbers, kind.argmax())
     index = train.index[numbers].copy()
     for entry, number in zip(index, numbers, strict=True):
         end = int(np.flatnonzero(train[number].labels >= 0)[-1]) + 1
-        start = max(0, end - _TOKENS)
+        start = 0 if entry["image_bytes"] else max(0, end - _TOKENS)
         entry["start"], entry["length"] = entry["start"] + start, end - start
         entry["targets"] = np.count_nonzero(train[number].labels[start + 1 : end] >= 0)
     return replace(train, index=index)
@@ -117,9 +119,13 @@ def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.devi
     frozen = [name for name, p in job.model.base.named_parameters() if not (p.requires_grad or job.recipe.lora)]
     each: list[Sample] = [samples[number] for number in range(len(samples))]
     try:
-        model = plain.load(folder, job.recipe.model.trust_remote_code, found.adapter_config, found.adapters, device)
+        trust, sees = job.recipe.model.trust_remote_code, bool(job.model.described.sight)
+        model = plain.load(folder, trust, sees, found.adapter_config, found.adapters, device)
         for name in frozen:  # loading unfreezes what the model's own code froze
             model.get_parameter(name).requires_grad = False
+        if (whole := job.model.learning.trained) is not None:
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad = ".lora_" in name or structure.plain_name(name) in whole
         with CloseCalls(found.close_calls):
             exact = plain.gradients(model, each, balance)
             with noisy(model, torch.float32, device):

@@ -13,16 +13,22 @@ from transformers import logging
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from truetune.data.samples import Sample
+from truetune.model import structure
 from truetune.model.balance import Balance
 from truetune.verification.stranger.loading import pretrained
 
 
 def load(
-    folder: Path, trust: bool, adapter_config: Any, adapters: Mapping[str, torch.Tensor], device: torch.device
+    folder: Path,
+    trust: bool,
+    sees: bool,
+    adapter_config: Any,
+    adapters: Mapping[str, torch.Tensor],
+    device: torch.device,
 ) -> Any:
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
-    model = pretrained(folder, trust)
+    model = pretrained(folder, trust, sees=sees)
     if had_bars:
         logging.enable_progress_bar()
     if adapter_config:
@@ -39,8 +45,12 @@ def gradients(model: Any, samples: Sequence[Sample], balance: Balance | None) ->
     targets = sum(sample.targets for sample in samples)
     for sample in samples:
         input_ids, labels = (torch.tensor(ids, device=model.device).long() for ids in (sample.input_ids, sample.labels))
+        by_token, images = sample.pictures.inputs(sample.input_ids) if sample.pictures else ({}, {})
+        images = {
+            key: value.to(model.device) for key, value in (images | {k: v[None] for k, v in by_token.items()}).items()
+        }
         output = model(
-            input_ids=input_ids[None], use_cache=False, **({"output_router_logits": True} if balance else {})
+            input_ids=input_ids[None], use_cache=False, **images, **({"output_router_logits": True} if balance else {})
         )
         # In fp32, the CPU's softmax over a real vocabulary is less exact than what is being checked.
         loss = functional.cross_entropy(output.logits[0, :-1].double(), labels[1:], reduction="sum")
@@ -49,9 +59,10 @@ def gradients(model: Any, samples: Sequence[Sample], balance: Balance | None) ->
             loss += (
                 balance.weight * sample.targets * load_balancing_loss_func(routers, routers[0].shape[1], balance.chosen)
             )
-        (loss / targets).backward()
+        if loss.requires_grad:  # it does not where only images teach, and the sample has none
+            (loss / targets).backward()
     return {name: (torch.zeros_like(p) if p.grad is None else p.grad).cpu() for name, p in _trained(model).items()}
 
 
 def _trained(model: Any) -> dict[str, torch.nn.Parameter]:
-    return {name.replace(".default.", "."): p for name, p in model.named_parameters() if p.requires_grad}
+    return {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}

@@ -124,6 +124,7 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
         own = exporting.common(job.model)
         exported = reference.Exported(stored, job.model.companions.config, dtype, fp32=own.fp32, code=own.code)
+        exported = replace(exported, sight=own.sight, has_processor=False)
         loaded = observe(trainer.engine, trainer.mirror, job.data.train)
         live = check_training(loaded, trainer.mirror, job.model.dtype)  # the mirror has buffers of its own
         with published(scratch / "loaded", mesh.is_leader) as folder:

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
-from truetune.data.samples import Sample
+from truetune.data.samples import Sample, Samples
 from truetune.errors import BadInput, RunFailed, brief, some
 from truetune.model import attention, audit, load
 from truetune.model.compiled import Compiled
@@ -66,13 +68,13 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     recipe = _fitted(job.recipe, sizing, mesh, terminal.note)
     budget, longest = int(recipe.train.micro_batch_tokens), job.data.longest
     most = max(int(samples.lengths.sum()) for samples in (train, job.data.validation) if samples)
-    reach = Reach(longest, max(longest, min(budget, most)))
+    reach = Reach(longest, max(longest, min(budget, most)), _examples(job.data.with_images))
     is_auto = recipe.train.compile == "auto"
     compiled = Compiled() if (compiling.may_pay(sizing.run_flops, mesh) if is_auto else recipe.train.compile) else None
 
     # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
     plan = _prove(job, skeleton, reach, mesh, terminal.note) if mesh.layout.splits_the_model else Plan()
-    placed = place_model(blueprint, recipe, model, plan, mesh, compiled)
+    placed = place_model(blueprint, recipe, model, plan, mesh, compiled, bool(reach.images))
     objective = placed.objective
     _load(model, blueprint, _uncast(blueprint), mesh)
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
@@ -82,7 +84,8 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     if objective.paths.packed:
         attention.install(model)
 
-    trial = Sample(train[0].input_ids[:_TRIAL_TOKENS], train[0].input_ids[:_TRIAL_TOKENS])
+    first = train[0].input_ids[:_TRIAL_TOKENS]
+    trial = reach.images[0] if reach.images else Sample(first, first)
     engine = Engine(placed, mesh, budget, trial)
     _learn_from_trial(engine, placed.mixed, blueprint, trial, terminal.note)
     if mesh.layout.splits_the_model:
@@ -100,12 +103,29 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
 
 def place_model(
-    blueprint: Blueprint, recipe: Recipe, model: Model, plan: Plan, mesh: Mesh, compiled: Compiled | None = None
+    blueprint: Blueprint,
+    recipe: Recipe,
+    model: Model,
+    plan: Plan,
+    mesh: Mesh,
+    compiled: Compiled | None = None,
+    has_images: bool = False,
 ) -> Placed:
     """`recipe` has its memory settings resolved."""
     recompute, reshard = bool(recipe.train.activation_checkpointing), bool(recipe.parallel.reshard_after_forward)
-    settings = Settings(blueprint.dtype, _uncast(blueprint), bool(recipe.lora), recompute, reshard, compiled)
+    settings = Settings(
+        blueprint.dtype, _uncast(blueprint), bool(recipe.lora), recompute, reshard, compiled, has_images
+    )
     return place(model, blueprint.balance, plan, mesh, settings)
+
+
+def _examples(samples: Samples | None) -> list[Sample]:
+    """The shortest with images, and the shortest whose images differ from those in shape or else in number."""
+    if not samples:
+        return []
+    ordered = samples.select(samples.lengths.argsort(kind="stable"))
+    others = (np.flatnonzero(ordered.index[key] != ordered.index[key][0]) for key in ("shape", "patches", "digest"))
+    return [ordered[0], *(ordered[found[0]] for found in islice(filter(len, others), 1))]
 
 
 def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]) -> Recipe:

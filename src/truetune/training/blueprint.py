@@ -11,7 +11,7 @@ import torch
 from truetune.checkpoint.companions import Companions
 from truetune.checkpoint.export import DTYPES
 from truetune.errors import BadInput, count, some
-from truetune.model import audit, fp32, lora, quantised, structure
+from truetune.model import audit, fp32, quantised, structure, vision
 from truetune.model.balance import Balance
 from truetune.model.digests import file_digests
 from truetune.model.reach import blocks_read_from_outside
@@ -19,8 +19,9 @@ from truetune.model.stored import open_weights
 from truetune.model.structure import Model
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap, untie
-from truetune.recipe.schema import Recipe
+from truetune.recipe.schema import Recipe, exports_an_adapter
 from truetune.training.inputs import Described
+from truetune.training.learning import Learning
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,12 @@ class Blueprint:
     base: Model  # a skeleton without adapters, which stays as it is
     weights: WeightMap
     fp32: list[str]  # the tensors that are never rounded
-    lora_layers: list[str]
+    learning: Learning
     companions: Companions
+
+    @property
+    def lora_layers(self) -> list[str]:
+        return self.learning.layers
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,12 +59,13 @@ class Blueprint:
     def has_own_base(self) -> bool:
         """Whether the adapter refers to a base in the run folder. Code in a local folder is kept there too."""
         is_local_code = self.described.code is not None and self.described.source.revision is None
-        return bool(self.recipe.lora) and (is_local_code or not self.loads_plainly)
+        is_needed = exports_an_adapter(self.recipe) or (self.recipe.lora and self.recipe.model.init == "random")
+        return bool(is_needed) and (is_local_code or not self.loads_plainly)
 
     def build(self) -> tuple[Model, Any]:
         """A skeleton to train, and peft's config for its adapters if it has any."""
         model = copy.deepcopy(self.base)
-        return model, lora.add_adapters(model, self.recipe.lora, self.lora_layers) if self.recipe.lora else None
+        return model, self.learning.apply(model, self.recipe)
 
     def base_values(self) -> Values:
         """Of the base model, as training holds them. Under adapters that is in the compute type."""
@@ -91,6 +97,8 @@ class Blueprint:
 def base_model(recipe: Recipe, described: Described, device: torch.device, note: Callable[[str], None]) -> Model:
     """A skeleton that plain transformers would load as we do."""
     base, code = described.skeleton(), described.code
+    if described.sight and vision.tower(base) is None:
+        raise BadInput(f"truetune cannot tell the vision tower of a {base.config.model_type} model from the rest.")
     if faults := audit.loading_faults(copy.deepcopy(base), base):
         raise BadInput(
             f"transformers cannot load a {base.config.model_type} model as it was saved, so the export would not be "
@@ -133,7 +141,7 @@ def map_weights(
             note(f"The config ties {other} to {first}, but their stored values differ. They stay apart.")
             untie(base, other)
     if unused := weights.unused:
-        fate = "" if recipe.lora else ", and they are exported unchanged"
+        fate = "" if exports_an_adapter(recipe) else ", and they are exported unchanged"
         note(f"The model does not use {count(len(unused), 'stored tensor')}{fate}: {some(unused, 3)}.")
     kept |= fp32.by_storage(base, weights)
     return weights, [name for name in structure.tensors(base) if name in kept]

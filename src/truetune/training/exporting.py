@@ -82,5 +82,10 @@ def common(blueprint: Blueprint) -> Exported:
     described = blueprint.described
     code = trust.digests(code_files(described.source)) if described.code else {}
     return Exported(
-        tokenizer=described.tokenizer, stop_ids=blueprint.companions.stop_ids, fp32=blueprint.fp32, code=code
+        tokenizer=described.tokenizer,
+        stop_ids=blueprint.companions.stop_ids,
+        fp32=blueprint.fp32,
+        code=code,
+        sight=described.sight,
+        template=blueprint.companions.template,
     )

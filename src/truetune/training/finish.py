@@ -10,6 +10,7 @@ from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.model import lora
 from truetune.model.quantised import is_ragged, quantisation_settings
 from truetune.observe.terminal import Terminal
+from truetune.recipe.schema import exports_an_adapter
 from truetune.training import exporting
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
@@ -20,9 +21,11 @@ from truetune.verification.witness import Witness, check_training
 def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal) -> None:
     """The export comes first: whatever fails later, it is safe."""
     mesh, mirror, model = trainer.engine.mesh, trainer.mirror, job.model
+    is_adapter = exports_an_adapter(job.recipe)
     mesh.activity.enter("exporting")
     with published(job.run.export, mesh.is_leader) as folder:
-        if not job.recipe.lora:
+        if not is_adapter:
+            mirror = exporting.merged(model, mirror) if job.recipe.lora else mirror
             exported = exporting.write_model(folder, model, mirror)
         else:
             source = model.described.source
@@ -31,14 +34,14 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
         if folder:
             _forget_earlier_export(job.run)
     mesh.wait()
-    if job.recipe.lora and model.companions.new_stop_ids and not model.has_own_base:
+    if is_adapter and model.companions.new_stop_ids and not model.has_own_base:
         terminal.note(
             f"The base model does not stop at token {model.companions.new_stop_ids[0]}, and peft ignores an adapter's "
             "generation_config.json. Pass generation_config=GenerationConfig.from_pretrained(EXPORT) to generate."
         )
-    if job.recipe.lora and lora.adapted_stacks(mirror.model):
+    if is_adapter and lora.adapted_stacks(mirror.model):
         terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
-    if job.recipe.lora and model.described.source.quantisation() and model.loads_plainly:
+    if is_adapter and model.described.source.quantisation() and model.loads_plainly:
         terminal.note(
             "The adapter belongs on the dequantised base. Load that with dequantize=True in its quantization_config."
         )

@@ -12,7 +12,7 @@ from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents
 from truetune.data.samples import Samples
 from truetune.errors import BadInput, did_you_mean, some
-from truetune.model import lora, structure
+from truetune.model import structure
 from truetune.model.fused import fusion
 from truetune.model.source import locate
 from truetune.observe.devices import DEVICES, peak_of
@@ -23,8 +23,8 @@ from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
 from truetune.training.blueprint import base_model
-from truetune.training.inputs import Described, load_data, resolve_data
-from truetune.training.job import compute_precision, with_defaults
+from truetune.training.inputs import Described, resolve_data
+from truetune.training.job import compute_precision, settle, with_defaults
 from truetune.training.sizing import Sizing
 
 _CPU = torch.device("cpu")
@@ -73,19 +73,19 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     layout = Layout.of(recipe.parallel, world or max(least, torch.cuda.device_count() if device is None else 1))
     hardware = Hardware.of(device, layout.ranks, recipe)
     contents = Contents.of(recipe.data)
-    described = Described.of(locate(recipe.model.name), recipe.model)
+    described = Described.of(locate(recipe.model.name), recipe)
     model = base_model(recipe, described, _CPU, terminal.note)
     check_layout(layout, model)
     layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()
     recipe = with_defaults(resolve_data(recipe, described.config))
-    data, plan = load_data(recipe, contents, described, terminal)
-    if recipe.lora:
-        lora.add_adapters(model, recipe.lora, lora.choose_layers(model, recipe.lora, terminal.note))
+    recipe, learning, data, plan = settle(recipe, contents, described, model, terminal)
+    layouts = [other for other in layouts if not (data.with_images and other.splits_the_model)]
+    learning.apply(model, recipe)
     fusion.fuse_experts(model, _CPU, terminal.note)
     fusion.fuse(model, _CPU, terminal.note)
     sizing = Sizing.of(model, DTYPES[hardware.precision], data, plan)
     demand, work, kind = sizing.demand, sizing.work, hardware.kind
-    shares = recipe.data.packing is not False and not structure.may_drop_out(model)
+    shares = recipe.data.packing is not False and not (structure.may_drop_out(model) or data.with_images)
 
     def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
         knobs = footprint.fit(recipe, demand, layout, work, kind, hardware.memory)

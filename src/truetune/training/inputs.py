@@ -3,9 +3,12 @@
 import datetime
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from truetune.data.images.sight import Sight
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset, prepare
 from truetune.data.render import Renderer
@@ -16,8 +19,8 @@ from truetune.model.skeleton import skeleton
 from truetune.model.source import Source, context_length, vocabulary
 from truetune.model.structure import Model
 from truetune.observe.terminal import Terminal
-from truetune.recipe import schema
-from truetune.recipe.schema import Recipe, updated
+from truetune.recipe.schema import Recipe, Vision, updated
+from truetune.training.processor import takes_images, with_sight
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,29 @@ class Described:
     config: Any
     tokenizer: Any  # None if it has none
     code: Code | None = None  # if any of its own is used
+    sight: Sight | None = None  # if it takes images
 
     @staticmethod
-    def of(source: Source, options: schema.Model) -> "Described":
-        source = altered(source, options)
+    def of(source: Source, recipe: Recipe) -> "Described":
+        source = altered(source, recipe.model)
         source.quantisation()  # refuses most kinds, before any code runs
-        if options.trust_remote_code and (code := import_code(source)):
-            return Described(code.source, code.config, code.source.tokenizer(code.config, code.tokenizer_class), code)
-        return Described(source, config := source.config(), source.tokenizer(config))
+        if recipe.model.trust_remote_code and (code := import_code(source)):
+            found = Described(code.source, code.config, code.source.tokenizer(code.config, code.tokenizer_class), code)
+        else:
+            found = Described(source, config := source.config(), source.tokenizer(config))
+        if not found.code and takes_images(source, found.config):
+            source, sight = with_sight(source, found.config, found.tokenizer, recipe.vision)
+            return replace(found, source=source, sight=sight)
+        if recipe.vision != Vision():
+            raise BadInput(
+                f"The recipe has a vision section, but {source.name} is no image-text model of transformers' own with "
+                "a processor."
+            )
+        return found
 
     def skeleton(self) -> Model:
+        if self.sight:
+            return skeleton(self.config, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)])
         return skeleton(self.config, self.code and self.code.model_class)
 
 
@@ -58,7 +74,7 @@ def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Te
         with terminal.progress(label, None) as update:
             yield lambda rows: update(rows, "rows")
 
-    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config))
+    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config), model.sight)
     data = prepare(recipe, contents, renderer, vocabulary(model.config), progress)
     for line in data.readings():
         terminal.say(f"Read   {line}")

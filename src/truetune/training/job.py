@@ -15,17 +15,17 @@ from truetune.checkpoint.run import Run
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset
 from truetune.errors import BadInput, some
-from truetune.model import lora
 from truetune.model.source import locate, vocabulary
 from truetune.model.structure import Model
 from truetune.model.untrained import untrained_tokens
 from truetune.model.weights import WeightMap
 from truetune.observe.terminal import Terminal
-from truetune.parallel.layout import Layout, check_layout
+from truetune.parallel.layout import SPLITTING, Layout, check_layout
 from truetune.parallel.mesh import world
-from truetune.recipe.schema import Recipe, updated
+from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described, load_data, resolve_data
+from truetune.training.learning import Learning, treatments
 from truetune.training.schedule import require_consistent, warmup_steps
 
 DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
@@ -54,15 +54,13 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     earlier = marker.recipe if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
     is_same_name = marker and earlier and marker.identity.base == recipe.model.name
     revision = marker.identity.revision if marker and is_same_name else None
-    model = Described.of(locate(recipe.model.name, revision), recipe.model)
+    model = Described.of(locate(recipe.model.name, revision), recipe)
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = base_model(recipe, model, device, terminal.note)
     check_layout(Layout.of(recipe.parallel, world()[1]), base)
     recipe = with_defaults(resolve_data(recipe, config, earlier))
     recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
-    layers = lora.choose_layers(base, recipe.lora, terminal.note) if recipe.lora else []
-
-    data, plan = load_data(recipe, contents, model, terminal)
+    recipe, learning, data, plan = settle(recipe, contents, model, base, terminal)
     is_auto = recipe.optimizer.warmup_steps == "auto" and not recipe.optimizer.warmup_fraction
     warmup = warmup_steps(earlier.optimizer if earlier and is_auto else recipe.optimizer, plan.steps)
     recipe = updated(recipe, {"optimizer.warmup_steps": warmup, "optimizer.warmup_fraction": None})
@@ -72,14 +70,31 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
 
     extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
     weights, fp32 = map_weights(recipe, model, base, terminal.note)
-    if not recipe.lora or recipe.model.init == "random":
+    if not exports_an_adapter(recipe) or recipe.model.init == "random":
         weights.require_reversible()
     if tokenizer is not None and recipe.model.init == "pretrained":
-        _mind_untrained_tokens(base, weights, layers, data, tokenizer, terminal)
-    blueprint = Blueprint(recipe, model, base, weights, fp32, layers, extras)
+        _mind_untrained_tokens(base, weights, learning, data, tokenizer, terminal)
+    blueprint = Blueprint(recipe, model, base, weights, fp32, learning, extras)
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
     identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
     return Job(run, identity, blueprint, data, plan)
+
+
+def settle(
+    recipe: Recipe, contents: Contents, model: Described, base: Model, terminal: Terminal
+) -> tuple[Recipe, Learning, Dataset, StepPlan]:
+    """What learns, and from what. For an image-text model the first depends on the second."""
+    learning = None if model.sight else Learning.choose(base, recipe, False, terminal.note)
+    data, plan = load_data(recipe, contents, model, terminal)
+    if data.with_images and (axes := [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]):
+        raise BadInput(
+            f"parallel.{axes[0]} does not work with images. Set it to 1: data parallelism, with or without "
+            "parallel.replicas, then shards the model over all ranks."
+        )
+    if learning is None:
+        recipe = updated(recipe, treatments(base, recipe, bool(data.train.has_images.any())))
+        learning = Learning.choose(base, recipe, True, terminal.note)
+    return recipe, learning, data, plan
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
@@ -100,7 +115,7 @@ def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.devi
 
 
 def _mind_untrained_tokens(
-    base: Model, weights: WeightMap, layers: list[str], data: Dataset, tokenizer: Any, terminal: Terminal
+    base: Model, weights: WeightMap, learning: Learning, data: Dataset, tokenizer: Any, terminal: Terminal
 ) -> None:
     """A frozen output layer can never prefer a token to another whose row is the same."""
     added = set(tokenizer.added_tokens_decoder)
@@ -110,7 +125,7 @@ def _mind_untrained_tokens(
         return
     names = some(tokenizer.convert_ids_to_tokens(tokens))
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
-    if layers and head not in layers:
+    if learning.layers and head not in learning.layers and not learning.trained:
         raise BadInput(
             f"The base model never trained {names}: its output layer cannot tell them from other reserved tokens. "
             f"LoRA leaves that layer frozen, so the model could not learn to write them. Adapt it too "

@@ -16,17 +16,17 @@ from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, some
-from truetune.model import lora
 from truetune.model.mirror import Mirror
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
 from truetune.model.source import locate
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
-from truetune.recipe.schema import updated
+from truetune.recipe.schema import exports_an_adapter, updated
 from truetune.training import exporting
 from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described
+from truetune.training.learning import Learning
 from truetune.training.resume import newest_whole
 from truetune.training.state import saved_values, stored_witness
 from truetune.verification import reference, verdict
@@ -42,6 +42,7 @@ def export_step(
     recipe = checkpoint.manifest.recipe
     if merge and not recipe.lora:
         raise BadInput(f"--merge is for LoRA, and {run.path} is a full fine-tune.")
+    merge = merge or bool(recipe.lora and not exports_an_adapter(recipe))
     if recipe.lora and not merge and dtype not in (None, "source", "fp32"):
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
     blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype, trust_code)
@@ -88,21 +89,21 @@ def rebuild(
         source = locate(name, then.identity.revision)
     if recipe.model.trust_remote_code:
         trust.require(code_files(source), source.name, trust_code)
-    described = Described.of(source, recipe.model)
+    described = Described.of(source, recipe)
     if then.template:
         described.tokenizer.chat_template = then.template
     base = base_model(recipe, described, own_device(), lambda _: None)
-    layers = lora.choose_layers(base, recipe.lora) if recipe.lora else []
+    learning = Learning.choose(base, recipe, bool(described.sight))
     extras = companions.gather(described.source, described.config, described.tokenizer, then.template, then.stop_ids)
     blueprint = Blueprint(
-        recipe, described, base, *map_weights(recipe, described, base, lambda _: None), layers, extras
+        recipe, described, base, *map_weights(recipe, described, base, lambda _: None), learning, extras
     )
     now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
     if not has_own_base and (changes := now.base_changes_since(then.identity)):
         raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
 
     model, adapter_config = blueprint.build()
-    witness = stored_witness(checkpoint)
+    witness = stored_witness(checkpoint, described.sight)
     return blueprint, Mirror(model, saved_values(blueprint, checkpoint), own_device()), adapter_config, witness
 
 
@@ -143,7 +144,7 @@ def _keep_reference(
     """So that `verify` can judge copies of the trained model in this form too."""
     is_last = marker.finished and marker.steps == checkpoint.manifest.step and (run.path / PROBES).is_dir()
     recipe, place = checkpoint.manifest.recipe, verdict.variant(run, out)
-    if not is_last or (not recipe.lora and place == verdict.variant(run, run.export)):
+    if not is_last or (not exports_an_adapter(recipe) and place == verdict.variant(run, run.export)):
         return
     try:
         with published(place) as folder:

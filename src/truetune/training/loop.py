@@ -19,6 +19,7 @@ from truetune.training.saving import Checkpointer
 from truetune.training.schedule import learning_rate
 
 _VALIDATION_CHUNK = 1024  # samples collated at a time
+_IMAGE_CHUNK = 16  # the same for each rank, where they have images
 
 
 def train(
@@ -69,7 +70,11 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
         "lr": lr,
         "tokens": int(samples.lengths.sum()),
         "target_tokens": targets,
-        **_speed(trainer, trainer.flops.of(samples.lengths, targets, share.pasts), started),
+        **_speed(
+            trainer,
+            trainer.flops.of(samples.lengths, targets, share.pasts) + trainer.flops.vision.of(samples.index),
+            started,
+        ),
     }
 
 
@@ -92,5 +97,6 @@ def validate(engine: Engine, sets: Mapping[str | None, Samples]) -> dict[str, fl
 
 
 def _total_loss(engine: Engine, samples: Samples) -> float:
-    chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / _VALIDATION_CHUNK))
+    size = _IMAGE_CHUNK * engine.mesh.size if samples.has_images.any() else _VALIDATION_CHUNK
+    chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / size))
     return sum(engine.total_loss(engine.share(samples.select(chunk)).batches) for chunk in chunks)

@@ -7,13 +7,14 @@ from truetune.checkpoint.durable import discard, write_json, writing
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.run import BASE, DATA, FORMAT, METRICS
 from truetune.errors import BadInput, count, some
-from truetune.model import audit, fp32
+from truetune.model import audit, fp32, vision
 from truetune.observe.preview import summary
 from truetune.observe.record import recording
 from truetune.observe.terminal import Terminal
 from truetune.observe.watch.stragglers import stragglers
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.maths import maths
+from truetune.recipe.schema import exports_an_adapter
 from truetune.training import finish, loop, memory, signals
 from truetune.training.assemble import Trainer, assemble
 from truetune.training.job import Job
@@ -89,6 +90,11 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
     recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.lora_layers
     trained = sum(parameter.numel() for parameter in trainer.mirror.model.parameters() if parameter.requires_grad)
     method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
+    if job.model.described.sight:
+        parts = ", ".join(f"{part} {getattr(recipe.vision, part)}" for part in vision.PARTS)
+        method = f"{method} ({parts})" if recipe.lora else parts
+    if recipe.lora and not exports_an_adapter(recipe):
+        terminal.note("A part is trained in full, so the export is a whole model, with the adapters merged into it.")
     held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
     model, is_random = job.model, recipe.model.init == "random"
     packed = None if is_random else model.described.source.quantisation()

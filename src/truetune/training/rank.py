@@ -49,7 +49,7 @@ def _run(
 ) -> None:
     trainer = phases.prepare(job, mesh, start, terminal)
     if start.checkpoint and not start.accepted:
-        require_same_model(trainer, start.checkpoint, terminal.note if accept_changes else None)
+        require_same_model(job.model, trainer, start.checkpoint, terminal.note if accept_changes else None)
     phases.introduce(job, trainer, start, terminal)
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = phases.train(job, trainer, start, request, terminal)

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import time
-from dataclasses import asdict
 
 from truetune.checkpoint.manifest import Manifest
 from truetune.checkpoint.saver import Saver
@@ -63,7 +62,7 @@ class Checkpointer:
         if on_cpu:  # a copy would nearly double its memory, so the next update waits for the save instead
             buffers = {id(buffer) for buffer in trainer.engine.objective.buffers()}
             tensors = {name: own.clone() if id(own) in buffers else own for name, own in tensors.items()}
-        self.saver.start(tensors, manifest, asdict(witness), copies=not on_cpu)
+        self.saver.start(tensors, manifest, witness.as_json(), copies=not on_cpu)
         self._is_lent = on_cpu
         trainer.engine.mesh.wait()
         self._last = time.monotonic()

@@ -24,9 +24,15 @@ class Sizing:
     def of(model: Model, dtype: torch.dtype, data: Dataset, plan: StepPlan) -> "Sizing":
         """`model` is an unsharded skeleton, adapted and fused."""
         train, found = data.train, survey(model, dtype, data.longest)
-        flops = count_flops(model, found.used if found else None)
+        flops = count_flops(model, found.used if found else None, bool(train.has_images.any()))
+        if (train.has_images & (train.index["patches"] == 0)).any():
+            flops.doubts.append("the patches of its images")
         epochs, rest = plan.coverage()
         run_flops = epochs * flops.of(train.lengths, int(train.targets.sum()))
         run_flops += flops.of(train.lengths[rest], int(train.targets[rest].sum()))
+        run_flops += epochs * flops.vision.of(train.index) + flops.vision.of(train.index[rest])
+        demand = Demand.of(model, dtype, found)
+        if train.has_images.any():
+            demand = demand.with_tower(model, float((train.index["patches"] / train.lengths).max()))
         work = Work(data.longest, int(np.sum(train.lengths[plan.samples(1)])))
-        return Sizing(flops, Demand.of(model, dtype, found), work, run_flops)
+        return Sizing(flops, demand, work, run_flops)

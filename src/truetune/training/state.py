@@ -11,6 +11,7 @@ import torch
 from truetune.checkpoint.manifest import WITNESS, Checkpoint
 from truetune.checkpoint.run import BASE
 from truetune.checkpoint.tensors import Reader
+from truetune.data.images.sight import Sight
 from truetune.errors import BadInput, RunFailed, some
 from truetune.model import audit, structure
 from truetune.model.load import load_pretrained
@@ -53,9 +54,11 @@ def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> N
     reader.fill(live)
 
 
-def require_same_model(trainer: Trainer, checkpoint: Checkpoint, consent: Callable[[str], None] | None) -> None:
+def require_same_model(
+    blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint, consent: Callable[[str], None] | None
+) -> None:
     """The same tensors make another model if the code under them has changed. With `consent` that is only noted."""
-    check = check_rebuilt(stored_witness(checkpoint), trainer.mirror, "checkpoint")
+    check = check_rebuilt(stored_witness(checkpoint, blueprint.described.sight), trainer.mirror, "checkpoint")
     own = f"a KL of {check.value:.2g}, where rounding explains {check.limit:.2g}"
     if figures := trainer.engine.mesh.agree(None if check.passed else own):
         fault = f"The model in {checkpoint.path} no longer computes what it did when it was saved ({figures})."
@@ -64,8 +67,8 @@ def require_same_model(trainer: Trainer, checkpoint: Checkpoint, consent: Callab
         consent(fault)
 
 
-def stored_witness(checkpoint: Checkpoint) -> Witness:
-    return Witness(**json.loads((checkpoint.path / WITNESS).read_bytes()))
+def stored_witness(checkpoint: Checkpoint, sight: Sight | None) -> Witness:
+    return Witness(**json.loads((checkpoint.path / WITNESS).read_bytes()), sight=sight)
 
 
 def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:

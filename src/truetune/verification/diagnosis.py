@@ -52,6 +52,26 @@ def declares_a_narrower_type(expected: Findings, found: Findings) -> bool:
     return found["type"] not in (None, "float32", "float64", expected["declared_type"]) and needed != {found["type"]}
 
 
+def processor_faults(expected: Findings, found: Findings) -> list[str]:
+    """With the settings that may explain them."""
+    if not (before := expected.get("processor")):
+        return []
+    now, faults = found["processor"], []
+    for number, inputs in before["inputs"].items():
+        if number not in now["inputs"]:
+            faults.append("an image becomes other tokens")
+            continue
+        for key in {**inputs, **now["inputs"][number]}:
+            old, new = inputs.get(key), now["inputs"][number].get(key)
+            is_alike = old and new and old["shape"] == new["shape"]
+            limit = NOISE_FACTOR * torch.finfo(torch.float32).eps
+            if not (is_alike and math.dist(old["sketch"], new["sketch"]) <= limit * math.hypot(*old["sketch"])):
+                faults.append(f"an image gives other {key}")
+    changed = {key: value for key, value in before["settings"].items() if now["settings"].get(key, value) != value}
+    causes = [f"{key} is {now['settings'][key]}, not {value}" for key, value in changed.items() if faults]
+    return [*dict.fromkeys(faults), *causes, *["its chat template differs"] * (before["template"] != now["template"])]
+
+
 def _first_difference(expected: Findings, found: Findings) -> str | None:
     for name, module in expected.items():
         size = math.hypot(*module["sketch"])
@@ -66,6 +86,8 @@ def _causes(expected: Findings, found: Findings) -> Iterator[tuple[str, str]]:
     differing = differing_tensors(expected, found)
     unexplained = [name for name in differing if name in held and name in expected["tensors"]]
     is_other_shape = len(unexplained) < len(differing)
+    if faults := processor_faults(expected, found):
+        yield "processor", some(faults)
     if settings and is_other_shape:
         yield "config", some(settings, 3)
 

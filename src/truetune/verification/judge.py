@@ -132,6 +132,9 @@ def _text_checks(expected: dict[str, Any], found: dict[str, Any]) -> list[Check]
         for name, keys in aspects.items():
             differing = [key for key in keys if found["tokenizer"][key] != expected["tokenizer"][key]]
             checks.append(_none_of(name, differing, "as in training", "differs from training in its {}"))
+    if expected.get("processor"):
+        faults = diagnosis.processor_faults(expected, found)
+        checks.append(_none_of("processor", faults, "it makes the same inputs of real images as in training", "{}"))
     return checks
 
 

@@ -1,6 +1,7 @@
 """What an export is meant to be and to compute, stored so that any copy of it can be judged."""
 
 import hashlib
+import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,12 +13,13 @@ import transformers
 from safetensors.torch import load, save
 
 from truetune.checkpoint.run import is_intact, read_versioned, sealed
+from truetune.data.images.sight import Sight
 from truetune.errors import BadInput
 from truetune.model import structure
 from truetune.model.mirror import Mirror
 from truetune.model.values import Values
 from truetune.verification.checks import Check, divergence
-from truetune.verification.stranger import measure
+from truetune.verification.stranger import images, measure
 from truetune.verification.stranger.close_calls import CloseCalls
 from truetune.verification.witness import Inputs, logits_of
 
@@ -40,6 +42,9 @@ class Exported:
     fp32: Sequence[str] = ()  # the tensors that are never rounded
     stored_fp32: Sequence[str] = ()  # their names in a whole model's files
     code: Mapping[str, str] = field(default_factory=dict)  # the digest of each of the model's own modules, if they run
+    sight: Sight | None = None
+    template: str | None = None  # the chat template, if it is not the model's own
+    has_processor: bool = True  # or else the stranger takes the one of training
 
 
 def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Exported, checks: Sequence[Check]) -> None:
@@ -70,12 +75,14 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "noise": divergence(expected, measure.describe_logits(disturbed, tokens)),
         "rounding": divergence(measure.describe_logits(trained, tokens), expected),
     }
-    for number, (input_ids, positions) in enumerate(inputs):
-        arrays |= {f"input_ids.{number}": input_ids, f"positions.{number}": positions}
+    for number, probe in enumerate(inputs):
+        arrays |= {f"input_ids.{number}": probe.input_ids, f"positions.{number}": probe.positions}
+        shown = probe.pictures.images() if probe.pictures else ()
+        arrays |= {f"image.{number}.{n}": _as_png(image) for n, image in enumerate(shown)}
     (folder / "probes.safetensors").write_bytes(stored := save(arrays))
 
     tokenizer, adapter = exported.tokenizer, exported.adapter_config
-    texts = [] if tokenizer is None else [tokenizer.decode(input_ids[-512:]) for input_ids, _ in inputs]
+    texts = [] if tokenizer is None else [tokenizer.decode(probe.input_ids[-512:]) for probe in inputs]
     description = {
         "format": FORMAT,
         "samples": len(inputs),
@@ -101,6 +108,8 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "adapter": measure.describe_settings(adapter.to_dict()) if adapter else {},
         "ties": structure.ties(mirror.model),
         "stop_ids": list(exported.stop_ids),
+        "sees": exported.sight is not None,
+        "processor": _describe_processor(inputs, exported),
         "texts": texts,
         "tokenizer": None if tokenizer is None else measure.describe_tokenizer(tokenizer, texts),
     }
@@ -113,6 +122,25 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     if not is_intact(description) or hashlib.sha256(stored).hexdigest() != description["arrays"]:
         raise BadInput(f"{folder} is damaged. Remove it and run the training command, which exports again.")
     return description, load(stored)
+
+
+def _as_png(image: Any) -> torch.Tensor:
+    image.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def _describe_processor(inputs: Inputs, exported: Exported) -> dict[str, Any] | None:
+    if not (exported.sight and any(probe.pictures for probe in inputs)):
+        return None
+    processor, seeing = exported.sight.processor, {n: probe for n, probe in enumerate(inputs) if probe.pictures}
+    return {
+        "folder": None if exported.has_processor else str(exported.sight.folder),
+        "is_pil": type(processor.image_processor).__name__.endswith("Pil"),
+        "samples": {str(n): [own.text, len(own.files)] for n, probe in seeing.items() if (own := probe.pictures)},
+        "inputs": {str(n): measure.describe_image_inputs(probe.images) for n, probe in seeing.items()},
+        "settings": images.settings(processor),
+        "template": exported.template or processor.chat_template,
+    }
 
 
 def _describe_tensors(mirror: Mirror, exported: Exported, is_rounded: bool, is_leader: bool) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """What the live model computes on a few real samples. Each checkpoint keeps it, so it has to be quick."""
 
+import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from truetune.data.images.sight import Pictures, Sight
 from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR
@@ -20,50 +23,72 @@ MAX_TOKENS = 8192  # of one sample
 POSITIONS = 32  # in one sample
 _SHORT_TOKENS = 256
 _LIKELIEST = 31
+_MAX_IMAGE_BYTES = 4 << 20  # each checkpoint keeps them
 
-Inputs = list[tuple[torch.Tensor, torch.Tensor]]  # for each sample: its tokens, and the positions that are scored
+
+class Probe(NamedTuple):
+    input_ids: torch.Tensor
+    positions: torch.Tensor  # those that are scored
+    images: dict[str, torch.Tensor]  # what the processor gives beside the tokens
+    pictures: Pictures | None
+
+
+Inputs = list[Probe]
 
 
 @dataclass(frozen=True)
 class Witness:
-    """Holds only what JSON can."""
-
     samples: list[list[int]]
     losses: list[float]  # at the scored positions, on training's own path
     likeliest: list[list[int]]  # at those of the first sample's beginning, in fp32
     log_probabilities: list[list[float]]
     close_calls: list[Any]
+    pictures: list[str | None] = field(default_factory=list)  # each sample's record in base64, with its images
+    sight: Sight | None = None
 
     @property
     def inputs(self) -> Inputs:
-        return _inputs(self.samples)
+        probes = []
+        for ids, record in zip_longest(self.samples, self.pictures):
+            pictures = Pictures(self.sight, base64.b64decode(record)) if record and self.sight else None
+            probes.append(_probe(ids, pictures))
+        return probes
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "sight"}
 
 
 def observe(engine: Engine, mirror: Mirror, data: Samples) -> Witness:
-    """On the longest sample and the first. Every rank calls."""
-    samples = [data[n].input_ids[:MAX_TOKENS].tolist() for n in dict.fromkeys([int(data.lengths.argmax()), 0])]
+    """Every rank calls."""
+    chosen = [data[number] for number in _choose(data)]
+    pictures = [sample.pictures and sample.pictures.self_contained() for sample in chosen]
+    samples = [sample.input_ids[: None if sample.pictures else MAX_TOKENS].tolist() for sample in chosen]
+    inputs = list(map(_probe, samples, pictures))
     with CloseCalls() as calls:
-        losses = engine.target_losses([_labelled(ids, places) for ids, places in _inputs(samples)])
+        losses = engine.target_losses([_labelled(probe) for probe in inputs])
     # A rank may have routed only some of the tokens, or in only some of the layers.
     seen = [call for own in engine.mesh.collect(calls.seen * (engine.mesh.data_rank == 0)) for call in own]
     with CloseCalls(seen) as short_calls:
-        logits = logits_of(mirror, _short(samples))
+        logits = logits_of(mirror, _short(inputs))
     likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
     described = measure.describe_logits(logits, likeliest)
-    return Witness(samples, losses.tolist(), likeliest.tolist(), described.tolist(), seen + short_calls.seen)
+    records = [base64.b64encode(own.record).decode() if own else None for own in pictures]
+    figures = (losses.tolist(), likeliest.tolist(), described.tolist(), seen + short_calls.seen)
+    return Witness(samples, *figures, records, data.sight)
 
 
 def check_training(witness: Witness, mirror: Mirror, dtype: torch.dtype) -> Check:
     """`dtype` is the compute type of training."""
-    targets = torch.cat([ids[places + 1] for ids, places in witness.inputs]).to(mirror.device)
+    inputs = witness.inputs
+    targets = torch.cat([probe.input_ids[probe.positions + 1] for probe in inputs]).to(mirror.device)
 
     def losses(logits: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(logits, targets, reduction="none").double().cpu()
 
     with CloseCalls(witness.close_calls) as calls:
-        logits = logits_of(mirror, witness.inputs)
+        logits = logits_of(mirror, inputs)
     with CloseCalls(calls.seen), mirror.noisy(dtype):
-        disturbed = logits_of(mirror, witness.inputs)
+        disturbed = logits_of(mirror, inputs)
     exact = losses(logits.double())
     # The softmax has rounding of its own, which grows with the vocabulary.
     noise = (losses(disturbed.double()) - exact).abs() + (losses(logits) - exact).abs()
@@ -77,11 +102,11 @@ def check_training(witness: Witness, mirror: Mirror, dtype: torch.dtype) -> Chec
 
 def check_rebuilt(witness: Witness, mirror: Mirror, name: str) -> Check:
     """Whether a model that was put together later is the live one."""
-    likeliest = torch.tensor(witness.likeliest)
+    likeliest, short = torch.tensor(witness.likeliest), _short(witness.inputs)
 
     def described() -> torch.Tensor:
         with CloseCalls(witness.close_calls):
-            return measure.describe_logits(logits_of(mirror, _short(witness.samples)), likeliest)
+            return measure.describe_logits(logits_of(mirror, short), likeliest)
 
     found = described()
     with mirror.noisy(torch.float32):
@@ -99,16 +124,32 @@ def logits_of(mirror: Mirror, inputs: Inputs) -> torch.Tensor:
         return measure.logits_at(model, inputs, mirror.device)
 
 
-def _inputs(samples: Sequence[Sequence[int]]) -> Inputs:
-    """Positions are spread over the whole length."""
-    spread = [np.unique(np.linspace(0, len(ids) - 2, POSITIONS).round().astype(np.int64)) for ids in samples]
-    return [(torch.tensor(ids), torch.from_numpy(places)) for ids, places in zip(samples, spread, strict=True)]
+def _choose(data: Samples) -> list[int]:
+    """The longest sample and the first. Images are never cut, so with them it is one of the longest that are small."""
+    if not (seeing := data.has_images).any():
+        return list(dict.fromkeys([int(data.lengths.argmax()), 0]))
+    sizes = np.maximum(data.index["image_bytes"] / _MAX_IMAGE_BYTES, data.lengths / MAX_TOKENS)
+    with_images = np.where(sizes <= 1, data.lengths, -sizes)[seeing].argmax()
+    without = [] if seeing.all() else [int((data.lengths * ~seeing).argmax())]
+    return [int(np.flatnonzero(seeing)[with_images]), *without]
 
 
-def _short(samples: Sequence[Sequence[int]]) -> Inputs:
-    return _inputs([samples[0][:_SHORT_TOKENS]])
+def _probe(ids: Sequence[int], pictures: Pictures | None = None) -> Probe:
+    """Positions are spread over the whole length, or over what follows the last image."""
+    tokens, first, images = np.array(ids), 0, {}
+    if pictures:
+        by_token, others = pictures.inputs(tokens)
+        first = min(int(np.flatnonzero(tokens == pictures.sight.token).max(initial=0)), len(ids) - 2)
+        images = {key: value[None] for key, value in by_token.items()} | others
+    places = np.unique(np.linspace(first, len(ids) - 2, POSITIONS).round().astype(np.int64))
+    return Probe(torch.tensor(ids), torch.from_numpy(places), images, pictures)
 
 
-def _labelled(ids: torch.Tensor, places: torch.Tensor) -> Sample:
+def _short(inputs: Inputs) -> Inputs:
+    return inputs[:1] if inputs[0].pictures else [_probe(inputs[0].input_ids[:_SHORT_TOKENS].tolist())]
+
+
+def _labelled(probe: Probe) -> Sample:
+    ids, places = probe.input_ids, probe.positions
     labels = torch.full_like(ids, IGNORE).index_copy(0, places + 1, ids[places + 1])
-    return Sample(ids.int().numpy(), labels.int().numpy())
+    return Sample(ids.int().numpy(), labels.int().numpy(), probe.pictures)

@@ -20,9 +20,9 @@ _PLAIN = (
 )
 
 
-def chosen_templates(data: Data, tokenizer: Any) -> dict[str, str]:
+def chosen_templates(data: Data, tokenizer: Any, of_processor: str | None = None) -> dict[str, str]:
     """By name, as tokenizers hold them: `default`, and perhaps `tool_use`. Empty when there is none."""
-    given, own = data.chat_template, tokenizer.chat_template if tokenizer is not None else None
+    given, own = data.chat_template, of_processor or (tokenizer.chat_template if tokenizer is not None else None)
     if given is None:
         return dict(own) if isinstance(own, dict) else {"default": own} if own else {}
     if given == NONE:

@@ -47,7 +47,7 @@ class DroppedParts:
             reasoning = mark("reasoning" if number in trained else None) if message.reasoning else ""
             inline = message.inline and f"{THINK}{reasoning}{END_THINK}{content}"
             calls = tuple(replace(call, arguments={"zq": mark("a tool call")}) for call in message.calls)
-            return replace(message, content=content, reasoning=reasoning, inline=inline, calls=calls)
+            return replace(message, content=content, reasoning=reasoning, inline=inline, calls=calls, images=())
 
         def tool_twin(tool: dict[str, Any]) -> dict[str, Any]:
             if isinstance(tool.get("function"), dict):

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from truetune.data.read.record import Empty, RowFault
@@ -20,6 +21,7 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
+_IMAGE = ("image", "image_url", "url", "path", "bytes")
 _WEIGHTS = ("weight", "train", "training", "loss")
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS, *_REASONING}
 _INLINE = re.compile(f"\\s*(?:{THINK})?(.*?){END_THINK}(.*)", re.DOTALL)
@@ -41,6 +43,7 @@ class Message:
     is_trained: bool = False
     inline: str | None = None  # the content as written, where the reasoning was part of it
     others: dict[str, Any] = field(default_factory=dict)  # such as `name`, for the template
+    images: tuple[tuple[int, Any], ...] = ()  # where in the content each stands, and what the row says of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,11 @@ class Chat:
     messages: tuple[Message, ...]
     tools: list[Any] | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    folder: Path = Path()  # where the paths of its images start
+
+    @property
+    def images(self) -> int:
+        return sum(len(message.images) for message in self.messages)
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -105,12 +113,15 @@ def _message(item: dict[str, Any], is_followed_by_call: bool) -> Message:
             value = json.dumps(value, ensure_ascii=False, default=str)
         if value is None:
             raise RowFault(f"the {role} message is null")
-        return Message(role, _content(value)[0], others=others)
+        content, _, images = _content(value)
+        return Message(role, content, others=others, images=images)
 
     calls = item.get("tool_calls") or item.get("function_call")
     if written in _CALL_ROLES:
         calls, value = value, ""
-    content, reasoning = _content(value)
+    content, reasoning, images = _content(value)
+    if images:
+        raise RowFault("a reply holds an image, which no model could be trained to write")
     reasoning = next((as_text(item[key], key) for key in _REASONING if item.get(key)), reasoning)
     weights = {key: item[key] for key in _WEIGHTS if item.get(key) is not None}
     if wrong := [key for key, weight in weights.items() if weight not in (0, 1)]:
@@ -125,11 +136,11 @@ def _is_parts(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(type(p) is dict and p.get("type") in kinds for p in value)
 
 
-def _content(value: Any) -> tuple[str, str]:
-    """The text and the reasoning in a string or a list of parts."""
+def _content(value: Any) -> tuple[str, str, tuple[tuple[int, Any], ...]]:
+    """The text, the reasoning and the images in a string or a list of parts."""
     if not isinstance(value, list):
-        return as_text(value, "its content"), ""
-    content = reasoning = ""
+        return as_text(value, "its content"), "", ()
+    content, reasoning, images = "", "", []
     for part in value:
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if isinstance(part, str):
@@ -138,9 +149,11 @@ def _content(value: Any) -> tuple[str, str]:
             content += as_text(part["text"], "a part's text")
         elif kind in ("thinking", "reasoning"):
             reasoning += as_text(part.get(kind) or part.get("text"), "a part's reasoning")
+        elif kind in ("image", "image_url", "input_image"):
+            images.append((len(content), next((part[key] for key in _IMAGE if part.get(key) is not None), None)))
         else:
-            raise RowFault(f"it has a content part of type {kind}, and only text can be trained")
-    return content, reasoning
+            raise RowFault(f"it has a content part of type {kind}, and only text and images can be trained")
+    return content, reasoning, tuple(images)
 
 
 def _calls(value: Any) -> tuple[Call, ...]:

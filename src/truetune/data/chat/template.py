@@ -4,9 +4,10 @@ import datetime
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from truetune.data.chat.messages import THINK, Call, Message
@@ -35,9 +36,16 @@ class Ending:
 
 
 class Template:
-    def __init__(self, text: str, tokenizer: Any, date: datetime.date, stop_tokens: Collection[str]) -> None:
-        """`stop_tokens` are those at which the model is known to stop."""
-        self.text = text
+    def __init__(
+        self,
+        text: str,
+        tokenizer: Any,
+        date: datetime.date,
+        stop_tokens: Collection[str],
+        image_token: Callable[[], str] = str,
+    ) -> None:
+        """`stop_tokens` are those at which the model is known to stop. `image_token` gives the processor's."""
+        self.text, self._image_token = text, image_token
         self._eos = tokenizer.eos_token
         self._stop_tokens = stop_tokens
         self._constants = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": date.strftime}
@@ -78,7 +86,13 @@ class Template:
         if message.inline and not self.takes_reasoning:
             content, reasoning = self.inline(message.inline), ""
         spelt = {**message.others, "role": message.role}
-        spelt["content"] = [{"type": "text", "text": content}] if self._as_parts else content
+        pieces = [content[start:end] for start, end in pairwise([0, *(at for at, _ in message.images), len(content)])]
+        if message.images and self._writes_images:
+            parts = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})]
+            spelt["content"] = [part for part in parts[1:] if part.get("text") != ""]
+        else:
+            content = self._image_token().join(pieces) if message.images else content
+            spelt["content"] = [{"type": "text", "text": content}] if self._as_parts else content
         if reasoning:
             spelt["reasoning_content"] = spelt["thinking"] = reasoning
         if message.calls:
@@ -88,6 +102,16 @@ class Template:
     def inline(self, content: str) -> str:
         """A reply that was sampled from a thinking model lacks the tag that its prompt gave."""
         return THINK + content if THINK not in content and "think>" in self.text else content
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        """Whether it has a text of its own for an image part."""
+        parts = [{"type": "image"}, {"type": "text", "text": ASKED}]
+        try:
+            one, other = (self.render([{"role": "user", "content": own}], None, {}, True) for own in (parts, parts[1:]))
+        except RowFault:
+            return False
+        return one != other and "{'type'" not in one
 
     @cached_property
     def writes_calls(self) -> bool:

@@ -23,6 +23,7 @@ class Turn(NamedTuple):
     prompt: str
     reply: str  # with its stop token
     stop: str
+    images: int = 0  # in the prompt
 
 
 def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterator[Turn]:
@@ -36,7 +37,8 @@ def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterat
     for number in trained[-1:] if last_only else trained:
         try:
             prompt, written = _Reply(template, chat.messages[number], spelt[:number], chat.tools).best(args)
-            yield Turn(prompt, *_stopped(template, written, chat.messages[number]))
+            images = sum(len(message.images) for message in chat.messages[:number])
+            yield Turn(prompt, *_stopped(template, written, chat.messages[number]), images)
         except RowFault as fault:
             raise RowFault(f"message {number + 1}: {fault}") from None
 

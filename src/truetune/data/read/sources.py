@@ -47,6 +47,11 @@ class Origin:
     is_apart: bool = False
 
     @property
+    def folder(self) -> Path:
+        """Where the paths in its rows start."""
+        return Path(self.path) if self.format == "dataset" else Path(self.path).parent
+
+    @property
     def name(self) -> str:
         part = "/".join(filter(None, (self.subset, self.split)))
         return f"{self.path} ({part})" if part else self.path

@@ -1,5 +1,6 @@
 """Loading with plain transformers and peft, also a model that does not fit in memory."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any
 
 import psutil
 import torch
+import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from .measure import describe_settings
 
@@ -28,14 +30,30 @@ def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any
     return {"device_map": "auto", "max_memory": rooms, "offload_folder": str(scratch / "offload")}
 
 
-def pretrained(name: Any, trust: bool, revision: str = "main", **options: Any) -> Any:
+def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = False, **options: Any) -> Any:
     """In fp32. A quantised model is dequantised, which on a GPU it would not be by itself."""
     options |= {"revision": revision, "trust_remote_code": trust}
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
     if isinstance(settings := getattr(config, "quantization_config", None), dict):
         settings["dequantize"] = True
         options["config"] = config
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    return kind.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def load_processor(folder: Path, **options: Any) -> Any:
+    """Some processors insist on one for videos, which needs torchvision. Images can do without."""
+    try:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False, **options)
+    except Exception:
+        files = [folder / f"{name}_config.json" for name in ("processor", "preprocessor", "tokenizer")]
+        names = (json.loads(file.read_bytes()).get("processor_class") for file in files if file.exists())
+        whole: Any = getattr(transformers, next(filter(None, names), ""), None)
+        if transformers.ProcessorMixin not in getattr(whole, "__mro__", ()):
+            raise
+    kept = [name for name in whole.get_attributes() if "video" not in name]
+    without: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: kept)})
+    return without.from_pretrained(folder, trust_remote_code=False, **options)
 
 
 def stored_types(export: Path) -> dict[str, str]:
@@ -43,9 +61,9 @@ def stored_types(export: Path) -> dict[str, str]:
     return {name: file.get_slice(name).get_dtype() for file in files for name in file.keys()}  # noqa: SIM118
 
 
-def load(export: Path, trust: bool, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any]]:
+def load(export: Path, trust: bool, sees: bool, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any]]:
     """The model in fp32, and how loading it went. While an adapter's base loads, a file in `out` names that."""
-    options = {"output_loading_info": True, **where}
+    options = {"output_loading_info": True, "sees": sees, **where}
     if not (export / "adapter_config.json").exists():
         declared = AutoConfig.from_pretrained(export, trust_remote_code=trust).dtype
         model, info = pretrained(export, trust, **options)

@@ -42,6 +42,12 @@ def describe_tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
     }
 
 
+def describe_image_inputs(inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    return {
+        key: {"shape": list(value.shape), "sketch": sketch(value.float()).tolist()} for key, value in inputs.items()
+    }
+
+
 def describe_settings(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
     """A config by dotted keys, with each value as JSON."""
     found: dict[str, str] = {}
@@ -90,12 +96,13 @@ def watched(model: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 
 
 @torch.no_grad()
-def logits_at(model: Any, inputs: Sequence[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> torch.Tensor:
-    """For each sample's tokens and positions in turn: [positions, vocabulary]."""
+def logits_at(model: Any, inputs: Sequence[Sequence[Any]], device: torch.device) -> torch.Tensor:
+    """For each sample's tokens, positions and image inputs in turn: [positions, vocabulary]."""
     can_select = "logits_to_keep" in inspect.signature(type(model).forward).parameters
     found = []
-    for input_ids, positions in inputs:
+    for input_ids, positions, images, *_ in inputs:
         options = {"logits_to_keep": positions.to(device)} if can_select else {}
+        options |= {key: value.to(device) for key, value in images.items()}
         logits = model(input_ids=input_ids[None].to(device), use_cache=False, **options).logits[0]
         found.append(logits if len(logits) == len(positions) else logits[positions])  # some ignore the option
     return torch.cat(found).float()

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from .close_calls import CloseCalls
+from .images import process
 from .loading import Rounding, fetch_early, load, placement, stored_types
 from .measure import (
     describe_logits,
@@ -28,13 +29,17 @@ from .measure import (
 def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None:
     request = json.loads((probes / "probes.json").read_text())
     stored = load_file(probes / "probes.safetensors")
-    inputs = [(stored[f"input_ids.{number}"], stored[f"positions.{number}"]) for number in range(request["samples"])]
+    seeing = request.get("processor")
+    images, processed = process(export, seeing, stored) if seeing else ({}, None)
+    inputs = [
+        (stored[f"input_ids.{n}"], stored[f"positions.{n}"], images.get(n, {})) for n in range(request["samples"])
+    ]
     torch.backends.cudnn.allow_tf32 = False
     where = placement(request["parameters"], room, out)
     if "max_memory" in where:
         (out / "offloading").touch()
     trust = bool(request["code"])
-    model, found = load(export, trust, where, out)
+    model, found = load(export, trust, request.get("sees", False), where, out)
     found |= describe_model(model, request["base_dtype"], set(request["fp32"])) | {"stored_types": stored_types(export)}
     fetch_early(model)
     device = torch.device("cuda" if torch.cuda.is_available() and room is None else "cpu")
@@ -51,6 +56,7 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     found |= {
         "modules": {name: value.tolist() for name, value in sketches.items()},
         "config": describe_settings(model.config.to_dict()),
+        "processor": processed,
         "transformers": transformers.__version__,
         "stop_ids": stop_ids(generation),
         "other_stop_ids": stop_ids(model.config.get_text_config(), tokenizer),

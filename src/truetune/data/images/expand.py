@@ -1,0 +1,63 @@
+"""From samples with one placeholder for each image to the tokens that the processor gives."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from truetune.data.chat.messages import Chat
+from truetune.data.chat.turns import Turn
+from truetune.data.images import files, patches
+from truetune.data.images.sight import Pictures, Sight
+from truetune.data.read.record import Empty, RowFault
+from truetune.data.samples import IGNORE, Sample
+
+
+class Expansion:
+    """Of one chat."""
+
+    def __init__(self, sight: Sight, chat: Chat, cut: int | None, remarks: set[str]) -> None:
+        """`cut` is the length at which samples will be truncated."""
+        self._sight, self._cut, self._remarks = sight, cut, remarks
+        self._files: list[files.ImageFile] = []
+        self._images: list[Any] = []
+        for value in (value for message in chat.messages for _, value in message.images):
+            file, name = files.find(value, chat.folder, sight.may_fetch)
+            self._files.append(file)
+            self._images.append(files.decode(file.read(), name, remarks.add))
+
+    def of(self, samples: Sequence[Sample], turns: Sequence[Turn]) -> list[Sample]:
+        """Each run of targets is the reply of the next turn."""
+        rest = iter(turns)
+        found = [self._expanded(sample, [(run, next(rest)) for run in _runs(sample)]) for sample in samples]
+        if not (kept := [sample for sample in found if len(sample)]):
+            raise Empty(f"its images leave no room for a reply within {self._cut:,} tokens, and are never cut")
+        return kept
+
+    def _expanded(self, short: Sample, replies: Sequence[tuple[range, Turn]]) -> Sample:
+        sample, done, seen = short.head(0), 0, 0
+        for run, turn in replies:
+            if turn.images > seen:
+                ids, _, inputs = self._sight.process(turn.prompt, self._images[: turn.images])
+                if self._cut and len(ids) >= self._cut:
+                    self._remarks.add(f"some replies dropped: their images end after {self._cut:,} tokens")
+                    break
+                if not np.array_equal(ids[: len(sample)], sample.input_ids):
+                    raise RowFault("the processor writes its earlier turns differently once there is a later image")
+                tokens, own = int((ids == self._sight.token).sum()), self._files[: turn.images]
+                cost = patches.count(inputs, self._sight.config.vision_config, tokens, sum(f.size for f in own))
+                labels = np.pad(sample.labels, (0, len(ids) - len(sample)), constant_values=IGNORE)
+                sample = Sample(ids, labels, Pictures.of(self._sight, turn.prompt, own), cost)
+                done, seen = run.start, turn.images
+            ids, labels = (
+                np.concatenate([getattr(sample, key), getattr(short, key)[done : run.stop]])
+                for key in ("input_ids", "labels")
+            )
+            sample, done = replace(sample, input_ids=ids, labels=labels), run.stop
+        return sample
+
+
+def _runs(sample: Sample) -> Iterator[range]:
+    edges = np.flatnonzero(np.diff(sample.labels != IGNORE, prepend=False, append=False))
+    return (range(start, end) for start, end in edges.reshape(-1, 2))

@@ -1,0 +1,144 @@
+"""From what a row says of an image to its bytes, and from those to the pixels that a person would see."""
+
+import base64
+import hashlib
+import io
+import os
+import re
+import time
+import urllib.parse
+import urllib.request
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truetune.data.read.record import RowFault
+from truetune.data.values import kind
+from truetune.errors import brief
+
+MAX_BYTES = 64 << 20
+MAX_PIXELS = 64_000_000
+_FETCH_SECONDS = 60
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # Pillow would run a program for some others
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """One that lies in a file is read again whenever it is needed. Any other carries its bytes."""
+
+    digest: str
+    size: int
+    path: str | None = None
+    content: bytes | memoryview = b""
+
+    def read(self) -> bytes:
+        content = _read(Path(self.path)) if self.path else bytes(self.content)
+        if _digest(content) != self.digest:
+            raise RowFault(f"the image {self.path} has changed since the run began")
+        return content
+
+
+def find(value: Any, folder: Path, may_fetch: bool) -> tuple[ImageFile, str]:
+    """Also what to call it in a fault. Paths start at `folder`."""
+    while isinstance(value, dict):
+        value = next((value[key] for key in ("bytes", "url", "path", "src") if value.get(key)), None)
+    path, name = None, "an image"
+    if isinstance(value, bytes):
+        content = value
+    elif not isinstance(value, str) or not value.strip():
+        raise RowFault(f"an image must be a path, bytes or a data URI, not {'empty' if value == '' else kind(value)}")
+    elif value[:5].lower() == "data:":
+        content = _of_data_uri(value)
+    elif (scheme := _SCHEME.match(value)) and scheme[1].lower() != "file":
+        content, name = _fetched(value, may_fetch), f"the image {_without_secrets(value)}"
+    else:
+        own = urllib.request.url2pathname(urllib.parse.urlsplit(value).path) if scheme else value
+        path = str((folder / os.path.expanduser(own)).absolute())  # noqa: PTH111
+        content, name = _read(Path(path)), f"the image {path}"
+    return ImageFile(_digest(content), len(content), path, b"" if path else content), name
+
+
+def decode(content: bytes, name: str = "an image", remark: Callable[[str], None] = lambda _: None) -> Any:
+    """RGB, upright, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    Image.init()
+    try:
+        image: Any = Image.open(io.BytesIO(content), formats=[own for own in _FORMATS if own in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            remark("only the first frame of an animated image is used")
+        image = ImageOps.exif_transpose(image)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise RowFault(f"{name} has more pixels than the limit of {MAX_PIXELS:,}") from None
+    except Image.UnidentifiedImageError:
+        raise RowFault(f"{name} is broken, or is none of {', '.join(_FORMATS)}") from None
+    except Exception as error:
+        raise RowFault(f"{name} is broken: {brief(error)}") from None
+    if image.mode.startswith("I;16"):  # Pillow would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise RowFault(f"{name} has 32 bits a pixel, and so no agreed white. Save it with 8 or 16")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def silence_pillow() -> None:
+    """It warns of a size that `decode` refuses."""
+    from PIL import Image
+
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise RowFault(f"there is no image file {path}")
+        if path.stat().st_size > MAX_BYTES:
+            raise RowFault(f"the image {path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise RowFault(f"the image {str(path)[:200]} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def _of_data_uri(uri: str) -> bytes:
+    header, _, payload = uri.partition(",")
+    try:
+        return base64.b64decode(payload) if header.endswith(";base64") else urllib.parse.unquote_to_bytes(payload)
+    except ValueError as error:
+        raise RowFault(f"an image's data URI is not valid base64: {error}") from None
+
+
+def _fetched(url: str, may_fetch: bool) -> bytes:
+    shown = _without_secrets(url)
+    if not url.lower().startswith(("http://", "https://")):
+        raise RowFault(f"the image {shown} is at an address that is not http or https. Download it, and give its path")
+    if not may_fetch:
+        raise RowFault(f"the image {shown} is at a URL, and nothing is fetched unless vision.fetch is true")
+    content, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
+    try:
+        with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
+            while len(content) <= MAX_BYTES and (block := response.read1(1 << 20)):
+                content += block
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it takes more than {_FETCH_SECONDS} seconds")
+    except Exception as error:
+        raise RowFault(f"the image {shown} cannot be fetched: {brief(error)}") from None
+    if len(content) > MAX_BYTES:
+        raise RowFault(f"the image {shown} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return bytes(content)
+
+
+def _without_secrets(url: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0])[:200]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

@@ -1,0 +1,110 @@
+"""The model's processor, and what a sample keeps in order to ask it again in its step."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.data.images.files import ImageFile, decode
+from truetune.data.read.record import RowFault
+from truetune.errors import RunFailed, brief
+
+Tensors = dict[str, torch.Tensor]
+_OF_THE_TEXT = ("input_ids", "attention_mask", "labels")
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Of a model that takes images."""
+
+    load: Callable[[], Any]  # the processor, which needs Pillow, and so is left alone until there is an image
+    folder: Path  # of the processor's files, named by their digest
+    config: Any  # the model's
+    template: str | None  # the processor's, if it has one of its own
+    may_fetch: bool
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.load()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "processor"}
+
+    @property
+    def token(self) -> int | None:
+        """The one whose embedding an image replaces."""
+        ids = (getattr(self.config, name, None) for name in ("image_token_id", "image_token_index"))
+        return next((token for token in ids if isinstance(token, int)), None)
+
+    def process(self, text: str, images: Sequence[Any]) -> tuple[np.ndarray, Tensors, Tensors]:
+        """The prompt's tokens, the inputs [tokens, ...] that have a value for each, and the other inputs."""
+        processor = self.processor
+        try:
+            found = processor(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
+            ids = found["input_ids"][0].numpy().astype(np.int32)
+            inputs = {key: torch.as_tensor(value) for key, value in found.items() if key not in _OF_THE_TEXT}
+        except Exception as error:
+            raise RowFault(f"the processor refuses it: {brief(error)}") from None
+        by_token = {key: value[0] for key, value in inputs.items() if value.shape[:2] == (1, len(ids))}
+        return ids, by_token, {key: value for key, value in inputs.items() if key not in by_token}
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A sample's images. Until its step they are a record, which may lie on the disk."""
+
+    sight: Sight
+    record: bytes | memoryview
+
+    @staticmethod
+    def of(sight: Sight, text: str, files: Sequence[ImageFile]) -> "Pictures":
+        """`text` is the sample's last prompt with a new image, as the template writes it."""
+        header = {"text": text, "files": [[file.digest, file.size, file.path] for file in files]}
+        content = json.dumps(header).encode()
+        return Pictures(sight, b"".join([len(content).to_bytes(8, "little"), content, *(f.content for f in files)]))
+
+    @property
+    def text(self) -> str:
+        return self._parsed[0]
+
+    @property
+    def files(self) -> list[ImageFile]:
+        return self._parsed[1]
+
+    def self_contained(self) -> "Pictures":
+        """With the bytes of its files."""
+        return Pictures.of(self.sight, self.text, [replace(f, path=None, content=_read(f)) for f in self.files])
+
+    def images(self) -> list[Any]:
+        return [decode(_read(file)) for file in self.files]
+
+    def inputs(self, tokens: np.ndarray) -> tuple[Tensors, Tensors]:
+        """Those with a value for each of `tokens`, and the others. What follows the prompt is text, like its end."""
+        try:
+            ids, by_token, others = self.sight.process(self.text, self.images())
+        except RowFault as fault:
+            raise RunFailed(f"A sample can no longer be made: {fault}.") from None
+        if not np.array_equal(ids[: len(tokens)], tokens[: len(ids)]):
+            raise RunFailed("The processor now gives a sample other tokens than when the data was prepared.")
+        places = torch.arange(len(tokens)).clamp(max=len(ids) - 1)
+        return {key: value[places] for key, value in by_token.items()}, others
+
+    @cached_property
+    def _parsed(self) -> tuple[str, list[ImageFile]]:
+        start = 8 + int.from_bytes(self.record[:8], "little")
+        header, files = json.loads(bytes(self.record[8:start])), []
+        for digest, size, path in header["files"]:
+            files.append(ImageFile(digest, size, path, self.record[start : (start := start + size * (not path))]))
+        return header["text"], files
+
+
+def _read(file: ImageFile) -> bytes:
+    try:
+        return file.read()
+    except RowFault as fault:
+        raise RunFailed(f"A sample can no longer be made: {fault}.") from None

@@ -1,0 +1,132 @@
+"""Tiny image-text models with their processors, images, and a plain loop over them."""
+
+import random
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from tests.support import tiny
+
+KINDS = ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3")
+_TEXT = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_TEXT |= tiny.CONFIGS["llama"] | {"tie_word_embeddings": False, "max_position_embeddings": 512}
+_TOWER = {"hidden_size": 24, "intermediate_size": 36, "patch_size": 4}
+_SQUARE = _TOWER | {"num_hidden_layers": 3, "num_attention_heads": 3, "image_size": 16}
+_GRID = _TOWER | {"depth": 3, "num_heads": 3, "out_hidden_size": 40}
+_ROTARY = {"head_dim": 10, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 1]}}
+
+
+def _template(image):
+    parts = f"{{% for p in m.content %}}{{{{ '{image}' if p.type == 'image' else p.text }}}}{{% endfor %}}"
+    return tiny.CHATML.replace("{{ m.content }}", f"{{{{ m.content if m.content is string }}}}{parts}")
+
+
+def _idefics3():
+    tags = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
+    tokenizer = tiny.tokenizer(None, controls=tags + [f"<row_{r}_col_{c}>" for r in (1, 2) for c in (1, 2)])
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
+    return processor, {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _SQUARE, "image_token_id": 4}
+
+
+def _llava():
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "patch_size": 4}
+    tokenizer = tiny.tokenizer(None, controls=["<image>"])
+    processor = transformers.LlavaProcessor(images, tokenizer, chat_template=_template("<image>\\n"), **options)
+    tower = _SQUARE | {"model_type": "clip_vision_model"}
+    return processor, {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 3}
+
+
+def _processor_class(kind):
+    """Qwen's insist on a video processor, which needs torchvision."""
+    if "qwen" not in kind:
+        return AutoProcessor
+    whole = transformers.Qwen3VLProcessor if kind == "qwen3_vl" else transformers.Qwen2_5_VLProcessor
+    return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])})
+
+
+def _qwen(kind):
+    tags = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1200})
+    template = _template("<|vision_start|><|image_pad|><|vision_end|>")
+    processor = _processor_class(kind)(images, tiny.tokenizer(None, controls=tags), chat_template=template)
+    tower = {"window_size": 16, "fullatt_block_indexes": [1]}
+    tower = {"deepstack_visual_indexes": [1], "num_position_embeddings": 25} if kind == "qwen3_vl" else tower
+    ids = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
+    return processor, {"text_config": _TEXT | _ROTARY, "vision_config": _GRID | tower, **ids}
+
+
+def _gemma3():
+    tags = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = tiny.tokenizer(None, controls=list(tags.values()), extra_special_tokens=tags)
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+    processor = transformers.Gemma3Processor(images, tokenizer, _template("<start_of_image>"), image_seq_length=4)
+    text = _TEXT | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+    ids = {"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5, "mm_tokens_per_image": 4}
+    return processor, {"text_config": text, "vision_config": _SQUARE | {"vision_use_head": False}, **ids}
+
+
+def save(folder, kind):
+    processor, settings = _qwen(kind) if "qwen" in kind else globals()[f"_{kind}"]()
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.12)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def image(seed, size=(24, 18)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def chats(folder, counts=(1, 0, 2, 0, 1, 0, 0)):
+    """With so many images each. A second image comes in a second turn. Those with one have the same question."""
+    rng, rows = random.Random(0), []
+    for number, count in enumerate(counts):
+        messages = []
+        for turn in range(max(1, count)):
+            parts = [{"type": "text", "text": "what is it?"}]
+            if count:
+                image(10 * number + turn, rng.choice([(24, 18), (9, 40), (32, 32)])).save(
+                    folder / f"{number}-{turn}.png"
+                )
+                parts.insert(turn, {"type": "image", "image": f"{number}-{turn}.png"})
+            reply = [{"type": "text", "text": f"it is {number * 7 + turn}" + " the sum" * number}]
+            messages += [{"role": "user", "content": parts}, {"role": "assistant", "content": reply}]
+        rows.append({"messages": messages})
+    return tiny.write_jsonl(folder / "chats.jsonl", rows), rows
+
+
+def load(folder):
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def loss(model, folder, rows, home):
+    """The mean over all replies' tokens, one chat at a time, as the processor in `folder` writes it."""
+    processor, total, targets = _processor_class(model.config.model_type).from_pretrained(folder), 0, 0
+
+    def inputs(messages, is_prompt):
+        text = processor.apply_chat_template(messages, add_generation_prompt=is_prompt).removesuffix(
+            "\n" * (not is_prompt)
+        )
+        images = [Image.open(home / p["image"]) for m in messages for p in m["content"] if p["type"] == "image"]
+        return processor(text=[text], images=[images] if images else None, return_tensors="pt")
+
+    for messages in (row["messages"] for row in rows):
+        whole = inputs(messages, False)
+        logits = model(**whole, use_cache=False).logits[0]
+        for number in range(1, len(messages), 2):
+            start, end = (inputs(messages[: number + n], not n)["input_ids"].shape[1] for n in (0, 1))
+            wanted = whole["input_ids"][0, start:end]
+            total += torch.nn.functional.cross_entropy(logits[start - 1 : end - 1], wanted, reduction="sum")
+            targets += end - start
+    if total.requires_grad:
+        (total / targets).backward()
+    return total.item() / targets

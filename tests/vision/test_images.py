@@ -1,0 +1,155 @@
+"""Images in the data: every form that they come in, and every way in which they go wrong."""
+
+import base64
+import io
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+from tests.support import live, tiny, vision
+from truetune import BadInput, RunFailed
+from truetune.data.images import files
+from truetune.data.prepare import Contents
+from truetune.model.source import locate
+from truetune.training.inputs import Described, load_data, resolve_data
+
+
+@pytest.fixture
+def load(saved):
+    def run(rows, **keys):
+        """`rows` go into a folder of their own, beside a.png."""
+        Path("set").mkdir(exist_ok=True)
+        Path("set/a.png").write_bytes(png())
+        path = tiny.write_jsonl(Path("set/rows.jsonl"), rows) if isinstance(rows, list) else rows
+        recipe = live.recipe(saved("llava"), path, **keys)
+        model = Described.of(locate(recipe.model.name), recipe)
+        return load_data(resolve_data(recipe, model.config), Contents.of(recipe.data), model, live.Notes())[0]
+
+    return run
+
+
+def png(image=None, kind="PNG", **options):
+    (image or vision.image(0)).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def marked(*images, text="<image>what?"):
+    return {**tiny.chat(text, "it is"), "images": list(images)}
+
+
+def parts(part, **columns):
+    return {**tiny.chat([part, {"type": "text", "text": "what?"}], "it is"), **columns}
+
+
+def test_every_form_gives_the_same_sample(load):
+    uri = "data:image/png;base64," + base64.b64encode(png()).decode()
+    rows = [marked("a.png"), marked(uri), marked(str(Path("set/a.png").absolute())), marked({"path": "a.png"})]
+    rows += [parts({"type": "image"}, images=["a.png"]), parts({"type": "image", "path": "a.png", "text": None})]
+    rows += [
+        parts({"type": "image_url", "image_url": {"url": uri}}),
+        {"question": "<image>what?", "answer": "it is", "image": "a.png"},
+    ]
+    table = pyarrow.Table.from_pylist([marked({"bytes": png(), "path": "gone.png"})])
+    pyarrow.parquet.write_table(table, "rows.parquet")
+    found = [load(rows).train, load("rows.parquet").train]
+    assert len({digest for samples in found for digest in samples.index["digest"]}) == 1
+    for sample in (samples[n] for samples in found for n in range(len(samples))):
+        assert sample.pictures.images()[0].tobytes() == vision.image(0).tobytes()
+
+
+def test_a_template_of_text_alone_gets_the_processors_token(load):
+    sample = load([marked("a.png")], data__chat_template=tiny.CHATML).train[0]
+    assert sample.pictures.text == "<|im_start|>user\n<image>what?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_images_are_seen_as_a_person_would():
+    def pixels(image, kind="PNG", **options):
+        return np.asarray(files.decode(png(image, kind, **options)))
+
+    (exif := Image.Exif())[0x0112] = 6
+    assert np.array_equal(pixels(vision.image(0), exif=exif), np.rot90(np.asarray(vision.image(0)), -1))
+    palette = Image.new("P", (1, 1), 1)
+    palette.putpalette([0, 0, 0, 10, 20, 30])
+    for image, options, colour in [
+        (Image.new("L", (1, 1), 70), {}, [70] * 3),
+        (Image.new("I;16", (1, 1), 70 * 257), {}, [70] * 3),
+        (palette, {}, [10, 20, 30]),
+        (palette, {"transparency": 1}, [255] * 3),
+        (Image.new("RGBA", (1, 1), (0, 0, 0, 51)), {}, [204] * 3),
+        (Image.new("CMYK", (1, 1), (255, 0, 0, 0)), {"kind": "TIFF"}, [0, 255, 255]),
+    ]:
+        assert pixels(image, **options).tolist() == [[colour]]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (lambda: marked("b.png"), "there is no image file .*set/b.png"),
+        (lambda: marked("rows.jsonl"), "rows.jsonl is broken"),
+        (lambda: marked("data:image/png;base64," + base64.b64encode(png()[:200]).decode()), "is broken"),
+        (lambda: marked("data:;base64," + base64.b64encode(png(Image.new("1", (9000, 9000)))).decode()), "more pixels"),
+        (lambda: marked(7), "must be a path"),
+        (lambda: marked("a.png", "a.png"), "1 image marker and 2 images"),
+        (lambda: marked("a.png", text="what?"), "0 image markers and 1 image"),
+        (lambda: marked(), "1 image marker and 0 images"),
+        (lambda: {**tiny.chat("what?", "it is <image>"), "images": ["a.png"]}, "a reply holds an image"),
+    ],
+)
+def test_a_faulty_image_is_an_error_with_its_row(load, row, message):
+    rows = [marked("a.png"), row(), tiny.chat("a", "b")]
+    with pytest.raises(BadInput, match=f"rows.jsonl line 2: .*{message}"):
+        load(rows)
+    assert load(rows, data__invalid="drop").train.index["row"].tolist() == [1, 3]
+
+
+def test_nothing_is_fetched_unless_the_recipe_allows_it(load):
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory="set")) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        rows = [marked(f"http://127.0.0.1:{server.server_port}/a.png")]
+        with pytest.raises(BadInput, match=r"unless vision\.fetch"):
+            load(rows)
+        assert not asked
+        samples = load(rows, vision__fetch=True).train
+        server.shutdown()
+    assert samples[0].pictures.images()[0].tobytes() == vision.image(0).tobytes()
+    assert asked == ["/a.png"]
+
+
+def test_image_tokens_are_never_targets_and_never_cut(load):
+    row = {**tiny.chat("<image>a", "it is", "<image>b", "it is the sum"), "images": ["a.png"] * 2}
+    whole = load([row], data__train_on="all").train[0]
+    assert (whole.input_ids == 3).sum() == 32
+    assert np.array_equal(whole.labels == -100, whole.input_ids == 3)
+    counts = set()
+    for limit in range(10, len(whole) + 1, 3):
+        train = load(
+            [row, tiny.chat("a", "b")], data__max_length=max(limit, 14), data__overlong="truncate", data__invalid="drop"
+        ).train
+        sample = train[0]
+        counts.add(images := len(sample.pictures.files) if sample.pictures else 0)
+        assert (sample.input_ids == 3).sum() == 16 * images
+    assert counts == {0, 1, 2}
+
+
+def test_the_cache_holds_no_file_and_notices_an_edit(load):
+    path = tiny.write_jsonl(Path("rows.jsonl"), [marked("b.png")])
+    vision.image(1).save("b.png")
+    before = load(path).train
+    assert before.records.nbytes < 300 < Path("b.png").stat().st_size
+    vision.image(2).save("b.png")
+    with pytest.raises(RunFailed, match="has changed since the run began"):
+        before[0].pictures.images()
+    assert load(path).train[0].pictures.images()[0].tobytes() == vision.image(2).tobytes()

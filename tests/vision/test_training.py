@@ -1,0 +1,181 @@
+"""Image-text models against a plain loop over their own processors."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel
+
+import truetune
+from tests.support import live, plain, tiny, vision
+from tests.support.files import edit_json, weight_bytes, weights
+from tests.support.ranks import on_ranks
+from truetune import BadInput, CheckFailed
+from truetune.observe.terminal import Terminal
+from truetune.rehearsal import stages
+
+ALL = {"vision__tower": "trained"}
+LORA = {"lora__rank": 4}
+ONE_AT_A_TIME = {"train__micro_batch_tokens": 1}
+
+
+@pytest.fixture
+def data(tmp_path):
+    (home := tmp_path / "data").mkdir()
+    return vision.chats(home)
+
+
+def expected(folder, data, step):
+    model = vision.load(folder)
+    if layers := sorted({name.partition(".lora_")[0] for name in step.adapters}):
+        model = plain.get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=layers)).get_base_model()
+    named = {name.replace(".default.", ".").replace(".base_layer", ""): p for name, p in model.named_parameters()}
+    for name, parameter in named.items():
+        parameter.requires_grad = name in step.gradients
+        parameter.data = step.adapters.get(name, parameter.data)
+    loss = vision.loss(model, folder, data[1], data[0].parent)
+    return loss, {
+        name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in named.items() if p.requires_grad
+    }
+
+
+def assert_plain(folder, data, step):
+    loss, gradients = expected(folder, data, step)
+    assert step.loss == pytest.approx(loss, 1e-5)
+    assert max(plain.floored_errors(step.gradients, gradients).values()) < 2e-5
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", vision.KINDS)
+def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
+    """One at a time on two ranks, some micro-batches have images on one rank only."""
+    settings = [ALL, LORA | ONE_AT_A_TIME | {"vision__tower": "adapted"}]
+    recipes = [live.recipe(saved(kind), data[0], **keys) for keys in settings]
+    whole, adapted = on_ranks(ranks, live.first_steps, *recipes, detail=True)[0]
+    assert whole.gradients.keys() == dict(vision.load(saved(kind)).named_parameters()).keys()
+    assert whole.paths.batching == ("padded" if kind == "gemma3" else "packed")  # an image sees all of itself there
+    assert not whole.paths.shared
+    for step in (whole, adapted):
+        assert_plain(saved(kind), data, step)
+
+
+@pytest.mark.parametrize(
+    ("keys", "learning"),
+    [
+        ({"data__packing": False}, {"merger", "language_model", "lm_head"}),
+        ({"vision__language": "frozen"}, {"merger"}),
+        (LORA | {"vision__projector": "trained"}, {"merger", "language_model"}),
+        (
+            ALL
+            | {"vision__projector": "frozen", "vision__language": "frozen", "train__activation_checkpointing": True},
+            {"blocks", "patch_embed"},
+        ),
+    ],
+)
+def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved, tmp_path, keys, learning):
+    data = vision.chats(tmp_path, counts=(1, 0, 0))
+    step = on_ranks(2, live.first_step, live.recipe(saved("qwen2_5_vl"), data[0], **keys), detail=True)[0]
+    assert {
+        name.removeprefix("model.").removeprefix("visual.").partition(".")[0] for name in step.gradients
+    } == learning
+    assert_plain(saved("qwen2_5_vl"), data, step)
+
+
+def test_an_adapter_carries_the_processor_and_a_changed_normalisation_is_caught(saved, data):
+    keys = {"vision__processor": {"do_image_splitting": False}, "data__validation": str(data[0]), **LORA}
+    run = live.train(live.recipe(saved("idefics3"), data[0], optimizer__lr=0.01, **keys))
+    model = PeftModel.from_pretrained(vision.load(saved("idefics3")), run.export)
+    with torch.no_grad():
+        assert run.metrics[-1]["validation_loss"] == pytest.approx(
+            vision.loss(model, run.export, data[1], data[0].parent), 1e-5
+        )
+    assert not any("vision_model" in name for name in weights(run.export))
+
+    for change, cause in [({"image_mean": [0.49] * 3}, "image_mean"), ({"do_image_splitting": True}, "other tokens")]:
+        shutil.copytree(run.export, "copy", dirs_exist_ok=True)
+        edit_json(Path("copy/processor_config.json"), lambda own, change=change: own["image_processor"].update(change))
+        with live.stranger_in_process(), pytest.raises(CheckFailed, match=rf"(?s)logits.*cause \(processor\).*{cause}"):
+            truetune.verify(run, export="copy")
+
+
+def test_a_run_resumes_exactly_and_exports_later_without_its_images(saved, data):
+    keys = {"vision__projector": "trained", "train__batch_size": 3, "model__precision": "bf16", **LORA}
+    whole = live.train(live.recipe(saved("qwen3_vl"), data[0], **keys))
+    live.train_until(recipe := live.recipe(saved("qwen3_vl"), data[0], output="again", **keys), 1)
+    assert weight_bytes(live.train(recipe).export) == weight_bytes(whole.export)
+    shutil.rmtree(data[0].parent)
+    assert weight_bytes(live.export(whole, "later")) == weight_bytes(whole.export)
+    before, after = weights(saved("qwen3_vl")), weights(whole.export)
+    moved = {name for name in before if not before[name].bfloat16().equal(after[name].bfloat16())}
+    assert all(".blocks." not in name for name in moved)
+    assert any("merger" in name for name in moved)
+
+
+def test_an_edited_image_is_a_change_of_the_data(saved, data):
+    live.train_until(recipe := live.recipe(saved("llava"), data[0], train__batch_size=3), 1)
+    vision.image(99).save(data[0].parent / "0-0.png")
+    with pytest.raises(BadInput, match="other training samples"):
+        live.train(recipe)
+
+
+def test_a_rehearsal_passes_on_two_ranks(saved, data, tmp_path):
+    keys = {"vision__processor": {"image_std": [0.3] * 3}, "train__batch_size": 3, **LORA}
+    findings = on_ranks(2, stages.on_each_rank, live.recipe(saved("gemma3"), data[0], **keys), tmp_path / "scratch")[0]
+    with live.stranger_in_process():
+        assert [row.passed for row in stages.conclude(findings, Terminal(quiet=True))] == [True] * 6
+
+
+def test_text_alone_trains_the_language_model(saved, chats):
+    step = live.first_step(live.recipe(saved("llava"), chats))
+    assert all("language_model" in name or "lm_head" in name for name in step.gradients)
+    assert step.paths.shared
+
+
+def job_of(recipe):
+    return live.plan_job(recipe, torch.device("cpu"), live.Notes())
+
+
+def test_other_axes_are_refused(saved, data, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for axis in ("tensor", "pipeline", "context"):
+        with pytest.raises(BadInput, match=f"parallel.{axis} does not work with images"):
+            job_of(live.recipe(saved("llava"), data[0], **{f"parallel__{axis}": 2}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "message"),
+    [
+        ("llama", {}, "line 1: it has an image, but the model takes none"),
+        ("llama", ALL, "has a vision section"),
+        ("llava", {"vision__language": "frozen", "vision__projector": "frozen"}, "nothing to train"),
+        ("llava", {"vision__tower": "adapted"}, "no lora section"),
+        ("gemma3", LORA | {"vision__projector": "adapted"}, "no linear layer of it"),
+        ("llava", {"vision__processor": {"crop_sise": 3}}, "Did you mean crop_size"),
+        ("llava", {"vision__processor": {"crop_size": {"height": 8, "width": 8}}}, "fails on what its processor makes"),
+    ],
+)
+def test_what_cannot_work_is_refused(saved, data, kind, keys, message):
+    with pytest.raises(BadInput, match=message):
+        live.first_step(live.recipe(saved(kind), data[0], **keys))
+
+
+def flops_of(recipe):
+    with live.assembled(recipe) as (job, trainer, _):
+        return live.loop.take_step(job, trainer, 1)["flops"], trainer.flops.vision.of(job.data.train.index)
+
+
+def test_vision_flops_follow_the_patch_grids_on_every_layout(saved, tmp_path):
+    vision.image(0, (24, 16)).save("a.png")
+    path = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [{**tiny.chat("<image><image>what?", "it"), "images": ["a.png"] * 2}] * 3
+    )
+    patches, pairs, width, merged = 6 * 24, 6 * 24**2, 24, 4 * 24
+    tower = 3 * ((8 * width**2 + 4 * width * 36) * patches + 4 * width * pairs)
+    mergers = 2 * 2 * (patches // 4) * merged * (merged + 40)
+    trained = live.recipe(saved("qwen3_vl"), path, **ALL)
+    alone, frozen = flops_of(trained), flops_of(live.recipe(saved("qwen3_vl"), path))
+    assert (alone[1], frozen[1]) == (3 * (tower + mergers), tower + 3 * mergers)
+    assert alone[0] - alone[1] == frozen[0] - frozen[1] > 0
+    assert on_ranks(2, flops_of, trained) == [alone] * 2
