@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tests.automodel.recipes import AGENT, CHAT, COLUMNS, HELLASWAG, SQUAD, convert, hellaswag, squad
 from tests.support import live, plain, tiny
 from tests.support.data import exchange, replies
+from tests.support.files import edit_json
 from tests.support.ranks import on_ranks
 from truetune import BadInput
 from truetune.model import lora
@@ -222,9 +224,37 @@ def test_a_changed_config_and_another_tokenizer_reach_the_export(saved, keys):
     assert run.metrics[0]["loss"] == pytest.approx(plain.loss(changed, rows), 1e-5)
 
 
-def test_a_misspelt_config_key_is_refused(bare):
-    with pytest.raises(BadInput, match=r"has no rms_norm_ep\. Did you mean rms_norm_eps"):
-        squad(1), job_of(bare, model__rms_norm_ep=1)
+@pytest.mark.parametrize("keys", [{"model__rms_norm_ep": 1}, {"model__rope_parameters": {"rope_thet": 1}}])
+def test_a_misspelt_config_key_is_refused(bare, keys):
+    with pytest.raises(BadInput, match=r"has no \w+\. Did you mean (rms_norm_eps|rope_theta)"):
+        squad(1), job_of(bare, **keys)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("keys", [{"model__rope_theta": 7.0}, {"model__rope_parameters": {"rope_theta": 7.0}}])
+def test_the_rotary_base_changes_in_either_spelling(bare, keys, is_old):
+    squad(1), shutil.copytree(bare, "model")
+    if is_old:
+        edit_json(
+            Path("model/config.json"), lambda own: own.update(rope_theta=own.pop("rope_parameters")["rope_theta"])
+        )
+    assert job_of("model", **keys).model.base.config.rope_parameters["rope_theta"] == 7
+
+
+def test_the_default_pattern_leaves_out_what_peft_cannot_adapt(saved):
+    squad(1)
+    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).model.lora_layers} == {
+        "in_proj",
+        "x_proj",
+        "dt_proj",
+    }
+
+
+def test_a_longer_run_keeps_its_warm_up(bare):
+    squad(2)
+    keys = {"lr_scheduler__lr_decay_style": "constant", "step_scheduler__num_epochs": None}
+    runs = [live.train(convert("--step_scheduler.max_steps", n, model=bare, **keys)[0]) for n in (10, 20)]
+    assert (len(runs[1].metrics), runs[1].recipe.optimizer.warmup_steps) == (20, 1)
 
 
 def test_experts_get_their_share_of_the_rank(saved):

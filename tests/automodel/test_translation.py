@@ -84,6 +84,7 @@ def test_their_defaults_hold_where_ours_differ():
             | {"parallel.replicas": 5, "parallel.sequence": True, "parallel.virtual_stages": 2},
         ),
         ({"distributed__pipeline__pp_schedule": "interleaved1f1b"}, {"parallel.virtual_stages": 1}),
+        ({"model__router_aux_loss_coef": 0.01}, {"train.balancing_loss": 0.01, "model.config": {}}),
         ({"dist_env__timeout_minutes": 20}, {"parallel.timeout_seconds": 1200}),
         (
             {"checkpoint": {"checkpoint_dir": "2026", "max_recent_checkpoints": 5}},
@@ -222,6 +223,15 @@ def test_a_rehearsal_takes_the_overrides_of_the_check_and_flags_win():
     assert (recipe.parallel.tensor, recipe.data.train.limit, recipe.rehearsal.reload_tensor) == (8, 500, 2)
     for flag in ("--distributed.tp_size", "--ci.checkpoint_robustness.distributed.tp_size", "--parallel.tensor"):
         assert convert(flag, 4, ci__checkpoint_robustness=check, is_rehearsal=True)[0].parallel.tensor == 4
+
+
+def test_a_flag_that_removes_a_section_wins_over_the_check():
+    keys = {"validation_dataset": tree()["dataset"], "ci__checkpoint_robustness": {"validation_dataset.split": "a"}}
+    assert convert("--validation_dataset", "null", is_rehearsal=True, **keys)[0].data.validation is None
+
+
+def test_trust_in_nvidia_does_not_pass_to_another_model():
+    assert not convert("--model.name", "other/x", model="nvidia/x")[0].model.trust_remote_code
 
 
 def test_a_config_follows_the_model_that_a_flag_swaps():

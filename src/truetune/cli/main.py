@@ -36,6 +36,7 @@ _Nproc = Annotated[
     typer.Option("--nproc", _PER_NODE[0], _PER_NODE[1], help="Ranks to start here. Default: one per GPU, or 1."),
 ]
 _PerNode = Annotated[int | None, typer.Option(*_PER_NODE, min=1, max=1 << 16, help="Ranks on each node.")]
+_AnyRanks = Annotated[int | None, typer.Option(*_PER_NODE, hidden=True)]  # where they make no difference
 _AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Resume although the data, base model or maths changed.")
 ]
@@ -75,7 +76,7 @@ def data(
     context: typer.Context,
     show: Annotated[int, typer.Option(min=0, help="How many samples to print.")] = 3,
     jsonl: Annotated[Path | None, typer.Option(help="Write every training sample's tokens to this file.")] = None,
-    _: Annotated[int | None, typer.Option(*_PER_NODE, hidden=True)] = None,  # no layout changes the data
+    _: _AnyRanks = None,
 ) -> None:
     """Show what will be trained. Loads no weights."""
     with _exit_codes():
@@ -155,7 +156,7 @@ def submit(
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar="FILE [--section.key VALUE]...")
-def convert(context: typer.Context) -> None:
+def convert(context: typer.Context, _: _AnyRanks = None) -> None:
     """Print a NeMo Automodel recipe as one of truetune's. Notes go to standard error."""
     with _exit_codes():
         if not context.args:
@@ -211,5 +212,6 @@ def _exit_codes() -> Iterator[None]:
 
 def main() -> None:
     words = sys.argv[1:]
-    is_recipe = bool(words) and words[0].endswith((".yaml", ".yml"))  # as in `automodel recipe.yaml`
+    recipes = [word for word in words if word.endswith((".yaml", ".yml"))]
+    is_recipe = bool(recipes) and (words[0] in recipes or words[0].startswith("-"))  # as in `automodel recipe.yaml`
     app(["train"] * is_recipe + words, prog_name="truetune")

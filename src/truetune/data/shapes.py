@@ -157,7 +157,7 @@ def _ending(values: dict[str, Any]) -> str:
 
 def _first_answer(answers: Any) -> str:
     """SQuAD's answers: a list of objects, or an object of lists. The others are variants, for scoring."""
-    if isinstance(answers, str):
+    if isinstance(answers, str) and answers.lstrip().startswith(("{", "[")):
         answers = as_structure(answers, dict if answers.lstrip().startswith("{") else list, "answers")
     options = answers.get("text") if isinstance(answers, dict) else answers
     if not options:

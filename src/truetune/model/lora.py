@@ -23,8 +23,6 @@ from truetune.model.values import Values
 from truetune.private import transformers as private_transformers
 from truetune.recipe.schema import ALL_LINEAR, Lora
 
-_EVERYTHING = ("*", "^.*$")
-
 
 def choose_layers(
     model: Model, lora: Lora, note: Callable[[str], None] = lambda _: None, may_adapt: Callable[[str], bool] = bool
@@ -40,12 +38,16 @@ def choose_layers(
             # Experts multiply the cost, so `down_proj` alone does not mean theirs.
             reached = stacks if "experts" in pattern or pattern.startswith("^") else ()
             found = _matching("lora.targets", pattern, layers, reached, note)
-            (broad if pattern in _EVERYTHING else explicit).update(found)
+            (broad if pattern[0] in "*^" else explicit).update(found)
     if not explicit | broad:
         raise BadInput(f"lora.targets selects no layer. {_layer_names(layers)}")
     unfit = _unfit(model, [n for n in layers if n in broad], [n for n in stacks if n in broad]) if broad else set()
     # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
     excluded = set().union(*(_matching("lora.exclude", pattern, everything, stacks, note) for pattern in lora.exclude))
+    if not explicit | broad - unfit:
+        raise BadInput(
+            f"lora.targets selects only layers that peft cannot adapt in this model: {some(sorted(unfit), 3)}."
+        )
     if not (chosen := (explicit | broad - unfit) - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
     if lost := _lost_on_loading(model, chosen - set(stacks)):

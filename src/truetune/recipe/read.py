@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from truetune.errors import BadInput, brief
 from truetune.recipe import keys, syntax, variables
 from truetune.recipe.automodel import translate as automodel
+from truetune.recipe.automodel.model import NAME
 from truetune.recipe.schema import DataSource, Recipe, exports_an_adapter, slurm_seconds
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -103,10 +104,14 @@ def from_tree(
     overrides, prefix = overrides or {}, f"{origin}: " * bool(origin)
     if not automodel.is_automodel(tree):
         return _checked(tree, overrides, lambda _: prefix)
+    # What is trusted follows from the model's name, so the translation has to know it.
+    overrides = {f"model.{NAME}" if key == "model.name" else key: value for key, value in overrides.items()}
     ours = {key: value for key, value in overrides.items() if automodel.is_ours(key)}
     ledger = automodel.translate(tree, {key: overrides[key] for key in overrides if key not in ours}, is_rehearsal)
     if ledger.faults:
         raise BadInput("\n".join(prefix + fault for fault in dict.fromkeys(ledger.faults)))
+    for key in ours.keys() & {"data.train", "data.validation"}:
+        ledger.differ(f"--{key} replaces the data set with its text format. To keep that, give the file as its path.")
     translated: dict[str, Any] = {}
     for key, value in ledger.values.items():
         _assign(translated, key, value)

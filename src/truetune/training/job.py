@@ -61,9 +61,8 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     recipe = with_defaults(resolve_data(recipe, config, earlier))
     recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
     recipe, learning, data, plan = settle(recipe, contents, model, base, terminal)
-    is_auto = recipe.optimizer.warmup_steps == "auto" and not recipe.optimizer.warmup_fraction
-    warmup = warmup_steps(earlier.optimizer if earlier and is_auto else recipe.optimizer, plan.steps)
-    recipe = updated(recipe, {"optimizer.warmup_steps": warmup, "optimizer.warmup_fraction": None})
+    warmup = warmup_steps(recipe.optimizer, plan.steps, earlier.optimizer if earlier else None)
+    recipe = updated(recipe, {"optimizer.warmup_steps": warmup})
     require_consistent(recipe.optimizer)
     if warmup > plan.steps:
         terminal.note(f"The run ends at step {plan.steps}, before warm-up reaches optimizer.lr.")

@@ -9,12 +9,15 @@ from truetune.recipe.schema import Optimizer
 WSD_DECAY_SHARE = 0.2
 
 
-def warmup_steps(optimizer: Optimizer, steps: int) -> int:
-    """With a fraction, a number of steps is its limit."""
-    given = optimizer.warmup_steps
-    if optimizer.warmup_fraction is None:
-        return min(100, steps // 20) if given == "auto" else given
-    share = int(Fraction(str(optimizer.warmup_fraction)) * steps)
+def warmup_steps(optimizer: Optimizer, steps: int, earlier: Optimizer | None) -> int:
+    """With a fraction, a number of steps is its limit. What followed from the run's length at its first start stays."""
+    given, fraction = optimizer.warmup_steps, optimizer.warmup_fraction
+    if given != "auto" and fraction is None:
+        return given
+    if earlier and earlier.warmup_fraction == fraction:
+        share = int(earlier.warmup_steps)
+    else:
+        share = min(100, steps // 20) if fraction is None else int(Fraction(str(fraction)) * steps)
     return share if given == "auto" else min(share, given)
 
 

@@ -38,7 +38,9 @@ def translate_data(top: Keys, pack: int) -> bool:
         own = top.section(name)
         own.ignore(reasons.UNREAD, "tokenizer")
         if own and (found := _dataset(own)) and train:
-            sets[re.sub(r"[^\w.-]", "_", name.removeprefix(VALIDATION).lstrip("_-.")) or "default"] = found.source
+            if (label := re.sub(r"[^\w.-]", "_", name.removeprefix(VALIDATION).lstrip("_-.")) or "default") in sets:
+                top.refuse(name, f"is a second validation set called {label}")
+            sets[label] = found.source
             _compare(own, found, train)
     if train is None:
         return False
@@ -66,6 +68,9 @@ def _compare(keys: Keys, found: _Dataset, train: _Dataset) -> None:
         is_inherited = key == "chat_template" and own is None and shared != "none"  # the tokenizer is the same object
         if own != shared and not is_inherited:
             keys.refuse("_target_", f"needs another {what} than the training data, and a run has one")
+    if (wanted := found.options.get("invalid")) and train.options.get("invalid") not in ("drop", wanted):
+        train.options["invalid"] = wanted
+        keys.ledger.differ(f"{keys.name} skips some faulty rows, so the training data does too. They are reported.")
     if found.cut != train.cut:
         keys.ledger.differ(f"{keys.name} gets the length limit of the training data.")
 

@@ -23,7 +23,7 @@ _BACKEND = (
     *("dispatcher", "dispatcher_num_sms", "dispatcher_share_token_dispatcher", "dispatcher_async_dispatch"),
     *("enable_deepep", "enable_hf_state_dict_adapter", "enable_fsdp_optimizations", "fake_gate_noise"),
 )
-_NOT_CONFIG = ("revision", "cache_dir", "token", "subfolder", "device_map", "quantization_config")
+_OF_LOADING = ("revision", "cache_dir", "token", "subfolder", "device_map", "variant", "gguf_file", "local_files_only")
 
 
 def translate_model(model: Keys, has_adapter: bool) -> None:
@@ -54,13 +54,18 @@ def translate_model(model: Keys, has_adapter: bool) -> None:
     loaded = model.choice(key, TYPES | {"auto": None})
     model.put("model.precision", "bf16" if loaded == "bf16" else None, key)
     model.put("export.dtype", "fp32" if loaded == "fp32" and not has_adapter else None, key)
+    model.ignore("master weights and adapters are always fp32", *[key] * (loaded == "fp32" and has_adapter))
     _backend(model.section("backend"))
     _predicting_ahead(model, config)
     config.ignore(reasons.UNREAD, "name_or_path")
     for section in (config, model):  # as in transformers, all else is a value of the config
         section.ignore(reasons.KERNELS, *_KERNELS)
         for key in section.unread():
-            if key in _NOT_CONFIG:
+            if key == "router_aux_loss_coef":
+                section.put("train.balancing_loss", section.take(key, float), key)
+            elif key in ("quantization_config", "load_in_4bit", "load_in_8bit"):
+                section.require_off(key, "training on quantised weights", None if "config" in key else False)
+            elif key in _OF_LOADING:
                 section.refuse(key, "is not supported. Download the model as you want it, and name its folder")
             else:
                 model.ledger.values.setdefault("model.config", {})[key] = section.take(key)

@@ -49,6 +49,8 @@ def translate_length(steps: Keys, has_validation: bool, is_saving: bool) -> None
 
     saves = steps.count("ckpt_every_steps", None if steps.has("ckpt_every_steps") else 100)
     steps.put("checkpoint.every", saves if is_saving else None, "ckpt_every_steps")
+    if not is_saving and (steps.has("val_every_steps") or not has_validation):
+        steps.ignore("checkpoint.enabled is false", "ckpt_every_steps")
     if has_validation:  # they also validate whenever they would save
         steps.put("train.validate_every", steps.count("val_every_steps", saves), "val_every_steps")
     else:

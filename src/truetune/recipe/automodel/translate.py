@@ -66,6 +66,11 @@ def translate(tree: Mapping[str, Any], overrides: Mapping[str, Any], is_rehearsa
     translate_optimizer(top)
     cluster.translate_layout(top)
     cluster.translate_ci(top.section("ci"))
+    has_experts = "parallel.expert" in ledger.values or top.section("model").section("backend").has("dispatcher")
+    if has_experts and "train.balancing_loss" not in ledger.values:
+        ledger.differ(
+            "Experts get no balancing loss from the model's config. For one, give model.router_aux_loss_coef."
+        )
     _other_sections(top, overrides)
     ledger.faults += top.unknown()
     return ledger
@@ -111,7 +116,9 @@ def _overridden(
         _assign(merged, key, copy.deepcopy(value))
     if is_rehearsal and isinstance(check := _at(merged, f"ci.{ROBUSTNESS}"), dict):
         own = dict(_dotted({key: check.pop(key) for key in list(check) if "." in key or isinstance(check[key], dict)}))
-        own = {key: value for key, value in own.items() if key not in overrides}
+        own = {
+            key: value for key, value in own.items() if not any(f"{key}.".startswith(f"{flag}.") for flag in overrides)
+        }
         for key, value in own.items():
             _assign(merged, key, value)
         if own:
