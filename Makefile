@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-long recipes zoo layouts lint setup
+.PHONY: demo test test-long docs recipes zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -12,7 +12,10 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-long: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m long
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or long'
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.docs.reference
 
 recipes: $(INSTALLED)
 	$(BIN)/python -m tests.shipped
@@ -34,5 +37,5 @@ setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[vision,benchmark,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[vision,tensorboard,wandb,mlflow,benchmark,dev]'
 	touch $@

@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import os
@@ -14,6 +15,17 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import torch  # noqa: E402
 
 from tests.support import tiny, vision  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`tiers(usual, slow)` puts so many of a test's cases into `make test`, so many more into CI, and the rest last."""
+    seen = collections.Counter()
+    for item in items:
+        if (tiers := item.get_closest_marker("tiers")) and not item.get_closest_marker("long"):
+            seen[item.function] += 1
+            if seen[item.function] > tiers.args[0]:
+                item.add_marker("slow" if seen[item.function] <= sum(tiers.args) else "long")
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.run import Run
+from truetune.checkpoint.run import REPORT, Run
 from truetune.data.read.sources import require_sources
 from truetune.launch import environment
 from truetune.launch.ranks import on_ranks, require_nproc, tell
 from truetune.recipe import read
+from truetune.recipe.rules import refuse_unusable
 from truetune.recipe.schema import Recipe
 
 
@@ -30,7 +31,7 @@ def train(
     Raises BadInput, RunFailed, CheckFailed or Stopped, where the command would exit with 2, 1, 3 or 75.
     """
     if isinstance(recipe, Recipe):
-        recipe = read.refuse_unusable(recipe)
+        recipe = refuse_unusable(recipe)
     elif isinstance(recipe, Mapping):
         recipe = read.from_tree(recipe, note=tell)
     else:
@@ -58,7 +59,13 @@ def verify(
 
     Returns the verdict in the form of verification.json. Raises CheckFailed if it is not a pass.
     """
+    from truetune.observe.report import page
     from truetune.observe.terminal import Terminal
     from truetune.verification import verdict
 
-    return verdict.verify(Run(Path(run)), Terminal(), None if export is None else Path(export), trust_remote_code)
+    run, terminal = Run(Path(run)), Terminal()
+    try:
+        return verdict.verify(run, terminal, None if export is None else Path(export), trust_remote_code)
+    finally:
+        if export is None and (run.path / REPORT).exists():
+            page.refresh(run, terminal.note)

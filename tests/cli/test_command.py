@@ -32,6 +32,7 @@ def test_flags_alone_train_export_and_verify(saved, chats, tmp_path):
     assert "is NOT the trained model" in done.stderr
 
 
+@pytest.mark.slow
 def test_nproc_gives_one_voice_and_the_same_losses(saved, chats, tmp_path):
     alone = live.train(live.recipe(saved("llama"), chats, train__batch_size=5, optimizer__lr=0.01))
     done = live.command("train", alone.path / "recipe.yaml", "--output", "two", "--nproc", 2)
@@ -47,6 +48,7 @@ def test_nproc_gives_one_voice_and_the_same_losses(saved, chats, tmp_path):
         (["--optimizer.lr", "1e30", "--train.steps", "5"], 1, "stops before its update"),
     ],
 )
+@pytest.mark.tiers(0, 2)
 def test_exit_codes_hold_under_nproc(saved, chats, words, code, message):
     done = live.command("train", "--model.name", saved("llama"), "--data.train", chats, "--nproc", 2, *words)
     assert done.returncode == code
@@ -54,6 +56,7 @@ def test_exit_codes_hold_under_nproc(saved, chats, words, code, message):
     assert len(done.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_two_nodes_under_plain_torchrun(saved, chats, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -88,6 +91,7 @@ def wait_for_a_step(process, run):
 @pytest.mark.parametrize(
     ("number", "ranks"), [(signal.SIGINT, 1), pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.long)]
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, chats, number, ranks):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", ranks) as process:
@@ -104,6 +108,7 @@ def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, c
     assert "Verified" in done.stdout
 
 
+@pytest.mark.slow
 def test_ranks_do_not_outlive_their_launcher(saved, chats):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", 2) as process:
@@ -119,6 +124,7 @@ def test_ranks_do_not_outlive_their_launcher(saved, chats):
     assert len(ranks) == 2
 
 
+@pytest.mark.long
 def test_ranks_save_and_stop_when_torchrun_dies(saved, chats):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"

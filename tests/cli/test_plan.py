@@ -35,6 +35,7 @@ def test_it_says_what_the_run_then_does(saved, tokens, keys):
     assert (plan["trained_parameters"] == plan["parameters"]) == (not keys)
 
 
+@pytest.mark.slow
 def test_the_command_prints_only_json_and_makes_no_run_folder(saved, tokens, tmp_path):
     done = live.command("plan", "--model.name", saved("gpt2"), "--data.train", tokens, "--json", "--world", 2)
     plan = json.loads(done.stdout)

@@ -37,6 +37,7 @@ def seen(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("launcher", ["nproc", pytest.param("torchrun", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_env_reaches_every_rank_before_torch(seen, tokens, launcher):
     words = ["train", "--model.name", "./absent", "--data.train", tokens, "--env", str(VARIABLES).replace("None", "~")]
     if launcher == "nproc":

@@ -145,6 +145,7 @@ def diagnosed(run):
     return done.output
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_killed(end_of):
     ending = end_of("frozen")
     assert ending.verdict.startswith("rank 2 stopped at step 3 in backward; ranks 0, 1 wait in ")
@@ -172,6 +173,7 @@ def test_a_crash_in_native_code_is_shown_with_its_stack(end_of):
     [{}, pytest.param({"parallel__pipeline": 2}, marks=pytest.mark.long), {"parallel__tensor": 2}],
     ids=str,
 )
+@pytest.mark.tiers(1, 1)
 def test_a_rank_stuck_in_python_is_named_with_its_line(end_of, keys):
     ending = end_of("stuck", ranks=4, culprit=3, **keys)
     assert ending.verdict.startswith("rank 3 stopped at step 3 in backward; ")
@@ -236,6 +238,7 @@ def test_ranks_that_a_far_launcher_ended_are_not_blamed_with_the_killed_one(tmp_
     assert diagnose(evidence, {0: "silent", 1: "silent"}).startswith("rank 1 stopped in loading")
 
 
+@pytest.mark.slow
 def test_a_skipped_collective_is_named(end_of):
     ending = end_of("skip", culprit=1)
     assert re.match(r"rank 1 skipped (all_reduce|or added a collective) at step 3 in update", ending.verdict)
@@ -243,6 +246,7 @@ def test_a_skipped_collective_is_named(end_of):
     assert all(ending.codes)
 
 
+@pytest.mark.slow
 def test_a_collective_skipped_in_a_sub_group_is_named(end_of):
     ending = end_of("skip in a sub-group", ranks=4, culprit=3, parallel__tensor=2)
     assert ending.verdict.startswith("rank 3 skipped ")
@@ -269,6 +273,7 @@ def notes_with_a_delay(recipe, seconds):
     return [note for note in notes if "slower" in note]
 
 
+@pytest.mark.tiers(0, 1)
 def test_a_slow_rank_is_reported_once_and_ends_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=20)
     (note,) = on_ranks(3, notes_with_a_delay, recipe, 0.5)[0]
@@ -300,6 +305,7 @@ def train_with_slow_work(recipe):
         return live.train(recipe)
 
 
+@pytest.mark.slow
 def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
     assert on_ranks(2, train_with_slow_work, recipe)[0].verification["passed"]

@@ -47,6 +47,7 @@ def words(saved, tokens):
     ("number", "verb"),
     [(signal.SIGSTOP, "stopped"), pytest.param(signal.SIGKILL, "was killed by SIGKILL", marks=pytest.mark.long)],
 )
+@pytest.mark.slow
 def test_nproc_ends_with_the_diagnosis_alone(words, number, verb):
     with live.start(*words, "--nproc", 3) as launcher:
         (errors,) = after_a_signal([launcher], 1, number)
@@ -64,6 +65,7 @@ def port():
     ("number", "verb"),
     [pytest.param(signal.SIGSTOP, "stopped", marks=pytest.mark.long), (signal.SIGKILL, "was killed")],
 )
+@pytest.mark.long
 def test_two_nodes_end_with_one_diagnosis(words, port, number, verb):
     torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     with ExitStack() as stack:
@@ -85,6 +87,7 @@ mesh.join(Parallel(timeout_seconds=1), torch.device("cpu")).__enter__()
 """
 
 
+@pytest.mark.long
 def test_ranks_that_have_met_but_cannot_connect_give_up(port):
     keys = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

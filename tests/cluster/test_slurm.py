@@ -49,6 +49,7 @@ def rank_process(rank):
     return Evidence.newest(Run("run")).pulse(rank).process.pid
 
 
+@pytest.mark.slow
 def test_a_signalled_job_saves_requeues_and_ends_as_an_undisturbed_one(cluster, job_of, monkeypatch):
     monkeypatch.setenv("MINE", "hf_very_private")
     job, check = job_of(slurm__nodes=2, slurm__ranks_per_node=1, env={"HF_TOKEN": "${MINE}", "LD_BIND_NOT": ""})

@@ -49,6 +49,7 @@ def theirs(folder, settings, dtype):
 
 
 @pytest.mark.parametrize("make", [mxfp4, fp8])
+@pytest.mark.tiers(1, 1)
 def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
     expected = theirs(folder := tmp_path / "model", make(folder), torch.float32)
     results = on_ranks(3, loaded, live.recipe(folder, tokens))
@@ -57,6 +58,7 @@ def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
 
 
 @pytest.mark.parametrize("make", [mxfp4, fp8])
+@pytest.mark.tiers(1, 1)
 def test_exports_are_plain(tmp_path, tokens, make):
     expected = theirs(folder := tmp_path / "model", make(folder), torch.bfloat16)
     full = live.train(live.recipe(folder, tokens, optimizer__lr=0)).export

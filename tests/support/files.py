@@ -17,11 +17,11 @@ def weight_bytes(folder):
     return [file.read_bytes() for file in sorted(folder.glob("*.safetensors"))]
 
 
-TIMED = ("seconds", "tflops_per_second", "mfu")
+TIMED = ("seconds", "tflops_per_second", "mfu", "memory_bytes")
 
 
 def figures(run):
-    """The metrics without the times."""
+    """The metrics without the times and the memory."""
     return [{key: value for key, value in line.items() if key not in TIMED} for line in run.metrics]
 
 

@@ -1,17 +1,20 @@
 """truetune's side of a comparison."""
 
+import io
 import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from truetune import Stopped
+from truetune.cli.main import main
 from truetune.data.order import derive_seed
 from truetune.model import load, structure
 from truetune.observe.terminal import Terminal
@@ -165,11 +168,30 @@ def export(run, out, step=None, merge=False, dtype=None, trust_code=False):
     return Path(out)
 
 
+def invoke(*arguments, typed=""):
+    """The exit code and the output of a command, without the seconds that a process takes to start."""
+    words, output = ["truetune", *map(str, arguments)], io.StringIO()
+    with (
+        stranger_in_process(),
+        redirect_stdout(output),
+        mock.patch.dict(os.environ),
+        mock.patch.multiple(sys, argv=words, stdin=io.StringIO(typed)),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return ended.value.code, output.getvalue()
+
+
+def environment():
+    return {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+
 def start(*arguments, launcher=(), cwd=None):
     """Start `truetune` as a user would."""
     words = [sys.executable, *launcher, "-m", "truetune", *map(str, arguments)]
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=cwd, env=environment)
+    return subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=cwd, env=environment()
+    )
 
 
 def command(*arguments, **options):

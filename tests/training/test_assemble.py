@@ -28,6 +28,7 @@ def with_a_slow_disk(recipe):
         return live.train(recipe)
 
 
+@pytest.mark.slow
 def test_loading_saving_and_exporting_do_not_count_against_the_timeout(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=3)
     assert on_ranks(2, with_a_slow_disk, recipe)[0].verification["passed"]

@@ -26,6 +26,7 @@ def logits(model):
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora": {}}, {"model__init": "random"}])
+@pytest.mark.tiers(1, 1)
 def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tmp_path, keys):
     def recipe(steps):
         own = {"train__steps": steps, "output": str(tmp_path / str(steps)), "data__chat_template": "plain"}
@@ -53,6 +54,7 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
         ("qwen3", {"model__init": "random"}),
     ],
 )
+@pytest.mark.tiers(1, 3)
 def test_a_merged_model_computes_what_plain_peft_does_with_the_adapter(saved, tokens, kind, keys):
     run = live.train(live.recipe(saved(kind, torch.bfloat16), tokens, lora__rank=4, **LEARN, **keys))
     out = live.export(run, "out", merge=True, dtype="fp32")

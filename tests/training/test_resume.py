@@ -49,6 +49,7 @@ def interrupted_and_not(broken, whole):
         ("lfm2_moe", {}, {"model__init": "random"}),
     ],
 )
+@pytest.mark.tiers(2, 3)
 def test_a_resumed_run_is_bit_identical(recipe, saved, ranks, kind, changes, keys):
     keys = {"model": saved(kind, **changes), "data__validation": 0.1, "train__validate_every": 2, **keys}
     message, resumed, whole = on_ranks(ranks, interrupted_and_not, recipe("a", **keys), recipe("b", **keys))[0]
@@ -59,6 +60,7 @@ def test_a_resumed_run_is_bit_identical(recipe, saved, ranks, kind, changes, key
 
 
 @pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.tiers(1, 1)
 def test_a_run_resumes_on_any_layout(recipe, lora):
     on_ranks(3, live.train_until, recipe(lora=lora), 1)
     on_ranks(4, live.train_until, recipe(lora=lora, parallel__replicas=2), 2)
@@ -117,6 +119,7 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(recipe):
         (lambda model: edit_json(model / "config.json", lambda c: c.update(rms_norm_eps=0.1)), {}, "base.*config"),
     ],
 )
+@pytest.mark.tiers(3, 3)
 def test_a_change_is_shown_and_needs_consent(recipe, saved, tmp_path, change, keys, message):
     model = shutil.copytree(saved("llama"), tmp_path / "model")
     live.train_until(recipe(model=model), 2)
@@ -158,6 +161,7 @@ def test_moving_the_run_the_model_and_the_data_changes_nothing(recipe, saved, to
         (lambda folder: edit_json(folder / "manifest.json", lambda m: m.update(format=3)), "manifest.json does not"),
     ],
 )
+@pytest.mark.tiers(3, 8)
 def test_a_damaged_checkpoint_is_named_passed_over_and_kept(recipe, capsys, damage, message):
     on_ranks(2, live.train_until, recipe(checkpoint__every=2), 4)
     damage(Path("out/checkpoints/step-000004"))

@@ -48,6 +48,7 @@ def test_a_re_save_in_a_wider_type_passes_whatever_else_was_exported(saved, toke
         assert all(truetune.verify(run, export=copy)["passed"] for copy in ("exact", "wide"))
 
 
+@pytest.mark.slow
 def test_a_re_save_by_peft_passes(saved, chats, tmp_path):
     source = shutil.copytree(saved("qwen3"), tmp_path / "source")
     (source / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
@@ -98,6 +99,7 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
         ("mixtral", torch.float32, {"lora__targets": "all-linear,experts.*", "model__precision": "bf16"}),
     ],
 )
+@pytest.mark.tiers(2, 4)
 def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
     run = live.train(live.recipe(saved(kind, dtype), chats, optimizer__lr=0.01, **keys))
     resident, logits_at = [], visit.logits_at
@@ -116,6 +118,7 @@ def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_p
     assert resident == []
 
 
+@pytest.mark.slow
 def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, monkeypatch):
     script = tmp_path / "short_of_memory.py"
     script.write_text(
@@ -206,6 +209,7 @@ def verdicts(*recipes):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.tiers(1, 1)
 def test_bf16_training_from_an_fp32_source_passes_with_sharp_limits(saved, tokens, tmp_path, ranks):
     recipes = [
         live.recipe(saved("qwen3"), tokens, output=str(tmp_path / str(n)), model__precision="bf16", lora=lora)

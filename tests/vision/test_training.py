@@ -46,13 +46,13 @@ def assert_plain(folder, data, step):
     assert max(plain.floored_errors(step.gradients, gradients).values()) < 2e-5
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kind", vision.KINDS)
+@pytest.mark.tiers(6, 2)
+@pytest.mark.parametrize(("kind", "ranks"), [(kind, ranks) for ranks in (1, 2) for kind in reversed(vision.KINDS)])
 def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
     """One at a time on two ranks, some micro-batches have images on one rank only."""
     settings = [ALL, LORA | ONE_AT_A_TIME | {"vision__tower": "adapted"}]
     recipes = [live.recipe(saved(kind), data[0], **keys) for keys in settings]
-    whole, adapted = on_ranks(ranks, live.first_steps, *recipes, detail=True)[0]
+    whole, adapted = on_ranks(ranks, live.first_steps, *recipes)[0]
     assert whole.gradients.keys() == dict(vision.load(saved(kind)).named_parameters()).keys()
     assert whole.paths.batching == ("padded" if kind == "gemma3" else "packed")  # an image sees all of itself there
     assert not whole.paths.shared
@@ -73,6 +73,7 @@ def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
         ),
     ],
 )
+@pytest.mark.tiers(0, 2)
 def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved, tmp_path, keys, learning):
     data = vision.chats(tmp_path, counts=(1, 0, 0))
     step = on_ranks(2, live.first_step, live.recipe(saved("qwen2_5_vl"), data[0], **keys), detail=True)[0]
@@ -119,6 +120,7 @@ def test_an_edited_image_is_a_change_of_the_data(saved, data):
         live.train(recipe)
 
 
+@pytest.mark.slow
 def test_a_rehearsal_passes_on_two_ranks(saved, data, tmp_path):
     keys = {"vision__processor": {"image_std": [0.3] * 3}, "train__batch_size": 3, **LORA}
     findings = on_ranks(2, stages.on_each_rank, live.recipe(saved("gemma3"), data[0], **keys), tmp_path / "scratch")[0]

@@ -32,6 +32,7 @@ REFUSALS = {"cpmant": "not causal", "xlnet": "not causal", "youtu": "overwrites 
 
 
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k in USUAL else pytest.mark.long) for k in TRAINED])
+@pytest.mark.tiers(0, 3)
 def test_it_trains_as_the_plain_loop_does(kind, tmp_path):
     result = check(kind, tmp_path, ["training"], is_brief=True)
     assert result.reasons == {}

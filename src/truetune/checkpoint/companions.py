@@ -11,19 +11,6 @@ from truetune.model.quantised import without_quantisation
 from truetune.model.remote.files import code_files
 from truetune.model.source import Source
 
-_COPIED = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-)
-
 
 @dataclass(frozen=True)
 class Companions:
@@ -49,17 +36,9 @@ class Companions:
             write_json(folder / "config.json", config)
 
 
-def companion_files(source: Source, tokenizer: Any) -> dict[str, Path]:
-    """Of the tokenizer, the processor and generation."""
-    names = [*_COPIED, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
-    home = (source.words or source).folder
-    names += [str(path.relative_to(home)) for path in home.glob("additional_chat_templates/*")]
-    return {name: path for name in names if (path := source.file(name))}
-
-
 def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> Companions:
     """`template` is the one trained on, if it is not the model's own. `stop_ids` end what is trained."""
-    files = companion_files(source, tokenizer)
+    files = source.companions(tokenizer)
     sources = list(files)
     files |= code_files(source, elsewhere=False)  # also code that was not used, since the config names it
     raw, generation = without_quantisation(source.read_json("config.json")), source.read_json("generation_config.json")

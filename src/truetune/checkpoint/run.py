@@ -16,12 +16,16 @@ RECIPE = "recipe.yaml"
 DATA = "data.json"
 METRICS = "metrics.jsonl"
 VERIFICATION = "verification.json"
+ANSWERS = "answers.json"
+REPORT = "report.html"
+TRACKERS = "trackers.json"
 EXPORT = "export"
 BASE = "base"
 PROBES = "probes"
 CHECKPOINTS = "checkpoints"
 WATCH = "watch"
 SLURM = "slurm"
+UNVERIFIED, FAILED = "UNVERIFIED.txt", "VERIFICATION_FAILED.txt"  # in an export that has not passed
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl that are complete."""
-        return [json.loads(line) for line in (self.path / METRICS).read_text().split("\n")[:-1]]
+        try:
+            return [json.loads(line) for line in (self.path / METRICS).read_text().split("\n")[:-1]]
+        except ValueError as error:
+            raise BadInput(f"{self.path / METRICS} is damaged: {error}.") from None
 
     @property
     def verification(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -129,6 +130,43 @@ def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
     """Run a few steps of a recipe in a scratch folder, then every check."""
     with _exit_codes():
         rehearse_recipe(_recipe(context, is_rehearsal=True), nproc)
+
+
+@app.command()
+def chat(
+    place: Annotated[Path, typer.Argument(metavar="RUN_OR_DIR", help="A run folder, an export or an adapter.")],
+    prompt: Annotated[str | None, typer.Option(help="Answer this alone. Default: each line of the input.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="For the first prompt. May be repeated.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Of one answer.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")] = 0,
+    trust_remote_code: _Trust = False,
+) -> None:
+    """Try the result, with the template that it was trained on."""
+    from truetune.cli.chat import talk
+
+    with _exit_codes():
+        talk(place, prompt, image or [], system, max_tokens, temperature, trust_remote_code)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run folder, or several to compare.")],
+    out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html, or comparison.html.")] = None,
+) -> None:
+    """Write a run's report, or compare runs."""
+    from truetune.cli.report import write_report
+
+    with _exit_codes():
+        write_report(runs, out)
+
+
+@app.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    from truetune.recipe.reference import json_schema
+
+    print(dumps(json_schema(), indent=2))
 
 
 @app.command()

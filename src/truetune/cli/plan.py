@@ -5,13 +5,13 @@ from typing import Any
 
 from truetune.data.read.sources import require_sources
 from truetune.errors import count
+from truetune.observe.terminal import Terminal, duration
 from truetune.recipe.schema import Recipe, flatten
 
 
 def show_plan(recipe: Recipe, world: int | None, device: str | None, as_json: bool) -> None:
     require_sources(recipe.data)
 
-    from truetune.observe.terminal import Terminal
     from truetune.training.forecast import forecast
 
     terminal = Terminal(to_stderr=as_json)
@@ -25,10 +25,10 @@ def show_plan(recipe: Recipe, world: int | None, device: str | None, as_json: bo
 
 def _summary(found: dict[str, Any]) -> list[str]:
     sizes, keys, seconds = found["memory"], found["keys"], found["seconds_per_step"]
-    duration = f", about {_duration(seconds * found['steps'])}" if seconds else ""
+    about = f", about {duration(seconds * found['steps'])}" if seconds else ""
     return [
         f"Model  {found['parameters']:,} parameters, {found['trained_parameters']:,} to train",
-        f"Work   {count(found['steps'], 'step')}, {found['flops']:.3g} FLOPs{duration}",
+        f"Work   {count(found['steps'], 'step')}, {found['flops']:.3g} FLOPs{about}",
         f"Ranks  {found['world']} x {found['device']} in {found['precision']}: {found['layout']}",
         f"       micro-batches of up to {keys['train.micro_batch_tokens']:,} tokens{_savings(keys)}",
         f"Memory {_size(sizes['total'])} on a rank, which has {_size(found['device_memory'])}: "
@@ -61,9 +61,3 @@ def _savings(keys: dict[str, Any]) -> str:
 
 def _size(size: int) -> str:
     return f"{size / 1e9:,.2f} GB"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"

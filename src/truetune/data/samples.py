@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.data.images.sight import Pictures, Sight
+from truetune.data.images.sight import Pictures, Sight, Tensors
 
 IGNORE = -100
 
@@ -43,6 +43,17 @@ class Sample:
     def targets(self) -> int:
         """The first label is never one: nothing precedes it."""
         return int(np.count_nonzero(self.labels[1:] != IGNORE))
+
+    @property
+    def replies(self) -> list[range]:
+        """The runs of targets."""
+        edges = np.flatnonzero(np.diff(self.labels != IGNORE, prepend=False, append=False))
+        return [range(start, end) for start, end in edges.reshape(-1, 2)]
+
+    def image_inputs(self) -> Tensors:
+        """What the model takes beside the tokens, when the sample is alone in its batch."""
+        by_token, others = self.pictures.inputs(self.input_ids) if self.pictures else ({}, {})
+        return {key: value[None] for key, value in by_token.items()} | others
 
     def head(self, length: int) -> "Sample":
         """`length` is past any image."""

@@ -24,6 +24,18 @@ from truetune.model.quantised import Quantisation
 TRUST = "Read it, and if you trust it, set model.trust_remote_code to true."
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_COMPANIONS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
 _OF_A_TOKENIZER = re.compile(r"(?!.*\.py$)(.*(token|vocab|merges|chat_template).*|.*\.(model|spm))")
 
 
@@ -70,6 +82,17 @@ class Source:
             raise BadInput(f"The auto_map in {path} must map class names to module.Class.")
         return content
 
+    def companions(self, tokenizer: Any) -> dict[str, Path]:
+        """The files of the tokenizer, the processor and generation."""
+        names = [*_COMPANIONS, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
+        home = (self.words or self).folder
+        names += [str(path.relative_to(home)) for path in home.glob("additional_chat_templates/*")]
+        return {name: path for name in names if (path := self.file(name))}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(self.file(name) for name in _TOKENIZER_FILES)
+
     def quantisation(self) -> Quantisation | None:
         return Quantisation.of(self.read_json("config.json"), self.name)
 
@@ -93,7 +116,7 @@ class Source:
         """None for a model without one. transformers would make up an empty tokenizer instead."""
         if self.words:
             return self.words.tokenizer(None)
-        if not any(self.file(name) for name in _TOKENIZER_FILES):
+        if not self.has_tokenizer:
             return None
         try:
             if own_class:

@@ -1,7 +1,8 @@
-"""What `truetune data` shows and writes."""
+"""The data as people read it: in `truetune data`, and in the report."""
 
 import json
 import re
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from truetune.observe.terminal import Terminal
 
 OPEN, CLOSE = "⟦", "⟧"
 _SHOWN_CHARACTERS = 1500  # of one stretch of a sample
+_EXAMPLES, _STRETCHES = 3, 40  # in a report
 _BINS = 8
 _BAR = 40
 
@@ -30,7 +32,12 @@ def show(data: Dataset, plan: StepPlan, tokenizer: Any, samples: int, terminal: 
     for number in range(min(samples, len(data.train))):
         sample, place = data.train[number], data.train.select(np.array([number])).rows()
         terminal.say(f"\n{place}: {len(sample):,} tokens, {count(sample.targets, 'target')} in {OPEN} {CLOSE}", "bold")
-        terminal.say_marked(_stretches(sample, tokenizer), "bold green")
+        # The brackets show the targets in a log too.
+        marked = [
+            (f"{OPEN}{text}{CLOSE}" if is_target else text, is_target)
+            for text, is_target in _stretches(sample, tokenizer)
+        ]
+        terminal.say_marked(marked, "bold green")
     lengths = data.train.lengths
     terminal.say(
         f"\nTokens per sample: least {lengths.min():,}, median {np.median(lengths):,.0f}, most {lengths.max():,}",
@@ -62,16 +69,34 @@ def write_jsonl(samples: Samples, path: Path) -> None:
         raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
 
 
+def for_the_report(data: Dataset, tokenizer: Any) -> dict[str, Any]:
+    lines = [
+        f"Training: {summary(data.train)}",
+        *([f"Validation: {summary(data.validation)}"] if data.validation else []),
+    ]
+    numbers = np.unique(np.linspace(0, len(data.train) - 1, _EXAMPLES).astype(np.int64))
+    examples = [
+        {
+            "place": data.train.select(np.array([n])).rows(),
+            "stretches": _stretches(data.train[n], tokenizer)[:_STRETCHES],
+        }
+        for n in numbers
+    ]
+    return {"summary": [*lines, *data.readings(), *data.remarks()], "examples": examples}
+
+
+def decoded(sample: Sample, tokenizer: Any) -> str:
+    """Shortened in the middle if it is long."""
+    ids = sample.input_ids.tolist()
+    text = " ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids)
+    if sample.pictures and (token := sample.pictures.sight.token) is not None and (name := tokenizer.decode([token])):
+        text = re.sub(f"(?:{re.escape(name)}){{2,}}", lambda run: f"{name} x {len(run[0]) // len(name)} ", text)
+    if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+    return text
+
+
 def _stretches(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
-    """The sample's text, in turns outside and inside its targets. The brackets show them in a log too."""
-    stretches = []
-    for is_target, group in groupby(range(len(sample)), lambda place: place > 0 and sample.labels[place] != IGNORE):
-        ids = sample.input_ids[list(group)].tolist()
-        text = " ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids)
-        if sample.pictures and (token := sample.pictures.sight.token) is not None:
-            name = tokenizer.decode([token])
-            text = re.sub(f"(?:{re.escape(name)}){{2,}}", lambda run: f"{name} x {len(run[0]) // len(name)} ", text)  # noqa: B023
-        if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
-            text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
-        stretches.append((f"{OPEN}{text}{CLOSE}" if is_target else text, bool(is_target)))
-    return stretches
+    """The sample's text, in turns outside and inside its targets."""
+    groups = groupby(range(len(sample)), lambda place: bool(place > 0 and sample.labels[place] != IGNORE))
+    return [(decoded(replace(sample, input_ids=sample.input_ids[list(own)]), tokenizer), kind) for kind, own in groups]

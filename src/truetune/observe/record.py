@@ -1,4 +1,4 @@
-"""Where each step's figures go: metrics.jsonl and the terminal."""
+"""Where each step's figures go: metrics.jsonl, the trackers and the terminal."""
 
 import json
 import math
@@ -14,13 +14,14 @@ Record = Callable[[dict[str, Any]], None]
 
 
 @contextmanager
-def recording(path: Path | None, terminal: Terminal, done: int, steps: int) -> Iterator[Record]:
+def recording(path: Path | None, terminal: Terminal, done: int, steps: int, track: Record) -> Iterator[Record]:
     """Yields a function that takes one line of metrics. `path` is None on all ranks but the leader."""
     with terminal.progress("step", steps, done) as update:
 
         def record(line: dict[str, Any]) -> None:
             if path:
                 _append(path, line)
+                track(line)
             if "loss" in line:
                 speed = f"{line['tokens'] / line['seconds']:,.0f} tokens/s  {line['tflops_per_second']:.3g} TFLOP/s"
                 use = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""

@@ -22,6 +22,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
+
+
 def show_error(message: str, kind: str = "error") -> None:
     try:
         print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
@@ -56,6 +62,10 @@ class Terminal:
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
 
+    def write(self, text: str) -> None:
+        """A piece of a line, at once."""
+        self._console.out(printable(text), end="")
+
     def say_marked(self, stretches: Iterable[tuple[str, bool]], style: str) -> None:
         self._console.print(Text.assemble(*((printable(text), style if marked else "") for text, marked in stretches)))
 
@@ -74,12 +84,15 @@ class Terminal:
                 task = bar.add_task(label, total=total, completed=start, details="")
                 yield lambda done, details: bar.update(task, completed=done, details=printable(details))
             return
-        last = -float("inf") if total else time.monotonic()
+        began = time.monotonic()
+        last = -float("inf") if total else began
 
         def log(done: int, details: str) -> None:
             nonlocal last
             if done == total or time.monotonic() - last >= _LOG_EVERY_SECONDS:
                 last = time.monotonic()
+                if total and start < done < total:
+                    details += f"  {duration((last - began) / (done - start) * (total - done))} left"
                 self.say(f"{label} {done:,}/{total:,}  {details}" if total else f"{label}: {done:,} {details}")
 
         yield log

@@ -29,6 +29,7 @@ _SYNONYMS = {
     "max_seq_length": "data.max_length",
     "dataset": "data.train",
     "model_name_or_path": "model.name",
+    "report_to": "trackers",
     "output_dir": "output",
     "router_aux_loss_coef": "train.balancing_loss",
     "warmup_ratio": "optimizer.warmup_fraction",

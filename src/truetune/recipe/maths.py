@@ -15,6 +15,8 @@ _NOT_MATHS = (
     "train.peak_tflops",
     "parallel",
     "checkpoint",
+    "report",
+    "trackers",
     "rehearsal",
     "env",
     "slurm",

@@ -1,7 +1,6 @@
 """From a file and command-line overrides to a checked recipe."""
 
 import copy
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,11 @@ import yaml
 from pydantic import ValidationError
 
 from truetune.errors import BadInput, brief
-from truetune.recipe import keys, syntax, variables
+from truetune.recipe import arguments, keys, syntax
 from truetune.recipe.automodel import translate as automodel
 from truetune.recipe.automodel.model import NAME
-from truetune.recipe.schema import DataSource, Recipe, exports_an_adapter, slurm_seconds
+from truetune.recipe.rules import refuse_unusable
+from truetune.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 1 << 20
 
@@ -25,33 +25,16 @@ def _unheard(_: str) -> None:
     pass
 
 
-def from_arguments(arguments: Sequence[str], note: Note = _unheard, is_rehearsal: bool = False) -> Recipe:
+def from_arguments(words: Sequence[str], note: Note = _unheard, is_rehearsal: bool = False) -> Recipe:
     """Read `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`. `note` hears what a translation has to say."""
-    files: list[str] = []
-    flags: dict[str, str | None] = {}
-    rest = list(arguments)
-    while rest:
-        word = rest.pop(0)
-        if not (word := "--config" if word == "-c" else word).startswith("--"):
-            files.append(word)
-            continue
-        key, equals, given = word[2:].partition("=")
-        text = given if equals else rest.pop(0) if rest and not rest[0].startswith("--") else None
-        if key == "config" and text:
-            files.append(text)
-        else:
-            flags[key.replace("-", "_") if key.replace("-", "_") in keys.annotations() else key] = text
-    if stray := [word for index, word in enumerate(files) if index or ("=" in word and not Path(word).exists())]:
-        raise BadInput(
-            f"Unexpected argument {stray[0]}. Give at most one recipe file, and keys as --section.key VALUE."
-        )
-    tree = _recipe_file(Path(files[0]), note) if files else {}
+    file, flags = arguments.split(words)
+    tree = _recipe_file(Path(file), note) if file else {}
     is_theirs = automodel.is_automodel(tree)
     overrides = {
-        key: _their_value(text) if is_theirs and not automodel.is_ours(key) else _override_value(key, text)
+        key: arguments.their_value(text) if is_theirs and not automodel.is_ours(key) else arguments.our_value(key, text)
         for key, text in flags.items()
     }
-    return from_tree(tree, overrides, files[0] if files else "", note, is_rehearsal)
+    return from_tree(tree, overrides, file or "", note, is_rehearsal)
 
 
 def from_file(
@@ -142,93 +125,12 @@ def _checked(tree: Mapping[str, Any], overrides: Mapping[str, Any], place: Calla
     return refuse_unusable(recipe)
 
 
-def refuse_unusable(recipe: Recipe) -> Recipe:
-    """Refuse valid keys that would have no effect."""
-    faults, slurm = list(variables.faults(recipe.env)), recipe.slurm
-    for key in ("setup", "directives", "srun_options"):
-        faults += variables.secrets_in(f"slurm.{key}", getattr(slurm, key))
-    if any(re.match(r"--time[= ]|-t", directive) for directive in slurm.directives):
-        faults.append("slurm.directives sets the time limit. Use slurm.time, which also decides when the job saves.")
-    if recipe.train.validate_every and recipe.data.validation is None:
-        faults.append("train.validate_every is set, but there is no data.validation.")
-    train, optimizer = recipe.train, recipe.optimizer
-    if train.pack_tokens and (not train.batch_tokens or train.batch_tokens % train.pack_tokens):
-        faults.append("train.pack_tokens divides a step into packs, so train.batch_tokens must be a multiple of it.")
-    if optimizer.cooldown_steps and optimizer.schedule != "wsd":
-        faults.append(f"optimizer.cooldown_steps is for the wsd schedule, and this one is {optimizer.schedule}.")
-    if optimizer.schedule == "constant" and (optimizer.min_lr or optimizer.decay_steps):
-        faults.append("optimizer.min_lr and optimizer.decay_steps shape a decay, but the schedule is constant.")
-    sources = recipe.data.train if isinstance(recipe.data.train, list) else [recipe.data.train]
-    if any(isinstance(source, DataSource) and source.name for source in sources):
-        faults.append("data.train.name is set, but only a source of data.validation has a loss of its own.")
-    if recipe.parallel.sequence and recipe.parallel.tensor == 1:
-        faults.append("parallel.sequence splits tokens over the ranks of parallel.tensor, which is 1.")
-    if recipe.parallel.virtual_stages > 1 and recipe.parallel.pipeline == 1:
-        faults.append("parallel.virtual_stages counts stages on each rank of parallel.pipeline, which is 1.")
-    if recipe.parallel.context > 1 and recipe.data.packing is False:
-        faults.append("parallel.context splits packed rows, but data.packing is false.")
-    if "adapted" in recipe.vision.treatments and not recipe.lora:
-        faults.append("vision has a part that is adapted, but there is no lora section. Add --lora {}.")
-    if exports_an_adapter(recipe) and recipe.export.dtype not in ("source", "fp32"):
-        faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
-    if slurm.save_seconds and slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.save_seconds:
-        faults.append(f"slurm.save_seconds is {slurm.save_seconds}, which leaves nothing of slurm.time to train in.")
-    if slurm.gpus_per_node and (slurm.ranks_per_node or 0) > slurm.gpus_per_node:
-        faults.append("slurm.ranks_per_node is above slurm.gpus_per_node, but each rank needs a GPU of its own.")
-    if faults:
-        raise BadInput("\n".join(faults))
-    return recipe
-
-
-def _needs_value(key: str) -> str:
-    if key not in keys.annotations():
-        return keys.unknown(key)
-    return "--lora needs a value: --lora {} for the defaults." if key == "lora" else f"--{key} needs a value."
-
-
-def _their_value(text: str | None) -> Any:
-    """A flag alone is true. Text is read further where its type is known."""
-    try:
-        return (
-            True
-            if text is None
-            else syntax.load(text)
-            if text.startswith(("[", "{"))
-            else None
-            if text == "null"
-            else text
-        )
-    except Exception:
-        return text
-
-
-def _override_value(key: str, text: str | None) -> Any:
-    if text is None:
-        raise BadInput(_needs_value(key))
-    kinds = set(keys.alternatives(keys.annotations().get(key)))
-    try:
-        value = syntax.load(text)
-    except Exception:
-        return text  # `*_proj` is a pattern here, though YAML would look for an anchor
-    if isinstance(value, str) and text[0] in "'\"":
-        return value  # quoted, as by a program, or for the sake of escapes such as \n
-    if key.startswith("data.columns.") or (key.startswith("env.") and text != "null"):
-        return text
-    if key == "env":
-        return syntax.as_variables(text)
-    if not text or (str in kinds and isinstance(value, str)):
-        return text  # a `#` in a file name starts no comment
-    if value is not None and str in kinds and kinds <= {str, type(None)}:
-        return text  # a folder may be called 2026
-    return value
-
-
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
     if not sections and name not in Recipe.model_fields:
         raise BadInput(keys.unknown(key))
     for depth, section in enumerate(sections, 1):
-        if tree.get(section) is None:
+        if tree.get(section) is None or (sections[0] == "trackers" and tree[section] is True):
             tree[section] = {}
         if sections[:depth] in (["data", "train"], ["data", "validation"]) and isinstance(tree[section], str):
             tree[section] = {"path": tree[section]}  # --data.train NAME --data.train.split test

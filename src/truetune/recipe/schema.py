@@ -1,15 +1,10 @@
 """The recipe's keys, types, ranges and defaults."""
 
-import datetime
 import math
-import os
-import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,97 +13,30 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+
+from truetune.recipe.values import (
+    Auto,
+    BelowOne,
+    Count,
+    Date,
+    Fraction,
+    LayerPatterns,
+    Line,
+    Listed,
+    Natural,
+    Option,
+    Patterns,
+    Place,
+    Positive,
+    Rate,
+    SlurmTime,
+    Text,
+    Variables,
+    switched,
+)
 
 DEFAULT_BATCH_SIZE = 16
 ALL_LINEAR = "all-linear"
-
-
-def _path_as_text(value: object) -> object:
-    if isinstance(value, str) and "\0" in value:
-        raise PydanticCustomError("unusable", "holds a NUL character")
-    return str(value) if isinstance(value, Path) else value
-
-
-def _known_home(value: str) -> str:
-    if os.path.expanduser(value).startswith("~"):  # noqa: PTH111
-        raise PydanticCustomError("unusable", "begins with the home folder of an unknown user")
-    return value
-
-
-def _whole(value: object) -> object:
-    """Accept 1e3 for 1000."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _patterns(value: object) -> object:
-    if isinstance(value, str):
-        return [value] if value.startswith("^") else [part.strip() for part in value.split(",")]
-    return list(value) if isinstance(value, tuple) else value
-
-
-def _layer_patterns(patterns: list[str]) -> list[str]:
-    for pattern in (pattern for pattern in patterns if pattern.startswith("^")):
-        try:
-            re.compile(pattern)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise PydanticCustomError("unusable", "holds no regular expression: {why}", {"why": str(error)}) from None
-    return patterns
-
-
-def _date(value: object) -> object:
-    return datetime.date.fromisoformat(value) if isinstance(value, str) else value
-
-
-def _as_written(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float | Path) else value
-
-
-def _one_line(value: str) -> str:
-    if not value.isprintable():
-        raise PydanticCustomError("unusable", "holds a line break or a control character")
-    return value
-
-
-def _option(value: str) -> str:
-    if not value.startswith("-"):
-        raise PydanticCustomError("unusable", "takes options such as --qos=high, without #SBATCH")
-    return value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-
-
-def _slurm_time(value: str) -> str:
-    if not re.fullmatch(r"([0-9]{1,4}-)?[0-9]{1,7}(:[0-9]{1,7}){0,2}", value):
-        raise PydanticCustomError("unusable", "is not a time of Slurm's, such as 90, 4:00:00 or 2-00:00:00")
-    return value
-
-
-def slurm_seconds(time: str) -> int:
-    """Slurm reads M, M:S and H:M:S, and after the days D-H, D-H:M and D-H:M:S."""
-    days, _, rest = time.rpartition("-")
-    parts = [int(part) for part in rest.split(":")]
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
-
-
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-Place = Annotated[Text, AfterValidator(_known_home)]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
-Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, Field(gt=0, lt=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Patterns = Annotated[list[Text], BeforeValidator(_patterns)]
-LayerPatterns = Annotated[Patterns, AfterValidator(_layer_patterns)]
-Rate = Annotated[float, Field(ge=0)]
-Auto = Literal["auto"]
-Line = Annotated[Text, AfterValidator(_one_line), BeforeValidator(_as_written)]
-Variables = dict[str, Annotated[str | None, BeforeValidator(_as_written)]]
 
 
 class Section(BaseModel):
@@ -173,7 +101,7 @@ class Data(Section):
     invalid: Literal["error", "drop", "drop_empty"] = "error"
     shuffle: bool = True
     packing: Auto | bool = "auto"
-    date: Annotated[datetime.date, BeforeValidator(_date)] | None = None
+    date: Date | None = None
 
 
 class Lora(Section):
@@ -209,12 +137,12 @@ class Train(Section):
     batch_size: Count | None = DEFAULT_BATCH_SIZE
     batch_tokens: Count | None = None
     pack_tokens: Count | None = None
-    balancing_loss: Annotated[float, Field(ge=0)] = 0.0
+    balancing_loss: Rate = 0.0
     micro_batch_tokens: Auto | Count = "auto"
     validate_every: Count | None = None
     activation_checkpointing: Auto | bool = "auto"
     compile: Auto | bool = "auto"
-    peak_tflops: Annotated[float, Field(gt=0)] | None = None
+    peak_tflops: Positive | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -235,7 +163,7 @@ class Optimizer(Section):
     lr: Rate | None = None
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: Positive = 1e-8
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: Rate = 0.0
     clip_norm: Positive | None = 1.0
     schedule: Literal["cosine", "linear", "constant", "wsd", "inverse_sqrt"] = "cosine"
     warmup_steps: Auto | Natural = "auto"
@@ -276,18 +204,47 @@ class Rehearsal(Section):
     reload_tensor: Count | None = None
 
 
+class Report(Section):
+    answers: Annotated[Natural, Field(le=100)] = 3
+
+
+class TensorBoard(Section):
+    folder: Place | None = None
+
+
+class WandB(Section):
+    project: Line = "truetune"
+    entity: Line | None = None
+    name: Line | None = None
+    group: Line | None = None
+    tags: Patterns = []
+    mode: Literal["online", "offline"] | None = None
+
+
+class MLflow(Section):
+    uri: Line | None = None
+    experiment: Line = "truetune"
+    name: Line | None = None
+
+
+class Trackers(Section):
+    tensorboard: Annotated[TensorBoard | None, BeforeValidator(switched, TensorBoard | bool | None)] = None
+    wandb: Annotated[WandB | None, BeforeValidator(switched, WandB | bool | None)] = None
+    mlflow: Annotated[MLflow | None, BeforeValidator(switched, MLflow | bool | None)] = None
+
+
 class Slurm(Section):
     nodes: Count = 1
     gpus_per_node: Count | None = None
     ranks_per_node: Count | None = None
     cpus_per_node: Count | None = None
-    time: Annotated[Line, AfterValidator(_slurm_time)] | None = None
+    time: SlurmTime | None = None
     account: Line | None = None
     partition: Line | None = None
     job_name: Line | None = None
-    directives: Annotated[list[Annotated[Line, AfterValidator(_option)]], BeforeValidator(_listed)] = []
-    setup: Annotated[list[Text], BeforeValidator(_listed)] = []
-    srun_options: Annotated[list[Line], BeforeValidator(_listed)] = []
+    directives: Annotated[list[Option], Listed] = []
+    setup: Annotated[list[Text], Listed] = []
+    srun_options: Annotated[list[Line], Listed] = []
     python: Line | None = None
     save_seconds: Annotated[Count, Field(le=65535)] | None = None
     restarts: Annotated[Natural, Field(le=1000)] = 3
@@ -307,6 +264,8 @@ class Recipe(Section):
     parallel: Parallel = Field(default_factory=Parallel)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     export: Export = Field(default_factory=Export)
+    report: Report = Field(default_factory=Report)
+    trackers: Trackers = Field(default_factory=Trackers)
     rehearsal: Rehearsal = Field(default_factory=Rehearsal)
     env: Variables = {}
     slurm: Slurm = Field(default_factory=Slurm)

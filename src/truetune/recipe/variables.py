@@ -46,9 +46,13 @@ def secrets_in(key: str, lines: Iterable[str]) -> Iterator[str]:
             )
 
 
+def has_password(text: str) -> bool:
+    return bool(_PASSWORD_IN_URL.search(text))
+
+
 def _is_secret(name: str, literal: str) -> bool:
     is_named_so = _SECRET_NAME.fullmatch(name) and literal.strip().lower() not in _NO_SECRET
-    return bool(is_named_so or _PASSWORD_IN_URL.search(literal))
+    return bool(is_named_so) or has_password(literal)
 
 
 def known_before_the_job(variables: Variables) -> Variables:

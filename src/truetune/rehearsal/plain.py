@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch.nn import functional
-from transformers import logging
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from truetune.data.samples import Sample
 from truetune.model import structure
 from truetune.model.balance import Balance
-from truetune.verification.stranger.loading import pretrained
+from truetune.verification.stranger.loading import pretrained, without_bars
 
 
 def load(
@@ -26,11 +25,8 @@ def load(
     adapters: Mapping[str, torch.Tensor],
     device: torch.device,
 ) -> Any:
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    model = pretrained(folder, trust, sees=sees)
-    if had_bars:
-        logging.enable_progress_bar()
+    with without_bars():
+        model = pretrained(folder, trust, sees=sees)
     if adapter_config:
         with warnings.catch_warnings(action="ignore"):
             model = get_peft_model(model, copy.deepcopy(adapter_config)).get_base_model()
@@ -45,10 +41,7 @@ def gradients(model: Any, samples: Sequence[Sample], balance: Balance | None) ->
     targets = sum(sample.targets for sample in samples)
     for sample in samples:
         input_ids, labels = (torch.tensor(ids, device=model.device).long() for ids in (sample.input_ids, sample.labels))
-        by_token, images = sample.pictures.inputs(sample.input_ids) if sample.pictures else ({}, {})
-        images = {
-            key: value.to(model.device) for key, value in (images | {k: v[None] for k, v in by_token.items()}).items()
-        }
+        images = {key: value.to(model.device) for key, value in sample.image_inputs().items()}
         output = model(
             input_ids=input_ids[None], use_cache=False, **images, **({"output_router_logits": True} if balance else {})
         )

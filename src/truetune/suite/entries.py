@@ -9,7 +9,8 @@ from pydantic import Field, ValidationError
 
 from truetune.errors import BadInput, did_you_mean, some
 from truetune.recipe import read
-from truetune.recipe.schema import Count, Patterns, Place, Recipe, Section, Variables
+from truetune.recipe.schema import Recipe, Section
+from truetune.recipe.values import Count, Patterns, Place, Variables
 
 _DEFAULT_SECONDS = 3600
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}$"  # it names files and jobs

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truetune.checkpoint import companions, export
+from truetune.checkpoint import card, companions, export
 from truetune.model import lora, structure
 from truetune.model.mirror import Mirror
 from truetune.model.remote import trust
@@ -31,8 +31,7 @@ def write_adapter(folder: Path | None, blueprint: Blueprint, mirror: Mirror, ada
     """Every rank calls; `folder` is None on all but the leader."""
     export.write_adapter(folder, mirror.model, mirror.values, adapter.config, adapter.base, adapter.revision)
     if folder:
-        blueprint.companions.write(folder, None)
-        verdict.mark_unverified(folder)
+        _complete(folder, blueprint, None, (adapter.base, adapter.revision))
     base_dtype = None if blueprint.dtype == torch.float32 else blueprint.dtype
     return replace(common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config, base=adapter.base)
 
@@ -46,11 +45,24 @@ def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror) -> Ex
     export.write_weights(folder, base, mirror.values, weights, types, added)
     config = _true_config(blueprint, mirror.model, types)
     if folder:
-        blueprint.companions.write(folder, config)
-        verdict.mark_unverified(folder)
+        _complete(folder, blueprint, config, None)
     start = blueprint.base_values() if blueprint.recipe.model.init == "pretrained" else None
     files = sorted({key for link in weights.links if set(link.targets) & set(blueprint.fp32) for key in link.sources})
     return replace(common(blueprint), types=types, config=config, start=start, stored_fp32=files)
+
+
+def usage(blueprint: Blueprint, base: tuple[str, str | None] | None) -> card.Usage:
+    """`base` is an adapter's, with its revision."""
+    described = blueprint.described
+    return card.Usage(base is not None, bool(described.sight), bool(described.code), *(base or ("", None)))
+
+
+def _complete(
+    folder: Path, blueprint: Blueprint, config: dict[str, Any] | None, base: tuple[str, str | None] | None
+) -> None:
+    blueprint.companions.write(folder, config)
+    card.write(folder, blueprint.recipe, usage(blueprint, base), blueprint.described.source.revision)
+    verdict.mark_unverified(folder)
 
 
 def _true_config(blueprint: Blueprint, model: Model, types: export.Types) -> dict[str, Any]:

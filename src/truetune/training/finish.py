@@ -6,7 +6,7 @@ from pathlib import Path
 from truetune.checkpoint import export
 from truetune.checkpoint.durable import discard, published, writing
 from truetune.checkpoint.folder import require_run
-from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
+from truetune.checkpoint.run import ANSWERS, BASE, PROBES, VERIFICATION, Run
 from truetune.model import lora
 from truetune.model.quantised import is_ragged, quantisation_settings
 from truetune.observe.terminal import Terminal
@@ -28,9 +28,8 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
             mirror = exporting.merged(model, mirror) if job.recipe.lora else mirror
             exported = exporting.write_model(folder, model, mirror)
         else:
-            source = model.described.source
-            base = (str(job.run.path / BASE), None) if model.has_own_base else (source.name, source.revision)
-            exported = exporting.write_adapter(folder, model, mirror, exporting.Adapter(trainer.adapter_config, *base))
+            adapter = exporting.Adapter(trainer.adapter_config, *adapter_base(job))
+            exported = exporting.write_adapter(folder, model, mirror, adapter)
         if folder:
             _forget_earlier_export(job.run)
     mesh.wait()
@@ -50,6 +49,12 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
         checks = [check_training(witness, mirror, model.dtype)]
         reference.record(folder, mirror, witness.inputs, exported, checks)
     mesh.on_leader(lambda: replace(require_run(job.run), finished=True).write(job.run))
+
+
+def adapter_base(job: Job) -> tuple[str, str | None]:
+    """Its name and its revision."""
+    source = job.model.described.source
+    return (str(job.run.path / BASE), None) if job.model.has_own_base else (source.name, source.revision)
 
 
 def plain_base(job: Job) -> Path:
@@ -74,5 +79,6 @@ def write_base(job: Job, trainer: Trainer) -> None:
 
 def _forget_earlier_export(run: Run) -> None:
     with writing(run.path):
-        (run.path / VERIFICATION).unlink(missing_ok=True)
+        for name in (VERIFICATION, ANSWERS):
+            (run.path / name).unlink(missing_ok=True)
         discard(run.path / PROBES)

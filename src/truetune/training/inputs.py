@@ -14,13 +14,14 @@ from truetune.data.prepare import Contents, Dataset, prepare
 from truetune.data.render import Renderer
 from truetune.errors import BadInput
 from truetune.model.altered import altered
+from truetune.model.processor import takes_images, with_sight
 from truetune.model.remote.repair import Code, import_code
 from truetune.model.skeleton import skeleton
 from truetune.model.source import Source, context_length, vocabulary
 from truetune.model.structure import Model
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import Recipe, Vision, updated
-from truetune.training.processor import takes_images, with_sight
+from truetune.verification.stranger.loading import load_processor
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Described:
         else:
             found = Described(source, config := source.config(), source.tokenizer(config))
         if not found.code and takes_images(source, found.config):
-            source, sight = with_sight(source, found.config, found.tokenizer, recipe.vision)
+            source, sight = with_sight(source, found.config, found.tokenizer, recipe.vision, load_processor)
             return replace(found, source=source, sight=sight)
         if recipe.vision != Vision():
             raise BadInput(

@@ -2,24 +2,19 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from truetune.data.order import derive_seed
-from truetune.data.samples import Samples
 from truetune.errors import RunFailed
 from truetune.observe.record import Record
-from truetune.parallel.engine import Engine
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
+from truetune.training.measure import cost, validate
 from truetune.training.saving import Checkpointer
 from truetune.training.schedule import learning_rate
-
-_VALIDATION_CHUNK = 1024  # samples collated at a time
-_IMAGE_CHUNK = 16  # the same for each rank, where they have images
 
 
 def train(
@@ -46,10 +41,9 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     started = time.perf_counter()
     engine.mesh.activity.enter("data", step)
     samples, share = trainer.feed.take(step)
-    targets = int(samples.targets.sum())
     torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
 
-    loss, balancing = engine.forward_backward(share.batches, targets).tolist()
+    loss, balancing = engine.forward_backward(share.batches, int(samples.targets.sum())).tolist()
     engine.mesh.activity.enter("update")
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
@@ -62,41 +56,5 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
         group["lr"] = lr
     optimizer.step()
     optimizer.zero_grad()
-    return {
-        "step": step,
-        "loss": loss,
-        **({"balancing_loss": balancing} if recipe.train.balancing_loss else {}),
-        "grad_norm": norm,
-        "lr": lr,
-        "tokens": int(samples.lengths.sum()),
-        "target_tokens": targets,
-        **_speed(
-            trainer,
-            trainer.flops.of(samples.lengths, targets, share.pasts) + trainer.flops.vision.of(samples.index),
-            started,
-        ),
-    }
-
-
-def _speed(trainer: Trainer, flops: int, started: float) -> dict[str, float]:
-    mesh, peak = trainer.engine.mesh, trainer.peak_tflops
-    if mesh.device.type == "cuda":
-        torch.cuda.synchronize(mesh.device)  # or the update would count towards the next step
-    seconds = time.perf_counter() - started
-    rate = flops / seconds / mesh.size / 1e12
-    line = {"flops": flops, "seconds": seconds, "tflops_per_second": rate}
-    return line | ({"mfu": rate / peak} if peak else {}) | ({"flops_estimated": True} if trainer.flops.doubts else {})
-
-
-def validate(engine: Engine, sets: Mapping[str | None, Samples]) -> dict[str, float]:
-    """The mean loss of a target, over all sets and in each that has a name."""
-    totals = {name: _total_loss(engine, samples) for name, samples in sets.items()}
-    targets = {name: int(samples.targets.sum()) for name, samples in sets.items()}
-    named = {f"validation_loss/{name}": totals[name] / targets[name] for name in sets if name}
-    return {"validation_loss": sum(totals.values()) / sum(targets.values())} | named
-
-
-def _total_loss(engine: Engine, samples: Samples) -> float:
-    size = _IMAGE_CHUNK * engine.mesh.size if samples.has_images.any() else _VALIDATION_CHUNK
-    chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / size))
-    return sum(engine.total_loss(engine.share(samples.select(chunk)).batches) for chunk in chunks)
+    losses = {"loss": loss, "balancing_loss": balancing} if recipe.train.balancing_loss else {"loss": loss}
+    return {"step": step, **losses, "grad_norm": norm, "lr": lr, **cost(trainer, samples, share, started)}

@@ -8,8 +8,8 @@ from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.run import BASE, DATA, FORMAT, METRICS
 from truetune.errors import BadInput, count, some
 from truetune.model import audit, fp32, vision
-from truetune.observe.preview import summary
-from truetune.observe.record import recording
+from truetune.observe.preview import for_the_report, summary
+from truetune.observe.record import Record, recording
 from truetune.observe.terminal import Terminal
 from truetune.observe.watch.stragglers import stragglers
 from truetune.parallel.mesh import Mesh
@@ -40,7 +40,14 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     return trainer
 
 
-def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest, terminal: Terminal) -> Checkpointer:
+def train(
+    job: Job,
+    trainer: Trainer,
+    start: Start,
+    request: signals.StopRequest,
+    terminal: Terminal,
+    track: Record = lambda _: None,
+) -> Checkpointer:
     """Every step that is left. The last is not saved yet."""
     mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
     mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
@@ -51,7 +58,7 @@ def train(job: Job, trainer: Trainer, start: Start, request: signals.StopRequest
         with (
             memory.naming_the_cure(trainer.recipe, mesh.rank, job.data.longest),
             recording(
-                job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps
+                job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps, track
             ) as record,
             stragglers(mesh, terminal.note) as compare,
             mesh.limited(2 * job.recipe.parallel.timeout_seconds + _BACKSTOP_SECONDS),
@@ -81,7 +88,10 @@ def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None
     if not job.model.has_own_base:
         with writing(job.run.path):
             discard(job.run.path / BASE)  # of an earlier recipe
-    write_json(job.run.path / DATA, {"format": FORMAT, **job.data.as_json()})
+    write_json(
+        job.run.path / DATA,
+        {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.described.tokenizer)},
+    )
     if earlier and (lost := start.done - sum("loss" in line for line in job.run.metrics)):
         terminal.note(f"{METRICS} has lost the lines of {count(lost, 'earlier step')}.")
 

@@ -1,16 +1,22 @@
 """One rank's part in a run, from the recipe to the verdict."""
 
 import signal
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.run import Run
+from truetune.checkpoint.run import MARKER, Run
 from truetune.errors import RunFailed
+from truetune.observe.record import Record
+from truetune.observe.report import page
 from truetune.observe.terminal import Terminal
+from truetune.observe.trackers.relay import tracking
 from truetune.observe.watch.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
-from truetune.training import finish, memory, phases, signals
+from truetune.training import farewell, finish, memory, phases, signals
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, find_start
 from truetune.training.saving import stopped
@@ -27,15 +33,34 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
             phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
+                track = stack.enter_context(_observed(job, start, terminal) if mesh.is_leader else nullcontext(_ignore))
                 stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
                 with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
-                    _run(job, mesh, start, accept_changes, request, handlers, terminal)
+                    _run(job, mesh, start, accept_changes, request, handlers, track, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
         if mesh.is_leader:
             mesh.activity.enter("verifying")
-            _conclude(job, request, terminal)
+            _conclude(job, request, device, terminal)
+    if mesh.is_leader:
+        farewell.say_how_to_go_on(job, terminal)
     return job.run
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+@contextmanager
+def _observed(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
+    """By the trackers. A run that ends early still gets its report, once the others have saved and reported."""
+    try:
+        with tracking(job.run, job.recipe, start.done, terminal.note) as track:
+            yield track
+    except BaseException:
+        if (job.run.path / MARKER).exists():
+            page.refresh(job.run, terminal.note)
+        raise
 
 
 def _run(
@@ -45,6 +70,7 @@ def _run(
     accept_changes: bool,
     request: signals.StopRequest,
     handlers: ExitStack,
+    track: Record,
     terminal: Terminal,
 ) -> None:
     trainer = phases.prepare(job, mesh, start, terminal)
@@ -52,7 +78,7 @@ def _run(
         require_same_model(job.model, trainer, start.checkpoint, terminal.note if accept_changes else None)
     phases.introduce(job, trainer, start, terminal)
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
-    checkpointer = phases.train(job, trainer, start, request, terminal)
+    checkpointer = phases.train(job, trainer, start, request, terminal, track)
     memory.release()
     witness, unsaved = checkpointer.observe(job.plan.steps), None
     try:
@@ -72,7 +98,7 @@ def _run(
         raise RunFailed(f"{unsaved} The export is written. Run the same command to verify it.")
 
 
-def _conclude(job: Job, request: signals.StopRequest, terminal: Terminal) -> None:
+def _conclude(job: Job, request: signals.StopRequest, device: torch.device, terminal: Terminal) -> None:
     if verdict.has_passed(job.run):
         terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
         return
@@ -84,4 +110,8 @@ def _conclude(job: Job, request: signals.StopRequest, terminal: Terminal) -> Non
         if request.name:
             stop(signal.Signals[request.name])
         memory.release()  # the stranger needs the room
-        verdict.verify(job.run, terminal)
+        try:
+            verdict.verify(job.run, terminal)
+            farewell.record_answers(job, device, terminal)
+        finally:
+            page.refresh(job.run, terminal.note)

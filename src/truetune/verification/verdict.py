@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from truetune.checkpoint import card
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.folder import require_run
-from truetune.checkpoint.run import PROBES, VERIFICATION, Run
+from truetune.checkpoint.run import FAILED, PROBES, UNVERIFIED, VERIFICATION, Run
 from truetune.errors import BadInput, CheckFailed, RunFailed, some
 from truetune.observe.terminal import Terminal
 from truetune.verification import reference
 from truetune.verification.judge import judge
 
-UNVERIFIED = "UNVERIFIED.txt"
-FAILED = "VERIFICATION_FAILED.txt"
 _LITTLE = 0.9  # of the learned change
 
 
@@ -116,6 +115,7 @@ def _keep(report: dict[str, Any], export: Path, path: Path) -> None:
     if not report["passed"]:
         write_atomically(export / FAILED, f"This export is NOT the trained model.{explanation(report)}\n")
     write_json(path, report)
+    card.set_verdict(export, report)
     with writing(export):
         for name in (UNVERIFIED, FAILED) if report["passed"] else (UNVERIFIED,):
             (export / name).unlink(missing_ok=True)

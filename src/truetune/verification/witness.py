@@ -138,9 +138,8 @@ def _probe(ids: Sequence[int], pictures: Pictures | None = None) -> Probe:
     """Positions are spread over the whole length, or over what follows the last image."""
     tokens, first, images = np.array(ids), 0, {}
     if pictures:
-        by_token, others = pictures.inputs(tokens)
         first = min(int(np.flatnonzero(tokens == pictures.sight.token).max(initial=0)), len(ids) - 2)
-        images = {key: value[None] for key, value in by_token.items()} | others
+        images = Sample(tokens, tokens, pictures).image_inputs()
     places = np.unique(np.linspace(first, len(ids) - 2, POSITIONS).round().astype(np.int64))
     return Probe(torch.tensor(ids), torch.from_numpy(places), images, pictures)
 

@@ -53,6 +53,7 @@ def assert_gradients(step, reference, rows):
 
 
 @pytest.mark.parametrize("quirk", remote.QUIRKS)
+@pytest.mark.tiers(6, 20)
 def test_each_quirk_is_repaired_and_needs_its_repair(tmp_path, tokens, rows, capsys, quirk):
     reference = remote.save(folder := tmp_path / "model", quirk)
     is_fine_as_it_is = loads_as(folder, reference)
@@ -70,6 +71,7 @@ def test_each_quirk_is_repaired_and_needs_its_repair(tmp_path, tokens, rows, cap
     assert load(run.export.with_name("saved again"))(IDS).logits.equal(reference(IDS).logits)
 
 
+@pytest.mark.slow
 def test_all_together_on_two_ranks_and_in_a_fresh_process(tmp_path, tokens, rows):
     reference = remote.save(folder := tmp_path / "model", *TOGETHER)
     step, run = on_ranks(2, live.first_step_and_run, recipe(folder, tokens))[0]
@@ -110,6 +112,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 def test_a_forward_pass_that_reads_weights_directly_under_fsdp(tmp_path, tokens, rows):
     cases = [(name, method) for name in READS for method in ({}, {"lora__rank": 4})]
     folders = [tmp_path / f"model{number}" for number in range(len(cases))]

@@ -1,6 +1,6 @@
 """From samples with one placeholder for each image to the tokens that the processor gives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,7 @@ class Expansion:
     def of(self, samples: Sequence[Sample], turns: Sequence[Turn]) -> list[Sample]:
         """Each run of targets is the reply of the next turn."""
         rest = iter(turns)
-        found = [self._expanded(sample, [(run, next(rest)) for run in _runs(sample)]) for sample in samples]
+        found = [self._expanded(sample, [(run, next(rest)) for run in sample.replies]) for sample in samples]
         if not (kept := [sample for sample in found if len(sample)]):
             raise Empty(f"its images leave no room for a reply within {self._cut:,} tokens, and are never cut")
         return kept
@@ -56,8 +56,3 @@ class Expansion:
             )
             sample, done = replace(sample, input_ids=ids, labels=labels), run.stop
         return sample
-
-
-def _runs(sample: Sample) -> Iterator[range]:
-    edges = np.flatnonzero(np.diff(sample.labels != IGNORE, prepend=False, append=False))
-    return (range(start, end) for start, end in edges.reshape(-1, 2))

@@ -13,7 +13,8 @@ import jinja2
 from truetune.checkpoint.run import CHECKPOINTS, SLURM
 from truetune.errors import BadInput
 from truetune.recipe import syntax
-from truetune.recipe.schema import Recipe, Slurm, slurm_seconds
+from truetune.recipe.schema import Recipe, Slurm
+from truetune.recipe.values import slurm_seconds
 
 _CPUS_PER_GPU = 4
 _SAVE_SECONDS = 300

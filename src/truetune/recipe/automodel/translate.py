@@ -71,6 +71,7 @@ def translate(tree: Mapping[str, Any], overrides: Mapping[str, Any], is_rehearsa
         ledger.differ(
             "Experts get no balancing loss from the model's config. For one, give model.router_aux_loss_coef."
         )
+    _trackers(top)
     _other_sections(top, overrides)
     ledger.faults += top.unknown()
     return ledger
@@ -79,6 +80,24 @@ def translate(tree: Mapping[str, Any], overrides: Mapping[str, Any], is_rehearsa
 def notes(ledger: Ledger) -> list[str]:
     idle = [f"No effect on the result ({reason}): {', '.join(keys)}" for reason, keys in ledger.idle.items()]
     return [*ledger.differences, *idle]
+
+
+def _trackers(top: Keys) -> None:
+    names = {
+        "wandb": {key: key for key in ("project", "entity", "name", "group", "mode")},
+        "mlflow": {"tracking_uri": "uri", "experiment_name": "experiment", "run_name": "name"},
+    }
+    for tracker, keys in names.items():
+        section = top.section(tracker)
+        if not section or not section.take("enable", bool, True) or section.take("mode", str) == "disabled":
+            top.ignore("switched off", tracker)
+            section.abandon()
+            continue
+        options = {ours: value for theirs, ours in keys.items() if (value := section.take(theirs, str))}
+        top.put(
+            f"trackers.{tracker}", options | ({"tags": section.texts("tags")} if tracker == "wandb" else {}), tracker
+        )
+        section.ignore_rest(reasons.LOGGING)
 
 
 def _other_sections(top: Keys, overrides: Mapping[str, Any]) -> None:
@@ -93,7 +112,7 @@ def _other_sections(top: Keys, overrides: Mapping[str, Any]) -> None:
     for name, kind in _UNUSED.items():
         kind_of(section := top.section(name), kind)
         section.ignore_rest("only the top-level seed counts, as in Automodel" if name == "rng" else reasons.UNREAD)
-    top.ignore(reasons.LOGGING, "wandb", "mlflow", "comet", "nvtx", "benchmark", "tool_call_eval", "moe_metrics")
+    top.ignore(reasons.LOGGING, "comet", "nvtx", "benchmark", "tool_call_eval", "moe_metrics")
     top.ignore(reasons.KERNELS, "prewarm")
     top.ignore(reasons.ELSEWHERE, "skypilot", "nemo_run", "slurm")
     flagged = {key.partition(".")[0] for key in overrides}

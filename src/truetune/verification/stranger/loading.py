@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,25 @@ def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any
 
 
 def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = False, **options: Any) -> Any:
-    """In fp32. A quantised model is dequantised, which on a GPU it would not be by itself."""
+    """By default in fp32. A quantised model is dequantised, which on a GPU it would not be by itself."""
     options |= {"revision": revision, "trust_remote_code": trust}
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
     if isinstance(settings := getattr(config, "quantization_config", None), dict):
         settings["dequantize"] = True
         options["config"] = config
     kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    return kind.from_pretrained(name, dtype=torch.float32, **options)
+    return kind.from_pretrained(name, **{"dtype": torch.float32} | options)
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bars:
+            transformers.logging.enable_progress_bar()
 
 
 def load_processor(folder: Path, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """An image-text model's processor, with the recipe's options written into its files."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -9,7 +10,6 @@ from typing import Any
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from truetune.checkpoint.companions import companion_files
 from truetune.data.images.files import silence_pillow
 from truetune.data.images.sight import Sight
 from truetune.errors import BadInput, brief, did_you_mean
@@ -17,8 +17,8 @@ from truetune.model.altered import merged
 from truetune.model.remote.staging import stage
 from truetune.model.source import Source
 from truetune.recipe.schema import Vision
-from truetune.verification.stranger.loading import load_processor
 
+Loader = Callable[[Path], Any]
 _WHOLE, _IMAGES = "processor_config.json", "preprocessor_config.json"
 
 
@@ -27,28 +27,28 @@ def takes_images(source: Source, config: Any) -> bool:
     return is_known and hasattr(config, "vision_config") and any(source.file(name) for name in (_WHOLE, _IMAGES))
 
 
-def with_sight(source: Source, config: Any, tokenizer: Any, options: Vision) -> tuple[Source, Sight]:
+def with_sight(source: Source, config: Any, tokenizer: Any, options: Vision, loader: Loader) -> tuple[Source, Sight]:
     """The source then has the options, and so has the export."""
     if options.processor:
-        edited = _edited(source, _load(_folder(source, tokenizer)), options.processor)
+        edited = _edited(source, _load(loader, _folder(source, tokenizer)), options.processor)
         files = stage({name: json.dumps(content, indent=2).encode() for name, content in edited.items()}).files
         source = replace(source, overlay={**source.overlay, **files})
     folder = _folder(source, tokenizer)
     template = source.read_json("chat_template.json").get("chat_template")
-    return source, Sight(partial(_load, folder), folder, config, template, options.fetch)
+    return source, Sight(partial(_load, loader, folder), folder, config, template, options.fetch)
 
 
 def _folder(source: Source, tokenizer: Any) -> Path:
-    files = companion_files(source, tokenizer) | {"config.json": source.file("config.json")}
+    files = source.companions(tokenizer) | {"config.json": source.file("config.json")}
     return stage({name: path.read_bytes() for name, path in files.items() if path}).folder
 
 
-def _load(folder: Path) -> Any:
+def _load(loader: Loader, folder: Path) -> Any:
     if find_spec("PIL") is None:
         raise BadInput("Images need Pillow. Install it with `pip install 'truetune[vision]'`, or `pip install pillow`.")
     silence_pillow()
     try:
-        return load_processor(folder)
+        return loader(folder)
     except Exception as error:
         raise BadInput(f"Cannot load the model's processor: {brief(error)}") from None
 

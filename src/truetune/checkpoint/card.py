@@ -1,0 +1,118 @@
+"""The export's README.md: a model card, whose header also tells `truetune chat` how prompts were written."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truetune.checkpoint.durable import write_atomically
+from truetune.recipe import syntax
+from truetune.recipe.maths import maths
+from truetune.recipe.schema import DataSource, Recipe
+
+CARD = "README.md"
+_OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
+_VERDICT = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.DOTALL | re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How an export is loaded."""
+
+    is_adapter: bool
+    sees: bool
+    has_code: bool
+    base: str  # a hub id or a folder
+    revision: str | None
+
+    def lines(self, place: str) -> list[str]:
+        kind, words = (
+            ("AutoModelForImageTextToText", "processor") if self.sees else ("AutoModelForCausalLM", "tokenizer")
+        )
+        trust, reader = ", trust_remote_code=True" * self.has_code, f"Auto{words.title()}"
+        lines = [f"from transformers import {kind}, {reader}", f"{words} = {reader}.from_pretrained({place!r}{trust})"]
+        if not self.is_adapter:
+            return [*lines, f"model = {kind}.from_pretrained({place!r}{trust})"]
+        pinned = f", revision={self.revision!r}" if self.revision else ""
+        return [
+            "from peft import PeftModel",
+            f"{lines[0]}, GenerationConfig",
+            lines[1],
+            f"base = {kind}.from_pretrained({self.base!r}{pinned}{trust})",
+            f"base.generation_config = GenerationConfig.from_pretrained({place!r})",
+            f"model = PeftModel.from_pretrained(base, {place!r})",
+        ]
+
+
+def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None) -> None:
+    """Only the keys that shaped the model, since a card is made to be published. `revision` is the base model's."""
+    header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
+    header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
+    if revision and recipe.model.init == "pretrained":  # the hub takes only its own names
+        header |= {
+            "base_model": recipe.model.name,
+            "base_model_relation": "adapter" if usage.is_adapter else "finetune",
+        }
+    header["truetune"] = _prompts(recipe)
+    tree: dict[str, Any] = {}
+    for key, value in maths(recipe).items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model"
+    parts = [
+        f"---\n{syntax.dump(header)}---",
+        f"# {kind}\n\nTrained with truetune from this base model, whose licence applies:",
+        _block("text", recipe.model.name + (f" at {revision}" if revision else "")),
+        f"## Verdict\n\n{_OPEN}\nThis export has not been checked yet.\n{_CLOSE}",
+        "## Loading it\n\nPut this folder's path or name in the place of `EXPORT`.",
+        _block("python", "\n".join(usage.lines("EXPORT"))),
+        "## Recipe",
+        _block("yaml", syntax.dump(tree).rstrip()),
+    ]
+    (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
+
+
+def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
+    """What someone has written around it stays."""
+    if not (folder / CARD).is_file():
+        return
+    passed = "Verified: a fresh process loaded this export with plain transformers, and it is the trained model."
+    lines = [_OPEN, passed if report["passed"] else "**Failed: this export is NOT the trained model.**", ""]
+    lines += ["| Check | Result |", "|---|---|"]
+    lines += [f"| {check['name']} | {'pass' if check['passed'] else 'FAIL'} |" for check in report["checks"]]
+    before = (folder / CARD).read_text("utf-8", "replace")
+    if (after := _VERDICT.sub(lambda _: "\n".join([*lines, "", _CLOSE]), before, count=1)) != before:
+        write_atomically(folder / CARD, after)
+
+
+def read_prompts(folder: Path) -> dict[str, Any]:
+    """Empty for a model from elsewhere."""
+    with suppress(OSError, ValueError, yaml.YAMLError, TypeError, KeyError, IndexError):
+        return dict(
+            syntax.load((folder / CARD).read_text("utf-8").removeprefix("---\n").split("\n---\n")[0])["truetune"]
+        )
+    return {}
+
+
+def _prompts(recipe: Recipe) -> dict[str, Any]:
+    data = recipe.data
+    sources = data.train if isinstance(data.train, list) else [data.train]
+    systems = {source.system_prompt if isinstance(source, DataSource) else None for source in sources}
+    return {
+        "format": 1,
+        "chat": data.chat_template != "none",
+        "template_args": data.template_args,
+        "system_prompt": systems.pop() if len(systems) == 1 else None,
+        "date": str(data.date),
+        "trust_remote_code": recipe.model.trust_remote_code,
+    }
+
+
+def _block(language: str, text: str) -> str:
+    """No text can end it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

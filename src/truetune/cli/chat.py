@@ -1,0 +1,72 @@
+"""`truetune chat`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.run import FAILED, UNVERIFIED, Run
+from truetune.errors import BadInput
+from truetune.observe.terminal import Terminal, show_error
+
+_CLEAR, _EXIT = "/clear", "/exit"
+
+
+def talk(
+    place: Path,
+    prompt: str | None,
+    images: Sequence[str],
+    system: str | None,
+    max_tokens: int,
+    temperature: float,
+    trust_code: bool,
+) -> None:
+    """Answers go to standard output, and all else to standard error."""
+    folder, aside = _model_folder(place.expanduser()), Terminal(to_stderr=True)
+    if prompt is not None and not (prompt.strip() or images):
+        raise BadInput("--prompt is empty.")
+    for name in (name for name in (UNVERIFIED, FAILED) if (folder / name).exists()):
+        aside.note(f"This export has not passed verification. See {folder / name}.")
+
+    from truetune.generation.chat import Conversation, Options
+
+    conversation, answers = Conversation(folder, Options(system, max_tokens, temperature), trust_code), Terminal()
+    if not conversation.is_chat:
+        aside.note("It was trained without a chat template, so each prompt is continued as it stands.")
+    is_live = prompt is None and sys.stdin.isatty()
+    if is_live:
+        aside.say(f"{_CLEAR} starts anew. Ctrl-C stops an answer, and Ctrl-D or {_EXIT} ends.", "dim")
+    for text in _lines(is_live) if prompt is None else [prompt]:
+        if prompt is None and text == _CLEAR:
+            conversation.clear()
+            continue
+        try:
+            has_ended, images = conversation.ask(text, images, answers.write), ()
+            answers.write("\n")
+            if not has_ended:
+                aside.note("The answer was cut off, by --max-tokens or the model's context.")
+        except (KeyboardInterrupt, BadInput) as error:
+            if not is_live:
+                raise
+            show_error(str(error)) if isinstance(error, BadInput) else answers.write("\n")
+
+
+def _model_folder(place: Path) -> Path:
+    if place.is_dir() and Marker.of(run := Run(place)):
+        if not run.export.is_dir():
+            raise BadInput(f"{place} has no export yet. `truetune export` makes one of a checkpoint.")
+        return run.export
+    if not any((place / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise BadInput(f"{place} is no folder of a run, a model or an adapter.")
+    return place.absolute()
+
+
+def _lines(is_live: bool) -> Iterator[str]:
+    if is_live:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` editing and a history)
+    with suppress(EOFError, KeyboardInterrupt):
+        while (line := input("> " * is_live)).strip() != _EXIT:
+            if line.strip():
+                yield line

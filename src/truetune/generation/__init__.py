@@ -1,0 +1,1 @@
+"""Answers from an export or a base model, loaded with plain transformers."""

@@ -1,0 +1,125 @@
+"""A conversation with an export, written as training wrote it."""
+
+import datetime
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from truetune.checkpoint import card
+from truetune.data.chat.messages import Message
+from truetune.data.chat.template import Template
+from truetune.data.images import files, marks
+from truetune.data.images.sight import Sight
+from truetune.data.read.record import RowFault
+from truetune.errors import BadInput, TruetuneError, brief
+from truetune.generation.speaker import Speaker, Stream, adapter_config
+from truetune.model.processor import takes_images, with_sight
+from truetune.model.remote import trust
+from truetune.model.remote.files import code_files
+from truetune.model.source import Source, locate
+from truetune.recipe.schema import Vision
+from truetune.verification.stranger.loading import load_processor
+
+
+@dataclass(frozen=True)
+class Options:
+    system: str | None
+    max_tokens: int
+    temperature: float
+
+
+class Conversation:
+    def __init__(self, folder: Path, options: Options, trust_code: bool) -> None:
+        """`folder` holds a whole model or an adapter."""
+        source, adapter = Source(str(folder), folder, None), adapter_config(folder)
+        name = str(adapter.get("base_model_name_or_path"))
+        base = locate(name, adapter.get("revision"), key="The adapter's base") if adapter else source
+        self._prompts, self._options = card.read_prompts(folder), options
+        code = code_files(base) | code_files(source) if self._prompts.get("trust_remote_code", True) else {}
+        trust.require(code, base.name, trust_code)
+        try:
+            config = AutoConfig.from_pretrained(base.folder, trust_remote_code=bool(code))
+            self._tokenizer = _tokenizer(source, base, config, bool(code))
+            self._sight: Sight | None = None
+            if not code and takes_images(source, config):
+                self._sight = with_sight(source, config, self._tokenizer, Vision(), load_processor)[1]
+            self._speaker = Speaker.load(
+                folder, bool(code), bool(self._sight), "auto" if torch.cuda.is_available() else None
+            )
+        except TruetuneError:
+            raise
+        except Exception as error:
+            raise BadInput(f"Cannot load {folder}: {brief(error)}") from None
+        self._template = self._choose_template()
+        if options.system is not None and self._template is None:
+            raise BadInput("--system needs a chat template, and this model was trained without one.")
+        self.clear()
+
+    @property
+    def is_chat(self) -> bool:
+        """Otherwise each prompt is continued by itself."""
+        return self._template is not None
+
+    def clear(self) -> None:
+        system = self._prompts.get("system_prompt") if self._options.system is None else self._options.system
+        self._messages = [] if system is None else [Message("system", system)]
+
+    def ask(self, text: str, images: Sequence[str], write: Callable[[str], None]) -> bool:
+        """Whether the answer came to its end. Images stand at the markers in `text`, or else before it."""
+        try:
+            question = self._question(text, images)
+            inputs = self._inputs([*self._messages, question])
+        except (RowFault, UnicodeError) as fault:
+            raise BadInput(f"The prompt cannot be used: {fault}.") from None
+        if (room := self._speaker.room(length := inputs["input_ids"].shape[1])) < 1:
+            raise BadInput(f"The conversation has {length:,} tokens, which fills the model's context.")
+        options: dict[str, Any] = {"max_new_tokens": min(room, self._options.max_tokens)}
+        if self._options.temperature:
+            options |= {"do_sample": True, "temperature": self._options.temperature}
+        tokens = self._speaker.answer(inputs, streamer=Stream(self._tokenizer, write), **options)
+        has_ended = self._speaker.has_ended(tokens)
+        if self.is_chat:
+            self._messages += [
+                question,
+                Message("assistant", self._tokenizer.decode(tokens[: len(tokens) - has_ended])),
+            ]
+        return has_ended
+
+    def _choose_template(self) -> Template | None:
+        text = (self._sight and self._sight.template) or self._tokenizer.chat_template
+        text = text.get("default") if isinstance(text, dict) else text
+        if not text or not self._prompts.get("chat", True):
+            return None
+        date = datetime.date.fromisoformat(self._prompts.get("date") or datetime.date.today().isoformat())
+        return Template(text, self._tokenizer, date, (), lambda: str(self._sight and self._sight.processor.image_token))
+
+    def _question(self, text: str, images: Sequence[str]) -> Message:
+        if images and not (self._sight and self.is_chat):
+            raise RowFault("it has an image, but the model takes none")
+        if not self._sight:
+            return Message("user", text)
+        text = text if marks.MARKER in text else marks.MARKER * len(images) + text
+        return marks.placed([Message("user", text)], list(images))[0]
+
+    def _inputs(self, messages: Sequence[Message]) -> dict[str, torch.Tensor]:
+        if self._template is None:
+            return {"input_ids": self._tokenizer(messages[-1].content, return_tensors="pt")["input_ids"]}
+        spelt, args = [self._template.spell(message) for message in messages], self._prompts.get("template_args", {})
+        prompt = self._template.render(spelt, None, args, as_prompt=True)
+        found = [files.find(value, Path(), may_fetch=False) for message in messages for _, value in message.images]
+        if not (found and self._sight):
+            return {"input_ids": self._tokenizer(prompt, add_special_tokens=False, return_tensors="pt")["input_ids"]}
+        ids, by_token, others = self._sight.process(prompt, [files.decode(file.read(), name) for file, name in found])
+        by_token["input_ids"] = torch.from_numpy(ids).long()
+        return {key: value[None] for key, value in by_token.items()} | others
+
+
+def _tokenizer(source: Source, base: Source, config: Any, trust: bool) -> Any:
+    """Another trainer's adapter may come without one."""
+    if (home := next((own for own in (source, base) if own.has_tokenizer), None)) is None:
+        raise BadInput(f"{source.name} has no tokenizer, so it takes no text.")
+    return AutoTokenizer.from_pretrained(home.name, revision=home.revision, config=config, trust_remote_code=trust)

@@ -1,0 +1,76 @@
+"""A loaded model that continues a prompt."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, TextStreamer
+
+from truetune.model.source import Source, context_length
+from truetune.verification.stranger.loading import pretrained, without_bars
+
+
+@dataclass(frozen=True)
+class Speaker:
+    model: Any  # peft's wrapper, for an adapter
+    settings: Any  # the GenerationConfig
+
+    @staticmethod
+    def load(folder: Path, trust: bool, sees: bool, placement: Any) -> "Speaker":
+        """`placement` is a `device_map`. A CPU computes in fp32, and a GPU in the stored type."""
+        adapter = adapter_config(folder)
+        name, revision = adapter.get("base_model_name_or_path", folder), adapter.get("revision") or "main"
+        with _quietly():
+            dtype = "auto" if torch.cuda.is_available() else torch.float32
+            model = pretrained(name, trust, revision, sees, dtype=dtype, device_map=placement)
+            # peft ignores an adapter's own, which knows where the trained template stops.
+            has_own = (folder / "generation_config.json").exists()
+            settings = GenerationConfig.from_pretrained(folder) if has_own else model.generation_config
+            if adapter:
+                from peft import PeftModel
+
+                model = PeftModel.from_pretrained(model, folder)
+        return Speaker(model.eval(), settings)
+
+    def answer(self, inputs: Mapping[str, torch.Tensor], **options: Any) -> list[int]:
+        """The new tokens. It takes the likeliest unless `options` say otherwise."""
+        inputs = {key: value.to(self.model.device) for key, value in inputs.items()}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        options = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1} | options
+        with _quietly(), torch.no_grad():
+            output = self.model.generate(**inputs, generation_config=self.settings, **options)
+        return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+    def room(self, prompt: int) -> int:
+        """For new tokens after so many."""
+        return (context_length(self.model.config) or 1 << 30) - prompt
+
+    def has_ended(self, tokens: list[int]) -> bool:
+        stops = self.settings.eos_token_id
+        return bool(tokens) and tokens[-1] in (stops if isinstance(stops, list) else [stops])
+
+
+def adapter_config(folder: Path) -> dict[str, Any]:
+    """Empty for a whole model."""
+    return Source(str(folder), folder, None).read_json("adapter_config.json")
+
+
+class Stream(TextStreamer):  # type: ignore[misc]
+    """Passes text on as soon as its characters are whole."""
+
+    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._write = write
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._write(text)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with without_bars(), warnings.catch_warnings(action="ignore"):
+        yield

@@ -1,0 +1,80 @@
+"""What a report knows of one run. Every file but the marker may be missing."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.checkpoint.folder import Marker, require_run
+from truetune.checkpoint.run import ANSWERS, DATA, FORMAT, METRICS, VERIFICATION, Run, read_versioned
+from truetune.observe.report.plots import Point
+from truetune.observe.terminal import duration
+from truetune.recipe.schema import flatten
+
+Line = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    marker: Marker
+    metrics: list[Line]
+    verdict: dict[str, Any]
+    data: dict[str, Any]
+    answers: dict[str, Any]
+
+    @staticmethod
+    def of(run: Run, name: str) -> "Contents":
+        marker = require_run(run)
+
+        def read(file: str, is_current: bool = True) -> dict[str, Any]:
+            return read_versioned(run.path / file, FORMAT) if is_current and (run.path / file).is_file() else {}
+
+        metrics = run.metrics if (run.path / METRICS).is_file() else []
+        # While a run is trained further, these two are of the export that it had before.
+        verdict, answers = read(VERIFICATION, marker.finished), read(ANSWERS, marker.finished)
+        return Contents(name, marker, metrics, verdict, read(DATA), answers)
+
+    @property
+    def state(self) -> str:
+        if self.verdict:
+            return "passed" if self.verdict["passed"] else "failed"
+        return "unverified" if self.marker.finished else "unfinished"
+
+    @property
+    def done(self) -> int:
+        return int(max((line["step"] for line in self.metrics), default=0))
+
+    def curve(self, key: str, value: Callable[[Line], float] | None = None) -> list[Point]:
+        lines = [line for line in self.metrics if line.get(key) is not None]
+        points = [(line["step"], value(line) if value else line[key]) for line in lines]
+        return [point for point in points if math.isfinite(point[1])]
+
+    @property
+    def figures(self) -> dict[str, str]:
+        def change(key: str) -> str | None:
+            values = [value for _, value in self.curve(key)]
+            return f"{values[0]:.4g} → {values[-1]:.4g}" if values else None
+
+        seconds, tokens = (sum(value for _, value in self.curve(key)) for key in ("seconds", "tokens"))
+        found = {
+            "Steps": f"{self.done:,} of {self.marker.steps:,}",
+            "Loss": change("loss"),
+            "Validation loss": change("validation_loss"),
+            "Tokens per second": f"{tokens / seconds:,.0f}" if seconds else None,
+            "Time in steps": duration(seconds),
+        }
+        return {name: text for name, text in found.items() if text}
+
+
+def differences(runs: Sequence[Contents]) -> dict[str, list[str]]:
+    """For each key of the recipe on which the runs differ, each one's value. Data and models count by content too."""
+    recipes = [dict(flatten(run.marker.recipe)) for run in runs]
+    for recipe, run in zip(recipes, runs, strict=True):
+        identity = run.marker.identity
+        recipe["(the training samples)"] = identity.tokens[:12]
+        recipe["(the base model's commit)"] = identity.revision
+    keys = dict.fromkeys(key for recipe in recipes for key in recipe if key not in ("output", "lora"))
+    shown = {key: [json.dumps(r[key], ensure_ascii=False) if key in r else "-" for r in recipes] for key in keys}
+    return {key: values for key, values in shown.items() if len(set(values)) > 1}

@@ -1,0 +1,64 @@
+"""The page itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from truetune.checkpoint.durable import write_atomically
+from truetune.checkpoint.run import REPORT, Run
+from truetune.errors import TruetuneError
+from truetune.observe.report import plots
+from truetune.observe.report.contents import Contents, Line, differences
+from truetune.observe.terminal import printable
+from truetune.recipe import syntax
+
+SIGNATURE = '<meta name="generator" content="truetune">'
+_PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
+    "Loss": ("loss", None),
+    "Validation loss": ("validation_loss", None),
+    "Balancing loss": ("balancing_loss", None),
+    "Learning rate": ("lr", None),
+    "Gradient norm, before clipping": ("grad_norm", None),
+    "Throughput, tokens per second": ("seconds", lambda line: line["tokens"] / line["seconds"]),
+    "Peak memory of rank 0, GB": ("memory_bytes", lambda line: line["memory_bytes"] / 1e9),
+}
+
+
+def render(runs: Sequence[Contents]) -> str:
+    """Of one run, or of several side by side."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_as_text)
+    environment.filters["figure"] = lambda value: "not finite" if value is None else f"{value:.2g}"
+    template = environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
+    return template.render(
+        runs=runs,
+        signature=Markup(SIGNATURE),
+        plots=list(_plots(runs)),
+        frame=plots,
+        differences=differences(runs),
+        recipes=[syntax.dump(run.marker.recipe.model_dump(mode="json")) for run in runs],
+    )
+
+
+def refresh(run: Run, note: Callable[[str], None]) -> None:
+    """The run's own report, which is never a reason to fail."""
+    try:
+        write_atomically(run.path / REPORT, render([Contents.of(run, run.path.name)]))
+    except TruetuneError as error:
+        note(f"The report is not written. {error}")
+
+
+def _plots(runs: Sequence[Contents]) -> Iterator[plots.Plot]:
+    for title, (key, value) in _PLOTS.items():
+        series = {(run.name, number): run.curve(key, value) for number, run in enumerate(runs)}
+        named = dict.fromkeys(own for line in runs[0].metrics for own in line if own.startswith(f"{key}/"))
+        if named and len(runs) == 1:
+            series = {(own.partition("/")[2] or "all", n): runs[0].curve(own) for n, own in enumerate([key, *named])}
+        if found := plots.plot(title, series):
+            yield found
+
+
+def _as_text(value: object) -> object:
+    """Escaping keeps markup out. This keeps out what would reorder or hide the text."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,0 +1,104 @@
+"""One client for each tracker. Each is made, used and closed in one thread."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+Values = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Start:
+    folder: Path  # of the run
+    done: int  # steps
+    id: str | None  # under which the tracker has the run already
+    settings: Mapping[str, Any]  # the recipe, without what is private
+
+
+class Client(Protocol):
+    id: str
+    last: int  # the newest step that it has, or -1
+
+    def log(self, step: int, values: Values) -> None: ...
+
+    def close(self, is_finished: bool) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, options: Any, start: Start) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.id, self.last = "events", start.done if start.id else -1
+        folder = Path(options.folder).expanduser() if options.folder else start.folder / "tensorboard"
+        # Steps after the checkpoint are taken again, so their first values are withdrawn.
+        self._writer = SummaryWriter(str(folder), purge_step=self.last + 1)
+
+    def log(self, step: int, values: Values) -> None:
+        for key, value in values.items():
+            self._writer.add_scalar(key, value, step)
+        self._writer.flush()
+
+    def close(self, is_finished: bool) -> None:
+        self._writer.close()
+
+
+class WandB:
+    def __init__(self, options: Any, start: Start) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self.id = start.id or uuid.uuid4().hex[:16]
+        # Only metrics and settings: no console output, code, git state or package list. And no prompt for a key.
+        quiet = {"silent": True, "console": "off", "save_code": False, "disable_git": True, "login_timeout": 1}
+        settings = wandb.Settings(**quiet, x_disable_meta=True, x_save_requirements=False)
+        given = options.model_dump(exclude_defaults=True) | {"name": options.name or start.folder.name}
+        given |= {"project": options.project, "dir": start.folder, "config": dict(start.settings)}
+        self._run = wandb.init(**given, id=self.id, resume="allow", settings=settings, reinit="create_new")
+        if self._run.disabled:
+            raise RuntimeError("it is disabled, or nobody is logged in")
+        self.last = -1 if start.id is None else start.done if self._run.offline else self._run.starting_step - 1
+
+    def log(self, step: int, values: Values) -> None:
+        self._run.log(dict(values), step=step, commit=True)
+
+    def close(self, is_finished: bool) -> None:
+        self._run.finish(exit_code=int(not is_finished))
+
+
+class MLflow:
+    def __init__(self, options: Any, start: Start) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Metric, Param
+
+        for name in ("mlflow", "alembic"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._client, self._metric = MlflowClient(uri or f"sqlite:///{start.folder / 'mlflow.db'}"), Metric
+        if start.id:
+            self.id = start.id
+            self._client.update_run(self.id, status="RUNNING")
+            self.last = max((metric.step for metric in self._client.get_metric_history(self.id, "loss")), default=-1)
+            return
+        known = self._client.get_experiment_by_name(options.experiment)
+        experiment = known.experiment_id if known else self._client.create_experiment(options.experiment)
+        self.id, self.last = (
+            self._client.create_run(experiment, run_name=options.name or start.folder.name).info.run_id,
+            -1,
+        )
+        self._client.log_batch(self.id, params=[Param(key, str(value)[:500]) for key, value in start.settings.items()])
+
+    def log(self, step: int, values: Values) -> None:
+        now = int(1000 * time.time())
+        self._client.log_batch(self.id, [self._metric(key, value, now, step) for key, value in values.items()])
+
+    def close(self, is_finished: bool) -> None:
+        self._client.set_terminated(self.id, "FINISHED" if is_finished else "KILLED")
+
+
+CLIENTS: dict[str, Callable[[Any, Start], Client]] = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}

@@ -1,0 +1,93 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+
+from tests.support import live, tiny, vision
+from truetune.generation.speaker import Speaker
+
+LEARNED = {"optimizer__lr": 0.02, "train__steps": 25, "optimizer__schedule": "constant"}
+TEMPLATE = "{{ motto }}{{ strftime_now('%Y') }}" + tiny.CHATML
+
+
+@pytest.fixture(scope="module")
+def trained(saved, tmp_path_factory):
+    """An adapter that knows one chat by heart, under a template that is not the model's own."""
+    home = tmp_path_factory.mktemp("trained")
+    data = tiny.write_jsonl(home / "a.jsonl", [tiny.chat("one", "it is\x1b[2J", "two", "the sum")])
+    keys = {
+        "data__chat_template": TEMPLATE,
+        "data__template_args": {"motto": "```\n---\nM"},
+        "data__date": "2001-02-03",
+    }
+    keys |= {"lora__targets": "all-linear,lm_head", "output": str(home / "run"), "env": {"PRIVATE": "x"}}
+    return live.train(live.recipe(saved("llama"), data, **keys, **LEARNED))
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    seen, answer = [], Speaker.answer
+
+    def watched(self, inputs, **options):
+        seen.append(inputs)
+        return answer(self, inputs, **options)
+
+    monkeypatch.setattr(Speaker, "answer", watched)
+    return seen
+
+
+def test_a_run_and_a_copy_of_its_export_answer_under_the_trained_template(trained, prompts):
+    shutil.copytree(trained.export, "copy")
+    for place in (trained.path, "copy"):
+        assert live.invoke("chat", place, "--prompt", "one") == (0, "it is\\x1b[2J\n")
+    expected = "```\n---\nM2001<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
+    assert [tiny.tokenizer().decode(inputs["input_ids"][0]) for inputs in prompts] == [expected] * 2
+
+
+def test_lines_are_turns_of_one_conversation(trained, prompts):
+    code, said = live.invoke("chat", trained.path, typed="one\n\ntwo\n/clear\none\n/exit\ntwo\n")
+    assert (code, said.splitlines()) == (0, ["it is\\x1b[2J", "the sum", "it is\\x1b[2J"])
+    first, second, third = (inputs["input_ids"][0].tolist() for inputs in prompts)
+    assert first == third == second[: len(first)]
+
+
+def test_a_model_without_a_template_continues_the_prompt(saved, prompts, capsys):
+    shutil.copytree(saved("llama"), "bare", ignore=shutil.ignore_patterns("chat_template.jinja"))
+    assert live.invoke("chat", "bare", "--prompt", "it is", "--max-tokens", 2)[0] == 0
+    assert prompts[0]["input_ids"][0].tolist() == tiny.tokenizer().encode("it is")
+    assert "cut off" in capsys.readouterr().err
+
+
+def test_an_image_reaches_the_model(saved, prompts):
+    vision.image(0).save("a.png")
+    assert live.invoke("chat", saved("qwen3_vl"), "--prompt", "what?", "--image", "a.png", "--max-tokens", 2)[0] == 0
+    assert prompts[0]["image_grid_thw"].tolist() == [[1, 4, 6]]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--prompt", "a " * 300], "fills the model's context"), (["--prompt", "a", "--image", "a.png"], "takes none")],
+)
+def test_a_prompt_that_cannot_work_is_refused(trained, capsys, words, message):
+    assert live.invoke("chat", trained.path, *words) == (2, "")
+    assert message in capsys.readouterr().err
+    assert live.invoke("chat", "nowhere")[0] == 2
+
+
+def test_the_card_has_the_verdict_the_recipe_and_lines_that_load_the_model(trained):
+    card = ModelCard.load(trained.export / "README.md")
+    assert (card.data.library_name, card.data.base_model) == ("peft", None)
+    assert "Verified" in card.text
+    assert "lr: 0.02" in card.text
+    assert "PRIVATE" not in card.content
+    Path("EXPORT").symlink_to(trained.export)
+    exec(re.search(r"(?s)```python\n(.*?)```", card.text)[1], names := {})
+    chat = names["tokenizer"](
+        "```\n---\nM2001<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n", return_tensors="pt"
+    )
+    with torch.no_grad():
+        answer = names["model"].generate(**chat, max_new_tokens=30)[0, chat["input_ids"].shape[1] :]
+    assert names["tokenizer"].decode(answer) == "it is\x1b[2J<|im_end|>"

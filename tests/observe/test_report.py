@@ -1,0 +1,118 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import truetune
+from tests.support import live, tiny
+from tests.support.files import edit_tensors
+from truetune import CheckFailed
+from truetune.observe.report import plots
+
+HOSTILE = "</pre><script>document.title='x'</script><img src=//127.0.0.1:9/a>\u202e"
+
+
+@pytest.fixture(scope="module")
+def runs(saved, tmp_path_factory):
+    home = tmp_path_factory.mktemp("runs")
+    data = tiny.write_jsonl(home / "<b>.jsonl", [tiny.chat(HOSTILE, "it is <i>")])
+    keys = {"data__validation": str(data), "train__steps": 12}
+    return [
+        live.train(live.recipe(saved("llama"), data, output=str(home / name), optimizer__lr=lr, **keys))
+        for name, lr in (("<u>" + "a" * 60, 0.02), ("b", 0.0))
+    ]
+
+
+@pytest.fixture(scope="module")
+def visit():
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("TRUETUNE_REQUIRE_BROWSER") else pytest.skip)("needs chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+
+        def open_page(path, width):
+            page, asked = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+            page.on("request", lambda request: asked.append(request.url))
+            page.goto(path.absolute().as_uri())
+            assert asked == [page.url]
+            assert page.locator("script, img, b, i, u").count() == 0
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            return page
+
+        yield open_page
+
+
+@pytest.mark.parametrize("width", [1400, 360])
+def test_a_run_in_a_browser(runs, visit, width):
+    page = visit(runs[0].path / "report.html", width)
+    assert page.locator(".verdict").inner_text().startswith("Verified")
+    assert page.locator("#checks td.passed").count() == len(runs[0].verification["checks"])
+    titles = [text.split(",")[0] for text in page.locator("figcaption").all_inner_texts()]
+    assert titles == [
+        "Loss",
+        "Validation loss",
+        "Learning rate",
+        "Gradient norm",
+        "Throughput",
+        "Peak memory of rank 0",
+    ]
+    boxes = [figure.bounding_box() for figure in page.locator("figure").all()]
+    assert len({box["x"] for box in boxes}) == (3 if width > 1000 else 1)
+    heights = [float(dot.get_attribute("cy")) for dot in page.locator("figure").first.locator("circle").all()]
+    losses = [line["loss"] for line in runs[0].metrics[1:]]
+    share = [(loss - losses[0]) / (losses[-1] - losses[0]) for loss in losses]
+    assert heights == pytest.approx([heights[0] + own * (heights[-1] - heights[0]) for own in share], abs=0.2)
+    assert page.locator("#data pre mark").all_inner_texts() == ["it is <i><|im_end|>"]
+    prompt, before, after, expected = page.locator("#answers pre").all_inner_texts()
+    assert HOSTILE.replace("\u202e", "\\u202e") in prompt
+    assert before != after == expected == "it is <i><|im_end|>"
+    assert "lr: 0.02" in page.locator("#recipe").inner_text()
+
+
+@pytest.mark.parametrize("width", [1400, 360])
+def test_a_comparison_in_a_browser(runs, visit, width):
+    code, said = live.invoke("report", *(run.path for run in runs))
+    assert (code, said.splitlines()[1:]) == (0, ["  optimizer.lr: 0.02 | 0.0", "Wrote comparison.html"])
+    page = visit(Path("comparison.html"), width)
+    assert page.locator("#differences td").all_inner_texts() == ["optimizer.lr", "0.02", "0.0"]
+    assert page.locator("figure").first.locator("polyline").count() == 2
+
+
+def test_an_untrained_model_answers_as_before(runs):
+    (answer,) = json.loads((runs[1].path / "answers.json").read_text())["answers"]
+    assert answer["before"] == answer["after"] != answer["expected"]
+
+
+def test_a_failed_check_reaches_the_report_and_the_card(runs):
+    run = truetune.Run(shutil.copytree(runs[0].path, "copy"))
+    edit_tensors(run.export, lambda tensors: tensors["model.norm.weight"].add_(1))
+    with live.stranger_in_process(), pytest.raises(CheckFailed):
+        truetune.verify(run)
+    for file in (run.path / "report.html", run.export / "README.md"):
+        assert "is NOT the trained model" in file.read_text()
+        assert "Verified" not in file.read_text()
+
+
+def test_a_stopped_run_has_a_report_and_a_finished_one_ends_with_how_to_load_it(saved, tokens, capsys):
+    live.train_until(recipe := live.recipe(saved("llama"), tokens, output="run", train__batch_size=2), 1)
+    assert "Not finished" in Path("run/report.html").read_text()
+    run, said = live.train(recipe), capsys.readouterr().out
+    assert " left\n" in said
+    exec("\n".join(line.strip() for line in said.partition(f"Model  {run.export}\n")[2].splitlines()), names := {})
+    assert names["model"].name_or_path == str(run.export)
+
+
+def test_no_other_file_is_overwritten_and_no_run_is_refused(runs):
+    Path("mine.html").write_text("mine")
+    assert live.invoke("report", runs[0].path, "--out", "mine.html")[0] == live.invoke("report", ".")[0] == 2
+    assert Path("mine.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize("values", [[0.0], [3.0, 3.0], [1e-9, 1e30], [-1.0, 0.3], [n % 7 for n in range(100_000)]])
+def test_any_curve_stays_in_its_frame(values):
+    (curve,) = plots.plot("a", {("run", 0): list(enumerate(values, 1))}).curves
+    assert 0 < len(curve.points) <= plots.MOST_POINTS
+    assert all(plots.LEFT <= x <= plots.RIGHT and plots.TOP <= y <= plots.BOTTOM for x, y in curve.points)

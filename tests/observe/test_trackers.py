@@ -1,0 +1,94 @@
+"""With the real clients, against stores on the disk."""
+
+import json
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support import live
+from truetune import BadInput
+from truetune.observe.trackers import clients, relay
+
+
+def tensorboard_losses(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [
+        (event.step, event.value) for event in EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
+    ]
+
+
+def mlflow_losses(run):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{run.path}/mlflow.db")
+    (found,) = client.search_runs([client.get_experiment_by_name("truetune").experiment_id])
+    assert (found.info.status, found.data.params["train.steps"], "env" in found.data.params) == ("FINISHED", "4", False)
+    return sorted((metric.step, metric.value) for metric in client.get_metric_history(found.info.run_id, "loss"))
+
+
+def wandb_losses(run):
+    """Its log is LevelDB's: a header, then records with seven bytes of their own before them."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    files, found = sorted(run.path.glob("wandb/offline-run-*/*.wandb")), {}
+    assert len({file.name for file in files}) == 1
+    for data in (file.read_bytes()[7:] for file in files):
+        while data:
+            size = int.from_bytes(data[4:6], "little")
+            history, data = Record.FromString(data[7 : 7 + size]).history, data[7 + size :]
+            values = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in history.item}
+            found |= {history.step.num: values["loss"]} if "loss" in values else {}
+    return sorted(found.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "losses"),
+    [
+        ("tensorboard", True, tensorboard_losses),
+        ("mlflow", {}, mlflow_losses),
+        ("wandb", {"mode": "offline"}, wandb_losses),
+    ],
+)
+def test_a_resumed_run_continues_its_curves(saved, tokens, monkeypatch, tmp_path, capsys, name, options, losses):
+    """The tracker joins after step 1, and step 3 is taken twice."""
+    for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))
+    keys = {"output": "run", "train__steps": 4, "checkpoint__every": 1, "optimizer__lr": 0.01}
+    live.train_until(live.recipe(saved("llama"), tokens, **keys), 1)
+    live.train_until(recipe := live.recipe(saved("llama"), tokens, trackers={name: options}, **keys), 3)
+    shutil.rmtree("run/checkpoints/step-000003")
+    run = live.train(recipe)
+    assert losses(run) == [(line["step"], pytest.approx(line["loss"])) for line in run.metrics]
+    said = capsys.readouterr()
+    assert "tracker" not in said.out.replace("test_trackers", "")
+    assert name not in said.err
+
+
+def test_no_failing_tracker_stops_training(saved, tokens, monkeypatch, capsys):
+    ended = threading.Event()
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    monkeypatch.setitem(clients.CLIENTS, "wandb", lambda *_: ended.wait())
+    monkeypatch.setattr(relay, "CLOSING_SECONDS", 2)
+    trackers = {"mlflow": True, "wandb": True, "tensorboard": {"folder": f"{tokens}/x"}}
+    assert live.train(live.recipe(saved("llama"), tokens, trackers=trackers)).verification["passed"]
+    ended.set()
+    said = capsys.readouterr().out
+    assert all(said.count(f"The tracker {name} ") == 1 for name in trackers)
+    assert "truetune[mlflow]" in said
+
+
+def test_nothing_is_sent_unless_asked(saved, tokens, monkeypatch):
+    asked = []
+    monkeypatch.setattr(relay, "CLIENTS", dict.fromkeys(clients.CLIENTS, lambda *start: asked.append(start)))
+    run = live.train(live.recipe(saved("llama"), tokens, trackers={"wandb": False}))
+    assert not asked
+    assert not Path(run.path / "trackers.json").exists()
+
+
+def test_a_password_is_not_stored():
+    with pytest.raises(BadInput, match="holds a password"):
+        live.recipe("m", "d", trackers__mlflow__uri="postgresql://me:secret@localhost/db")
