@@ -3,10 +3,24 @@
 The names in `__all__` are the whole Python interface. Every submodule is private.
 """
 
-from truetune.api import train, verify
-from truetune.checkpoint.run import Run
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from truetune.errors import BadInput, CheckFailed, RunFailed, Stopped, TruetuneError
-from truetune.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from truetune.api import Recipe, Run, train, verify
 
 __version__ = "0.1.0"
 __all__ = ["BadInput", "CheckFailed", "Recipe", "Run", "RunFailed", "Stopped", "TruetuneError", "train", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    """The others are imported when they are asked for, so that `truetune --help` answers at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'truetune' has no attribute {name!r}")
+    return getattr(import_module("truetune.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,7 +6,7 @@ from tests.support import live, plain, tiny
 from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput
-from truetune.model.lora import choose_layers
+from truetune.model.lora_targets import choose_layers
 from truetune.recipe.schema import Lora
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from tests.support import tiny
 
 KINDS = ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3")
-_TEXT = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_TEXT = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 9, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT |= tiny.CONFIGS["llama"] | {"tie_word_embeddings": False, "max_position_embeddings": 512}
 _TOWER = {"hidden_size": 24, "intermediate_size": 36, "patch_size": 4}
 _SQUARE = _TOWER | {"num_hidden_layers": 3, "num_attention_heads": 3, "image_size": 16}
@@ -35,7 +35,7 @@ def _idefics3():
 def _llava():
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
     options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "patch_size": 4}
-    tokenizer = tiny.tokenizer(None, controls=["<image>"])
+    tokenizer = tiny.tokenizer(None, controls=["<image>"], bos_token="<|endoftext|>", add_bos_token=True)
     processor = transformers.LlavaProcessor(images, tokenizer, chat_template=_template("<image>\\n"), **options)
     tower = _SQUARE | {"model_type": "clip_vision_model"}
     return processor, {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 3}
@@ -68,6 +68,21 @@ def _gemma3():
     text = _TEXT | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
     ids = {"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5, "mm_tokens_per_image": 4}
     return processor, {"text_config": text, "vision_config": _SQUARE | {"vision_use_head": False}, **ids}
+
+
+def _mllama():
+    """Some layers of its language model run only for an image."""
+    tokenizer = tiny.tokenizer(None, controls=["<|image|>", "<|python_tag|>"], bos_token="<|im_start|>")
+    images = transformers.MllamaImageProcessorPil(size={"height": 16, "width": 16}, max_image_tiles=1)
+    processor = transformers.MllamaProcessor(images, tokenizer, chat_template=_template("<|image|>"))
+    text = _TEXT | {"head_dim": 10, "num_hidden_layers": 3, "cross_attention_layers": [1]}
+    tower = _TOWER | {"image_size": 16, "num_hidden_layers": 2, "num_global_layers": 1, "attention_heads": 3}
+    tower |= {"intermediate_layers_indices": [0], "vision_output_dim": 48, "max_num_tiles": 1}
+    return processor, {
+        "text_config": text,
+        "vision_config": tower | {"supported_aspect_ratios": [[1, 1]]},
+        "image_token_index": 3,
+    }
 
 
 def save(folder, kind):

@@ -99,7 +99,10 @@ def test_images_are_seen_as_a_person_would():
         (lambda: marked("a.png", "a.png"), "1 image marker and 2 images"),
         (lambda: marked("a.png", text="what?"), "0 image markers and 1 image"),
         (lambda: marked(), "1 image marker and 0 images"),
-        (lambda: {**tiny.chat("what?", "it is <image>"), "images": ["a.png"]}, "a reply holds an image"),
+        (lambda: {**tiny.chat("what?", [{"type": "image"}]), "images": ["a.png"]}, "a reply holds an image"),
+        (lambda: tiny.chat("<image>", "it"), "an image marker, and it has no image"),
+        (lambda: {"text": "the <image> is"}, "stands for a piece of an image"),
+        (lambda: {"text": "a cat", "image": "a.png"}, "column image would not be used"),
     ],
 )
 def test_a_faulty_image_is_an_error_with_its_row(load, row, message):
@@ -136,12 +139,35 @@ def test_image_tokens_are_never_targets_and_never_cut(load):
     counts = set()
     for limit in range(10, len(whole) + 1, 3):
         train = load(
-            [row, tiny.chat("a", "b")], data__max_length=max(limit, 14), data__overlong="truncate", data__invalid="drop"
+            [row, tiny.chat("a", "b")], data__max_length=max(limit, 15), data__overlong="truncate", data__invalid="drop"
         ).train
         sample = train[0]
         counts.add(images := len(sample.pictures.files) if sample.pictures else 0)
         assert (sample.input_ids == 3).sum() == 16 * images
     assert counts == {0, 1, 2}
+
+
+def test_a_chat_begins_as_the_processor_begins_it(load):
+    train = load([marked("a.png"), tiny.chat("what?", "it is")]).train
+    processor = train.sight.processor
+    for number, shown in enumerate([[{"type": "image", "image": vision.image(0)}], []]):
+        chat = [{"role": "user", "content": [*shown, {"type": "text", "text": "what?"}]}]
+        (prompt,) = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True)
+        assert train[number].input_ids[: train[number].replies[0].start].tolist() == prompt
+        assert prompt[0] == processor.tokenizer.bos_token_id
+
+
+def test_parts_take_the_images_at_their_indexes(load):
+    vision.image(1).save("b.png")
+    row = {**tiny.chat([{"type": "image", "index": n} for n in (1, 0)], "it"), "images": ["a.png", "../b.png"]}
+    assert [Path(file.path).name for file in load([row]).train[0].pictures.files] == ["b.png", "a.png"]
+
+
+def test_a_dropped_row_returns_with_its_image(load):
+    path = tiny.write_jsonl(Path("rows.jsonl"), [marked("late.png"), tiny.chat("a", "b")])
+    assert len(load(path, data__invalid="drop").train) == 1
+    vision.image(0).save("late.png")
+    assert len(load(path, data__invalid="drop").train) == 2
 
 
 def test_the_cache_holds_no_file_and_notices_an_edit(load):

@@ -17,6 +17,8 @@ from truetune.rehearsal import stages
 
 ALL = {"vision__tower": "trained"}
 LORA = {"lora__rank": 4}
+PAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 2}
+PAN |= {"pan_and_scan_min_ratio_to_activate": 1.2}
 ONE_AT_A_TIME = {"train__micro_batch_tokens": 1}
 
 
@@ -83,6 +85,12 @@ def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved
     assert_plain(saved("qwen2_5_vl"), data, step)
 
 
+@pytest.mark.slow
+def test_layers_that_attend_to_an_image_are_waited_for_by_no_rank_without_one(tmp_path):
+    folder, data = vision.save(tmp_path / "model", "mllama"), vision.chats(tmp_path, counts=(1, 0))
+    assert_plain(folder, data, on_ranks(2, live.first_step, live.recipe(folder, data[0]), detail=True)[0])
+
+
 def test_an_adapter_carries_the_processor_and_a_changed_normalisation_is_caught(saved, data):
     keys = {"vision__processor": {"do_image_splitting": False}, "data__validation": str(data[0]), **LORA}
     run = live.train(live.recipe(saved("idefics3"), data[0], optimizer__lr=0.01, **keys))
@@ -123,6 +131,7 @@ def test_an_edited_image_is_a_change_of_the_data(saved, data):
 @pytest.mark.slow
 def test_a_rehearsal_passes_on_two_ranks(saved, data, tmp_path):
     keys = {"vision__processor": {"image_std": [0.3] * 3}, "train__batch_size": 3, **LORA}
+    keys |= {"vision__projector": "trained", "model__precision": "bf16"}
     findings = on_ranks(2, stages.on_each_rank, live.recipe(saved("gemma3"), data[0], **keys), tmp_path / "scratch")[0]
     with live.stranger_in_process():
         assert [row.passed for row in stages.conclude(findings, Terminal(quiet=True))] == [True] * 6
@@ -132,6 +141,19 @@ def test_text_alone_trains_the_language_model(saved, chats):
     step = live.first_step(live.recipe(saved("llava"), chats))
     assert all("language_model" in name or "lm_head" in name for name in step.gradients)
     assert step.paths.shared
+
+
+def test_a_marker_without_a_column_is_text_and_size_wins_over_its_older_spelling(saved, tmp_path):
+    shutil.copytree(saved("qwen2_5_vl"), "model")
+    edit_json(
+        Path("model/processor_config.json"), lambda own: own["image_processor"].update(min_pixels=64, max_pixels=9999)
+    )
+    vision.image(0, (64, 64)).save("a.png")
+    path = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [tiny.chat("<image>?", "<image>"), {**tiny.chat("<image>", "a"), "image": "a.png"}]
+    )
+    job = job_of(live.recipe("model", path, vision__processor={"size": {"longest_edge": 256}}))
+    assert job.data.train.index["image_tokens"].tolist() == [0, 4]
 
 
 def job_of(recipe):
@@ -154,6 +176,7 @@ def test_other_axes_are_refused(saved, data, monkeypatch):
         ("llava", {"vision__language": "frozen", "vision__projector": "frozen"}, "nothing to train"),
         ("llava", {"vision__tower": "adapted"}, "no lora section"),
         ("gemma3", LORA | {"vision__projector": "adapted"}, "no linear layer of it"),
+        ("gemma3", {"vision__processor": PAN}, "overrules its files"),
         ("llava", {"vision__processor": {"crop_sise": 3}}, "Did you mean crop_size"),
         ("llava", {"vision__processor": {"crop_size": {"height": 8, "width": 8}}}, "fails on what its processor makes"),
     ],

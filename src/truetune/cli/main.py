@@ -1,8 +1,8 @@
-"""The `truetune` command."""
+"""The `truetune` command. Each subcommand imports its own work, so that `--help` needs none of it."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from json import dumps
 from pathlib import Path
@@ -11,16 +11,9 @@ from typing import Annotated
 import typer
 
 import truetune
-from truetune.cli.convert import print_recipe
-from truetune.cli.data import show_data
-from truetune.cli.export import export_checkpoint
-from truetune.cli.plan import show_plan
-from truetune.cli.rehearse import rehearse_recipe
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError
-from truetune.launch import environment
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import tell
-from truetune.recipe import read
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -80,6 +73,8 @@ def data(
     _: _AnyRanks = None,
 ) -> None:
     """Show what will be trained. Loads no weights."""
+    from truetune.cli.data import show_data
+
     with _exit_codes():
         show_data(_recipe(context), show, jsonl)
 
@@ -95,6 +90,8 @@ def plan(
     per_node: _PerNode = None,
 ) -> None:
     """Show memory, FLOPs and the layouts that fit. Loads no weights."""
+    from truetune.cli.plan import show_plan
+
     with _exit_codes():
         recipe = _recipe(context)
         show_plan(recipe, world or (per_node and per_node * recipe.slurm.nodes), device, json)
@@ -121,6 +118,8 @@ def export(
     trust_remote_code: _Trust = False,
 ) -> None:
     """Export any checkpoint, verified."""
+    from truetune.cli.export import export_checkpoint
+
     with _exit_codes():
         export_checkpoint(truetune.Run(run), out, step, merge, dtype, trust_remote_code)
 
@@ -128,6 +127,8 @@ def export(
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
 def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
     """Run a few steps of a recipe in a scratch folder, then every check."""
+    from truetune.cli.rehearse import rehearse_recipe
+
     with _exit_codes():
         rehearse_recipe(_recipe(context, is_rehearsal=True), nproc)
 
@@ -190,16 +191,18 @@ def submit(
 
     with _exit_codes():
         ranks = [f"--slurm.ranks_per_node={per_node}"] * bool(per_node)
-        submit_recipe(read.from_arguments([*context.args, *ranks], tell), dry_run, accept_changes)
+        submit_recipe(_read([*context.args, *ranks], tell), dry_run, accept_changes)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar="FILE [--section.key VALUE]...")
 def convert(context: typer.Context, _: _AnyRanks = None) -> None:
     """Print a NeMo Automodel recipe as one of truetune's. Notes go to standard error."""
+    from truetune.cli.convert import print_recipe
+
     with _exit_codes():
         if not context.args:
             raise BadInput("Name the recipe to convert.")
-        print_recipe(read.from_arguments(context.args, tell))
+        print_recipe(_read(context.args, tell))
 
 
 @app.command()
@@ -217,9 +220,18 @@ def suite(
         run_suite(file, only or [], slurm, out, junit)
 
 
-def _recipe(context: typer.Context, is_rehearsal: bool = False) -> truetune.Recipe:
+def _read(words: list[str], note: Callable[[str], None], is_rehearsal: bool = False) -> "truetune.Recipe":
+    from truetune.recipe.read import from_arguments
+
+    return from_arguments(words, note, is_rehearsal)
+
+
+def _recipe(context: typer.Context, is_rehearsal: bool = False) -> "truetune.Recipe":
+    """With its `env` applied."""
+    from truetune.launch import environment
+
     notes: list[str] = []
-    recipe = read.from_arguments(context.args, notes.append, is_rehearsal)
+    recipe = _read(context.args, notes.append, is_rehearsal)
     environment.enter(recipe.env)  # it may start the process anew
     for note in notes:
         tell(note)

@@ -79,7 +79,10 @@ def _open(folder: Path) -> Entry | None:
 
 def _stamp(path: str) -> list[int]:
     """The key cannot cover image files, since only the rows name them."""
-    status = Path(path).stat()
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return []
     return [status.st_size, status.st_mtime_ns]
 
 
@@ -100,7 +103,7 @@ def _write(folder: Path, produce: Producer) -> None:
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir()
     try:
-        summary: dict[str, Any] = {"format": FORMAT, "images": {}}
+        summary: dict[str, Any] = {"format": FORMAT, "images": []}
         with ExitStack() as stack:
             ids, labels, records, index = (stack.enter_context((aside / name).open("wb", 1 << 20)) for name in _ARRAYS)
             start = 0
@@ -112,10 +115,10 @@ def _write(folder: Path, produce: Producer) -> None:
                 if sample.pictures:
                     record[1] += records.write(sample.pictures.record)
                     tokens += "".join(file.digest for file in sample.pictures.files).encode()
-                    summary["images"] |= {file.path: _stamp(file.path) for file in sample.pictures.files if file.path}
                 entry = (start, len(sample), sample.targets, source, row, *record, *sample.seen)
                 index.write(struct.pack(f"<{len(entry)}q", *entry) + hashlib.blake2b(tokens, digest_size=8).digest())
                 start += len(sample)
+        summary["images"] = {path: _stamp(path) for path in summary["images"]}
         summary["checksums"] = {name: _checksum(aside / name) for name in _ARRAYS}
         (aside / _SUMMARY).write_text(json.dumps(summary))
         shutil.rmtree(folder, ignore_errors=True)

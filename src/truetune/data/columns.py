@@ -10,7 +10,7 @@ from truetune.data.read.sources import Origin
 from truetune.errors import did_you_mean, some
 
 _ANSWERS = ("answer", "response", "output", "completion", "solution")
-_IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
+IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
 # The names under which each shape's roles are found. Shapes that need more come before those that they include.
 _SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
     ("tokenised rows", {"input_ids": ("input_ids",)}),
@@ -34,13 +34,13 @@ _OPTIONAL = {
     "messages": {
         "system": ("system", "system_prompt"),
         "tools": ("tools", "functions"),
-        "images": _IMAGES,
+        "images": IMAGES,
         "args": ("chat_template_kwargs",),
     },
     "completion": {
         "system": ("system", "system_prompt"),
         "tools": ("tools",),
-        "images": _IMAGES,
+        "images": IMAGES,
         "context": ("context", "input"),
         "history": ("history",),
         "reasoning": ("reasoning", "reasoning_content"),
@@ -134,7 +134,7 @@ class Columns:
             )
         # A chat's or a tokenised row's companions mean nothing else. Beside a prompt, only what is named counts.
         # Images are the exception: a model that takes them needs them, and any other can do without.
-        images = [name for name in names if normalised(name) in _IMAGES and (name,) not in paths.values()]
+        images = [name for name in names if normalised(name) in IMAGES and (name,) not in paths.values()]
         if images and "images" not in paths and roles & {"messages", "completion"}:
             if not self._takes_images:
                 found = _reading(

@@ -128,6 +128,8 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
                 for source, row, sample in Tokeniser(data, renderer, vocabulary).run(found, made, update):
                     is_target[sample.labels[sample.labels >= 0]] = True
                     yield source, row, sample
+            summary["images"] = sorted(renderer.image_paths)
+            renderer.image_paths.clear()
             summary["target_ids"] = np.flatnonzero(is_target).tolist()
             summary["accounts"] = [vars(account) for account in made]
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template

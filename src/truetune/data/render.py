@@ -20,7 +20,7 @@ from truetune.data.chat.messages import Chat
 from truetune.data.chat.template import Template, token_pattern
 from truetune.data.chat.turns import Turn, turns
 from truetune.data.images.expand import Expansion
-from truetune.data.images.sight import Sight
+from truetune.data.images.sight import Sight, lacks_its_start
 from truetune.data.read.record import Overlong, Passage, RowFault
 from truetune.data.samples import IGNORE, Sample
 from truetune.data.shapes import Continuation, Example
@@ -41,6 +41,7 @@ class Renderer:
         choice.require_known_args(data, self.templates)
         self._compiled: dict[str, tuple[Template, DroppedParts]] = {}
         self.used_plain_template = False
+        self.image_paths: set[str] = set()  # those that rows have named, whether or not they were of use
         self._far_too_long = max(8 * data.max_length, 20_000) if data.max_length else math.inf  # characters
 
     def digest(self) -> str:
@@ -79,13 +80,16 @@ class Renderer:
             if isinstance(result := results[number], RowFault) or isinstance(examples[number], Sample):
                 return result
             samples, remarks = result
+            written = samples
             if self.sight and number in chats:
                 cut = self._data.max_length if self._data.overlong == "truncate" else None
                 try:
-                    samples = Expansion(self.sight, chats[number], cut, remarks).of(samples, found[number])
+                    samples = Expansion(self.sight, chats[number], cut, remarks, self.image_paths).of(
+                        samples, found[number]
+                    )
                 except RowFault as fault:
                     return fault
-            return self._finish(samples), remarks
+            return self._finish(samples, written), remarks
 
         if not (chats and self.sight and self.sight.processor):  # it is loaded once, before the threads ask for it
             return [finished(number) for number in range(len(examples))]
@@ -153,9 +157,10 @@ class Renderer:
         }
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
+        opens = self.sight is not None and lacks_its_start(self.tokenizer, found[0].prompt)
         if self._piece_of_an_image and any(self._piece_of_an_image in text for text in texts):
-            raise RowFault(f"its text spells {self._piece_of_an_image}, which stands for a piece of an image")
-        return self._encoder.chat(found), remarks, found
+            raise RowFault(f"its text spells {self._piece_of_an_image}, an image marker, and it has no image for that")
+        return self._encoder.chat(found, opens), remarks, found
 
     def _image_token(self) -> str:
         """For a template that does not write images."""
@@ -171,11 +176,12 @@ class Renderer:
             if len(self._encoder.encode_all([beginning])[0]) > limit + 64:  # the cut may split a token into several
                 raise Overlong(f"its {len(text):,} characters are more tokens than data.max_length ({limit:,})")
 
-    def _finish(self, samples: list[Sample]) -> list[Sample]:
+    def _finish(self, samples: list[Sample], written: list[Sample]) -> list[Sample]:
+        """`written` are they before the processor has added its tokens."""
         if self._data.train_on != "all":
             return samples
-        image = self.sight.token if self.sight else None
-        return [replace(s, labels=np.where(s.input_ids == image, np.int32(IGNORE), s.input_ids)) for s in samples]
+        own = np.setdiff1d(np.concatenate([s.input_ids for s in written]), [(self.sight and self.sight.token) or -1])
+        return [replace(s, labels=np.where(np.isin(s.input_ids, own), s.input_ids, np.int32(IGNORE))) for s in samples]
 
     def _spelt(self, texts: Sequence[str]) -> set[str]:
         """Inference reads such text as the token itself, and so does training."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
-from truetune.data.columns import FIELD, Columns, Reading, ShapeFault, normalised
+from truetune.data.columns import FIELD, IMAGES, Columns, Reading, ShapeFault, normalised
 from truetune.data.images import marks
 from truetune.data.read.record import Empty, Passage, RowFault
 from truetune.data.read.sources import Origin
@@ -51,8 +51,15 @@ class Shapes:
             raise Empty(f"the reply is empty or null (the column {column})")
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
         example = self._example(reading, values)
-        if self._takes_images and isinstance(example, Passage | Continuation) and marks.MARKER in str(example[0]):
-            raise RowFault(f"it has an {marks.MARKER} marker, but images need a chat, or a prompt and its image")
+        if (
+            self._takes_images
+            and (idle := [n for n in reading.unused if normalised(n) in IMAGES and row[n]])
+            and "images" not in values
+        ):
+            raise RowFault(
+                f"its column {idle[0]} would not be used: images need a prompt. For "
+                f"captions, set data.prompt_template to {marks.MARKER} and name data.columns.completion"
+            )
         if self._system is not None and not isinstance(example, Chat):
             raise ShapeFault("its source has a system_prompt, but it is no chat")
         if self._is_apart and not isinstance(example, Continuation):

@@ -166,7 +166,9 @@ class Tokeniser:
     def _require_trainable(self, sample: Sample) -> None:
         if not sample.targets:
             raise Empty("no token is a target")
-        ids = sample.input_ids[sample.input_ids != sample.pictures.sight.token] if sample.pictures else sample.input_ids
+        ids, sight = sample.input_ids, self._renderer.sight
+        if sight and len(ids := ids[ids != sight.token]) + sample.seen.image_tokens != len(sample):
+            raise RowFault(f"it has token {sight.token}, which stands for a piece of an image, but no image for that")
         if (worst := max(ids.max(), sample.labels.max())) >= self._vocabulary:
             raise RowFault(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
 

@@ -13,7 +13,7 @@ from truetune.checkpoint import card
 from truetune.data.chat.messages import Message
 from truetune.data.chat.template import Template
 from truetune.data.images import files, marks
-from truetune.data.images.sight import Sight
+from truetune.data.images.sight import Sight, lacks_its_start
 from truetune.data.read.record import RowFault
 from truetune.errors import BadInput, TruetuneError, brief
 from truetune.generation.speaker import Speaker, Stream, adapter_config
@@ -100,7 +100,7 @@ class Conversation:
     def _question(self, text: str, images: Sequence[str]) -> Message:
         if images and not (self._sight and self.is_chat):
             raise RowFault("it has an image, but the model takes none")
-        if not self._sight:
+        if not images:
             return Message("user", text)
         text = text if marks.MARKER in text else marks.MARKER * len(images) + text
         return marks.placed([Message("user", text)], list(images))[0]
@@ -112,7 +112,8 @@ class Conversation:
         prompt = self._template.render(spelt, None, args, as_prompt=True)
         found = [files.find(value, Path(), may_fetch=False) for message in messages for _, value in message.images]
         if not (found and self._sight):
-            return {"input_ids": self._tokenizer(prompt, add_special_tokens=False, return_tensors="pt")["input_ids"]}
+            opens = self._sight is not None and lacks_its_start(self._tokenizer, prompt)
+            return {"input_ids": self._tokenizer(prompt, add_special_tokens=opens, return_tensors="pt")["input_ids"]}
         ids, by_token, others = self._sight.process(prompt, [files.decode(file.read(), name) for file, name in found])
         by_token["input_ids"] = torch.from_numpy(ids).long()
         return {key: value[None] for key, value in by_token.items()} | others

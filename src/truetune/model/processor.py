@@ -33,6 +33,7 @@ def with_sight(source: Source, config: Any, tokenizer: Any, options: Vision, loa
         edited = _edited(source, _load(loader, _folder(source, tokenizer)), options.processor)
         files = stage({name: json.dumps(content, indent=2).encode() for name, content in edited.items()}).files
         source = replace(source, overlay={**source.overlay, **files})
+        _require_effective(_load(loader, _folder(source, tokenizer)), options.processor)
     folder = _folder(source, tokenizer)
     template = source.read_json("chat_template.json").get("chat_template")
     return source, Sight(partial(_load, loader, folder), folder, config, template, options.fetch)
@@ -65,8 +66,28 @@ def _edited(source: Source, processor: Any, changes: dict[str, Any]) -> dict[str
         hint = did_you_mean(key, known) or f" It has {', '.join(known)}."
         raise BadInput(f"vision.processor: the processor of {source.name} has no {key}.{hint}")
     of_images = {key: value for key, value in changes.items() if key in inner}
+    if "size" in of_images:  # an older spelling, which would win
+        of_images = {key: None for key in ("min_pixels", "max_pixels") if key in inner} | of_images
     whole = merged(source.read_json(_WHOLE), {key: value for key, value in changes.items() if key in outer})
     if isinstance(whole.get("image_processor"), dict):
         whole = merged(whole, {"image_processor": of_images})
     images = source.read_json(_IMAGES) and merged(source.read_json(_IMAGES), of_images)
     return {name: content for name, content in {_WHOLE: whole, _IMAGES: images}.items() if content}
+
+
+def _require_effective(processor: Any, changes: dict[str, Any]) -> None:
+    """Some processors overrule their files in every call. A setting that is given in the call as well shows that."""
+    from PIL import Image
+
+    image, settings = Image.linear_gradient("L").resize((1500, 600)).convert("RGB"), processor.image_processor.to_dict()
+    call = partial(processor, text=[str(getattr(processor, "image_token", ""))], images=[[image]], return_tensors="pt")
+    stated = {key: settings[key] for key in changes if key in settings}
+    try:
+        usual, told = call(), call(**stated)
+    except Exception as error:
+        raise BadInput(f"vision.processor: with these settings the processor fails: {brief(error)}") from None
+    if not all(key in usual and usual[key].equal(value) for key, value in told.items()):
+        raise BadInput(
+            f"vision.processor: this processor overrules its files for some of {', '.join(stated)}, so the export "
+            "would not see images as training did. Remove that."
+        )

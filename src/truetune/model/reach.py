@@ -1,4 +1,4 @@
-"""Blocks whose weights are also read from outside, as some remote code does. They cannot be gathered on their own."""
+"""Blocks that FSDP2 cannot gather on their own: those read from outside, and those that not every pass runs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -17,7 +17,17 @@ _PRODUCTS = (nn.functional.linear, nn.functional.embedding)
 
 def blocks_read_from_outside(model: Model, device: torch.device) -> list[str]:
     """Their names, from one pass over a few tokens with weights of zero. Uses up `model`, which is a skeleton."""
-    names = {module: name for name, module in model.named_modules()}
+    trace = _traced(model, device)
+    return [name for name, module in model.named_modules() if module in trace.strays]
+
+
+def blocks_that_text_skips(model: Model, device: torch.device) -> list[str]:
+    """The same of those that run only for an image: the tower's, and any layers that attend to it."""
+    idle = set(structure.blocks(model)) - _traced(model, device).called
+    return [name for name, module in model.named_modules() if module in idle]
+
+
+def _traced(model: Model, device: torch.device) -> "_Trace":
     blocks = structure.blocks(model)
     trace = _Trace({id(p): block for block in blocks for p in block.parameters()}, device)
     for module in model.modules():
@@ -26,16 +36,18 @@ def blocks_read_from_outside(model: Model, device: torch.device) -> list[str]:
     with ExitStack() as stack:
         for block in blocks:
             stack.enter_context(block.register_forward_pre_hook(lambda block, _: trace.running.add(block)))
+            stack.enter_context(block.register_forward_pre_hook(lambda block, _: trace.called.add(block)))
             stack.enter_context(block.register_forward_hook(lambda block, *_: trace.running.discard(block)))
         with torch.no_grad(), trace, suppress(Exception):  # the probes report a forward pass that fails
             model.eval()(input_ids=torch.arange(3, 7, device=device)[None], use_cache=False, return_dict=True)
-    return [names[block] for block in blocks if block in trace.strays]
+    return trace
 
 
 class _Trace(TorchFunctionMode):
     def __init__(self, owners: dict[int, nn.Module], device: torch.device) -> None:
         super().__init__()
         self.running: set[nn.Module] = set()
+        self.called: set[nn.Module] = set()
         self.strays: set[nn.Module] = set()
         self._owners, self._device = owners, device
 

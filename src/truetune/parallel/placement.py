@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from truetune.model import structure, vision
+from truetune.model import structure
 from truetune.model.balance import Balance
 from truetune.model.compiled import Compiled
 from truetune.model.forward import recompute_blocks
@@ -25,7 +25,7 @@ class Settings:
     recompute: bool
     reshard: bool
     compiled: Compiled | None = None
-    has_images: bool = False
+    sometimes: Collection[str] = ()  # the blocks that only some micro-batches run
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
             mixed.cover(unit)
     if settings.recompute:
         recompute_blocks(model)
-    seeing = set(structure.blocks(model)) - set(vision.language_blocks(model)) if settings.has_images else set()
+    seeing = {model.get_submodule(name) for name in settings.sometimes}
     data_parallel.shard(
         objective, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard, seeing
     )

@@ -73,7 +73,7 @@ train.peak_tflops: One rank's peak in the compute type, for `mfu` in the metrics
 
 optimizer: The update
 optimizer.name: "`adam` adds the weight decay to the gradient"
-optimizer.lr: The peak learning rate. By default `2e-5`, or `2e-4` with LoRA.
+optimizer.lr: The peak learning rate. By default `2e-5`, or `2e-4` with LoRA unless a tower or language model is trained in full beside it.
 optimizer.betas: Adam's
 optimizer.eps: Adam's
 optimizer.weight_decay: Of every trained parameter

@@ -28,6 +28,7 @@ from truetune.rehearsal.reloads import Digests, check_other_layouts, check_reloa
 from truetune.rehearsal.table import NotRun, Row
 from truetune.training import exporting, finish, memory, phases
 from truetune.training.assemble import Trainer
+from truetune.training.introduction import introduce
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, newest_whole, require_shared
 from truetune.training.signals import StopRequest
@@ -117,14 +118,15 @@ def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
 def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, Witness]:
     """As `train` does it, with a record of the model as it was loaded."""
     trainer = phases.prepare(job, mesh, Start(), terminal)
-    phases.introduce(job, trainer, Start(), terminal)
+    introduce(job, trainer, Start(), terminal)
     if job.recipe.model.init == "pretrained":
         dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
         mirror = Mirror(job.model.base, trainer.mirror.values, mesh.device)
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
         own = exporting.common(job.model)
         exported = reference.Exported(stored, job.model.companions.config, dtype, fp32=own.fp32, code=own.code)
-        exported = replace(exported, sight=own.sight, has_processor=False)
+        masters = job.model.learning.whole(job.model.base) if dtype else ()
+        exported = replace(exported, sight=own.sight, has_processor=False, fp32=[*own.fp32, *masters])
         loaded = observe(trainer.engine, trainer.mirror, job.data.train)
         live = check_training(loaded, trainer.mirror, job.model.dtype)  # the mirror has buffers of its own
         with published(scratch / "loaded", mesh.is_leader) as folder:

@@ -18,6 +18,7 @@ from truetune.model.fused import fusion
 from truetune.model.mirror import Mirror
 from truetune.model.mixed import MixedTypes
 from truetune.model.probes import SHARING_IS_OFF, Probes, Reach
+from truetune.model.reach import blocks_that_text_skips
 from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
 from truetune.observe import devices
@@ -74,7 +75,8 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
     plan = _prove(job, skeleton, reach, mesh, terminal.note) if mesh.layout.splits_the_model else Plan()
-    placed = place_model(blueprint, recipe, model, plan, mesh, compiled, bool(reach.images))
+    sometimes = blocks_that_text_skips(copy.deepcopy(blueprint.base), mesh.device) if reach.images else []
+    placed = place_model(blueprint, recipe, model, plan, mesh, compiled, sometimes)
     objective = placed.objective
     _load(model, blueprint, _uncast(blueprint), mesh)
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
@@ -109,13 +111,11 @@ def place_model(
     plan: Plan,
     mesh: Mesh,
     compiled: Compiled | None = None,
-    has_images: bool = False,
+    sometimes: Collection[str] = (),
 ) -> Placed:
     """`recipe` has its memory settings resolved."""
     recompute, reshard = bool(recipe.train.activation_checkpointing), bool(recipe.parallel.reshard_after_forward)
-    settings = Settings(
-        blueprint.dtype, _uncast(blueprint), bool(recipe.lora), recompute, reshard, compiled, has_images
-    )
+    settings = Settings(blueprint.dtype, _uncast(blueprint), bool(recipe.lora), recompute, reshard, compiled, sometimes)
     return place(model, blueprint.balance, plan, mesh, settings)
 
 

@@ -98,8 +98,8 @@ def settle(
 
 def with_defaults(recipe: Recipe) -> Recipe:
     """Fill in the defaults that depend on the method."""
-    lr = recipe.optimizer.lr
-    values = {"optimizer.lr": DEFAULT_LR["lora" if recipe.lora else "full"] if lr is None else lr}
+    lr, is_small = recipe.optimizer.lr, recipe.lora and "trained" not in (recipe.vision.tower, recipe.vision.language)
+    values = {"optimizer.lr": DEFAULT_LR["lora" if is_small else "full"] if lr is None else lr}
     if recipe.lora:
         values["lora.alpha"] = recipe.lora.alpha or 2.0 * recipe.lora.rank
     return updated(recipe, values)
@@ -124,7 +124,8 @@ def _mind_untrained_tokens(
         return
     names = some(tokenizer.convert_ids_to_tokens(tokens))
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
-    if learning.layers and head not in learning.layers and not learning.trained:
+    is_trained = not learning.layers if learning.trained is None else f"{head}.weight" in learning.whole(base)
+    if not is_trained and head not in learning.layers:
         raise BadInput(
             f"The base model never trained {names}: its output layer cannot tell them from other reserved tokens. "
             f"LoRA leaves that layer frozen, so the model could not learn to write them. Adapt it too "

@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.errors import BadInput
 from truetune.model import lora, structure, vision
+from truetune.model.lora_targets import choose_layers
 from truetune.model.structure import Model
 from truetune.recipe.schema import Recipe
 
@@ -21,16 +22,21 @@ class Learning:
     ) -> "Learning":
         """`recipe` has its vision section resolved."""
         if not has_sight:
-            return Learning(lora.choose_layers(base, recipe.lora, note) if recipe.lora else [], None)
+            return Learning(choose_layers(base, recipe.lora, note) if recipe.lora else [], None)
         treated = {name: getattr(recipe.vision, part) for name, part in vision.parts(base).items()}
 
         def may_adapt(name: str) -> bool:
             return treated.get(f"{name}.weight", treated.get(name)) == "adapted"
 
-        layers = lora.choose_layers(base, recipe.lora, note, may_adapt) if recipe.lora else []
+        layers = choose_layers(base, recipe.lora, note, may_adapt) if recipe.lora else []
         # What the model's own code has frozen stays so.
         trained = {name for name, p in base.named_parameters() if treated.get(name) == "trained" and p.requires_grad}
         return Learning(layers, trained)
+
+    def whole(self, base: Model) -> set[str]:
+        """`trained`, under every name of a tie."""
+        first = structure.first_names(base)
+        return {name for name in structure.tensors(base) if first.get(name, name) in (self.trained or ())}
 
     def apply(self, model: Model, recipe: Recipe) -> Any:
         """To a skeleton. Returns peft's config for its adapters, if it has any."""
@@ -57,7 +63,7 @@ def treatments(base: Model, recipe: Recipe, has_images: bool) -> dict[str, str]:
         if "adapted" not in found.values():
             raise BadInput("There is a lora section, but vision has no part that is adapted.")
         parts = vision.parts(base)
-        reached = {parts.get(f"{name}.weight", parts.get(name)) for name in lora.choose_layers(base, recipe.lora)}
+        reached = {parts.get(f"{name}.weight", parts.get(name)) for name in choose_layers(base, recipe.lora)}
         for part in (part for part in vision.PARTS if found[part] == "adapted" and part not in reached):
             if given[part] == "adapted":
                 raise BadInput(f"vision.{part} is adapted, but lora.targets selects no linear layer of it.")

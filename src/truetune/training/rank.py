@@ -17,6 +17,7 @@ from truetune.observe.watch.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
 from truetune.training import farewell, finish, memory, phases, signals
+from truetune.training.introduction import introduce
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, find_start
 from truetune.training.saving import stopped
@@ -76,7 +77,7 @@ def _run(
     trainer = phases.prepare(job, mesh, start, terminal)
     if start.checkpoint and not start.accepted:
         require_same_model(job.model, trainer, start.checkpoint, terminal.note if accept_changes else None)
-    phases.introduce(job, trainer, start, terminal)
+    introduce(job, trainer, start, terminal)
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = phases.train(job, trainer, start, request, terminal, track)
     memory.release()

@@ -37,8 +37,11 @@ class Encoder:
         self._id = cache(tokenizer.convert_tokens_to_ids)
         self.stop_ids: set[int] = set()
 
-    def chat(self, turns: Iterable[Turn]) -> Encoding:
-        """One sample for as long as each prompt continues the sample before it, token for token."""
+    def chat(self, turns: Iterable[Turn], opens: bool) -> Encoding:
+        """One sample for as long as each prompt continues the sample before it, token for token.
+
+        With `opens`, each begins with what the tokenizer puts before any text.
+        """
         pieces = list(self._pieces(turns))
         encoded = yield [text for piece in pieces for text in (piece.anchor + piece.gap, piece.seam + piece.reply)]
         samples: list[tuple[list[int], list[int]]] = []
@@ -48,7 +51,7 @@ class Encoder:
             if piece.anchor and is_natural:
                 prompt = gap[1:]
             else:
-                prompt = self._encode(text) if piece.anchor else gap
+                prompt = (self._start if opens else []) + (self._encode(text) if piece.anchor else gap)
                 samples.append(([], []))
             seam = gap if piece.seam == piece.anchor + piece.gap else self._encode_seam(piece.seam)
             is_natural = joint[: len(seam)] == seam

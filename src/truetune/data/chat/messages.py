@@ -21,7 +21,7 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
-_IMAGE = ("image", "image_url", "url", "path", "bytes")
+_IMAGE = ("image", "image_url", "url", "path", "bytes", "index")
 _WEIGHTS = ("weight", "train", "training", "loss")
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS, *_REASONING}
 _INLINE = re.compile(f"\\s*(?:{THINK})?(.*?){END_THINK}(.*)", re.DOTALL)

@@ -17,13 +17,13 @@ from truetune.data.samples import IGNORE, Sample
 class Expansion:
     """Of one chat."""
 
-    def __init__(self, sight: Sight, chat: Chat, cut: int | None, remarks: set[str]) -> None:
-        """`cut` is the length at which samples will be truncated."""
+    def __init__(self, sight: Sight, chat: Chat, cut: int | None, remarks: set[str], paths: set[str]) -> None:
+        """`cut` is the length at which samples will be truncated. Adds to `remarks` and to `paths`."""
         self._sight, self._cut, self._remarks = sight, cut, remarks
         self._files: list[files.ImageFile] = []
         self._images: list[Any] = []
         for value in (value for message in chat.messages for _, value in message.images):
-            file, name = files.find(value, chat.folder, sight.may_fetch)
+            file, name = files.find(value, chat.folder, sight.may_fetch, paths.add)
             self._files.append(file)
             self._images.append(files.decode(file.read(), name, remarks.add))
 

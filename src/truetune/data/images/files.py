@@ -43,7 +43,9 @@ class ImageFile:
         return content
 
 
-def find(value: Any, folder: Path, may_fetch: bool) -> tuple[ImageFile, str]:
+def find(
+    value: Any, folder: Path, may_fetch: bool, note_path: Callable[[str], None] = lambda _: None
+) -> tuple[ImageFile, str]:
     """Also what to call it in a fault. Paths start at `folder`."""
     while isinstance(value, dict):
         value = next((value[key] for key in ("bytes", "url", "path", "src") if value.get(key)), None)
@@ -59,6 +61,7 @@ def find(value: Any, folder: Path, may_fetch: bool) -> tuple[ImageFile, str]:
     else:
         own = urllib.request.url2pathname(urllib.parse.urlsplit(value).path) if scheme else value
         path = str((folder / os.path.expanduser(own)).absolute())  # noqa: PTH111
+        note_path(path)
         content, name = _read(Path(path)), f"the image {path}"
     return ImageFile(_digest(content), len(content), path, b"" if path else content), name
 

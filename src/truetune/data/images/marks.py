@@ -14,24 +14,33 @@ MAX_IMAGES = 256  # in a row
 
 
 def placed(messages: Sequence[Message], column: Any) -> list[Message]:
-    """Each marker, and each part that names no image, takes the next one of the column."""
+    """Each marker, and each part that names no image, takes the next one of the column.
+
+    In a reply, and in a row without that column, a marker is text.
+    """
     if isinstance(column, str) and column.lstrip().startswith(('["', "[]", "[{")):
         column = as_structure(column, list, "the images")
     given = [] if is_absent(column) else column if isinstance(column, list) else [column]
-    messages = [_with_markers(message) for message in messages]
+    messages = [m if m.role == "assistant" or column is None else _with_markers(m) for m in messages]
     slots = [image for message in messages for _, image in message.images]
-    if (open_slots := slots.count(None)) != len(given):
-        cure = f". Write {MARKER} where each belongs, if need be in data.prompt_template" * (not open_slots)
-        raise RowFault(f"it has {count(open_slots, 'image marker')} and {count(len(given), 'image')} for them{cure}")
     if len(slots) > MAX_IMAGES:
         raise RowFault(f"it has {len(slots):,} images, and the limit is {MAX_IMAGES}")
-    if any(message.images and message.role == "assistant" for message in messages):
-        raise RowFault("a reply holds an image, which no model could be trained to write")
-    rest = iter(given)
+    waiting = [image for image in slots if _is_open(image)]
+    if len(waiting) != len(given):
+        cure = f". Write {MARKER} where each belongs, if need be in data.prompt_template" * (not waiting)
+        raise RowFault(f"it has {count(len(waiting), 'image marker')} and {count(len(given), 'image')} for them{cure}")
+    order = [number if index is None else index for number, index in enumerate(waiting)]
+    if sorted(order) != list(range(len(given))):
+        raise RowFault("the indexes of its image parts do not name each of its images once")
+    rest = (given[index] for index in order)
     return [
-        replace(m, images=tuple((at, next(rest) if image is None else image) for at, image in m.images))
-        for m in messages
+        replace(m, images=tuple((at, next(rest) if _is_open(own) else own) for at, own in m.images)) for m in messages
     ]
+
+
+def _is_open(image: Any) -> bool:
+    """Nothing, or a place in the column."""
+    return image is None or type(image) is int
 
 
 def _with_markers(message: Message) -> Message:

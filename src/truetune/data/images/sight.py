@@ -18,6 +18,11 @@ Tensors = dict[str, torch.Tensor]
 _OF_THE_TEXT = ("input_ids", "attention_mask", "labels")
 
 
+def lacks_its_start(tokenizer: Any, prompt: str) -> bool:
+    """A processor then lets the tokenizer add its special tokens to a chat, which a tokenizer alone never does."""
+    return not (tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
+
+
 @dataclass(frozen=True)
 class Sight:
     """Of a model that takes images."""
@@ -45,12 +50,14 @@ class Sight:
         """The prompt's tokens, the inputs [tokens, ...] that have a value for each, and the other inputs."""
         processor = self.processor
         try:
-            found = processor(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
+            opens = lacks_its_start(processor.tokenizer, text)
+            found = processor(text=[text], images=[list(images)], add_special_tokens=opens, return_tensors="pt")
             ids = found["input_ids"][0].numpy().astype(np.int32)
             inputs = {key: torch.as_tensor(value) for key, value in found.items() if key not in _OF_THE_TEXT}
         except Exception as error:
             raise RowFault(f"the processor refuses it: {brief(error)}") from None
-        by_token = {key: value[0] for key, value in inputs.items() if value.shape[:2] == (1, len(ids))}
+        maybe = inputs.keys() - set(processor.image_processor.model_input_names)
+        by_token = {key: value[0] for key, value in inputs.items() if key in maybe and value.shape[:2] == (1, len(ids))}
         return ids, by_token, {key: value for key, value in inputs.items() if key not in by_token}
 
 

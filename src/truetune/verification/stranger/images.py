@@ -21,14 +21,17 @@ def process(export: Path, request: dict[str, Any], stored: Tensors) -> tuple[dic
     inputs, described = {}, {}
     for number, (text, count) in request["samples"].items():
         images = [Image.open(io.BytesIO(stored[f"image.{number}.{n}"].numpy().tobytes())) for n in range(count)]
-        found = dict(processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        start = processor.tokenizer.bos_token
+        opens = not (start and text.startswith(start))  # as `apply_chat_template` decides it
+        found = dict(processor(text=[text], images=[images], add_special_tokens=opens, return_tensors="pt"))
         ids, tokens = found["input_ids"][0], stored[f"input_ids.{number}"]
         if ids[: len(tokens)].equal(tokens[: len(ids)]):
             places = torch.arange(len(tokens)).clamp(max=len(ids) - 1)
             own = {
                 k: torch.as_tensor(v) for k, v in found.items() if k not in ("input_ids", "attention_mask", "labels")
             }
-            inputs[int(number)] = {k: v[:, places] if v.shape[:2] == (1, len(ids)) else v for k, v in own.items()}
+            maybe = own.keys() - set(processor.image_processor.model_input_names)
+            inputs[int(number)] = own | {k: own[k][:, places] for k in maybe if own[k].shape[:2] == (1, len(ids))}
             described[number] = describe_image_inputs(inputs[int(number)])
     return inputs, {"inputs": described, "settings": settings(processor), "template": processor.chat_template}
 
