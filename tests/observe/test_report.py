@@ -19,7 +19,7 @@ HOSTILE = "</pre><script>document.title='x'</script><img src=//127.0.0.1:9/a>\u2
 def runs(saved, tmp_path_factory):
     home = tmp_path_factory.mktemp("runs")
     data = tiny.write_jsonl(home / "<b>.jsonl", [tiny.chat(HOSTILE, "it is <i>")])
-    keys = {"data__validation": str(data), "train__steps": 12}
+    keys = {"data__validation": str(data), "train__steps": 12, "report__answers": 3}
     return [
         live.train(live.recipe(saved("llama"), data, output=str(home / name), optimizer__lr=lr, **keys))
         for name, lr in (("<u>" + "a" * 60, 0.02), ("b", 0.0))

@@ -54,9 +54,10 @@ class Step:
 
 
 def recipe(model, data, **keys):
-    """Keys are spelt with two underscores for the dot."""
+    """Keys are spelt with two underscores for the dot. Answers for the report would take seconds."""
     overrides = {key.replace("__", "."): value for key, value in keys.items()}
-    return read.from_tree({"model": {"name": str(model), "precision": "fp32"}, "data": {"train": str(data)}}, overrides)
+    tree = {"model": {"name": str(model), "precision": "fp32"}, "data": {"train": str(data)}, "report": {"answers": 0}}
+    return read.from_tree(tree, overrides)
 
 
 @contextmanager

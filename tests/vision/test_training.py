@@ -1,5 +1,6 @@
 """Image-text models against a plain loop over their own processors."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -93,7 +94,8 @@ def test_layers_that_attend_to_an_image_are_waited_for_by_no_rank_without_one(tm
 
 def test_an_adapter_carries_the_processor_and_a_changed_normalisation_is_caught(saved, data):
     keys = {"vision__processor": {"do_image_splitting": False}, "data__validation": str(data[0]), **LORA}
-    run = live.train(live.recipe(saved("idefics3"), data[0], optimizer__lr=0.01, **keys))
+    run = live.train(live.recipe(saved("idefics3"), data[0], optimizer__lr=0.01, report__answers=1, **keys))
+    assert json.loads((run.path / "answers.json").read_text())["answers"][0]["before"]
     model = PeftModel.from_pretrained(vision.load(saved("idefics3")), run.export)
     with torch.no_grad():
         assert run.metrics[-1]["validation_loss"] == pytest.approx(

@@ -12,7 +12,7 @@ import yaml
 from truetune.checkpoint.durable import write_atomically
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
-from truetune.recipe.schema import DataSource, Recipe
+from truetune.recipe.schema import DataSource, Recipe, as_written
 
 CARD = "README.md"
 _OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
@@ -62,6 +62,7 @@ def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None) -> N
     for key, value in maths(recipe).items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
+    tree = {section: keys for section, keys in tree.items() if section in as_written(recipe)}
     kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model"
     parts = [
         f"---\n{syntax.dump(header)}---",

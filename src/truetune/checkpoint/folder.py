@@ -32,7 +32,7 @@ from truetune.checkpoint.run import (
 from truetune.errors import BadInput, some
 from truetune.recipe import syntax
 from truetune.recipe.maths import chosen_maths
-from truetune.recipe.schema import Recipe
+from truetune.recipe.schema import Recipe, as_written
 
 LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.
@@ -116,7 +116,7 @@ def locked(run: Run, note: Callable[[str], None]) -> Iterator[None]:
 def begin(run: Run, marker: Marker, done: int) -> None:
     """Make the folder that of a run with `done` steps. Any later checkpoint was found damaged."""
     marker.write(run)
-    write_atomically(run.path / RECIPE, syntax.dump(marker.recipe.model_dump(mode="json")))
+    write_atomically(run.path / RECIPE, syntax.dump(as_written(marker.recipe)))
     with writing(run.path):
         for step in (step for step in manifest.saved_steps(run) if step > done):
             damaged = manifest.place(run, step)

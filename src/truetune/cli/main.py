@@ -126,7 +126,7 @@ def export(
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
 def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
-    """Run a few steps of a recipe in a scratch folder, then every check."""
+    """Run a few steps in a scratch folder, then every check."""
     from truetune.cli.rehearse import rehearse_recipe
 
     with _exit_codes():
@@ -186,7 +186,7 @@ def submit(
     accept_changes: _AcceptChanges = False,
     per_node: _PerNode = None,
 ) -> None:
-    """Train on Slurm, in a job that saves and requeues before its time is up."""
+    """Train on Slurm, in a job that outlives its time limit."""
     from truetune.cli.submit import submit_recipe
 
     with _exit_codes():

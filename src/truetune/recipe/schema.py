@@ -291,6 +291,11 @@ def flatten(recipe: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{name}", values[name]
 
 
+def as_written(resolved: Recipe) -> dict[str, Any]:
+    """For people to read. A text model leaves the vision section unresolved, so it goes without."""
+    return resolved.model_dump(mode="json", exclude={"vision"} if resolved.vision == Vision() else None)
+
+
 def updated(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     """A copy with the given dotted keys replaced."""
     tree = recipe.model_dump()

@@ -54,12 +54,17 @@ def _ignore(_: object) -> None:
 
 @contextmanager
 def _observed(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
-    """By the trackers. A run that ends early still gets its report, once the others have saved and reported."""
+    """By the trackers. A run that ends early still gets its report, and a refused resume changes nothing."""
+
+    def begun() -> int | None:
+        return (job.run.path / MARKER).stat().st_mtime_ns if (job.run.path / MARKER).exists() else None
+
+    earlier = begun()
     try:
         with tracking(job.run, job.recipe, start.done, terminal.note) as track:
             yield track
     except BaseException:
-        if (job.run.path / MARKER).exists():
+        if begun() != earlier:
             page.refresh(job.run, terminal.note)
         raise
 

@@ -1,6 +1,7 @@
 """The page itself."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from importlib import resources
 
 import jinja2
@@ -13,6 +14,7 @@ from truetune.observe.report import plots
 from truetune.observe.report.contents import Contents, Line, differences
 from truetune.observe.terminal import printable
 from truetune.recipe import syntax
+from truetune.recipe.schema import as_written
 
 SIGNATURE = '<meta name="generator" content="truetune">'
 _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
@@ -28,16 +30,13 @@ _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
 
 def render(runs: Sequence[Contents]) -> str:
     """Of one run, or of several side by side."""
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_as_text)
-    environment.filters["figure"] = lambda value: "not finite" if value is None else f"{value:.2g}"
-    template = environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
-    return template.render(
+    return _template().render(
         runs=runs,
         signature=Markup(SIGNATURE),
         plots=list(_plots(runs)),
         frame=plots,
         differences=differences(runs),
-        recipes=[syntax.dump(run.marker.recipe.model_dump(mode="json")) for run in runs],
+        recipes=[syntax.dump(as_written(run.marker.recipe)) for run in runs],
     )
 
 
@@ -47,6 +46,13 @@ def refresh(run: Run, note: Callable[[str], None]) -> None:
         write_atomically(run.path / REPORT, render([Contents.of(run, run.path.name)]))
     except TruetuneError as error:
         note(f"The report is not written. {error}")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_as_text)
+    environment.filters["figure"] = lambda value: "not finite" if value is None else f"{value:.2g}"
+    return environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
 
 
 def _plots(runs: Sequence[Contents]) -> Iterator[plots.Plot]:
