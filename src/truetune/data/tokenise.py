@@ -91,7 +91,7 @@ class Tokeniser:
             elif not isinstance(example, RowFault):
                 try:
                     reading, example = shapes.read(example)
-                    how = ", without a chat template" if isinstance(example, Continuation) else ""
+                    how = "; no chat template" if isinstance(example, Continuation) else ""
                     account.shapes[reading.description + how] += 1
                 except RowFault as fault:
                     example = fault
