@@ -7,6 +7,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from tests.support import live, tiny, vision
+from tests.support.files import edit_json
 from truetune.generation.speaker import Speaker
 
 LEARNED = {"optimizer__lr": 0.02, "train__steps": 25, "optimizer__schedule": "constant"}
@@ -54,6 +55,35 @@ def test_lines_are_turns_of_one_conversation(trained, prompts):
     assert first == third == second[: len(first)]
 
 
+def test_it_has_the_system_message_and_the_thinking_mode_of_the_rows(saved, prompts):
+    """Training has to switch the template's thought off, since the replies have none. Also in a later export."""
+    template = tiny.CHATML + "{{ 'Hm.' if add_generation_prompt and enable_thinking is not false }}"
+    system = {"role": "system", "content": "it is"}
+    rows = [{"messages": [system] * (n > 0) + tiny.chat("one", "two")["messages"]} for n in range(3)]
+    keys = {"data__chat_template": template, "lora__rank": 2, "train__steps": 2, "checkpoint__every": 1}
+    run = live.train(recipe := live.recipe(saved("llama"), tiny.write_jsonl(Path("a.jsonl"), rows), **keys))
+    early = live.export(run, "early", step=1, merge=True)
+    assert "with LoRA merged\n\nThis is step 1 of 2" in (early / "README.md").read_text()
+    (early / "README.md").write_text("My own card")
+    with live.assembled(recipe) as (job, _, _):
+        trained = job.data.train[2]
+    for place in (run.path, early):
+        assert live.invoke("chat", place, "--prompt", "one", "--max-tokens", 1)[0] == 0
+        assert prompts.pop()["input_ids"][0].tolist() == trained.input_ids[: trained.replies[0].start].tolist()
+
+
+def test_what_no_template_wrote_is_continued(saved, prompts):
+    run = live.train(live.recipe(saved("llama"), tiny.write_jsonl(Path("a.jsonl"), [{"text": "it is the sum"}])))
+    assert live.invoke("chat", run.path, "--prompt", "it is", "--max-tokens", 1)[0] == 0
+    assert prompts[0]["input_ids"][0].tolist() == tiny.tokenizer().encode("it is")
+
+
+def test_a_damaged_prompting_file_is_named(trained, capsys):
+    edit_json(shutil.copytree(trained.export, Path("copy")) / "prompting.json", lambda own: own.update(date="27 Dec"))
+    assert live.invoke("chat", "copy", "--prompt", "a") == (2, "")
+    assert "prompting.json: date: " in capsys.readouterr().err
+
+
 def test_a_model_without_a_template_continues_the_prompt(saved, prompts, capsys):
     shutil.copytree(saved("llama"), "bare", ignore=shutil.ignore_patterns("chat_template.jinja"))
     assert live.invoke("chat", "bare", "--prompt", "it is", "--max-tokens", 2)[0] == 0
@@ -69,7 +99,11 @@ def test_an_image_reaches_the_model(saved, prompts):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["--prompt", "a " * 300], "fills the model's context"), (["--prompt", "a", "--image", "a.png"], "takes none")],
+    [
+        (["--prompt", "a " * 300], "fills the model's context"),
+        (["--prompt", "a", "--image", "a.png"], "takes none"),
+        (["--prompt", "caf\udce9"], "not in UTF-8"),
+    ],
 )
 def test_a_prompt_that_cannot_work_is_refused(trained, capsys, words, message):
     assert live.invoke("chat", trained.path, *words) == (2, "")

@@ -9,8 +9,10 @@ from playwright.sync_api import sync_playwright
 import truetune
 from tests.support import live, tiny
 from tests.support.files import edit_tensors
-from truetune import CheckFailed
+from truetune import CheckFailed, RunFailed
 from truetune.observe.report import plots
+from truetune.recipe.schema import updated
+from truetune.training import loop
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=//127.0.0.1:9/a>\u202e"
 
@@ -98,11 +100,42 @@ def test_a_failed_check_reaches_the_report_and_the_card(runs):
 
 def test_a_stopped_run_has_a_report_and_a_finished_one_ends_with_how_to_load_it(saved, tokens, capsys):
     live.train_until(recipe := live.recipe(saved("llama"), tokens, output="run", train__batch_size=2), 1)
-    assert "Not finished" in Path("run/report.html").read_text()
+    assert "the run was stopped" in Path("run/report.html").read_text()
     run, said = live.train(recipe), capsys.readouterr().out
     assert " left\n" in said
     exec("\n".join(line.strip() for line in said.partition(f"Model  {run.export}\n")[2].splitlines()), names := {})
     assert names["model"].name_or_path == str(run.export)
+
+
+def test_a_run_that_goes_on_loses_its_verdict_and_one_that_fails_says_why(runs, monkeypatch):
+    shutil.copytree(runs[1].path, "copy")
+
+    def fail(*_):
+        assert "Verified" not in Path("copy/report.html").read_text()  # which is what a kill would leave
+        raise RunFailed("<b>No more.")
+
+    monkeypatch.setattr(loop, "take_step", fail)
+    with pytest.raises(RunFailed, match="No more"):
+        live.train(updated(runs[1].recipe, {"output": "copy", "train.steps": 13}), accept_changes=True)
+    assert live.invoke("report", "copy")[0] == 0
+    assert all(text in Path("copy/report.html").read_text() for text in ("the run failed", "&lt;b&gt;No more."))
+
+
+def test_missing_answers_are_made_up_for_and_damage_is_named(runs, capsys):
+    shutil.copytree(runs[1].path, "copy")
+    Path("copy/answers.json").unlink()
+    Path("copy/data.json").write_text("{")
+    live.train(updated(runs[1].recipe, {"output": "copy"}))
+    assert all(text in Path("copy/report.html").read_text() for text in ("In the data", "data.json is damaged"))
+    Path("copy/verification.json").write_text('{"format": 1}')
+    assert live.invoke("report", "copy")[0] == 2
+    assert "was not written by truetune" in capsys.readouterr().err
+
+
+def test_a_small_change_of_the_loss_fills_its_plot():
+    (curve,) = (plot := plots.plot("", {("", 0): [(0, 6.171), (9, 6.141)]}, from_zero=False)).curves
+    assert curve.points[1][1] - curve.points[0][1] > (plots.BOTTOM - plots.TOP) / 2
+    assert [label for _, label in plot.y_ticks] == ["6.14", "6.15", "6.16", "6.17", "6.18"]
 
 
 def test_no_other_file_is_overwritten_and_no_run_is_refused(runs):

@@ -10,14 +10,16 @@ import pytest
 
 from tests.support import live
 from truetune import BadInput
+from truetune.checkpoint import folder
 from truetune.observe.trackers import clients, relay
 
 
-def tensorboard_losses(run):
+def tensorboard_losses(run, place=None):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return [
-        (event.step, event.value) for event in EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
+        (event.step, event.value)
+        for event in EventAccumulator(place or str(run.path / "tensorboard")).Reload().Scalars("loss")
     ]
 
 
@@ -66,6 +68,30 @@ def test_a_resumed_run_continues_its_curves(saved, tokens, monkeypatch, tmp_path
     said = capsys.readouterr()
     assert "tracker" not in said.out.replace("test_trackers", "")
     assert name not in said.err
+
+
+def test_changed_steps_get_a_new_run_and_a_finished_run_can_be_sent_later(saved, tokens):
+    from mlflow import MlflowClient
+
+    keys = {"output": "run", "train__steps": 3, "checkpoint__every": 1, "trackers__mlflow": {}}
+    live.train_until(live.recipe(saved("llama"), tokens, **keys), 2)
+    shutil.rmtree("run/checkpoints/step-000002")
+    run = live.train(live.recipe(saved("llama"), tokens, optimizer__lr=0.05, **keys), accept_changes=True)
+    client = MlflowClient(f"sqlite:///{run.path}/mlflow.db")
+    new, old = client.search_runs([client.get_experiment_by_name("truetune").experiment_id])
+    assert (old.info.status, new.info.status, new.data.params["optimizer.lr"]) == ("KILLED", "FINISHED", "0.05")
+    rates = sorted((metric.step, metric.value) for metric in client.get_metric_history(new.info.run_id, "lr"))
+    assert rates == [(line["step"], line["lr"]) for line in run.metrics]
+
+    live.train(live.recipe(saved("llama"), tokens, optimizer__lr=0.05, trackers__tensorboard__folder="all", **keys))
+    assert [step for step, _ in tensorboard_losses(run, "all/run")] == [1, 2, 3]
+
+
+def test_a_refused_start_leaves_no_file_of_a_tracker_in_the_way(saved, tokens):
+    keys = {"output": "run", "trackers__tensorboard": True}
+    with pytest.raises(BadInput, match=r"data\.packing"):
+        live.train(live.recipe(saved("mamba"), tokens, data__packing=True, **keys))
+    folder.require_ours(Path("run"))
 
 
 def test_no_failing_tracker_stops_training(saved, tokens, monkeypatch, capsys):

@@ -1,18 +1,15 @@
-"""The export's README.md: a model card, whose header also tells `truetune chat` how prompts were written."""
+"""The export's README.md: a model card."""
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from truetune.checkpoint.durable import write_atomically
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
-from truetune.recipe.schema import DataSource, Recipe, as_written
+from truetune.recipe.schema import Recipe, as_written
 
 CARD = "README.md"
 _OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
@@ -48,7 +45,7 @@ class Usage:
         ]
 
 
-def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None) -> None:
+def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:
     """Only the keys that shaped the model, since a card is made to be published. `revision` is the base model's."""
     header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
     header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
@@ -57,16 +54,16 @@ def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None) -> N
             "base_model": recipe.model.name,
             "base_model_relation": "adapter" if usage.is_adapter else "finetune",
         }
-    header["truetune"] = _prompts(recipe)
     tree: dict[str, Any] = {}
     for key, value in maths(recipe).items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
     tree = {section: keys for section, keys in tree.items() if section in as_written(recipe)}
-    kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model"
+    kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model" + ", with LoRA merged" * bool(recipe.lora)
     parts = [
         f"---\n{syntax.dump(header)}---",
-        f"# {kind}\n\nTrained with truetune from this base model, whose licence applies:",
+        f"# {kind}\n\nThis is step {steps[0]:,} of {steps[1]:,} of a run of truetune.",
+        "It started from this base model, whose licence applies:",
         _block("text", recipe.model.name + (f" at {revision}" if revision else "")),
         f"## Verdict\n\n{_OPEN}\nThis export has not been checked yet.\n{_CLOSE}",
         "## Loading it\n\nPut this folder's path or name in the place of `EXPORT`.",
@@ -88,29 +85,6 @@ def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     before = (folder / CARD).read_text("utf-8", "replace")
     if (after := _VERDICT.sub(lambda _: "\n".join([*lines, "", _CLOSE]), before, count=1)) != before:
         write_atomically(folder / CARD, after)
-
-
-def read_prompts(folder: Path) -> dict[str, Any]:
-    """Empty for a model from elsewhere."""
-    with suppress(OSError, ValueError, yaml.YAMLError, TypeError, KeyError, IndexError):
-        return dict(
-            syntax.load((folder / CARD).read_text("utf-8").removeprefix("---\n").split("\n---\n")[0])["truetune"]
-        )
-    return {}
-
-
-def _prompts(recipe: Recipe) -> dict[str, Any]:
-    data = recipe.data
-    sources = data.train if isinstance(data.train, list) else [data.train]
-    systems = {source.system_prompt if isinstance(source, DataSource) else None for source in sources}
-    return {
-        "format": 1,
-        "chat": data.chat_template != "none",
-        "template_args": data.template_args,
-        "system_prompt": systems.pop() if len(systems) == 1 else None,
-        "date": str(data.date),
-        "trust_remote_code": recipe.model.trust_remote_code,
-    }
 
 
 def _block(language: str, text: str) -> str:

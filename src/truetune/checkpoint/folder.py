@@ -18,6 +18,7 @@ from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import (
     CHECKPOINTS,
+    ENDING,
     FORMAT,
     MARKER,
     METRICS,
@@ -118,6 +119,7 @@ def begin(run: Run, marker: Marker, done: int) -> None:
     marker.write(run)
     write_atomically(run.path / RECIPE, syntax.dump(as_written(marker.recipe)))
     with writing(run.path):
+        (run.path / ENDING).unlink(missing_ok=True)
         for step in (step for step in manifest.saved_steps(run) if step > done):
             damaged = manifest.place(run, step)
             names = (damaged.with_name("damaged-" * times + damaged.name) for times in itertools.count(1))

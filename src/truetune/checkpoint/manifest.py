@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Manifest:
     identity: Identity
     template: str | None  # the chat template, if it is not the model's own
     stop_ids: list[int]  # the tokens that end what was trained
+    habits: dict[str, Any] = field(default_factory=dict)  # of its prompts; not every checkpoint has them
 
 
 @dataclass(frozen=True)

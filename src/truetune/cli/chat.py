@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import FAILED, UNVERIFIED, Run
-from truetune.errors import BadInput
+from truetune.errors import BadInput, some
 from truetune.observe.terminal import Terminal, show_error
 
 _CLEAR, _EXIT = "/clear", "/exit"
@@ -23,7 +24,8 @@ def talk(
     trust_code: bool,
 ) -> None:
     """Answers go to standard output, and all else to standard error."""
-    folder, aside = _model_folder(place.expanduser()), Terminal(to_stderr=True)
+    aside = Terminal(to_stderr=True)
+    folder, prompting = _find(place.expanduser(), aside)
     if prompt is not None and not (prompt.strip() or images):
         raise BadInput("--prompt is empty.")
     for name in (name for name in (UNVERIFIED, FAILED) if (folder / name).exists()):
@@ -31,10 +33,14 @@ def talk(
 
     from truetune.generation.chat import Conversation, Options
 
-    conversation, answers = Conversation(folder, Options(system, max_tokens, temperature), trust_code), Terminal()
+    conversation = Conversation(folder, prompting, Options(system, max_tokens, temperature), trust_code)
     if not conversation.is_chat:
         aside.note("It was trained without a chat template, so each prompt is continued as it stands.")
-    is_live = prompt is None and sys.stdin.isatty()
+    if prompting.system is not None and system is None:
+        aside.note("It gets the system message of its training data. --system gives another.")
+    if forms := prompting.prompt_templates:
+        aside.note(f"Write prompts in the form that training had: {some(map(repr, forms), 3)}")
+    answers, is_live = Terminal(), prompt is None and sys.stdin.isatty()
     if is_live:
         aside.say(f"{_CLEAR} starts anew. Ctrl-C stops an answer, and Ctrl-D or {_EXIT} ends.", "dim")
     for text in _lines(is_live) if prompt is None else [prompt]:
@@ -52,14 +58,17 @@ def talk(
             show_error(str(error)) if isinstance(error, BadInput) else answers.write("\n")
 
 
-def _model_folder(place: Path) -> Path:
-    if place.is_dir() and Marker.of(run := Run(place)):
+def _find(place: Path, aside: Terminal) -> tuple[Path, Prompting]:
+    """The model's folder, and how to write its prompts."""
+    if place.is_dir() and (marker := Marker.of(run := Run(place))):
         if not run.export.is_dir():
             raise BadInput(f"{place} has no export yet. `truetune export` makes one of a checkpoint.")
-        return run.export
+        if not marker.finished:
+            aside.note(f"{place} is being trained further. This is the export of the step at which it had ended.")
+        return run.export, Prompting.read(run.export) or Prompting.of(marker.recipe, {})
     if not any((place / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise BadInput(f"{place} is no folder of a run, a model or an adapter.")
-    return place.absolute()
+    return place.absolute(), Prompting.read(place) or Prompting()
 
 
 def _lines(is_live: bool) -> Iterator[str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from truetune.data import cache
 from truetune.data.chat.choice import chosen_templates, plain_template
+from truetune.data.habits import Habits
 from truetune.data.order import derive_seed, permutation
 from truetune.data.read.folders import as_files
 from truetune.data.read.formats import content_digest
@@ -63,6 +64,7 @@ class Dataset:
     template: str | None  # the chat template, if it is not the model's own
     sources: list[dict[str, Any]]  # an Account of each, with its name and purpose
     repeated: Samples | None  # the validation samples that training holds too
+    habits: dict[str, Any]  # of training's prompts
 
     def as_json(self) -> dict[str, Any]:
         repeated = self.repeated.rows() if self.repeated else None
@@ -131,6 +133,7 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
             summary["images"] = sorted(renderer.image_paths)
             renderer.image_paths.clear()
             summary["target_ids"] = np.flatnonzero(is_target).tolist()
+            summary["habits"], renderer.habits = renderer.habits.as_json(), Habits()
             summary["accounts"] = [vars(account) for account in made]
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
 
@@ -144,7 +147,7 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
         )
         samples = Samples(**arrays, sources=tuple(origin.name for origin in found), sight=renderer.sight)
         if not samples:
-            remarks = Dataset(samples, None, (), (), None, accounts, None).remarks()
+            remarks = Dataset(samples, None, (), (), None, accounts, None, {}).remarks()
             raise BadInput("\n".join([f"data.{found[0].purpose} has no samples left.", *remarks]))
         return samples
 
@@ -158,7 +161,9 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
     if any(summary["plain"] for summary in summaries):
         template = plain_template(renderer.tokenizer)
     stop_ids, target_ids = (tuple(summaries[0][key]) for key in ("stop_ids", "target_ids"))
-    return Dataset(train, validation, stop_ids, target_ids, template, accounts, repeated or None)
+    return Dataset(
+        train, validation, stop_ids, target_ids, template, accounts, repeated or None, summaries[0]["habits"]
+    )
 
 
 def _hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:

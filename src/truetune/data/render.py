@@ -19,6 +19,7 @@ from truetune.data.chat.encode import Encoder, Encoding
 from truetune.data.chat.messages import Chat
 from truetune.data.chat.template import Template, token_pattern
 from truetune.data.chat.turns import Turn, turns
+from truetune.data.habits import Habits
 from truetune.data.images.expand import Expansion
 from truetune.data.images.sight import Sight, lacks_its_start
 from truetune.data.read.record import Overlong, Passage, RowFault
@@ -40,7 +41,7 @@ class Renderer:
         self.templates = choice.chosen_templates(data, tokenizer, sight.template if sight else None)
         choice.require_known_args(data, self.templates)
         self._compiled: dict[str, tuple[Template, DroppedParts]] = {}
-        self.used_plain_template = False
+        self.used_plain_template, self.habits = False, Habits()
         self.image_paths: set[str] = set()  # those that rows have named, whether or not they were of use
         self._far_too_long = max(8 * data.max_length, 20_000) if data.max_length else math.inf  # characters
 
@@ -133,6 +134,8 @@ class Renderer:
     def _start(self, example: Chat | Continuation | Passage) -> tuple[Encoding, set[str], list[Turn]]:
         if self.tokenizer is None:
             raise BadInput("The model has no tokenizer, so its data has to be tokenised rows (input_ids).")
+        if not isinstance(example, Chat):
+            self.habits.see_text()
         if isinstance(example, Passage):
             return self._encoder.passage(*example), self._spelt([example.text]), []
         if isinstance(example, Continuation):
@@ -160,6 +163,7 @@ class Renderer:
         opens = self.sight is not None and lacks_its_start(self.tokenizer, found[0].prompt)
         if self._piece_of_an_image and any(self._piece_of_an_image in text for text in texts):
             raise RowFault(f"its text spells {self._piece_of_an_image}, an image marker, and it has no image for that")
+        self.habits.see_chat(example, found[-1].args)
         return self._encoder.chat(found, opens), remarks, found
 
     def _image_token(self) -> str:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from truetune.checkpoint import card
+from truetune.checkpoint.prompting import Prompting
 from truetune.data.chat.messages import Message
 from truetune.data.chat.template import Template
 from truetune.data.images import files, marks
 from truetune.data.images.sight import Sight, lacks_its_start
 from truetune.data.read.record import RowFault
-from truetune.errors import BadInput, TruetuneError, brief
+from truetune.errors import BadInput, RunFailed, TruetuneError, brief
 from truetune.generation.speaker import Speaker, Stream, adapter_config
 from truetune.model.processor import takes_images, with_sight
 from truetune.model.remote import trust
@@ -33,13 +33,13 @@ class Options:
 
 
 class Conversation:
-    def __init__(self, folder: Path, options: Options, trust_code: bool) -> None:
+    def __init__(self, folder: Path, prompting: Prompting, options: Options, trust_code: bool) -> None:
         """`folder` holds a whole model or an adapter."""
         source, adapter = Source(str(folder), folder, None), adapter_config(folder)
         name = str(adapter.get("base_model_name_or_path"))
         base = locate(name, adapter.get("revision"), key="The adapter's base") if adapter else source
-        self._prompts, self._options = card.read_prompts(folder), options
-        code = code_files(base) | code_files(source) if self._prompts.get("trust_remote_code", True) else {}
+        self._prompting, self._options = prompting, options
+        code = code_files(base) | code_files(source) if prompting.trust_remote_code else {}
         trust.require(code, base.name, trust_code)
         try:
             config = AutoConfig.from_pretrained(base.folder, trust_remote_code=bool(code))
@@ -56,7 +56,7 @@ class Conversation:
             raise BadInput(f"Cannot load {folder}: {brief(error)}") from None
         self._template = self._choose_template()
         if options.system is not None and self._template is None:
-            raise BadInput("--system needs a chat template, and this model was trained without one.")
+            raise BadInput("--system needs a chat template, and this model has none.")
         self.clear()
 
     @property
@@ -65,22 +65,30 @@ class Conversation:
         return self._template is not None
 
     def clear(self) -> None:
-        system = self._prompts.get("system_prompt") if self._options.system is None else self._options.system
+        system = self._prompting.system if self._options.system is None else self._options.system
         self._messages = [] if system is None else [Message("system", system)]
 
     def ask(self, text: str, images: Sequence[str], write: Callable[[str], None]) -> bool:
         """Whether the answer came to its end. Images stand at the markers in `text`, or else before it."""
         try:
+            (text + (self._options.system or "")).encode()
             question = self._question(text, images)
             inputs = self._inputs([*self._messages, question])
-        except (RowFault, UnicodeError) as fault:
+        except UnicodeError:
+            raise BadInput("The prompt or the system message is not in UTF-8.") from None
+        except RowFault as fault:
             raise BadInput(f"The prompt cannot be used: {fault}.") from None
         if (room := self._speaker.room(length := inputs["input_ids"].shape[1])) < 1:
             raise BadInput(f"The conversation has {length:,} tokens, which fills the model's context.")
         options: dict[str, Any] = {"max_new_tokens": min(room, self._options.max_tokens)}
         if self._options.temperature:
             options |= {"do_sample": True, "temperature": self._options.temperature}
-        tokens = self._speaker.answer(inputs, streamer=Stream(self._tokenizer, write), **options)
+        try:
+            tokens = self._speaker.answer(inputs, streamer=Stream(self._tokenizer, write), **options)
+        except (OSError, TruetuneError):  # as when the reader of a pipe has left
+            raise
+        except Exception as error:
+            raise RunFailed(f"The model fails to generate: {brief(error)}") from None
         has_ended = self._speaker.has_ended(tokens)
         if self.is_chat:
             self._messages += [
@@ -92,9 +100,9 @@ class Conversation:
     def _choose_template(self) -> Template | None:
         text = (self._sight and self._sight.template) or self._tokenizer.chat_template
         text = text.get("default") if isinstance(text, dict) else text
-        if not text or not self._prompts.get("chat", True):
+        if not text or not (self._prompting.is_chat or self._options.system is not None):
             return None
-        date = datetime.date.fromisoformat(self._prompts.get("date") or datetime.date.today().isoformat())
+        date = self._prompting.date or datetime.date.today()
         return Template(text, self._tokenizer, date, (), lambda: str(self._sight and self._sight.processor.image_token))
 
     def _question(self, text: str, images: Sequence[str]) -> Message:
@@ -108,7 +116,7 @@ class Conversation:
     def _inputs(self, messages: Sequence[Message]) -> dict[str, torch.Tensor]:
         if self._template is None:
             return {"input_ids": self._tokenizer(messages[-1].content, return_tensors="pt")["input_ids"]}
-        spelt, args = [self._template.spell(message) for message in messages], self._prompts.get("template_args", {})
+        spelt, args = [self._template.spell(message) for message in messages], self._prompting.template_args
         prompt = self._template.render(spelt, None, args, as_prompt=True)
         found = [files.find(value, Path(), may_fetch=False) for message in messages for _, value in message.images]
         if not (found and self._sight):

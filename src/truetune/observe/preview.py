@@ -78,11 +78,15 @@ def for_the_report(data: Dataset, tokenizer: Any) -> dict[str, Any]:
     examples = [
         {
             "place": data.train.select(np.array([n])).rows(),
-            "stretches": _stretches(data.train[n], tokenizer)[:_STRETCHES],
+            "stretches": _first(_stretches(data.train[n], tokenizer)),
         }
         for n in numbers
     ]
     return {"summary": [*lines, *data.readings(), *data.remarks()], "examples": examples}
+
+
+def _first(stretches: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    return [*stretches[:_STRETCHES], (" [... the rest is not shown]", False)] if stretches[_STRETCHES:] else stretches
 
 
 def decoded(sample: Sample, tokenizer: Any) -> str:

@@ -109,7 +109,7 @@ report.answers: How many validation prompts are answered before and after traini
 
 trackers: Where metrics go beside `metrics.jsonl`. Each is off unless it is `true` or has a key.
 trackers.tensorboard: TensorBoard
-trackers.tensorboard.folder: By default `tensorboard/` in the run folder
+trackers.tensorboard.folder: A folder for several runs, in which each gets one of its own name. By default the curves are in `tensorboard/` in the run folder
 trackers.wandb: Weights & Biases
 trackers.wandb.project: The project
 trackers.wandb.entity: The user or team

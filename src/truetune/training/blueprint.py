@@ -33,6 +33,8 @@ class Blueprint:
     fp32: list[str]  # the tensors that are never rounded
     learning: Learning
     companions: Companions
+    habits: dict[str, Any]  # of training's prompts
+    steps: tuple[int, int]  # those behind the export, and those of the whole run
 
     @property
     def lora_layers(self) -> list[str]:

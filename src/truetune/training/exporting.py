@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from truetune.checkpoint import card, companions, export
+from truetune.checkpoint.prompting import Prompting
 from truetune.model import lora, structure
 from truetune.model.mirror import Mirror
 from truetune.model.remote import trust
@@ -61,7 +62,8 @@ def _complete(
     folder: Path, blueprint: Blueprint, config: dict[str, Any] | None, base: tuple[str, str | None] | None
 ) -> None:
     blueprint.companions.write(folder, config)
-    card.write(folder, blueprint.recipe, usage(blueprint, base), blueprint.described.source.revision)
+    card.write(folder, blueprint.recipe, usage(blueprint, base), blueprint.described.source.revision, blueprint.steps)
+    Prompting.of(blueprint.recipe, blueprint.habits).write(folder)
     verdict.mark_unverified(folder)
 
 

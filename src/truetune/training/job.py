@@ -73,7 +73,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
         weights.require_reversible()
     if tokenizer is not None and recipe.model.init == "pretrained":
         _mind_untrained_tokens(base, weights, learning, data, tokenizer, terminal)
-    blueprint = Blueprint(recipe, model, base, weights, fp32, learning, extras)
+    blueprint = Blueprint(recipe, model, base, weights, fp32, learning, extras, data.habits, (plan.steps, plan.steps))
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
     identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
     return Job(run, identity, blueprint, data, plan)

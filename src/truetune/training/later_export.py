@@ -95,8 +95,9 @@ def rebuild(
     base = base_model(recipe, described, own_device(), lambda _: None)
     learning = Learning.choose(base, recipe, bool(described.sight))
     extras = companions.gather(described.source, described.config, described.tokenizer, then.template, then.stop_ids)
+    weights, fp32 = map_weights(recipe, described, base, lambda _: None)
     blueprint = Blueprint(
-        recipe, described, base, *map_weights(recipe, described, base, lambda _: None), learning, extras
+        recipe, described, base, weights, fp32, learning, extras, then.habits, (then.step, then.steps)
     )
     now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
     if not has_own_base and (changes := now.base_changes_since(then.identity)):

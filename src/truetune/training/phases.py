@@ -1,5 +1,7 @@
 """The phases that a run and a rehearsal have in common. Every rank calls each."""
 
+from collections.abc import Callable
+
 from truetune.checkpoint import folder
 from truetune.checkpoint.durable import discard, write_json, writing
 from truetune.checkpoint.folder import Marker
@@ -42,11 +44,12 @@ def train(
     start: Start,
     request: signals.StopRequest,
     terminal: Terminal,
-    track: Record = lambda _: None,
+    observe: Callable[[], Record] | None = None,
 ) -> Checkpointer:
-    """Every step that is left. The last is not saved yet."""
+    """Every step that is left. The last is not saved yet. The leader calls `observe` once the folder is the run's."""
     mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
     mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
+    track = observe() if observe and mesh.is_leader else lambda _: None
     is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
     if job.model.has_own_base and (is_stale or not start.checkpoint):
         finish.write_base(job, trainer)

@@ -1,13 +1,14 @@
 """One rank's part in a run, from the recipe to the verdict."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.run import MARKER, Run
+from truetune.checkpoint.run import ANSWERS, Run
 from truetune.errors import RunFailed
 from truetune.observe.record import Record
 from truetune.observe.report import page
@@ -34,12 +35,15 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
             phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
-                track = stack.enter_context(_observed(job, start, terminal) if mesh.is_leader else nullcontext(_ignore))
+                observers = stack.enter_context(ExitStack())  # they end after a failure has been diagnosed
+                observe = partial(observers.enter_context, _observed(job, start, terminal))
                 stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
                 with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
-                    _run(job, mesh, start, accept_changes, request, handlers, track, terminal)
+                    _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
+                if mesh.is_leader:  # a tracker may have been added since
+                    stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
         if mesh.is_leader:
             mesh.activity.enter("verifying")
             _conclude(job, request, device, terminal)
@@ -48,24 +52,15 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     return job.run
 
 
-def _ignore(_: object) -> None:
-    pass
-
-
 @contextmanager
 def _observed(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
-    """By the trackers. A run that ends early still gets its report, and a refused resume changes nothing."""
-
-    def begun() -> int | None:
-        return (job.run.path / MARKER).stat().st_mtime_ns if (job.run.path / MARKER).exists() else None
-
-    earlier = begun()
+    """By the trackers and the report. A kill leaves the first page, which holds no verdict of an earlier export."""
+    page.refresh(job.run, terminal.note)
     try:
-        with tracking(job.run, job.recipe, start.done, terminal.note) as track:
+        with tracking(job.run, job.recipe, start.done, start.accepted, terminal.note) as track:
             yield track
-    except BaseException:
-        if begun() != earlier:
-            page.refresh(job.run, terminal.note)
+    except BaseException as error:
+        page.record_ending(job.run, error, terminal.note)
         raise
 
 
@@ -76,7 +71,7 @@ def _run(
     accept_changes: bool,
     request: signals.StopRequest,
     handlers: ExitStack,
-    track: Record,
+    observe: Callable[[], Record],
     terminal: Terminal,
 ) -> None:
     trainer = phases.prepare(job, mesh, start, terminal)
@@ -84,7 +79,7 @@ def _run(
         require_same_model(job.model, trainer, start.checkpoint, terminal.note if accept_changes else None)
     introduce(job, trainer, start, terminal)
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
-    checkpointer = phases.train(job, trainer, start, request, terminal, track)
+    checkpointer = phases.train(job, trainer, start, request, terminal, observe)
     memory.release()
     witness, unsaved = checkpointer.observe(job.plan.steps), None
     try:
@@ -105,9 +100,10 @@ def _run(
 
 
 def _conclude(job: Job, request: signals.StopRequest, device: torch.device, terminal: Terminal) -> None:
-    if verdict.has_passed(job.run):
+    if has_passed := verdict.has_passed(job.run):
         terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
-        return
+        if (job.run.path / ANSWERS).exists():
+            return
 
     def stop(received: signal.Signals) -> None:
         raise stopped(received.name, job.plan.steps)
@@ -117,7 +113,8 @@ def _conclude(job: Job, request: signals.StopRequest, device: torch.device, term
             stop(signal.Signals[request.name])
         memory.release()  # the stranger needs the room
         try:
-            verdict.verify(job.run, terminal)
+            if not has_passed:
+                verdict.verify(job.run, terminal)
             farewell.record_answers(job, device, terminal)
         finally:
             page.refresh(job.run, terminal.note)

@@ -57,7 +57,9 @@ class Checkpointer:
     def save(self, step: int, witness: Witness) -> None:
         job, trainer = self._job, self._trainer
         ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
-        manifest = Manifest(step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids)
+        manifest = Manifest(
+            step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids, job.data.habits
+        )
         tensors, on_cpu = state(job.model, trainer), trainer.engine.mesh.device.type == "cpu"
         if on_cpu:  # a copy would nearly double its memory, so the next update waits for the save instead
             buffers = {id(buffer) for buffer in trainer.engine.objective.buffers()}

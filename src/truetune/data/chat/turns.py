@@ -23,7 +23,8 @@ class Turn(NamedTuple):
     prompt: str
     reply: str  # with its stop token
     stop: str
-    images: int = 0  # in the prompt
+    images: int  # in the prompt
+    args: Args  # with which the template wrote it
 
 
 def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterator[Turn]:
@@ -36,9 +37,9 @@ def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterat
     args = {**args, **chat.template_args}
     for number in trained[-1:] if last_only else trained:
         try:
-            prompt, written = _Reply(template, chat.messages[number], spelt[:number], chat.tools).best(args)
+            prompt, written, mode = _Reply(template, chat.messages[number], spelt[:number], chat.tools).best(args)
             images = sum(len(message.images) for message in chat.messages[:number])
-            yield Turn(prompt, *_stopped(template, written, chat.messages[number]), images)
+            yield Turn(prompt, *_stopped(template, written, chat.messages[number]), images, mode)
         except RowFault as fault:
             raise RowFault(f"message {number + 1}: {fault}") from None
 
@@ -49,7 +50,7 @@ class _Reply:
     def __init__(self, template: Template, message: Message, before: Sequence[dict[str, Any]], tools: Any) -> None:
         self._template, self._message, self._before, self._tools = template, message, before, tools
 
-    def best(self, args: Args) -> tuple[str, str]:
+    def best(self, args: Args) -> tuple[str, str, Args]:
         """The first that holds the whole message; failing that, the first that holds all but its reasoning."""
         message = self._message
         modes = [args]
@@ -69,8 +70,8 @@ class _Reply:
                 if not message.calls and message.content.strip() not in written:
                     continue
                 if message.reasoning.strip() in written:
-                    return prompt, written
-                without_reasoning = without_reasoning or (prompt, written)
+                    return prompt, written, mode
+                without_reasoning = without_reasoning or (prompt, written, mode)
         if without_reasoning:
             return without_reasoning
         if message.calls and not self._template.writes_calls:

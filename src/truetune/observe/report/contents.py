@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.checkpoint.folder import Marker, require_run
-from truetune.checkpoint.run import ANSWERS, DATA, FORMAT, METRICS, VERIFICATION, Run, read_versioned
+from truetune.checkpoint.run import ANSWERS, DATA, ENDING, FORMAT, METRICS, VERIFICATION, Run, read_versioned
+from truetune.errors import BadInput
 from truetune.observe.report.plots import Point
 from truetune.observe.terminal import duration
 from truetune.recipe.schema import flatten
@@ -23,6 +24,7 @@ class Contents:
     verdict: dict[str, Any]
     data: dict[str, Any]
     answers: dict[str, Any]
+    ending: dict[str, Any]  # why it has not finished
 
     @staticmethod
     def of(run: Run, name: str) -> "Contents":
@@ -31,16 +33,23 @@ class Contents:
         def read(file: str, is_current: bool = True) -> dict[str, Any]:
             return read_versioned(run.path / file, FORMAT) if is_current and (run.path / file).is_file() else {}
 
+        def aside(file: str, is_current: bool = True) -> dict[str, Any]:
+            """The page can do without it."""
+            try:
+                return read(file, is_current)
+            except BadInput as error:
+                return {"remark": str(error)}
+
         metrics = run.metrics if (run.path / METRICS).is_file() else []
         # While a run is trained further, these two are of the export that it had before.
-        verdict, answers = read(VERIFICATION, marker.finished), read(ANSWERS, marker.finished)
-        return Contents(name, marker, metrics, verdict, read(DATA), answers)
+        verdict, answers = read(VERIFICATION, marker.finished), aside(ANSWERS, marker.finished)
+        return Contents(name, marker, metrics, verdict, aside(DATA), answers, aside(ENDING, not marker.finished))
 
     @property
     def state(self) -> str:
         if self.verdict:
             return "passed" if self.verdict["passed"] else "failed"
-        return "unverified" if self.marker.finished else "unfinished"
+        return "unverified" if self.marker.finished else self.ending.get("state", "unfinished")
 
     @property
     def done(self) -> int:

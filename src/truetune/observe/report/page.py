@@ -1,15 +1,16 @@
 """The page itself."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import resources
 
 import jinja2
 from markupsafe import Markup
 
-from truetune.checkpoint.durable import write_atomically
-from truetune.checkpoint.run import REPORT, Run
-from truetune.errors import TruetuneError
+from truetune.checkpoint.durable import write_atomically, write_json
+from truetune.checkpoint.run import ENDING, FORMAT, REPORT, Run
+from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, brief, some
 from truetune.observe.report import plots
 from truetune.observe.report.contents import Contents, Line, differences
 from truetune.observe.terminal import printable
@@ -30,6 +31,15 @@ _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
 
 def render(runs: Sequence[Contents]) -> str:
     """Of one run, or of several side by side."""
+    try:
+        return _render(runs)
+    except (KeyError, TypeError, AttributeError, jinja2.UndefinedError) as error:
+        raise BadInput(
+            f"A file of {some(run.name for run in runs)} was not written by truetune: {brief(error)}"
+        ) from None
+
+
+def _render(runs: Sequence[Contents]) -> str:
     return _template().render(
         runs=runs,
         signature=Markup(SIGNATURE),
@@ -48,6 +58,15 @@ def refresh(run: Run, note: Callable[[str], None]) -> None:
         note(f"The report is not written. {error}")
 
 
+def record_ending(run: Run, error: BaseException, note: Callable[[str], None]) -> None:
+    """Of a run that ends early."""
+    state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broken"
+    message = str(error) if isinstance(error, TruetuneError) else brief(error)
+    with suppress(RunFailed):  # the report will fail to be written too, and say why
+        write_json(run.path / ENDING, {"format": FORMAT, "state": state, "message": message})
+    refresh(run, note)
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_as_text)
@@ -61,7 +80,7 @@ def _plots(runs: Sequence[Contents]) -> Iterator[plots.Plot]:
         named = dict.fromkeys(own for line in runs[0].metrics for own in line if own.startswith(f"{key}/"))
         if named and len(runs) == 1:
             series = {(own.partition("/")[2] or "all", n): runs[0].curve(own) for n, own in enumerate([key, *named])}
-        if found := plots.plot(title, series):
+        if found := plots.plot(title, series, from_zero=not key.endswith("loss")):
             yield found
 
 

@@ -33,13 +33,14 @@ class Plot:
     is_averaged: bool
 
 
-def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]]) -> Plot | None:
+def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]], from_zero: bool = True) -> Plot | None:
     """`series` has the steps and values of each label and colour. None if there is nothing to draw."""
     drawn = {key: _thinned(points) for key, points in series.items() if points}
     if not drawn:
         return None
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
-    steps, values = _ticks(0, max(*xs, 1), smallest=1), _ticks(min(0, *ys), max(ys))
+    steps = _ticks(0, max(*xs, 1), smallest=1)
+    values = _ticks(min(0, *ys) if from_zero else min(ys), max(ys), smallest=abs(max(ys)) / 1000)
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / steps[-1], 1)
@@ -51,7 +52,7 @@ def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]]) -> Plot 
         title,
         [Curve(*key, [(x(step), y(value)) for step, value in points]) for key, points in drawn.items()],
         [(x(step), f"{step:,.0f}") for step in steps],
-        [(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}") for value in values],
+        [(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}") for value in values],
         any(len(points) > MOST_POINTS for points in series.values()),
     )
 

@@ -7,15 +7,17 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 Values = Mapping[str, float]
+Ending = Literal["finished", "stopped", "failed"]
 
 
 @dataclass(frozen=True)
 class Start:
     folder: Path  # of the run
     done: int  # steps
+    changes: list[str]  # those that this start has accepted
     id: str | None  # under which the tracker has the run already
     settings: Mapping[str, Any]  # the recipe, without what is private
 
@@ -26,7 +28,7 @@ class Client(Protocol):
 
     def log(self, step: int, values: Values) -> None: ...
 
-    def close(self, is_finished: bool) -> None: ...
+    def close(self, ending: Ending) -> None: ...
 
 
 class TensorBoard:
@@ -34,7 +36,9 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         self.id, self.last = "events", start.done if start.id else -1
-        folder = Path(options.folder).expanduser() if options.folder else start.folder / "tensorboard"
+        folder = (
+            Path(options.folder).expanduser() / start.folder.name if options.folder else start.folder / "tensorboard"
+        )
         # Steps after the checkpoint are taken again, so their first values are withdrawn.
         self._writer = SummaryWriter(str(folder), purge_step=self.last + 1)
 
@@ -43,7 +47,7 @@ class TensorBoard:
             self._writer.add_scalar(key, value, step)
         self._writer.flush()
 
-    def close(self, is_finished: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._writer.close()
 
 
@@ -66,8 +70,8 @@ class WandB:
     def log(self, step: int, values: Values) -> None:
         self._run.log(dict(values), step=step, commit=True)
 
-    def close(self, is_finished: bool) -> None:
-        self._run.finish(exit_code=int(not is_finished))
+    def close(self, ending: Ending) -> None:
+        self._run.finish(exit_code=int(ending != "finished"))
 
 
 class MLflow:
@@ -83,6 +87,8 @@ class MLflow:
         if start.id:
             self.id = start.id
             self._client.update_run(self.id, status="RUNNING")
+            if start.changes:  # its parameters cannot be changed
+                self._client.set_tag(self.id, f"changed after step {start.done}", "; ".join(start.changes)[:5000])
             self.last = max((metric.step for metric in self._client.get_metric_history(self.id, "loss")), default=-1)
             return
         known = self._client.get_experiment_by_name(options.experiment)
@@ -97,8 +103,8 @@ class MLflow:
         now = int(1000 * time.time())
         self._client.log_batch(self.id, [self._metric(key, value, now, step) for key, value in values.items()])
 
-    def close(self, is_finished: bool) -> None:
-        self._client.set_terminated(self.id, "FINISHED" if is_finished else "KILLED")
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self.id, "KILLED" if ending == "stopped" else ending.upper())
 
 
 CLIENTS: dict[str, Callable[[Any, Start], Client]] = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}

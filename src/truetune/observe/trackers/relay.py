@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.run import FORMAT, METRICS, TRACKERS, Run, read_versioned
-from truetune.errors import BadInput, brief
-from truetune.observe.trackers.clients import CLIENTS, Start
+from truetune.errors import BadInput, Stopped, brief
+from truetune.observe.trackers.clients import CLIENTS, Ending, Start
 from truetune.recipe.schema import Recipe, flatten
 
 CLOSING_SECONDS = 30
@@ -21,20 +22,25 @@ Line = dict[str, Any]
 
 
 @contextmanager
-def tracking(run: Run, recipe: Recipe, done: int, note: Callable[[str], None]) -> Iterator[Callable[[Line], None]]:
+def tracking(
+    run: Run, recipe: Recipe, done: int, changes: list[str], note: Callable[[str], None]
+) -> Iterator[Callable[[Line], None]]:
     """Yields a function that takes one line of metrics. A tracker first gets the earlier lines that it lacks."""
     wanted = {name: options for name, options in recipe.trackers if options is not None}
     settings = {key: value for key, value in flatten(recipe) if key.partition(".")[0] not in _PRIVATE}
     ids, lock = _stored_ids(run, done), threading.Lock()
 
-    def relay(name: str, options: Any, lines: "queue.SimpleQueue[Line | bool]") -> None:
+    def relay(name: str, options: Any, lines: "queue.SimpleQueue[Line | Ending]") -> None:
         key = f"{name} {options.model_dump_json(exclude_defaults=True)}"  # another place gets another run
         try:
-            client = CLIENTS[name](options, Start(run.path, done, ids.get(key), settings))
+            client = CLIENTS[name](options, start := Start(run.path, done, changes, ids.get(key), settings))
+            if changes and client.last > done:  # it cannot withdraw the steps that will now turn out otherwise
+                client.close("stopped")
+                client = CLIENTS[name](options, replace(start, id=None))
             with lock:
                 ids[key] = client.id
                 write_json(run.path / TRACKERS, {"format": FORMAT, "ids": ids})
-            while not isinstance(line := lines.get(), bool):
+            while not isinstance(line := lines.get(), str):
                 if line["step"] > client.last:
                     values = {
                         k: float(v) for k, v in line.items() if k != "step" and v is not None and math.isfinite(v)
@@ -45,10 +51,10 @@ def tracking(run: Run, recipe: Recipe, done: int, note: Callable[[str], None]) -
             cure = f" Install it with `pip install 'truetune[{name}]'`." * isinstance(error, ImportError)
             note(f"The tracker {name} has failed, and training goes on without it. {brief(error)}{cure}")
 
-    queues: dict[str, queue.SimpleQueue[Line | bool]] = {name: queue.SimpleQueue() for name in wanted}
+    queues: dict[str, queue.SimpleQueue[Line | Ending]] = {name: queue.SimpleQueue() for name in wanted}
     threads = {n: threading.Thread(target=relay, args=(n, wanted[n], queues[n]), daemon=True) for n in wanted}
 
-    def send(line: Line | bool) -> None:
+    def send(line: Line | Ending) -> None:
         for name in (name for name, thread in threads.items() if thread.is_alive()):
             queues[name].put(line)
 
@@ -57,12 +63,15 @@ def tracking(run: Run, recipe: Recipe, done: int, note: Callable[[str], None]) -
     for line in run.metrics if wanted and done and (run.path / METRICS).exists() else ():
         if line["step"] <= done:
             send(line)
-    is_finished = False
+    ending: Ending = "failed"
     try:
         yield send
-        is_finished = True
+        ending = "finished"
+    except Stopped:
+        ending = "stopped"
+        raise
     finally:
-        send(is_finished)
+        send(ending)
         deadline = time.monotonic() + CLOSING_SECONDS
         for name, thread in threads.items():
             thread.join(max(0.0, deadline - time.monotonic()))
