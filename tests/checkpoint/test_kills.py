@@ -96,7 +96,8 @@ def finish_all(recipes):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks):
     def recipe(output):
         keys = {"train__steps": 2, "optimizer__lr": 0.01, "checkpoint__keep": 1, "output": str(tmp_path / output)}

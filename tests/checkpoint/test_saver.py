@@ -30,6 +30,7 @@ def recipe(saved, tokens, tmp_path):
     return make
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize("lora", [None, {}])
 def test_plain_torch_reads_a_checkpoint_that_holds_only_what_is_trained(recipe, lora):
     run = on_ranks(2, live.train, recipe(lora=lora, train__activation_checkpointing=True))[0]
@@ -41,6 +42,7 @@ def test_plain_torch_reads_a_checkpoint_that_holds_only_what_is_trained(recipe, 
     assert all(found[f"model.{name}"].equal(value) for name, value in exported.items())
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, as_on_a_gpu):
     """Up to the next update on a CPU, where the tensors are not copied first."""

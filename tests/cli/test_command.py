@@ -19,7 +19,7 @@ def losses(run):
     return [line["loss"] for line in run.metrics if "loss" in line]
 
 
-def test_flags_alone_train_export_and_verify(saved, chats, tmp_path):
+def test_flags_alone_train_export_and_verify(saved, chats, tmp_path, capsys):
     done = live.command("train", "--model.name", saved("llama"), "--data.train", "chats.jsonl", "--lora.rank=2")
     assert (done.returncode, done.stderr) == (0, "")
     assert "Verified: the export is the trained model" in done.stdout
@@ -27,9 +27,8 @@ def test_flags_alone_train_export_and_verify(saved, chats, tmp_path):
     assert run.verification["passed"]
 
     edit_json(shutil.copytree(run.export, tmp_path / "copy") / "adapter_config.json", lambda c: c.update(lora_alpha=99))
-    done = live.command("verify", run.path, "--export", "copy")
-    assert done.returncode == 3
-    assert "is NOT the trained model" in done.stderr
+    assert live.invoke("verify", run.path, "--export", "copy")[0] == 3
+    assert "is NOT the trained model" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -41,6 +40,7 @@ def test_nproc_gives_one_voice_and_the_same_losses(saved, chats, tmp_path):
     assert losses(Run(tmp_path / "two")) == pytest.approx(losses(alone), rel=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [
@@ -48,7 +48,6 @@ def test_nproc_gives_one_voice_and_the_same_losses(saved, chats, tmp_path):
         (["--optimizer.lr", "1e30", "--train.steps", "5"], 1, "stops before its update"),
     ],
 )
-@pytest.mark.tiers(0, 2)
 def test_exit_codes_hold_under_nproc(saved, chats, words, code, message):
     done = live.command("train", "--model.name", saved("llama"), "--data.train", chats, "--nproc", 2, *words)
     assert done.returncode == code
@@ -56,7 +55,7 @@ def test_exit_codes_hold_under_nproc(saved, chats, words, code, message):
     assert len(done.stderr.splitlines()) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_under_plain_torchrun(saved, chats, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -88,10 +87,10 @@ def wait_for_a_step(process, run):
         time.sleep(0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("number", "ranks"), [(signal.SIGINT, 1), pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.long)]
 )
-@pytest.mark.slow
 def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, chats, number, ranks):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", ranks) as process:
@@ -108,7 +107,7 @@ def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, c
     assert "Verified" in done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ranks_do_not_outlive_their_launcher(saved, chats):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", 2) as process:

@@ -56,6 +56,7 @@ def test_the_export_carries_the_template_that_was_trained(chats, tmp_path, given
     assert prompt.startswith("Hello <|im_start|>" if given else "User: q\n\nAssistant:")
 
 
+@pytest.mark.long
 def test_tokens_that_the_base_never_trained_are_refused_with_cures_that_work(chats, tmp_path, capsys):
     model = tiny.build("qwen3")
     with torch.no_grad():

@@ -35,7 +35,7 @@ def test_it_says_what_the_run_then_does(saved, tokens, keys):
     assert (plan["trained_parameters"] == plan["parameters"]) == (not keys)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_command_prints_only_json_and_makes_no_run_folder(saved, tokens, tmp_path):
     done = live.command("plan", "--model.name", saved("gpt2"), "--data.train", tokens, "--json", "--world", 2)
     plan = json.loads(done.stdout)
@@ -64,6 +64,7 @@ def test_what_does_not_fit_is_said_with_what_to_try(large, capsys):
     assert "No layout fits. Try more ranks (--world)" in output
 
 
+@pytest.mark.long
 def test_auto_gives_up_speed_only_as_memory_shrinks(large):
     lora = updated(large, {"lora": {"rank": 16}})
     roomy, tight = (planned(lora, 1, device) for device in ("h200", "l4"))

@@ -36,8 +36,8 @@ def seen(tmp_path, monkeypatch):
     return lambda: [path.read_text() for path in tmp_path.glob("seen-*")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("launcher", ["nproc", pytest.param("torchrun", marks=pytest.mark.long)])
-@pytest.mark.slow
 def test_env_reaches_every_rank_before_torch(seen, tokens, launcher):
     words = ["train", "--model.name", "./absent", "--data.train", tokens, "--env", str(VARIABLES).replace("None", "~")]
     if launcher == "nproc":

@@ -145,7 +145,7 @@ def diagnosed(run):
     return done.output
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_frozen_rank_is_named_and_killed(end_of):
     ending = end_of("frozen")
     assert ending.verdict.startswith("rank 2 stopped at step 3 in backward; ranks 0, 1 wait in ")
@@ -168,12 +168,12 @@ def test_a_crash_in_native_code_is_shown_with_its_stack(end_of):
     assert "in string_at" in ending.errors
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize(
     "keys",
     [{}, pytest.param({"parallel__pipeline": 2}, marks=pytest.mark.long), {"parallel__tensor": 2}],
     ids=str,
 )
-@pytest.mark.tiers(1, 1)
 def test_a_rank_stuck_in_python_is_named_with_its_line(end_of, keys):
     ending = end_of("stuck", ranks=4, culprit=3, **keys)
     assert ending.verdict.startswith("rank 3 stopped at step 3 in backward; ")
@@ -223,6 +223,7 @@ def train_with_an_early_sigterm(phase, recipe, folder):
         live.train(recipe)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("phase", ["prepare", "train"])
 def test_survivors_report_although_their_launcher_tells_them_to_end(saved, tokens, tmp_path, phase):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"))
@@ -246,13 +247,14 @@ def test_a_skipped_collective_is_named(end_of):
     assert all(ending.codes)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_collective_skipped_in_a_sub_group_is_named(end_of):
     ending = end_of("skip in a sub-group", ranks=4, culprit=3, parallel__tensor=2)
     assert ending.verdict.startswith("rank 3 skipped ")
     assert " in skip_among_tensor_ranks" in ending.errors
 
 
+@pytest.mark.long
 def test_unequal_sizes_are_named_with_the_calling_line(end_of):
     ending = end_of("resize", culprit=0)
     assert all(ending.codes)
@@ -273,7 +275,7 @@ def notes_with_a_delay(recipe, seconds):
     return [note for note in notes if "slower" in note]
 
 
-@pytest.mark.tiers(0, 1)
+@pytest.mark.long
 def test_a_slow_rank_is_reported_once_and_ends_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=20)
     (note,) = on_ranks(3, notes_with_a_delay, recipe, 0.5)[0]
@@ -305,7 +307,7 @@ def train_with_slow_work(recipe):
         return live.train(recipe)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
     assert on_ranks(2, train_with_slow_work, recipe)[0].verification["passed"]

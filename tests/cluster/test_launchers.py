@@ -43,11 +43,11 @@ def words(saved, tokens):
     return ["train", *(f"--{key}={value}" for key, value in keys.items()), f"--parallel.timeout_seconds={TIMEOUT}"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("number", "verb"),
     [(signal.SIGSTOP, "stopped"), pytest.param(signal.SIGKILL, "was killed by SIGKILL", marks=pytest.mark.long)],
 )
-@pytest.mark.slow
 def test_nproc_ends_with_the_diagnosis_alone(words, number, verb):
     with live.start(*words, "--nproc", 3) as launcher:
         (errors,) = after_a_signal([launcher], 1, number)

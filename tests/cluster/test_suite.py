@@ -83,7 +83,7 @@ def mixed(saved, tokens):
     Path("suite.yaml").write_text(syntax.dump({"recipes": [{"recipe": "r.yaml", **entry} for entry in entries]}))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_hang_or_a_failure_does_not_stop_the_rest(mixed):
     done = live.command("suite", "suite.yaml", "--only", "hang,typo,no-data", "--junit", "report.xml")
     assert (done.returncode, done.stderr) == (1, "error: 3 of 3 recipes did not pass.\n")

@@ -127,8 +127,8 @@ def obeys_the_rule(name, kind):
     return True
 
 
+@pytest.mark.tiers(0, 1)
 @pytest.mark.parametrize(("kind", "share"), [("plain", 0.95), ("system", 0.95), ("reasoning", 0.95), ("tools", 0.7)])
-@pytest.mark.tiers(1, 7)
 def test_nearly_all_obey_the_rule_and_the_rest_are_refused(kind, share):
     """Many templates have no tool calls at all."""
     refused = [name for name in TEMPLATES if not obeys_the_rule(name, kind)]

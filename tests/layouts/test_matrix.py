@@ -21,8 +21,8 @@ CASES = [
 ]
 
 
+@pytest.mark.tiers(1, 1)
 @pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.tiers(1, 5)
 def test_the_gradients_are_the_plain_loops(case, tmp_path):
     assert matrix.check(case, tmp_path) <= matrix.LIMIT
 

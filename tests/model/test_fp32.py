@@ -70,8 +70,8 @@ def look_and_train(*recipes):
     return [seen_in_forward(recipe) for recipe in recipes], live.train(recipes[0])
 
 
+@pytest.mark.tiers(0, 1)
 @pytest.mark.parametrize("kind", KEPT)
-@pytest.mark.tiers(1, 2)
 def test_whole_and_unrounded_in_bf16_on_two_ranks(tmp_path, tokens, kind):
     model, endings = models.build(kind), KEPT[kind]
     for name, buffer in model.named_buffers():
@@ -132,7 +132,7 @@ def test_they_are_listed_exported_in_any_type_and_audited(tmp_path, tokens, caps
         truetune.verify(run, export=copy)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_with_whole_and_sharded_tensors_resumes_on_another_layout(tmp_path, tokens):
     folder = in_bf16(tiny.build("gpt_oss"), tmp_path / "model")
     keys = {"model__precision": "bf16", "train__steps": 3, "optimizer__lr": 1e-3}

@@ -38,6 +38,7 @@ def test_any_pattern_that_matches_nothing_is_refused(keys, message):
         chosen(**keys)
 
 
+@pytest.mark.long
 def test_dropout_acts_in_training_only_and_follows_the_seed(saved, tokens):
     def run(output, dropout):
         keys = {"lora__dropout": dropout, "train__steps": 2, "optimizer__lr": 0.05, "data__validation": str(tokens)}
@@ -61,8 +62,8 @@ def test_all_linear_works_everywhere_and_says_what_it_leaves_out(saved, tokens, 
     assert note in capsys.readouterr().out
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize(("kind", "ranks"), [("mixtral", 1), ("qwen2_moe", 2), ("gpt_oss", 2)])
-@pytest.mark.tiers(1, 1)
 def test_adapters_on_routed_experts_bind_in_plain_peft_and_get_its_gradients(
     saved, tokens, rows, tmp_path, kind, ranks
 ):
@@ -83,6 +84,7 @@ def test_routed_experts_can_be_left_out():
     assert not [name for name in choose_layers(tiny.build("mixtral"), Lora(exclude="experts.*")) if "experts" in name]
 
 
+@pytest.mark.long
 def test_dropout_passes_routed_experts_by_and_says_so(saved, tokens, capsys):
     def run(dropout):
         return live.train(

@@ -48,8 +48,8 @@ def theirs(folder, settings, dtype):
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, dtype=dtype).state_dict()
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize("make", [mxfp4, fp8])
-@pytest.mark.tiers(1, 1)
 def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
     expected = theirs(folder := tmp_path / "model", make(folder), torch.float32)
     results = on_ranks(3, loaded, live.recipe(folder, tokens))
@@ -57,8 +57,8 @@ def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
     assert max(read for _, read in results) < 0.45 * loaded(live.recipe(folder, tokens))[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [mxfp4, fp8])
-@pytest.mark.tiers(1, 1)
 def test_exports_are_plain(tmp_path, tokens, make):
     expected = theirs(folder := tmp_path / "model", make(folder), torch.bfloat16)
     full = live.train(live.recipe(folder, tokens, optimizer__lr=0)).export

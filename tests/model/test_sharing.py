@@ -54,6 +54,7 @@ def test_a_sample_that_comes_twice_counts_twice(saved, tmp_path):
     assert_plain(step, saved("llama"), rows)
 
 
+@pytest.mark.long
 def test_with_tensor_context_and_the_balancing_loss(saved, tokens, rows):
     keys = matrix.layout_keys("tensor=2 sequence=1 context=2") | {"train__balancing_loss": 0.5}
     assert matrix.compare(live.recipe(saved("qwen3_moe"), tokens, **keys), 4, rows)[1].borrowed > 60

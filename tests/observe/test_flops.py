@@ -106,7 +106,7 @@ def test_shared_positions_count_once(saved, tmp_path):
     assert flops(first, second) == flops(first) + flops(second) - (flops({"input_ids": prompt}) - 29 * head)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_layout_counts_the_same(saved, tokens):
     folder = saved("gemma2", num_hidden_layers=4)
     alone = first_line(live.recipe(folder, tokens, lora__rank=4))["flops"]
@@ -140,7 +140,7 @@ def test_experts_and_windows_in_another_form_make_it_an_estimate(kind, doubt):
     assert doubt in count_flops(skeleton(tiny_config(kind)), None).doubts
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_window_at_a_great_length_needs_no_real_mask():
     model = skeleton(AutoConfig.for_model("mistral", sliding_window=1024, **DENSE))
     assert survey(model, torch.bfloat16, 1 << 20).blocks == pytest.approx(survey(model, torch.bfloat16, 4096).blocks)

@@ -70,6 +70,7 @@ def test_a_resumed_run_continues_its_curves(saved, tokens, monkeypatch, tmp_path
     assert name not in said.err
 
 
+@pytest.mark.long
 def test_changed_steps_get_a_new_run_and_a_finished_run_can_be_sent_later(saved, tokens):
     from mlflow import MlflowClient
 

@@ -44,10 +44,10 @@ def test_every_collective_has_its_true_adjoint():
     assert on_ranks(3, adjoint_gaps)[0] == pytest.approx([0] * 8, abs=1e-10)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "layout", "keys"), [(2, "tensor=2", {"lora__rank": 4}), (4, "tensor=2 sequence=1 pipeline=2", {})]
 )
-@pytest.mark.tiers(0, 1)
 def test_a_model_without_a_plan_gets_one(tmp_path, tokens, rows, ranks, layout, keys):
     own = recipe(uneven.save(tmp_path / "uneven"), tokens, layout, model__trust_remote_code=True, **keys)
     step = compare(own, ranks, rows, uneven.load)[1]
@@ -58,6 +58,7 @@ def test_a_model_without_a_plan_gets_one(tmp_path, tokens, rows, ranks, layout, 
     }
 
 
+@pytest.mark.long
 def test_a_plan_that_runs_but_is_wrong_is_not_taken(tmp_path, tokens, rows):
     code = uneven.CODE.replace("F.silu(self.gate_proj(x))", "self.gate_proj(x).softmax(-1)")
     own = recipe(uneven.save(tmp_path / "uneven", code), tokens, "tensor=2", model__trust_remote_code=True)
@@ -65,14 +66,14 @@ def test_a_plan_that_runs_but_is_wrong_is_not_taken(tmp_path, tokens, rows):
     assert {split.gathered for split in splits if split.module.endswith("mlp")} == {("gate_proj", "up_proj")}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["gpt2", "phi"])
-@pytest.mark.tiers(1, 2)
 def test_fused_transposed_and_biased_layers(saved, tokens, rows, kind):
     step = compare(recipe(saved(kind), tokens, "tensor=2 sequence=1"), 2, rows)[1]
     assert all(split.rows for split in step.splits)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_vocabulary_and_a_width_that_nothing_divides(saved, tokens, rows):
     assert compare(recipe(saved("phi"), tokens, "tensor=2"), 6, rows)[0] < 1e-5
 
@@ -92,19 +93,20 @@ def test_the_loss_gathers_three_numbers_for_a_target(saved, tokens):
     assert on_ranks(2, widest_gathered, recipe(saved("llama"), tokens, "tensor=2")) == [(166, 3), (165, 3)]
 
 
+@pytest.mark.long
 def test_an_adapter_on_the_head_keeps_the_vocabulary_whole_and_says_so(saved, tokens, rows):
     own = recipe(saved("llama"), tokens, "tensor=2 pipeline=2", lora__rank=4, lora__targets=["lm_head", "o_proj"])
     assert any("split the vocabulary" in note for note in compare(own, 4, rows)[1].notes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "layer"), [(2, 0), (4, 1)])
-@pytest.mark.tiers(1, 1)
 def test_a_stage_may_train_nothing(saved, tokens, rows, ranks, layer):
     own = recipe(saved("qwen3"), tokens, "pipeline=2", lora__rank=4, lora__targets=f"layers.{layer}.*")
     assert {name.split(".")[2] for name in compare(own, ranks, rows)[1].gradients} == {str(layer)}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_short_sample_on_a_large_layout(saved, tmp_path):
     data = tiny.write_jsonl(tmp_path / "one.jsonl", rows := tiny.token_rows([3]))
     assert compare(recipe(saved("qwen3_moe"), data, "pipeline=2 context=2 expert=2"), 4, rows)[1].micro_batches == 2
@@ -118,8 +120,8 @@ def rows_routed(recipe):
         return sum(seen)
 
 
+@pytest.mark.tiers(0, 1)
 @pytest.mark.parametrize("keys", [{}, {"lora__rank": 4, "train__activation_checkpointing": True}])
-@pytest.mark.tiers(1, 1)
 def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
     def lopsided(tensors):
         for name in [name for name in tensors if name.endswith("router.bias")]:
@@ -132,8 +134,8 @@ def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
     assert second == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("make", "layout"), [(mxfp4, "expert=3"), (fp8, "tensor=2")])
-@pytest.mark.tiers(0, 3)
 def test_quantised_sources(tmp_path, tokens, rows, make, layout):
     values = theirs(folder := tmp_path / "model", make(folder), torch.float32)
     model = tiny.build("gpt_oss" if make is mxfp4 else "mixtral", **SIZES)
@@ -142,6 +144,7 @@ def test_quantised_sources(tmp_path, tokens, rows, make, layout):
     assert compare(recipe(folder, tokens, layout), int(layout[-1]), rows, lambda _: model)[0] < 1e-4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "layout", "keys"),
     [
@@ -149,7 +152,6 @@ def test_quantised_sources(tmp_path, tokens, rows, make, layout):
         ("qwen3_moe", "context=2 expert=4", {"lora__rank": 4, "train__activation_checkpointing": True}),
     ],
 )
-@pytest.mark.tiers(0, 2)
 def test_bf16_with_fp32_tensors(saved, tokens, rows, kind, layout, keys):
     """The yardstick is bf16's own error on one rank."""
     keys |= {"model__precision": "bf16"}
@@ -184,7 +186,7 @@ def test_the_loaded_model_is_compared_before_the_first_step(saved, tokens, fault
     assert text in on_ranks(2, failure_with, fault, recipe(saved("qwen3"), tokens, "tensor=2"))[1]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_blocks_outside_the_layers_train_under_a_sharded_pipeline(tmp_path, tokens, rows):
     code = uneven.CODE.replace(
         "        self.norm = ", "        self.coda = nn.ModuleList([MLP(48, 12)])\n        self.norm = "

@@ -17,6 +17,7 @@ def recipe(model, data, output, layout, **keys):
     return live.recipe(model, data, output=output, **KEYS | keys, **layout_keys(layout))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "keys", "chain"),
     [
@@ -25,7 +26,6 @@ def recipe(model, data, output, layout, **keys):
         ("qwen3_moe", {"lora__rank": 4}, [(2, "expert=2"), (4, "tensor=2 pipeline=2")]),
     ],
 )
-@pytest.mark.tiers(0, 2)
 def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain):
     keys = keys | {"train__steps": len(chain)}
     alone = live.train(recipe(saved(kind), tokens, "alone", "", **keys))
@@ -44,7 +44,7 @@ def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain)
         assert (later / name).read_bytes() == (moved.export / name).read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_dropout_replays_exactly_on_the_same_layout(saved, tokens, tmp_path):
     model, keys = saved("gpt2", resid_pdrop=0.2, attn_pdrop=0.2), {"train__steps": 2, "checkpoint__every": 1}
     own = recipe(model, tokens, str(tmp_path / "run"), "tensor=2 pipeline=2", **keys)

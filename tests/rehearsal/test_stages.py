@@ -97,6 +97,7 @@ def failed(rows):
     return {name for name, row in rows.items() if not isinstance(row, table.NotRun) and not row.passed}
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -105,13 +106,13 @@ def failed(rows):
         ("lfm2_moe", {"model__precision": "bf16", "lora__dropout": 0.2}),
     ],
 )
-@pytest.mark.tiers(1, 1)
 def test_a_right_trainer_passes_all_six(rehearse, saved, kind, keys):
     rows = rehearse(model=saved(kind), **keys)
     assert [row.passed for row in rows.values()] == [True] * 6, rows
     assert 0 < rows[table.GRADIENTS].value < rows[table.GRADIENTS].limit < 1e-4
 
 
+@pytest.mark.tiers(0, 1)
 @pytest.mark.parametrize(
     ("faults", "checks"),
     [
@@ -122,7 +123,6 @@ def test_a_right_trainer_passes_all_six(rehearse, saved, kind, keys):
         ([lost_step_count, unsteady_kernels], {table.RESUME}),
     ],
 )
-@pytest.mark.tiers(1, 3)
 def test_a_fault_fails_its_checks(rehearse, faults, checks):
     rows = rehearse(*faults)
     assert failed(rows) == checks
@@ -130,14 +130,14 @@ def test_a_fault_fails_its_checks(rehearse, faults, checks):
         table.show(list(rows.values()), Terminal())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_run_to_run_noise_is_measured_where_kernels_are_not_deterministic(rehearse):
     row = rehearse(unsteady_kernels)[table.RESUME]
     assert 0 < row.value <= row.limit < 0.01
     assert "not deterministic" in row.detail
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_large_model_is_compared_on_a_twin(rehearse, saved):
     rows = rehearse(room_for_two_layers, averaged_over_ranks, model=saved("gemma2", num_hidden_layers=5))
     assert failed(rows) == {table.GRADIENTS}
@@ -152,7 +152,7 @@ def test_a_pipeline_is_rehearsed_with_as_many_stages_as_the_twin_has_layers(rehe
     assert "2 ranks (pipeline 2)" in rows[table.GRADIENTS].detail
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_check_that_could_not_run_is_not_shown_as_passed(rehearse, capsys):
     table.show(list(rehearse(no_room, model__init="random").values()), Terminal())
     said = capsys.readouterr().out

@@ -33,6 +33,7 @@ class Backend:
         torch.compiler.reset()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -40,7 +41,6 @@ class Backend:
         pytest.param("mixtral", {"lora__rank": 4, "train__activation_checkpointing": True}, marks=pytest.mark.long),
     ],
 )
-@pytest.mark.slow
 def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tokens, rows, monkeypatch, kind, keys):
     folder, backend = saved(kind, num_hidden_layers=4), Backend(monkeypatch)
     recipe = live.recipe(folder, tokens, train__compile=True, train__micro_batch_tokens=30, **keys)
@@ -57,7 +57,7 @@ def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tok
     assert max(plain.relative_errors(step.gradients, plain.gradients(model)).values()) < LIMIT
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_wrong_gradient_shows_though_a_new_adapter_makes_it_zero(saved, tokens, rows, monkeypatch):
     def spoil_the_first_halves(results):
         return [1.1 * own if isinstance(own, torch.Tensor) and own.shape[:1] == (4,) else own for own in results]
@@ -82,8 +82,8 @@ def step_with_a_compiler_that_fails(recipe, ranks, on_small_graphs):
         return live.first_step(recipe)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "on_small_graphs"), [(1, False), (2, True)])
-@pytest.mark.tiers(0, 1)
 def test_a_failure_on_the_last_rank_leaves_the_plain_step(saved, tokens, rows, size, on_small_graphs):
     recipe = live.recipe(folder := saved("gpt2", num_hidden_layers=1), tokens, train__compile=True)
     step = on_ranks(size, step_with_a_compiler_that_fails, recipe, {size - 1}, on_small_graphs)[0]

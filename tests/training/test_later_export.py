@@ -25,8 +25,8 @@ def logits(model):
     return model(input_ids=torch.arange(5, 60)[None]).logits.detach()
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize("keys", [{}, {"lora": {}}, {"model__init": "random"}])
-@pytest.mark.tiers(1, 1)
 def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tmp_path, keys):
     def recipe(steps):
         own = {"train__steps": steps, "output": str(tmp_path / str(steps)), "data__chat_template": "plain"}
@@ -42,6 +42,7 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
         truetune.verify(long, export=out)
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -54,7 +55,6 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
         ("qwen3", {"model__init": "random"}),
     ],
 )
-@pytest.mark.tiers(1, 3)
 def test_a_merged_model_computes_what_plain_peft_does_with_the_adapter(saved, tokens, kind, keys):
     run = live.train(live.recipe(saved(kind, torch.bfloat16), tokens, lora__rank=4, **LEARN, **keys))
     out = live.export(run, "out", merge=True, dtype="fp32")
@@ -93,6 +93,7 @@ def test_a_model_that_is_rebuilt_differently_fails_against_the_checkpoints_probe
         live.export(run, "out")
 
 
+@pytest.mark.long
 def test_one_layer_is_in_memory_at_a_time(saved, tokens, monkeypatch):
     run = live.train(live.recipe(saved("qwen3", num_hidden_layers=6), tokens))
     alive, most, read = weakref.WeakValueDictionary(), [], tensors.Reader.read
@@ -107,6 +108,7 @@ def test_one_layer_is_in_memory_at_a_time(saved, tokens, monkeypatch):
     assert 1 <= max(most) <= 2  # the last tensor of one layer meets the first of the next
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("lr", "warns"), [(1e-6, True), (0.02, False)])
 def test_the_share_of_the_change_that_survives_rounding_is_reported(saved, tokens, capsys, lr, warns):
     source = saved("llama", torch.bfloat16)
@@ -127,6 +129,7 @@ def test_a_tie_that_the_weights_contradict_is_taken_out_of_the_config(saved, tok
     assert json.loads((run.export / "config.json").read_text())["tie_word_embeddings"] is False
 
 
+@pytest.mark.long
 def test_bad_requests_are_refused(saved, tokens, tmp_path):
     source = shutil.copytree(saved("llama"), tmp_path / "source")
     full, adapter = (live.train(live.recipe(source, tokens, lora=lora)) for lora in (None, {}))
@@ -150,6 +153,7 @@ def test_bad_requests_are_refused(saved, tokens, tmp_path):
     refused("the base model has changed", adapter)
 
 
+@pytest.mark.long
 def test_a_model_without_a_tokenizer_exports(tokens, tmp_path):
     tiny.build("llama").save_pretrained(tmp_path / "bare")
     assert weights(live.export(live.train(live.recipe(tmp_path / "bare", tokens)), "out", dtype="fp16"))

@@ -40,6 +40,7 @@ def interrupted_and_not(broken, whole):
     return message, live.train(broken), live.train(whole)
 
 
+@pytest.mark.tiers(2)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     ("kind", "changes", "keys"),
@@ -49,7 +50,6 @@ def interrupted_and_not(broken, whole):
         ("lfm2_moe", {}, {"model__init": "random"}),
     ],
 )
-@pytest.mark.tiers(2, 3)
 def test_a_resumed_run_is_bit_identical(recipe, saved, ranks, kind, changes, keys):
     keys = {"model": saved(kind, **changes), "data__validation": 0.1, "train__validate_every": 2, **keys}
     message, resumed, whole = on_ranks(ranks, interrupted_and_not, recipe("a", **keys), recipe("b", **keys))[0]
@@ -59,8 +59,8 @@ def test_a_resumed_run_is_bit_identical(recipe, saved, ranks, kind, changes, key
     assert [line["step"] for line in resumed.metrics] == list(range(8))
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize("lora", [None, {}])
-@pytest.mark.tiers(1, 1)
 def test_a_run_resumes_on_any_layout(recipe, lora):
     on_ranks(3, live.train_until, recipe(lora=lora), 1)
     on_ranks(4, live.train_until, recipe(lora=lora, parallel__replicas=2), 2)
@@ -70,6 +70,7 @@ def test_a_run_resumes_on_any_layout(recipe, lora):
     assert max(plain.relative_errors(weights(resumed.export), weights(whole.export)).values()) < 1e-4
 
 
+@pytest.mark.long
 def test_checkpoints_come_by_steps_or_by_time_and_the_newest_are_kept(recipe, monkeypatch):
     assert saved_steps(live.train(recipe("a"))) == ["step-000007"]
     run = live.train(recipe("b", checkpoint={"every": 2, "keep": 3}))
@@ -78,11 +79,13 @@ def test_checkpoints_come_by_steps_or_by_time_and_the_newest_are_kept(recipe, mo
     assert saved_steps(live.train(recipe("c"))) == ["step-000006", "step-000007"]
 
 
+@pytest.mark.long
 def test_a_signal_in_the_last_step_leaves_only_the_export_to_do(recipe):
     live.train_until(recipe(), 7)
     assert weight_bytes(live.train(recipe()).export) == weight_bytes(live.train(recipe("whole")).export)
 
 
+@pytest.mark.long
 def test_more_steps_extend_a_finished_run_where_no_past_rate_changes(recipe):
     keys = {"optimizer__schedule": "constant"}
     live.train(recipe(train__steps=3, **keys))
@@ -109,6 +112,7 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(recipe):
         live.train(recipe(train__steps=9), accept_changes=True)
 
 
+@pytest.mark.tiers(2)
 @pytest.mark.parametrize(
     ("change", "keys", "message"),
     [
@@ -119,7 +123,6 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(recipe):
         (lambda model: edit_json(model / "config.json", lambda c: c.update(rms_norm_eps=0.1)), {}, "base.*config"),
     ],
 )
-@pytest.mark.tiers(3, 3)
 def test_a_change_is_shown_and_needs_consent(recipe, saved, tmp_path, change, keys, message):
     model = shutil.copytree(saved("llama"), tmp_path / "model")
     live.train_until(recipe(model=model), 2)
@@ -142,6 +145,7 @@ def test_no_consent_makes_other_tensors_fit(recipe, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
+@pytest.mark.long
 def test_moving_the_run_the_model_and_the_data_changes_nothing(recipe, saved, tokens, tmp_path):
     live.train_until(recipe(), 2)
     (tmp_path / "out").rename("moved")
@@ -149,6 +153,7 @@ def test_moving_the_run_the_model_and_the_data_changes_nothing(recipe, saved, to
     assert figures(live.train(recipe("moved", **keys))) == figures(live.train(recipe("whole")))
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -161,7 +166,6 @@ def test_moving_the_run_the_model_and_the_data_changes_nothing(recipe, saved, to
         (lambda folder: edit_json(folder / "manifest.json", lambda m: m.update(format=3)), "manifest.json does not"),
     ],
 )
-@pytest.mark.tiers(3, 8)
 def test_a_damaged_checkpoint_is_named_passed_over_and_kept(recipe, capsys, damage, message):
     on_ranks(2, live.train_until, recipe(checkpoint__every=2), 4)
     damage(Path("out/checkpoints/step-000004"))
@@ -173,6 +177,7 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(recipe, capsys, dama
     assert [line["step"] for line in run.metrics] == list(range(1, 8))
 
 
+@pytest.mark.long
 def test_a_run_stays_on_its_revision_of_a_hub_model_and_needs_no_network(recipe, saved, tmp_path, monkeypatch):
     repository = tmp_path / "hub/models--some--model"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
@@ -210,6 +215,7 @@ def test_code_that_has_changed_under_a_checkpoint_needs_consent(recipe, monkeypa
     assert live.train_until(recipe(), 5, accept_changes=True)
 
 
+@pytest.mark.long
 def test_adapters_on_random_weights_resume_on_the_stored_ones(recipe):
     keys = {"lora": {}, "model__init": "random"}
     live.train_until(recipe(**keys), 3)
@@ -218,6 +224,7 @@ def test_adapters_on_random_weights_resume_on_the_stored_ones(recipe):
     assert figures(resumed) == figures(live.train(recipe("whole", **keys)))
 
 
+@pytest.mark.long
 def test_an_edit_of_the_stored_recipe_is_a_change_and_lost_probes_are_made_again(recipe):
     run = live.train(recipe())
     shutil.rmtree(run.path / "probes")
@@ -228,6 +235,7 @@ def test_an_edit_of_the_stored_recipe_is_a_change_and_lost_probes_are_made_again
         live.train(run.recipe)
 
 
+@pytest.mark.long
 def test_a_finished_adapter_whose_base_has_moved_is_not_called_wrong(recipe, saved):
     run = live.train(recipe(model=shutil.copytree(saved("llama"), "here"), lora={}))
     Path("here").rename("there")

@@ -32,6 +32,7 @@ def runs(saved, tmp_path_factory):
     }
 
 
+@pytest.mark.long
 def test_a_harmless_re_save_passes(runs, tmp_path):
     for kind in (AutoModelForCausalLM, AutoTokenizer):
         kind.from_pretrained(runs["full"].export).save_pretrained(tmp_path / "copy", max_shard_size="20KB")
@@ -48,7 +49,7 @@ def test_a_re_save_in_a_wider_type_passes_whatever_else_was_exported(saved, toke
         assert all(truetune.verify(run, export=copy)["passed"] for copy in ("exact", "wide"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_re_save_by_peft_passes(saved, chats, tmp_path):
     source = shutil.copytree(saved("qwen3"), tmp_path / "source")
     (source / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
@@ -88,6 +89,7 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     assert "max_position_embeddings in config.json is 9999, not 256. That" in capsys.readouterr().out
 
 
+@pytest.mark.tiers(2)
 @pytest.mark.parametrize(
     ("kind", "dtype", "keys"),
     [
@@ -99,7 +101,6 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
         ("mixtral", torch.float32, {"lora__targets": "all-linear,experts.*", "model__precision": "bf16"}),
     ],
 )
-@pytest.mark.tiers(2, 4)
 def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
     run = live.train(live.recipe(saved(kind, dtype), chats, optimizer__lr=0.01, **keys))
     resident, logits_at = [], visit.logits_at
@@ -118,7 +119,7 @@ def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_p
     assert resident == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, monkeypatch):
     script = tmp_path / "short_of_memory.py"
     script.write_text(
@@ -208,8 +209,8 @@ def verdicts(*recipes):
     return [live.train(recipe) for recipe in recipes]
 
 
+@pytest.mark.tiers(1)
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.tiers(1, 1)
 def test_bf16_training_from_an_fp32_source_passes_with_sharp_limits(saved, tokens, tmp_path, ranks):
     recipes = [
         live.recipe(saved("qwen3"), tokens, output=str(tmp_path / str(n)), model__precision="bf16", lora=lora)

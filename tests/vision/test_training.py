@@ -49,7 +49,7 @@ def assert_plain(folder, data, step):
     assert max(plain.floored_errors(step.gradients, gradients).values()) < 2e-5
 
 
-@pytest.mark.tiers(6, 2)
+@pytest.mark.tiers(3, 3)
 @pytest.mark.parametrize(("kind", "ranks"), [(kind, ranks) for ranks in (1, 2) for kind in reversed(vision.KINDS)])
 def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
     """One at a time on two ranks, some micro-batches have images on one rank only."""
@@ -63,6 +63,7 @@ def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
         assert_plain(saved(kind), data, step)
 
 
+@pytest.mark.tiers(0, 1)
 @pytest.mark.parametrize(
     ("keys", "learning"),
     [
@@ -76,7 +77,6 @@ def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
         ),
     ],
 )
-@pytest.mark.tiers(0, 2)
 def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved, tmp_path, keys, learning):
     data = vision.chats(tmp_path, counts=(1, 0, 0))
     step = on_ranks(2, live.first_step, live.recipe(saved("qwen2_5_vl"), data[0], **keys), detail=True)[0]
@@ -110,6 +110,7 @@ def test_an_adapter_carries_the_processor_and_a_changed_normalisation_is_caught(
             truetune.verify(run, export="copy")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_exports_later_without_its_images(saved, data):
     keys = {"vision__projector": "trained", "train__batch_size": 3, "model__precision": "bf16", **LORA}
     whole = live.train(live.recipe(saved("qwen3_vl"), data[0], **keys))
@@ -130,7 +131,7 @@ def test_an_edited_image_is_a_change_of_the_data(saved, data):
         live.train(recipe)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rehearsal_passes_on_two_ranks(saved, data, tmp_path):
     keys = {"vision__processor": {"image_std": [0.3] * 3}, "train__batch_size": 3, **LORA}
     keys |= {"vision__projector": "trained", "model__precision": "bf16"}
@@ -193,6 +194,7 @@ def flops_of(recipe):
         return live.loop.take_step(job, trainer, 1)["flops"], trainer.flops.vision.of(job.data.train.index)
 
 
+@pytest.mark.long
 def test_vision_flops_follow_the_patch_grids_on_every_layout(saved, tmp_path):
     vision.image(0, (24, 16)).save("a.png")
     path = tiny.write_jsonl(

@@ -31,8 +31,8 @@ USUAL = {"dbrx", "deepseek_v32", "falcon_h1", "granitemoe", "recurrent_gemma", "
 REFUSALS = {"cpmant": "not causal", "xlnet": "not causal", "youtu": "overwrites the stored values"}
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k in USUAL else pytest.mark.long) for k in TRAINED])
 @pytest.mark.tiers(0, 3)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k in USUAL else pytest.mark.long) for k in TRAINED])
 def test_it_trains_as_the_plain_loop_does(kind, tmp_path):
     result = check(kind, tmp_path, ["training"], is_brief=True)
     assert result.reasons == {}

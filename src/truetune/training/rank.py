@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from truetune.checkpoint import folder
-from truetune.checkpoint.run import ANSWERS, Run
+from truetune.checkpoint.run import ANSWERS, REPORT, Run
 from truetune.errors import RunFailed
 from truetune.observe.record import Record
 from truetune.observe.report import page
@@ -102,7 +102,7 @@ def _run(
 def _conclude(job: Job, request: signals.StopRequest, device: torch.device, terminal: Terminal) -> None:
     if has_passed := verdict.has_passed(job.run):
         terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
-        if (job.run.path / ANSWERS).exists():
+        if (job.run.path / ANSWERS).exists() or not (job.run.path / REPORT).exists():  # else they were interrupted
             return
 
     def stop(received: signal.Signals) -> None:

@@ -52,6 +52,7 @@ def test_no_class_of_the_export_loads_unrepaired(tmp_path, tokens):
     assert all("_compat." in reference for reference in named.values())
 
 
+@pytest.mark.long
 def test_a_split_model_may_scale_its_logits_by_a_frozen_weight(tmp_path, tokens, rows):
     code = uneven.CODE.replace("self.model(input_ids))", "self.model(input_ids)) / self.lm_head.weight.norm()")
     recipe = trusted(uneven.save(tmp_path / "model", code), tokens, lora__rank=4, parallel__pipeline=2)

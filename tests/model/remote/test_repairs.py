@@ -52,8 +52,8 @@ def assert_gradients(step, reference, rows):
     assert max(plain.relative_errors(step.gradients, plain.gradients(reference)).values()) < 1e-4
 
 
+@pytest.mark.tiers(6)
 @pytest.mark.parametrize("quirk", remote.QUIRKS)
-@pytest.mark.tiers(6, 20)
 def test_each_quirk_is_repaired_and_needs_its_repair(tmp_path, tokens, rows, capsys, quirk):
     reference = remote.save(folder := tmp_path / "model", quirk)
     is_fine_as_it_is = loads_as(folder, reference)
@@ -112,7 +112,7 @@ READS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_forward_pass_that_reads_weights_directly_under_fsdp(tmp_path, tokens, rows):
     cases = [(name, method) for name in READS for method in ({}, {"lora__rank": 4})]
     folders = [tmp_path / f"model{number}" for number in range(len(cases))]

@@ -29,6 +29,7 @@ def test_without_the_key_nothing_runs(tmp_path, tokens):
     assert Path("ran").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", [{}, {"lora__rank": 2}])
 def test_a_run_from_another_machine_needs_consent_again(tmp_path, tokens, monkeypatch, method):
     remote.save(tmp_path / "model", "rotary buffer")
