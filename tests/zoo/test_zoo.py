@@ -27,12 +27,13 @@ TRAINED = {
     "xlm": "layers in parallel lists",
     "zamba2": "blocks that share weights",
 }
-USUAL = {"dbrx", "deepseek_v32", "falcon_h1", "granitemoe", "recurrent_gemma", "roberta"}  # the others are long
+IN_CI = {"dbrx", "deepseek_v32", "falcon_h1"}
 REFUSALS = {"cpmant": "not causal", "xlnet": "not causal", "youtu": "overwrites the stored values"}
 
 
-@pytest.mark.tiers(0, 3)
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k in USUAL else pytest.mark.long) for k in TRAINED])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=pytest.mark.slow if k in IN_CI else pytest.mark.long) for k in TRAINED]
+)
 def test_it_trains_as_the_plain_loop_does(kind, tmp_path):
     result = check(kind, tmp_path, ["training"], is_brief=True)
     assert result.reasons == {}
