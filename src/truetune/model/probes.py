@@ -5,30 +5,26 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from truetune.data.batch import collate
-from truetune.data.samples import IGNORE, Sample
-from truetune.errors import BadInput, brief, count, some
+from truetune.data.samples import Sample
+from truetune.errors import BadInput, count, some
 from truetune.model import balance as balancing
-from truetune.model import forward, lora, structure, varlen, vision
+from truetune.model import baselines, forward, lora, structure, varlen, vision
 from truetune.model.balance import Balance
 from truetune.model.forward import Paths
+from truetune.model.gauge import Baseline, Gauge, excess
 from truetune.model.head import Head
 from truetune.model.mirror import Mirror
-from truetune.model.noise import NOISE_FACTOR, hooked
-from truetune.model.source import pad_token, vocabulary
-from truetune.private import torch as private_torch
+from truetune.model.noise import hooked
+from truetune.model.source import pad_token
 
 SHARING_IS_OFF = "Sharing is off, so a prompt that samples have in common is computed for each"
 _SHORT = 12
-_SCORED = 12
 # Config keys that hold a length at which a model may begin to behave differently.
 _THRESHOLD = re.compile("window|chunk|position|floor|topk|block_size|seq_len|length|budget|context")
 
@@ -43,22 +39,19 @@ class Reach:
 
 
 class Probes:
-    """Every rank runs them alike. `agree` turns one rank's objection into that of all."""
+    """Every rank runs them alike."""
 
     def __init__(self, mirror: Mirror, agree: Callable[[str | None], str | None], note: Callable[[str], None]) -> None:
-        self._mirror = mirror
-        self._agree = agree
-        self._note = note
-        self._random = np.random.default_rng(0)
-        self._with_images: list[tuple[Sample, torch.Tensor, float]] = []  # each with its own logits, and their limit
+        self.gauge = Gauge(mirror, agree)
+        self._mirror, self._note = mirror, note
+        self._with_images: list[Baseline] = []
 
     def choose_paths(self, reach: Reach, packing: str | bool, dtype: torch.dtype) -> Paths:
-        sample = self._sample(min(_SHORT, reach.sample))
+        sample = self.gauge.sample(min(_SHORT, reach.sample))
         adapters, called = lora.adapted_layers(self._mirror.model), set[nn.Module]()
         with hooked(lambda module, *_: called.add(module), adapters.values()):
-            own, limit = self._baseline(sample)
-            for real in reach.images:
-                self._with_images.append(self._image_baseline(_scored_at_its_end(real), limit))
+            own = baselines.of_text(self.gauge, sample)
+            self._with_images = baselines.of_images(self.gauge, reach.images, own.limit)
         if idle := [name for name, layer in adapters.items() if layer not in called]:
             self._note(f"{count(len(idle), 'adapter')} may learn nothing: the model did not call {some(idle, 3)}.")
         paths = Paths()
@@ -66,21 +59,19 @@ class Probes:
         def fit_head() -> str | None:
             nonlocal paths
             paths = Paths(head=self._measure_head(sample))
-            return _excess(self._logits(paths, [sample]), own, limit, "its logits are not a linear layer's")
+            return own.excess(self.gauge.logits(paths, [sample]), "its logits are not a linear layer's")
 
-        if fault := self.attempt(fit_head):
+        if fault := self.gauge.attempt(fit_head):
             self._note(f"The chunked loss is off, so full logits are computed: {fault}.")
             paths = Paths()
-        paths = self._choose_batching(paths, reach, packing, sample, limit)
-        # The long probes have run by now.
-        if fault := self._agree(_excess(self._logits(Paths(), [sample]), own, limit, "the same tokens give others")):
-            raise BadInput(f"The model's logits depend on its earlier inputs, and so on the layout: {fault}.")
+        paths = self._choose_batching(paths, reach, packing, sample, own.limit)
+        baselines.require_unchanged(self.gauge, own)
         return self._choose_kernel(paths, dtype) if paths.packed else paths
 
     def require_balance(self, paths: Paths, balance: Balance, reach: Reach) -> None:
         """In a batch, each sample has to get the balancing loss that it gets alone, which is the model's own."""
-        samples = [self._sample(min(length, reach.sample)) for length in (_SHORT, _SHORT - 1)]
-        samples += [self._sibling(samples[-1])] * paths.shared
+        samples = [self.gauge.sample(min(length, reach.sample)) for length in (_SHORT, _SHORT - 1)]
+        samples += [self.gauge.sibling(samples[-1])] * paths.shared
 
         def losses(paths: Paths, samples: Sequence[Sample]) -> tuple[torch.Tensor, Any]:
             batch = collate(samples, self._mirror.device, paths.form)
@@ -98,14 +89,14 @@ class Probes:
             together = torch.cat(alone) if paths.batching == "single" else losses(paths, samples)[0]
             return None if torch.allclose(together, torch.cat(alone), rtol=1e-4) else "it would depend on the batch"
 
-        if fault := self.attempt(compare):
+        if fault := self.gauge.attempt(compare):
             raise BadInput(f"train.balancing_loss does not work with this model: {fault}.")
 
     def across_thresholds(self, reach: Reach, paths: Paths) -> list[Sample]:
         """New samples for one micro-batch, of which the first is past every threshold that the data reaches."""
         lengths = [self._past_thresholds(reach.sample), min(_SHORT - 1, reach.sample)]
-        first, *others = [self._sample(length) for length in lengths[: 1 if paths.batching == "single" else 2]]
-        return [first, *[self._sibling(first)] * paths.shared, *others]
+        first, *others = [self.gauge.sample(length) for length in lengths[: 1 if paths.batching == "single" else 2]]
+        return [first, *[self.gauge.sibling(first)] * paths.shared, *others]
 
     def _past_thresholds(self, length: int) -> int:
         thresholds = _thresholds(self._mirror.model.config.to_dict())
@@ -119,45 +110,21 @@ class Probes:
         if packing is not False:
             unshared = None
             if not reach.images and not (
-                unshared := self.attempt(lambda: self._batch_fault(shared, reach, short, limit))
+                unshared := self.gauge.attempt(lambda: self._batch_fault(shared, reach, short, limit))
             ):
                 return shared
-            if not (fault := self.attempt(lambda: self._batch_fault(packed, reach, short, limit))):
+            if not (fault := self.gauge.attempt(lambda: self._batch_fault(packed, reach, short, limit))):
                 if unshared:
                     self._note(f"{SHARING_IS_OFF}: {unshared}.")
                 return packed
             if packing is True:
                 raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
-        if other := self.attempt(lambda: self._batch_fault(padded, reach, short, limit)):
+        if other := self.gauge.attempt(lambda: self._batch_fault(padded, reach, short, limit)):
             self._note(f"Packing and padding are off, so samples run one at a time: {other}.")
             return paths
         if packing is not False:
             self._note(f"Packing is off, so samples of similar length are padded to one batch: {fault}.")
         return padded
-
-    def _baseline(self, sample: Sample) -> tuple[torch.Tensor, float]:
-        """The model's own logits, and how far from them a result may be. Refuses a model that cannot be trained."""
-        replaced: list[str] = []
-        before = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
-        try:
-            with register_module_parameter_registration_hook(partial(_note_new_value, replaced)):
-                own = self._logits(Paths(), [sample])
-        except Exception as error:
-            private_torch.raise_if_of_the_machine(error)
-            raise BadInput(f"The model's forward pass fails on {len(sample)} tokens: {brief(error)}") from None
-        after = {name: private_torch.changes(p) for name, p in self._mirror.model.named_parameters()}
-        if rewritten := [name for name in before if before[name] != after[name]] + replaced:
-            raise BadInput(
-                f"The model's code rewrites {some(rewritten, 3)} when it evaluates, so checkpoints and the export "
-                "would hold other weights. If its config has a switch for that, turn it off in a copy."
-            )
-        if own.isnan().any():
-            raise BadInput("The model gives NaN before any training. Its weights or its config are damaged.")
-        limit = self._limit(Paths(), sample, own)
-        half, changed = len(sample) // 2, self._logits(Paths(), [self._sibling(sample)])
-        if fault := self._agree(_excess(changed[:half], own[:half], limit, "later tokens change earlier logits")):
-            raise BadInput(f"The model is not causal, so it would learn to read its targets: {fault}.")
-        return own, limit
 
     def _measure_head(self, sample: Sample) -> Head:
         """Put known values in the place of the output layer's result, and see what the model makes of them."""
@@ -183,10 +150,10 @@ class Probes:
     def _batch_fault(self, paths: Paths, reach: Reach, short: Sample, limit: float) -> str | None:
         """A long sample with short ones, in a batch that crosses every threshold that training will cross."""
         # Only a sample that is longer gives the short one padding.
-        long = self._sample(self._past_thresholds(reach.sample))
-        short = short if len(short) < len(long) else self._sample(max(2, len(long) // 2))
+        long = self.gauge.sample(self._past_thresholds(reach.sample))
+        short = short if len(short) < len(long) else self.gauge.sample(max(2, len(long) // 2))
         missing = max(0, self._past_thresholds(reach.row) - len(long)) * paths.packed
-        fillers = [self._sample(len(short), scored=0) for _ in range(math.ceil(missing / len(short)))]
+        fillers = [self.gauge.sample(len(short), scored=0) for _ in range(math.ceil(missing / len(short)))]
         single = Paths(paths.head)
 
         # A leak can be fainter than rounding and still spoil the gradients. NaN is never faint.
@@ -195,44 +162,26 @@ class Probes:
             return output.flatten(0, 1).index_fill(0, places, math.nan).view_as(output)
 
         with hooked(poison, [structure.embedding(self._mirror.model)]):
-            if self._logits(paths, [short, self._sample(len(short))])[short.targets :].isnan().any():
+            if self.gauge.logits(paths, [short, self.gauge.sample(len(short))])[short.targets :].isnan().any():
                 return "a sample would see the one before it"
 
-        longs = [long, *[self._sibling(long)] * paths.shared]
-        together = self._logits(paths, [*longs, *fillers, short]).split([s.targets for s in (*longs, short)])
-        alone = [self._logits(single, [sample]) for sample in (*longs, short)]
-        limits = [max(limit, self._limit(single, long, alone[0]))] * len(longs) + [limit]
+        longs = [long, *[self.gauge.sibling(long)] * paths.shared]
+        together = self.gauge.logits(paths, [*longs, *fillers, short]).split([s.targets for s in (*longs, short)])
+        alone = [self.gauge.logits(single, [sample]) for sample in (*longs, short)]
+        limits = [max(limit, self.gauge.limit(single, long, alone[0]))] * len(longs) + [limit]
         what = "a sample's logits would depend on the others in its batch"
-        faults = [_excess(*figures, what) for figures in zip(together, alone, limits, strict=True)]
+        faults = [excess(*figures, what) for figures in zip(together, alone, limits, strict=True)]
         return next(filter(None, reversed(faults)), None) or self._image_fault(paths, short)
-
-    def _image_baseline(self, sample: Sample, limit: float) -> tuple[Sample, torch.Tensor, float]:
-        paths = Paths()
-        try:
-            own = self._logits(paths, [sample])
-        except Exception as error:
-            private_torch.raise_if_of_the_machine(error)
-            raise BadInput(f"The model fails on what its processor makes of an image: {brief(error)}") from None
-        limit = max(limit, self._limit(paths, sample, own))
-        if not self._with_images:
-            changed = replace(sample, input_ids=np.concatenate([sample.input_ids[:-1], self._sample(1).input_ids]))
-            what = "after an image, later tokens change earlier logits"
-            if fault := self._agree(_excess(self._logits(paths, [changed]), own, limit, what)):
-                raise BadInput(f"The model is not causal, so it would learn to read its targets: {fault}.")
-        return sample, own, limit
 
     def _image_fault(self, paths: Paths, text: Sample) -> str | None:
         """Samples with images on both sides of one without."""
         if not self._with_images:
             return None
         first, *others = self._with_images
-        own = self._logits(Paths(paths.head), [text])
-        cases = [first, (text, own, first[2]), *(others or [first])]
-        together = self._logits(paths, [sample for sample, _, _ in cases]).split([len(own) for _, own, _ in cases])
+        cases = [first, Baseline(text, self.gauge.logits(Paths(paths.head), [text]), first.limit), *(others or [first])]
+        together = self.gauge.logits(paths, [case.sample for case in cases]).split([len(case.logits) for case in cases])
         what = "with images, a sample's logits would depend on the others in its batch"
-        return next(
-            filter(None, (_excess(found, *case[1:], what) for found, case in zip(together, cases, strict=True))), None
-        )
+        return next(filter(None, (case.excess(found, what) for case, found in zip(cases, together, strict=True))), None)
 
     def _choose_kernel(self, paths: Paths, dtype: torch.dtype) -> Paths:
         if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
@@ -241,7 +190,7 @@ class Probes:
 
         def objection(shared: bool) -> str | None:
             faults = (varlen.fault(self._mirror.device, n, shared) for n in sorted(sizes) if varlen.takes_size(n))
-            return self._agree(next(filter(None, faults), None))
+            return self.gauge.agree(next(filter(None, faults), None))
 
         if fault := objection(shared=False):
             self._note(f"The variable-length attention kernel is off, so each sample gets its own call: {fault}.")
@@ -249,49 +198,6 @@ class Probes:
         if paths.shared and (fault := objection(shared=True)):
             self._note(f"{SHARING_IS_OFF}, since the attention kernel cannot do it: {fault}.")
         return replace(paths, varlen=True, shared=paths.shared and not fault)
-
-    def attempt(self, probe: Callable[[], str | None]) -> str | None:
-        """The probe's objection. A model that breaks on a fast path objects too."""
-        try:
-            fault = probe()
-        except NotImplementedError as error:
-            fault = str(error)
-        except Exception as error:
-            private_torch.raise_if_of_the_machine(error)
-            fault = f"the model fails with {brief(error)}"
-        return self._agree(fault)
-
-    def _limit(self, paths: Paths, sample: Sample, exact: torch.Tensor) -> float:
-        with self._mirror.noisy(torch.float32):
-            return NOISE_FACTOR * _distance(self._logits(paths, [sample]), exact)
-
-    def _logits(self, paths: Paths, samples: Sequence[Sample]) -> torch.Tensor:
-        return self._mirror.logits(paths, collate(samples, self._mirror.device, paths.form))
-
-    def _sample(self, length: int, scored: int = _SCORED) -> Sample:
-        """Random tokens from the middle of the vocabulary, away from control tokens. Only its end is scored."""
-        size = vocabulary(self._mirror.model.config)
-        ids = self._random.integers(size // 8, max(size // 2, 2), length, dtype=np.int32)
-        labels = np.where(np.arange(length) >= length - scored, ids, IGNORE).astype(np.int32)
-        return Sample(ids, labels)
-
-    def _sibling(self, sample: Sample) -> Sample:
-        """It begins alike, up to the middle of the scored tokens."""
-        ending = self._sample(min(_SCORED, len(sample)) // 2).input_ids
-        ids = np.concatenate([sample.input_ids[: -len(ending)], ending])
-        return Sample(ids, np.where(sample.labels == IGNORE, sample.labels, ids))
-
-
-def _scored_at_its_end(sample: Sample) -> Sample:
-    labels = sample.labels.copy()
-    labels[np.flatnonzero(labels != IGNORE)[:-_SCORED]] = IGNORE
-    return replace(sample, labels=labels)
-
-
-def _note_new_value(names: list[str], module: nn.Module, name: str, parameter: torch.Tensor) -> None:
-    """peft also registers parameters as it runs, but those are the ones that were there."""
-    if isinstance(parameter, nn.Parameter) and getattr(module, name, parameter) is not parameter:
-        names.append(f"the {name} of its {type(module).__name__}")
 
 
 def _thresholds(config: Any, key: str = "") -> Iterator[int]:
@@ -303,13 +209,3 @@ def _thresholds(config: Any, key: str = "") -> Iterator[int]:
             yield from _thresholds(value, key)
     elif type(config) is int and _THRESHOLD.search(key):
         yield config
-
-
-def _distance(logits: torch.Tensor, reference: torch.Tensor) -> float:
-    """The largest spread of the difference at any position. A shift of all logits changes no probability."""
-    return torch.where(logits == reference, 0.0, logits - reference).std(-1).max().item()
-
-
-def _excess(logits: torch.Tensor, reference: torch.Tensor, limit: float, what: str) -> str | None:
-    distance = _distance(logits, reference) if logits.shape == reference.shape else math.inf
-    return None if distance <= limit else f"{what} (off by {distance:.1e}; rounding explains {limit:.1e})"

@@ -149,7 +149,7 @@ class Proof:
 
         mirror, fault = Mirror(self._model, self._mirror.values, self._mesh.device, prepare), None
         for trial in self._trials:
-            if (fault := self._probes.attempt(lambda trial=trial: compare(*trial))) is None:  # type: ignore[misc]
+            if (fault := self._probes.gauge.attempt(lambda trial=trial: compare(*trial))) is None:  # type: ignore[misc]
                 break
         return fault
 
