@@ -16,11 +16,11 @@ from truetune.data.images import files, marks
 from truetune.data.images.sight import Sight, lacks_its_start
 from truetune.data.read.record import RowFault
 from truetune.errors import BadInput, RunFailed, TruetuneError, brief
-from truetune.generation.speaker import Speaker, Stream, adapter_config
+from truetune.generation.speaker import Speaker, Stream
 from truetune.model.processor import takes_images, with_sight
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
-from truetune.model.source import Source, locate
+from truetune.model.source import Source
 from truetune.recipe.schema import Vision
 from truetune.verification.stranger.loading import load_processor
 
@@ -35,9 +35,8 @@ class Options:
 class Conversation:
     def __init__(self, folder: Path, prompting: Prompting, options: Options, trust_code: bool) -> None:
         """`folder` holds a whole model or an adapter."""
-        source, adapter = Source(str(folder), folder, None), adapter_config(folder)
-        name = str(adapter.get("base_model_name_or_path"))
-        base = locate(name, adapter.get("revision"), key="The adapter's base") if adapter else source
+        source = Source(str(folder), folder, None)
+        base = source.adapter_base() or source
         self._prompting, self._options = prompting, options
         code = code_files(base) | code_files(source) if prompting.trust_remote_code else {}
         trust.require(code, base.name, trust_code)

@@ -138,6 +138,12 @@ class Source:
             raise BadInput(f"The eos_token_id of {self.name} must be a token id or a list of them, not {ids}.")
         return ids
 
+    def adapter_base(self) -> "Source | None":
+        """None for a whole model."""
+        if not (adapter := self.read_json("adapter_config.json")):
+            return None
+        return locate(str(adapter.get("base_model_name_or_path")), adapter.get("revision"), key="The adapter's base")
+
     def weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
             if path := self.file(name):

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from truetune.errors import BadInput
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
-from truetune.model.source import Source, locate
+from truetune.model.source import Source
 
 
 def foreign(export: Path, trained: Mapping[str, str], consent: bool) -> list[str]:
@@ -14,13 +13,8 @@ def foreign(export: Path, trained: Mapping[str, str], consent: bool) -> list[str
 
     Raises if the code is that of training, but has not been trusted on this machine.
     """
-    sources = [Source(str(export), export, None)]
-    if adapter := sources[0].read_json("adapter_config.json"):
-        try:
-            sources.append(locate(str(adapter.get("base_model_name_or_path")), adapter.get("revision")))
-        except BadInput as error:
-            raise BadInput(f"The adapter cannot be verified without its base model. {error}") from None
-    for source in sources:
+    own = Source(str(export), export, None)
+    for source in filter(None, (own, own.adapter_base())):
         files = code_files(source)
         digests = trust.digests(files)
         if not consent and (names := [name for name in trust.unknown(files) if digests[name] != trained.get(name)]):
