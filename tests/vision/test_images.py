@@ -15,7 +15,7 @@ from PIL import Image
 
 from tests.support import live, tiny, vision
 from truetune import BadInput, RunFailed
-from truetune.data.images import files
+from truetune.data.images import download, files
 from truetune.data.prepare import Contents
 from truetune.model.source import locate
 from truetune.training.inputs import Described, load_data, resolve_data
@@ -129,6 +129,34 @@ def test_nothing_is_fetched_unless_the_recipe_allows_it(load):
         server.shutdown()
     assert samples[0].pictures.images()[0].tobytes() == vision.image(0).tobytes()
     assert asked == ["/a.png"]
+
+
+@pytest.mark.parametrize(
+    ("troubles", "requests", "is_kept"),
+    [([503, "cut"], 3, True), (["silent", 429], 3, True), ([404], 1, False), (["cut"] * 3, 3, False)],
+    ids=str,
+)
+def test_a_server_s_bad_moment_drops_no_row(load, monkeypatch, troubles, requests, is_kept):
+    asked, content = [], png()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            trouble = [*troubles, 200][len(asked)]
+            asked.append(self.path)
+            if trouble != "silent":
+                self.send_response_only(200 if trouble == "cut" else trouble)
+                self.send_header("Content-Length", len(content))
+                self.end_headers()
+                self.wfile.write(content[:-5] if trouble == "cut" else content)
+
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        rows = [marked("a.png"), marked(f"http://127.0.0.1:{server.server_port}/a.png")]
+        data = load(rows, vision__fetch=True, data__invalid="drop")
+        server.shutdown()
+    assert (len(asked), len(data.train)) == (requests, 1 + is_kept)
+    assert any("cannot be fetched" in remark for remark in data.remarks()) != is_kept
 
 
 def test_image_tokens_are_never_targets_and_never_cut(load):

@@ -5,7 +5,6 @@ import hashlib
 import io
 import os
 import re
-import time
 import urllib.parse
 import urllib.request
 import warnings
@@ -16,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from truetune.data.images.download import download
 from truetune.data.read.record import RowFault
 from truetune.data.values import kind
 from truetune.errors import brief
 
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 64_000_000
-_FETCH_SECONDS = 60
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # Pillow would run a program for some others
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 
@@ -125,18 +124,13 @@ def _fetched(url: str, may_fetch: bool) -> bytes:
         raise RowFault(f"the image {shown} is at an address that is not http or https. Download it, and give its path")
     if not may_fetch:
         raise RowFault(f"the image {shown} is at a URL, and nothing is fetched unless vision.fetch is true")
-    content, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     try:
-        with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
-            while len(content) <= MAX_BYTES and (block := response.read1(1 << 20)):
-                content += block
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"it takes more than {_FETCH_SECONDS} seconds")
+        content = download(url, MAX_BYTES)
     except Exception as error:
         raise RowFault(f"the image {shown} cannot be fetched: {brief(error)}") from None
     if len(content) > MAX_BYTES:
         raise RowFault(f"the image {shown} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    return bytes(content)
+    return content
 
 
 def _without_secrets(url: str) -> str:
