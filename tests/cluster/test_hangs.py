@@ -1,6 +1,7 @@
 """Faults planted on one of several real ranks. No launcher helps: the ranks have to end the job themselves."""
 
 import ctypes
+import html
 import os
 import re
 import signal
@@ -134,6 +135,8 @@ def end_of(saved, tokens, tmp_path):
         ending = Ending(codes, (tmp_path / "errors").read_text(), time.time() - (tmp_path / "planted").stat().st_mtime)
         assert ending.seconds < TIMEOUT + 30
         assert diagnosed(tmp_path / "run").splitlines()[0] == ending.verdict
+        page = html.unescape((tmp_path / "run/report.html").read_text())
+        assert ending.verdict in page
         return ending
 
     return run

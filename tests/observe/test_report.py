@@ -1,5 +1,7 @@
 import json
+import math
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import truetune
 from tests.support import live, tiny
 from tests.support.files import edit_tensors
 from truetune import CheckFailed, RunFailed
+from truetune.observe.report import page as reporting
 from truetune.observe.report import plots
 from truetune.recipe.schema import updated
 from truetune.training import loop
@@ -59,7 +62,7 @@ def test_a_run_in_a_browser(runs, visit, width):
         "Learning rate",
         "Gradient norm",
         "Throughput",
-        "Peak memory of rank 0",
+        "Peak memory of the fullest rank",
     ]
     boxes = [figure.bounding_box() for figure in page.locator("figure").all()]
     assert len({box["x"] for box in boxes}) == (3 if width > 1000 else 1)
@@ -119,6 +122,19 @@ def test_a_run_that_goes_on_loses_its_verdict_and_one_that_fails_says_why(runs, 
         live.train(updated(runs[1].recipe, {"output": "copy", "train.steps": 13}), accept_changes=True)
     assert live.invoke("report", "copy")[0] == 0
     assert all(text in Path("copy/report.html").read_text() for text in ("the run failed", "&lt;b&gt;No more."))
+
+
+def test_the_report_follows_a_run_that_is_going(saved, tokens, monkeypatch):
+    seen, take_step = [], loop.take_step
+
+    def step(job, trainer, number):
+        seen.append(re.search(r"(\d) of 4", Path("run/report.html").read_text())[1])
+        monkeypatch.setattr(reporting, "REFRESH_SECONDS", 0 if number == 2 else math.inf)
+        return take_step(job, trainer, number)
+
+    monkeypatch.setattr(loop, "take_step", step)
+    live.train(live.recipe(saved("llama"), tokens, output="run", train__steps=4))
+    assert seen == ["0", "0", "2", "2"]
 
 
 def test_missing_answers_are_made_up_for_and_damage_is_named(runs, capsys):

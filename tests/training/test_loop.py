@@ -60,6 +60,19 @@ def test_a_whole_run_equals_a_plain_adamw_loop(saved, tokens, rows, tmp_path, ra
     assert max(moved.values()) < 1e-4
 
 
+def memory_with_ballast(recipe, size):
+    with live.assembled(recipe) as (job, trainer, _):
+        before = loop.take_step(job, trainer, 1)["memory_bytes"]
+        torch.ones(size * trainer.engine.mesh.rank, dtype=torch.uint8)
+        return loop.take_step(job, trainer, 2)["memory_bytes"] - before
+
+
+def test_the_memory_of_a_step_is_that_of_the_fullest_rank(saved, tokens):
+    size = 1 << 29
+    first, second = on_ranks(2, memory_with_ballast, live.recipe(saved("llama"), tokens, train__steps=2), size)
+    assert first == second == pytest.approx(size, rel=0.2)
+
+
 def poisoned_run(recipe, where):
     with live.assembled(recipe) as (job, trainer, _):
         loop.take_step(job, trainer, 1)

@@ -104,6 +104,13 @@ class Mesh:
             return list(flags)
         return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
+    def largest(self, value: int) -> int:
+        """Of all ranks' values."""
+        if self.size == 1:
+            return value
+        dist.all_reduce(tensor := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+        return int(tensor)
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over all ranks, in place."""
         if self.size > 1:

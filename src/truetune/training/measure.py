@@ -23,10 +23,12 @@ def cost(trainer: Trainer, samples: Samples, share: Share, started: float) -> di
     if mesh.device.type == "cuda":
         torch.cuda.synchronize(mesh.device)  # or the update would count towards the next step
     seconds = time.perf_counter() - started
+    mesh.activity.enter("logging")  # so that a rank that waits here is known to be past the update
+    memory = mesh.largest(_peak_memory(mesh.device))  # stages and experts differ, and the fullest rank is the limit
     flops = trainer.flops.of(samples.lengths, targets, share.pasts) + trainer.flops.vision.of(samples.index)
     rate = flops / seconds / mesh.size / 1e12
     line = {"tokens": int(samples.lengths.sum()), "target_tokens": targets, "flops": flops, "seconds": seconds}
-    line |= {"tflops_per_second": rate, "memory_bytes": _peak_memory(mesh.device)}
+    line |= {"tflops_per_second": rate, "memory_bytes": memory}
     return line | ({"mfu": rate / peak} if peak else {}) | ({"flops_estimated": True} if trainer.flops.doubts else {})
 
 

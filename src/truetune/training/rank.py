@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from truetune.observe.record import Record
 from truetune.observe.report import page
 from truetune.observe.terminal import Terminal
 from truetune.observe.trackers.relay import tracking
+from truetune.observe.watch.ending import Diagnosed
 from truetune.observe.watch.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
@@ -37,7 +39,8 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
             if start := find_start(job, mesh, accept_changes, terminal.note):
                 observers = stack.enter_context(ExitStack())  # they end after a failure has been diagnosed
                 observe = partial(observers.enter_context, _observed(job, start, terminal))
-                stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
+                publish = partial(page.record_ending, job.run, note=terminal.note)
+                stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds, publish))
                 with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
                     _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
             else:
@@ -54,11 +57,18 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
 
 @contextmanager
 def _observed(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
-    """By the trackers and the report. A kill leaves the first page, which holds no verdict of an earlier export."""
-    page.refresh(job.run, terminal.note)
+    """By the trackers and the report. A kill leaves a recent page, which holds no verdict of an earlier export."""
+    refresh = page.refreshing(job.run, terminal.note)
     try:
         with tracking(job.run, job.recipe, start.done, start.accepted, terminal.note) as track:
-            yield track
+
+            def record(line: dict[str, Any]) -> None:
+                track(line)
+                refresh()
+
+            yield record
+    except Diagnosed:  # the rank that has the word reports it, since this one may be the one that hangs
+        raise
     except BaseException as error:
         page.record_ending(job.run, error, terminal.note)
         raise

@@ -1,5 +1,7 @@
 """The page itself."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -9,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from truetune.checkpoint.durable import write_atomically, write_json
-from truetune.checkpoint.run import ENDING, FORMAT, REPORT, Run
+from truetune.checkpoint.run import ENDING, FORMAT, MARKER, REPORT, Run
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, brief, some
 from truetune.observe.report import plots
 from truetune.observe.report.contents import Contents, Line, differences
@@ -18,6 +20,7 @@ from truetune.recipe import syntax
 from truetune.recipe.schema import as_written
 
 SIGNATURE = '<meta name="generator" content="truetune">'
+REFRESH_SECONDS = 300
 _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
     "Loss": ("loss", None),
     "Validation loss": ("validation_loss", None),
@@ -25,7 +28,7 @@ _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
     "Learning rate": ("lr", None),
     "Gradient norm, before clipping": ("grad_norm", None),
     "Throughput, tokens per second": ("seconds", lambda line: line["tokens"] / line["seconds"]),
-    "Peak memory of rank 0, GB": ("memory_bytes", lambda line: line["memory_bytes"] / 1e9),
+    "Peak memory of the fullest rank, GB": ("memory_bytes", lambda line: line["memory_bytes"] / 1e9),
 }
 
 
@@ -58,8 +61,24 @@ def refresh(run: Run, note: Callable[[str], None]) -> None:
         note(f"The report is not written. {error}")
 
 
+def refreshing(run: Run, note: Callable[[str], None]) -> Callable[[], None]:
+    """Writes the report now, and returns a function that writes it again if it has grown old."""
+    written = -math.inf
+
+    def if_old() -> None:
+        nonlocal written
+        if time.monotonic() - written >= REFRESH_SECONDS:
+            refresh(run, note)
+            written = time.monotonic()
+
+    if_old()
+    return if_old
+
+
 def record_ending(run: Run, error: BaseException, note: Callable[[str], None]) -> None:
     """Of a run that ends early."""
+    if not (run.path / MARKER).is_file():  # it had not begun
+        return
     state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broken"
     message = str(error) if isinstance(error, TruetuneError) else brief(error)
     with suppress(RunFailed):  # the report will fail to be written too, and say why

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from traceback import FrameSummary
@@ -29,17 +29,19 @@ _FLUSH_TICKS = 8
 _SILENCE_MARGIN = 8.0  # seconds, for a pulse to get through a network file system
 _CONFIRMATIONS = 3  # the ranks' pulses are not all of the same moment
 
+Publish = Callable[[ending.Diagnosed], None]
+
 
 @contextmanager
-def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
+def watched(run: Run, mesh: Mesh, timeout: float, publish: Publish = lambda _: None) -> Iterator[None]:
     """Every rank enters. On several ranks, an unforeseen exception becomes a diagnosis and ends them all.
 
     A hang ends the process, since its training thread cannot be interrupted. One rank alone keeps nobody waiting, and
-    may just be a slow CPU, so it only leaves its stacks.
+    may just be a slow CPU, so it only leaves its stacks. One rank gives the diagnosis to `publish`.
     """
     evidence = mesh.on_leader(lambda: Evidence.begin(run))
     pulse = PulseFile(evidence.pulse_file(mesh.rank), mesh.activity)
-    dog, handlers, is_clean = _Watchdog(evidence, pulse, mesh, timeout), ExitStack(), True
+    dog, handlers, is_clean = _Watchdog(evidence, pulse, mesh, timeout, publish), ExitStack(), True
     mesh.activity.on_change = pulse.write
     try:
         if mesh.size > 1:
@@ -54,7 +56,9 @@ def watched(run: Run, mesh: Mesh, timeout: float) -> Iterator[None]:
         is_clean, report = False, partial(snapshot.report, mesh, threading.get_ident(), error)
         if mesh.size > 1 and not isinstance(error, TruetuneError):
             pulse.outlast_sigterm()
-            raise ending.conclude(evidence, mesh.rank, report) from None
+            if (diagnosed := ending.conclude(evidence, mesh.rank, report)).has_word:
+                publish(diagnosed)
+            raise diagnosed from None
         with suppress(TruetuneError):
             evidence.write_report(mesh.rank, report())
         evidence.raise_alarm()
@@ -72,9 +76,9 @@ def _imports(frames: list[FrameSummary]) -> int:
 
 
 class _Watchdog:
-    def __init__(self, evidence: Evidence, pulse: PulseFile, mesh: Mesh, timeout: float) -> None:
+    def __init__(self, evidence: Evidence, pulse: PulseFile, mesh: Mesh, timeout: float, publish: Publish) -> None:
         self._evidence, self._pulse, self._mesh, self._timeout = evidence, pulse, mesh, timeout
-        self._trainer, self._say = threading.get_ident(), ending.last_words.get()
+        self._trainer, self._say, self._publish = threading.get_ident(), ending.last_words.get(), publish
         self._done = threading.Event()
         self._imports = _imports(snapshot.stack(self._trainer))  # the whole run may be inside one
         self._mark: object = None
@@ -160,8 +164,10 @@ class _Watchdog:
         try:
             self._pulse.outlast_sigterm()
             report = partial(snapshot.report, self._mesh, self._trainer)
-            self._say(ending.conclude(self._evidence, self._mesh.rank, report))
+            self._say(diagnosed := ending.conclude(self._evidence, self._mesh.rank, report))
             sys.stdout.flush()
+            if diagnosed.has_word:
+                self._publish(diagnosed)
         except Exception:
             sys.excepthook(*sys.exc_info())
         finally:
