@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,9 @@ from huggingface_hub import ModelCard
 
 from tests.support import live, tiny, vision
 from tests.support.files import edit_json
+from truetune import BadInput
+from truetune.checkpoint.prompting import Prompting
+from truetune.generation.form import Form
 from truetune.generation.speaker import Speaker
 
 LEARNED = {"optimizer__lr": 0.02, "train__steps": 25, "optimizer__schedule": "constant"}
@@ -76,6 +80,53 @@ def test_what_no_template_wrote_is_continued(saved, prompts):
     run = live.train(live.recipe(saved("llama"), tiny.write_jsonl(Path("a.jsonl"), [{"text": "it is the sum"}])))
     assert live.invoke("chat", run.path, "--prompt", "it is", "--max-tokens", 1)[0] == 0
     assert prompts[0]["input_ids"][0].tolist() == tiny.tokenizer().encode("it is")
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"data__prompt_template": "{{the}} {b}, {b}?"}, []),
+        ({"data__prompt_template": "{a} is {b}?"}, ["--field", "a=x={b}"]),
+        ({"data__prompt_template": "{b} sum ", "data__chat_template": "none"}, []),
+    ],
+)
+def test_a_prompt_goes_into_the_template_that_made_the_rows(saved, prompts, keys, words):
+    data = tiny.write_jsonl(Path("a.jsonl"), [{"a": "x={b}", "b": "one {a}", "answer": "is two"}])
+    run = live.train(live.recipe(saved("llama"), data, **keys))
+    assert live.invoke("data", run.path / "recipe.yaml", "--jsonl", "rows.jsonl")[0] == 0
+    row = json.loads(Path("rows.jsonl").read_text())
+    assert live.invoke("chat", run.path, "--prompt", "one {a}", "--max-tokens", 1, *words)[0] == 0
+    assert prompts.pop()["input_ids"][0].tolist() == row["input_ids"][: row["labels"].count(-100)]
+    assert live.invoke("chat", run.path, "--prompt", "one {a}", "--max-tokens", 1, "--as-typed")[0] == 0
+    assert len(prompts.pop()["input_ids"][0]) < row["labels"].count(-100)
+
+
+def test_a_template_that_only_some_sources_had_is_not_applied(saved):
+    sources = [{"path": "a.jsonl", "prompt_template": "Say {a}"}, "b.jsonl"]
+    assert Prompting.of(live.recipe(saved("llama"), "a.jsonl", data__train=sources), {}).common_template is None
+
+
+@pytest.mark.parametrize(
+    ("template", "assignments", "message"),
+    [
+        (None, ["a=x"], "shared none"),
+        ("{a}{b}", ["c=x"], "one of: a, b. It got 'c'"),
+        ("{a}{b}", ["a"], "NAME=TEXT"),
+        ("{a}{b}", ["a=x", "a=y"], "a twice"),
+        ("{a}{b}", ["a=x", "b=y"], "leaves none"),
+        ("{a}{b}{c}", ["a=x"], "leaves b, c"),
+    ],
+)
+def test_fields_that_do_not_fit_are_refused(template, assignments, message):
+    with pytest.raises(BadInput, match=message):
+        Form.of(template, assignments)
+
+
+def test_a_template_s_image_marker_stands_only_where_there_is_an_image_for_it():
+    form = Form.of("Look: <image>{question}", [])
+    assert form.filled("what?", has_images=True) == "Look: <image>what?"
+    assert form.filled("and?", has_images=False) == "Look: and?"
+    assert form.filled("<image> or <image>?", has_images=True) == "Look: <image> or <image>?"
 
 
 def test_a_damaged_prompting_file_is_named(trained, capsys):

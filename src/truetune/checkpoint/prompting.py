@@ -22,6 +22,7 @@ class Prompting(BaseModel):
     system: str | None = None
     template_args: dict[str, JsonValue] = {}
     prompt_templates: list[str] = []
+    common_template: str | None = None  # the one of those that wrote every prompt
     date: datetime.date | None = None
     trust_remote_code: bool = True  # false where transformers' class was trained in the place of the model's own
 
@@ -35,6 +36,7 @@ class Prompting(BaseModel):
             "is_chat": data.chat_template != "none",
             "template_args": data.template_args,
             "prompt_templates": list(dict.fromkeys(filter(None, forms))),
+            "common_template": forms[0] if len(set(forms)) == 1 else None,
             "date": data.date,
             "trust_remote_code": recipe.model.trust_remote_code,
         }

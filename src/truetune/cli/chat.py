@@ -9,6 +9,7 @@ from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import FAILED, UNVERIFIED, Run
 from truetune.errors import BadInput, some
+from truetune.generation.form import Form, fields
 from truetune.observe.terminal import Terminal, show_error
 
 _CLEAR, _EXIT = "/clear", "/exit"
@@ -19,6 +20,8 @@ def talk(
     prompt: str | None,
     images: Sequence[str],
     system: str | None,
+    assignments: Sequence[str],
+    as_typed: bool,
     max_tokens: int,
     temperature: float,
     trust_code: bool,
@@ -28,6 +31,9 @@ def talk(
     folder, prompting = _find(place.expanduser(), aside)
     if prompt is not None and not (prompt.strip() or images):
         raise BadInput("--prompt is empty.")
+    if as_typed and assignments:
+        raise BadInput("--field fills in the template that --as-typed leaves out. Use one or the other.")
+    form = None if as_typed else Form.of(prompting.common_template, assignments)
     for name in (name for name in (UNVERIFIED, FAILED) if (folder / name).exists()):
         aside.note(f"This export has not passed verification. See {folder / name}.")
 
@@ -35,11 +41,15 @@ def talk(
 
     conversation = Conversation(folder, prompting, Options(system, max_tokens, temperature), trust_code)
     if not conversation.is_chat:
-        aside.note("It was trained without a chat template, so each prompt is continued as it stands.")
+        aside.note("It was trained without a chat template, so each prompt is continued by itself.")
     if prompting.system is not None and system is None:
         aside.note("It gets the system message of its training data. --system gives another.")
-    if forms := prompting.prompt_templates:
-        aside.note(f"Write prompts in the form that training had: {some(map(repr, forms), 3)}")
+    if form:
+        aside.note(f"Prompts go into training's template, unless you add --as-typed: {form.template!r}")
+    elif (forms := prompting.prompt_templates) and not as_typed:
+        can_fill = len(fields(prompting.common_template or "")) > 1
+        cure = ". Or fill in all fields but the prompt's with --field NAME=TEXT." * can_fill
+        aside.note(f"Write prompts in the form that training had: {some(map(repr, forms), 3)}{cure}")
     answers, is_live = Terminal(), prompt is None and sys.stdin.isatty()
     if is_live:
         aside.say(f"{_CLEAR} starts anew. Ctrl-C stops an answer, and Ctrl-D or {_EXIT} ends.", "dim")
@@ -48,7 +58,8 @@ def talk(
             conversation.clear()
             continue
         try:
-            has_ended, images = conversation.ask(text, images, answers.write), ()
+            question = form.filled(text, bool(images)) if form else text
+            has_ended, images = conversation.ask(question, images, answers.write), ()
             answers.write("\n")
             if not has_ended:
                 aside.note("The answer was cut off, by --max-tokens or the model's context.")

@@ -139,6 +139,10 @@ def chat(
     prompt: Annotated[str | None, typer.Option(help="Answer this alone. Default: each line of the input.")] = None,
     image: Annotated[list[str] | None, typer.Option(help="For the first prompt. May be repeated.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=TEXT", help="Fills in a field of data.prompt_template.")
+    ] = None,
+    as_typed: Annotated[bool, typer.Option("--as-typed", help="Do not put prompts into that template.")] = False,
     max_tokens: Annotated[int, typer.Option(min=1, help="Of one answer.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")] = 0,
     trust_remote_code: _Trust = False,
@@ -147,7 +151,7 @@ def chat(
     from truetune.cli.chat import talk
 
     with _exit_codes():
-        talk(place, prompt, image or [], system, max_tokens, temperature, trust_remote_code)
+        talk(place, prompt, image or [], system, field or [], as_typed, max_tokens, temperature, trust_remote_code)
 
 
 @app.command()
