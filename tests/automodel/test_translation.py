@@ -135,6 +135,8 @@ def own_config(name):
         own_config("deepseek_v4.config.DeepseekV4Config"),
         own_config("kimi_linear.config.KimiLinear48BConfig"),
         {"distributed": {"_target_": C + "distributed.fsdp2.FSDP2Manager"}},
+        {"distributed": {"_target_": C + "distributed.megatron_fsdp.MegatronFSDPManager"}},
+        {"autopipeline": {"_target_": C + "distributed.pipelining.AutoPipeline"}},
         {"distributed_config": {"_target_": C + "distributed.config.FSDP2Config"}},
         {"parallelizer": {"_target_": C + "moe.parallelizer.parallelize_model"}},
         {"autopipeline": {"_target_": C + "distributed.pipelining.config.PipelineConfig"}},
@@ -149,6 +151,11 @@ def test_the_common_import_paths_are_known(sections):
     [
         ("model.backend.attn", "te"),
         ("model.attn_implementation", "flash_attention_2"),
+        ("model.backend.dsv4_indexer", "tilelang"),
+        ("model.cache_dir", "models"),
+        ("clip_grad_norm.backend", "triton"),
+        ("distributed.use_hf_tp_plan", True),
+        ("step_scheduler.validate_on_checkpoint", False),
         ("peft.use_triton", True),
         ("distributed.moe", {"wrap_outer_model": False}),
         ("checkpoint.save_consolidated", "final"),
@@ -188,6 +195,7 @@ def test_a_key_without_effect_is_reported(key, value):
         ("peft.dropout", 2),
         ("peft.target_modules", ["(", "a"]),
         ("step_scheduler.max_step", 5),
+        ("step_scheduler.grad_acc_steps", 4),
         ("lr_scheduler.end_wd", 0.1),
         ("checkpoint.restore_from", "epoch_0_step_9"),
         ("checkpoint.checkpoint_dir", "$UNSET_HERE"),
@@ -198,6 +206,13 @@ def test_a_key_without_effect_is_reported(key, value):
 def test_a_key_that_would_change_the_result_is_refused_by_name(key, value):
     with pytest.raises(BadInput, match=rf"recipe.yaml: (from )?{key}\b"):
         convert(**{key.replace("._target_", ".target").replace(".", "__"): value})
+
+
+def test_the_early_way_to_accumulate_is_refused_with_a_cure_that_works():
+    with pytest.raises(BadInput, match="global_batch_size to the product of"):
+        convert(step_scheduler__grad_acc_steps=4)
+    cure = {"step_scheduler": {"global_batch_size": 3 * 4 * 2, "local_batch_size": 3}, "dataloader__batch_size": 3}
+    assert convert(**cure)[0].train.batch_size == 24
 
 
 def test_validation_data_cannot_need_another_template():

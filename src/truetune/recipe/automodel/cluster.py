@@ -18,6 +18,7 @@ _TUNING = (
     *("defer_fsdp_grad_sync", "activation_checkpointing_scope", "tp_plan", "offload_policy", "autocast_dtype", "moe"),
     *("enable_async_tensor_parallel", "enable_compile", "enable_fsdp2_prefetch", "patch_is_packed_sequence"),
     *("fsdp2_backward_prefetch_depth", "fsdp2_forward_prefetch_depth", "backend", "find_unused_parameters"),
+    "use_hf_tp_plan",
 )
 _SAVING = (
     *("model_save_format", "save_consolidated", "is_async", "best_metric_key", "v4_compatible", "model_cache_dir"),

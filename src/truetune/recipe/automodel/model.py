@@ -22,8 +22,9 @@ _BACKEND = (
     *("attn", "linear", "rms_norm", "rope", "rope_fusion", "experts", "gate_precision", "compile_attn", "cuda_graph"),
     *("dispatcher", "dispatcher_num_sms", "dispatcher_share_token_dispatcher", "dispatcher_async_dispatch"),
     *("enable_deepep", "enable_hf_state_dict_adapter", "enable_fsdp_optimizations", "fake_gate_noise"),
+    *("dsv4_sparse_attn", "dsv4_indexer", "dsv4_sinkhorn"),
 )
-_OF_LOADING = ("revision", "cache_dir", "token", "subfolder", "device_map", "variant", "gguf_file", "local_files_only")
+_OF_LOADING = ("revision", "token", "subfolder", "device_map", "variant", "gguf_file", "local_files_only")
 
 
 def translate_model(model: Keys, has_adapter: bool) -> None:
@@ -60,6 +61,7 @@ def translate_model(model: Keys, has_adapter: bool) -> None:
     config.ignore(reasons.UNREAD, "name_or_path")
     for section in (config, model):  # as in transformers, all else is a value of the config
         section.ignore(reasons.KERNELS, *_KERNELS)
+        section.ignore("models are kept where HF_HUB_CACHE says", "cache_dir")
         for key in section.unread():
             if key == "router_aux_loss_coef":
                 section.put("train.balancing_loss", section.take(key, float), key)

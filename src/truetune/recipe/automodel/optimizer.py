@@ -12,6 +12,7 @@ def translate_optimizer(top: Keys) -> None:
     _loss(top.section("loss_fn"))
     clip = top.section("clip_grad_norm")
     clip.put("optimizer.clip_norm", clip.take("max_norm", float, 1.0), "max_norm")
+    clip.ignore(reasons.KERNELS, "backend")
     keys, schedule = top.section("optimizer"), top.section("lr_scheduler")
     if (kind := kind_of(keys, "adam", "adamw", "fused_adam", is_required=True)) is None:
         schedule.abandon()

@@ -14,6 +14,13 @@ def translate_batch(top: Keys) -> int:
         top.section("dataloader"),
         _pack(top.section("packed_sequence")),
     )
+    if steps.take("grad_acc_steps") is not None:
+        steps.refuse(
+            "grad_acc_steps",
+            "is of an early Automodel, and makes a step grow with the number of ranks. In its place, set "
+            "local_batch_size to dataloader.batch_size, and global_batch_size to the product of "
+            "dataloader.batch_size, grad_acc_steps and the data-parallel size",
+        )
     rows, local = steps.count("global_batch_size", 32), steps.count("local_batch_size", 1)
     # The number of passes in a step follows from `local`, whatever the loader puts into each.
     loaded = loader.count("batch_size", local)
@@ -59,6 +66,7 @@ def translate_length(steps: Keys, has_validation: bool, is_saving: bool) -> None
         steps.require_off(name, "a run that begins in the middle", 0)
     steps.ignore(reasons.SAVING, "save_checkpoint_every_epoch", "preemption_signal")
     steps.ignore(reasons.LOGGING, "log_remote_every_steps", "loss_average_window_steps")
+    steps.ignore("validation has its own interval", "validate_on_checkpoint")
     steps.ignore(reasons.KERNELS, "gc_every_steps")
 
 

@@ -35,11 +35,19 @@ TARGETS: dict[str, tuple[str, ...]] = {
     "adam": ("torch.optim.Adam",),
     "adamw": ("torch.optim.AdamW",),
     "fused_adam": ("transformer_engine.pytorch.optimizers.fused_adam.FusedAdam",),
-    "distributed": ("~.distributed.fsdp2.FSDP2Manager", "~.distributed.config.FSDP2Config"),
+    "distributed": (
+        "~.distributed.fsdp2.FSDP2Manager",
+        "~.distributed.config.FSDP2Config",
+        "~.distributed.megatron_fsdp.MegatronFSDPManager",
+    ),
     "mp_policy": ("torch.distributed.fsdp.MixedPrecisionPolicy",),
     "rng": ("~.training.rng.StatefulRNG",),
     "parallelizer": ("~.moe.parallelizer.parallelize_model",),
-    "autopipeline": ("~.distributed.pipelining.config.PipelineConfig",),
+    "autopipeline": (
+        "~.distributed.pipelining.config.PipelineConfig",
+        "~.distributed.pipelining.AutoPipeline",
+        "~.distributed.autopipeline.core.AutoPipeline",
+    ),
 }
 
 
