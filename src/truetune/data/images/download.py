@@ -1,6 +1,7 @@
 """Fetching one URL. The token cache remembers a row that was dropped, so a server's bad moment must not drop one."""
 
 import http.client
+import ssl
 import time
 import urllib.request
 from urllib.error import HTTPError, URLError
@@ -8,6 +9,7 @@ from urllib.error import HTTPError, URLError
 _SECONDS = 60  # of one attempt
 PAUSES = (1.0, 4.0)  # seconds before each further attempt
 _BUSY = (408, 429, 500, 502, 503, 504)
+_BREAKS = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError, ssl.SSLEOFError, http.client.IncompleteRead)
 
 
 def download(url: str, limit: int) -> bytes:
@@ -40,4 +42,4 @@ def _may_pass(error: object) -> bool:
         return error.code in _BUSY
     if isinstance(error, URLError):
         return _may_pass(error.reason)
-    return isinstance(error, ConnectionResetError | http.client.IncompleteRead)
+    return isinstance(error, _BREAKS)
