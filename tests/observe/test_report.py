@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import os
@@ -12,6 +13,7 @@ import truetune
 from tests.support import live, tiny
 from tests.support.files import edit_tensors
 from truetune import CheckFailed, RunFailed
+from truetune.checkpoint import durable
 from truetune.observe.report import page as reporting
 from truetune.observe.report import plots
 from truetune.recipe.schema import updated
@@ -133,8 +135,32 @@ def test_the_report_follows_a_run_that_is_going(saved, tokens, monkeypatch):
         return take_step(job, trainer, number)
 
     monkeypatch.setattr(loop, "take_step", step)
+    monkeypatch.setattr(reporting, "MOST_SHARE", math.inf)
     live.train(live.recipe(saved("llama"), tokens, output="run", train__steps=4))
     assert seen == ["0", "0", "2", "2"]
+
+
+def test_a_report_that_cannot_be_made_is_only_a_note(runs, monkeypatch):
+    def stale(_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(truetune.Run, "metrics", property(stale))
+    reporting.refresh(runs[0], (notes := []).append)
+    assert len(notes) == 1 and "Stale file handle" in notes[0]
+
+
+def test_two_ranks_may_record_an_ending_at_once(runs, monkeypatch):
+    run, notes, sync = truetune.Run(shutil.copytree(runs[0].path, Path("copy"))), [], durable.sync
+
+    def with_a_peer(path):
+        monkeypatch.setattr(durable, "sync", sync)
+        reporting.record_ending(run, RunFailed("The peer's."), notes.append)
+        sync(path)
+
+    monkeypatch.setattr(durable, "sync", with_a_peer)
+    reporting.record_ending(run, RunFailed("The leader's."), notes.append)
+    assert json.loads(Path("copy/ending.json").read_text())["message"] == "The leader's."
+    assert not notes and not list(run.path.glob(".*partial"))
 
 
 def test_missing_answers_are_made_up_for_and_damage_is_named(runs, capsys):

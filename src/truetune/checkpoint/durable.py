@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -11,16 +12,22 @@ from typing import Any
 from truetune.errors import RunFailed
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, is_shared: bool = False) -> None:
+    """Several processes may write a shared file at once, and the last one wins."""
+    draft = aside(path).with_suffix(f".{uuid.uuid4().hex[:8]}.partial") if is_shared else aside(path)
     with writing(path):
-        aside(path).write_text(text, "utf-8")
-        sync(aside(path))
-        aside(path).replace(path)
+        try:
+            draft.write_text(text, "utf-8")
+            sync(draft)
+            draft.replace(path)
+        finally:
+            if is_shared:  # no later write takes its place
+                draft.unlink(missing_ok=True)
         sync(path.parent)
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, content: Any, is_shared: bool = False) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", is_shared)
 
 
 def aside(path: Path) -> Path:

@@ -22,7 +22,7 @@ def write_report(paths: Sequence[Path], out: Path | None) -> None:
     found = [Contents.of(run, str(run.path.relative_to(common))) for run in runs]
     out = out.expanduser() if out else runs[0].path / REPORT if len(runs) == 1 else Path("comparison.html")
     _require_free(out)
-    write_atomically(out, page.render(found))
+    write_atomically(out, page.render(found), is_shared=True)
     if len(found) > 1:
         differing = differences(found)
         terminal.say(f"{' | '.join(run.name for run in found)}: the recipes {'differ' if differing else 'are equal'}")

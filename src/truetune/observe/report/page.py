@@ -21,6 +21,7 @@ from truetune.recipe.schema import as_written
 
 SIGNATURE = '<meta name="generator" content="truetune">'
 REFRESH_SECONDS = 300
+MOST_SHARE = 0.01  # of a run's time, since all ranks wait and a long run has much to plot
 _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
     "Loss": ("loss", None),
     "Validation loss": ("validation_loss", None),
@@ -56,34 +57,39 @@ def _render(runs: Sequence[Contents]) -> str:
 def refresh(run: Run, note: Callable[[str], None]) -> None:
     """The run's own report, which is never a reason to fail."""
     try:
-        write_atomically(run.path / REPORT, render([Contents.of(run, run.path.name)]))
-    except TruetuneError as error:
-        note(f"The report is not written. {error}")
+        write_atomically(run.path / REPORT, render([Contents.of(run, run.path.name)]), is_shared=True)
+    except Exception as error:
+        note(f"The report is not written. {_message(error)}")
 
 
 def refreshing(run: Run, note: Callable[[str], None]) -> Callable[[], None]:
     """Writes the report now, and returns a function that writes it again if it has grown old."""
-    written = -math.inf
+    written, took = -math.inf, 0.0
 
     def if_old() -> None:
-        nonlocal written
-        if time.monotonic() - written >= REFRESH_SECONDS:
+        nonlocal written, took
+        if (began := time.monotonic()) - written >= max(REFRESH_SECONDS, took / MOST_SHARE):
             refresh(run, note)
             written = time.monotonic()
+            took = written - began
 
     if_old()
     return if_old
 
 
 def record_ending(run: Run, error: BaseException, note: Callable[[str], None]) -> None:
-    """Of a run that ends early."""
+    """Of a run that ends early. The leader may give its own error while a peer gives the diagnosis, which quotes it."""
     if not (run.path / MARKER).is_file():  # it had not begun
         return
     state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broken"
-    message = str(error) if isinstance(error, TruetuneError) else brief(error)
+    ending = {"format": FORMAT, "state": state, "message": printable(_message(error))}
     with suppress(RunFailed):  # the report will fail to be written too, and say why
-        write_json(run.path / ENDING, {"format": FORMAT, "state": state, "message": message})
+        write_json(run.path / ENDING, ending, is_shared=True)
     refresh(run, note)
+
+
+def _message(error: BaseException) -> str:
+    return str(error) if isinstance(error, TruetuneError) else brief(error)
 
 
 @cache
