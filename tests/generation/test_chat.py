@@ -109,7 +109,8 @@ def test_a_template_that_only_some_sources_had_is_not_applied(saved):
 @pytest.mark.parametrize(
     ("template", "assignments", "message"),
     [
-        (None, ["a=x"], "shared none"),
+        (None, ["a=x"], "the same one for all"),
+        ("Describe it.", ["a=x"], "with fields"),
         ("{a}{b}", ["c=x"], "one of: a, b. It got 'c'"),
         ("{a}{b}", ["a"], "NAME=TEXT"),
         ("{a}{b}", ["a=x", "a=y"], "a twice"),
@@ -122,11 +123,22 @@ def test_fields_that_do_not_fit_are_refused(template, assignments, message):
         Form.of(template, assignments)
 
 
-def test_a_template_s_image_marker_stands_only_where_there_is_an_image_for_it():
-    form = Form.of("Look: <image>{question}", [])
-    assert form.filled("what?", has_images=True) == "Look: <image>what?"
-    assert form.filled("and?", has_images=False) == "Look: and?"
-    assert form.filled("<image> or <image>?", has_images=True) == "Look: <image> or <image>?"
+@pytest.mark.parametrize(
+    ("template", "assignments", "text", "images", "prompt"),
+    [
+        ("Look: <image>{q}", [], "what?", 1, "Look: <image>what?"),
+        ("Look: <image>{q}", [], "what?", 2, "Look: <image><image>what?"),
+        ("Look: <image>{q}", [], "and?", 0, "Look: and?"),
+        ("Look: <image>{q}", [], "<image> or <image>?", 2, "Look: <image> or <image>?"),
+        ("<image> or <image>: {q}", [], "which?", 2, "<image> or <image>: which?"),
+        ("{c}: {q}", ["c=<image>cat"], "and?", 0, "cat: and?"),
+        ("Mend the <image> tag: {q}", [], "a", None, "Mend the <image> tag: a"),
+        ("<image>Describe {{it}}.", [], "", 1, "<image>Describe {it}."),
+        ("<image>Describe it.", [], "why?", 1, "why?"),
+    ],
+)
+def test_a_template_has_a_marker_for_each_image_of_the_turn(template, assignments, text, images, prompt):
+    assert Form.of(template, assignments).filled(text, images) == prompt
 
 
 def test_a_damaged_prompting_file_is_named(trained, capsys):

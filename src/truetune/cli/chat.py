@@ -9,7 +9,7 @@ from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import FAILED, UNVERIFIED, Run
 from truetune.errors import BadInput, some
-from truetune.generation.form import Form, fields
+from truetune.generation.form import Form
 from truetune.observe.terminal import Terminal, show_error
 
 _CLEAR, _EXIT = "/clear", "/exit"
@@ -44,12 +44,8 @@ def talk(
         aside.note("It was trained without a chat template, so each prompt is continued by itself.")
     if prompting.system is not None and system is None:
         aside.note("It gets the system message of its training data. --system gives another.")
-    if form:
-        aside.note(f"Prompts go into training's template, unless you add --as-typed: {form.template!r}")
-    elif (forms := prompting.prompt_templates) and not as_typed:
-        can_fill = len(fields(prompting.common_template or "")) > 1
-        cure = ". Or fill in all fields but the prompt's with --field NAME=TEXT." * can_fill
-        aside.note(f"Write prompts in the form that training had: {some(map(repr, forms), 3)}{cure}")
+    if prompting.prompt_templates and not as_typed:
+        aside.note(_about_templates(prompting, form))
     answers, is_live = Terminal(), prompt is None and sys.stdin.isatty()
     if is_live:
         aside.say(f"{_CLEAR} starts anew. Ctrl-C stops an answer, and Ctrl-D or {_EXIT} ends.", "dim")
@@ -58,7 +54,7 @@ def talk(
             conversation.clear()
             continue
         try:
-            question = form.filled(text, bool(images)) if form else text
+            question = form.filled(text, len(images) if conversation.takes_images else None) if form else text
             has_ended, images = conversation.ask(question, images, answers.write), ()
             answers.write("\n")
             if not has_ended:
@@ -67,6 +63,15 @@ def talk(
             if not is_live:
                 raise
             show_error(str(error)) if isinstance(error, BadInput) else answers.write("\n")
+
+
+def _about_templates(prompting: Prompting, form: Form | None) -> str:
+    if form and form.takes_text:
+        return f"Prompts go into training's template, unless you add --as-typed: {form.template!r}"
+    if form:
+        return f"An empty --prompt stands for that of training, and any other goes as it is typed: {form.template!r}"
+    cure = ". Or fill in all fields but the prompt's with --field NAME=TEXT." * bool(prompting.common_template)
+    return f"Write prompts in the form that training had: {some(map(repr, prompting.prompt_templates), 3)}{cure}"
 
 
 def _find(place: Path, aside: Terminal) -> tuple[Path, Prompting]:

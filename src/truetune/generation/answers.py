@@ -12,7 +12,7 @@ import torch
 
 from truetune.data.samples import Sample, Samples
 from truetune.errors import Stopped, brief
-from truetune.generation.speaker import Speaker, adapter_config
+from truetune.generation.speaker import Speaker
 from truetune.observe.preview import decoded
 
 MOST_TOKENS = 64
@@ -84,7 +84,7 @@ def _answers(
         return found
 
     after = texts(speaker := Speaker.load(models.export, models.trust, sees, {"": device}))
-    if adapter_config(models.export):
+    if speaker.is_adapted:
         return texts(speaker, is_bare=True), after
     settings = speaker.settings
     del speaker

@@ -63,6 +63,10 @@ class Conversation:
         """Otherwise each prompt is continued by itself."""
         return self._template is not None
 
+    @property
+    def takes_images(self) -> bool:
+        return self._sight is not None
+
     def clear(self) -> None:
         system = self._prompting.system if self._options.system is None else self._options.system
         self._messages = [] if system is None else [Message("system", system)]

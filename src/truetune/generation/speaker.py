@@ -22,15 +22,15 @@ class Speaker:
     @staticmethod
     def load(folder: Path, trust: bool, sees: bool, placement: Any) -> "Speaker":
         """`placement` is a `device_map`. A CPU computes in fp32, and a GPU in the stored type."""
-        adapter = adapter_config(folder)
-        name, revision = adapter.get("base_model_name_or_path", folder), adapter.get("revision") or "main"
+        base = Source(str(folder), folder, None).adapter_base()
+        name, revision = (base.name, base.revision or "main") if base else (str(folder), "main")
         with _quietly():
             dtype = "auto" if torch.cuda.is_available() else torch.float32
             model = pretrained(name, trust, revision, sees, dtype=dtype, device_map=placement)
             # peft ignores an adapter's own, which knows where the trained template stops.
             has_own = (folder / "generation_config.json").exists()
             settings = GenerationConfig.from_pretrained(folder) if has_own else model.generation_config
-            if adapter:
+            if base:
                 from peft import PeftModel
 
                 model = PeftModel.from_pretrained(model, folder)
@@ -45,6 +45,10 @@ class Speaker:
             output = self.model.generate(**inputs, generation_config=self.settings, **options)
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 
+    @property
+    def is_adapted(self) -> bool:
+        return hasattr(self.model, "disable_adapter")
+
     def room(self, prompt: int) -> int:
         """For new tokens after so many."""
         return (context_length(self.model.config) or 1 << 30) - prompt
@@ -52,11 +56,6 @@ class Speaker:
     def has_ended(self, tokens: list[int]) -> bool:
         stops = self.settings.eos_token_id
         return bool(tokens) and tokens[-1] in (stops if isinstance(stops, list) else [stops])
-
-
-def adapter_config(folder: Path) -> dict[str, Any]:
-    """Empty for a whole model."""
-    return Source(str(folder), folder, None).read_json("adapter_config.json")
 
 
 class Stream(TextStreamer):  # type: ignore[misc]
