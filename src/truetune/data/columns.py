@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from truetune.data.prompt_template import fields
 from truetune.data.read.record import RowFault
 from truetune.data.read.sources import Origin
 from truetune.errors import did_you_mean, some
@@ -48,7 +49,6 @@ _OPTIONAL = {
     },
 }
 _NEEDED = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})
-FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 class ShapeFault(RowFault):
@@ -117,8 +117,7 @@ class Columns:
         if self._template:
             if roles & {"prompt", "context"}:
                 raise ShapeFault("data.prompt_template makes the prompt, so data.columns cannot name one too")
-            fields = [match[1] for match in FIELD.finditer(self._template) if match[1]]
-            paths |= {f"{{{name}}}": _find(name, names, "data.prompt_template") for name in fields}
+            paths |= {f"{{{name}}}": _find(name, names, "data.prompt_template") for name in fields(self._template)}
             used = {path[0] for path in paths.values()}
             answers = [name for name in names if normalised(name) in (*_ANSWERS, "answers") and name not in used]
             if "completion" not in paths and len(answers) == 1:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
-from truetune.data.columns import FIELD, IMAGES, Columns, Reading, ShapeFault, normalised
+from truetune.data.columns import IMAGES, Columns, Reading, ShapeFault, normalised
 from truetune.data.images import marks
+from truetune.data.prompt_template import fill
 from truetune.data.read.record import Empty, Passage, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.samples import IGNORE, Sample
@@ -117,7 +118,7 @@ class Shapes:
         if self._template:
             if (fields := [role for role in reading.paths if role[0] == "{"]) and not any(map(text, fields)):
                 raise RowFault("every column that data.prompt_template names is empty or null")
-            return FIELD.sub(lambda match: text(match[0]) if match[1] else match[0][0], self._template)
+            return fill(self._template, lambda name: text(f"{{{name}}}"))
         if not text("prompt").strip():
             raise RowFault(f"the column {reading.paths['prompt'][0]} is empty or null")
         # A passage comes before its question; Alpaca's input comes after its instruction.

@@ -3,48 +3,44 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truetune.data.columns import FIELD
 from truetune.data.images.marks import MARKER
+from truetune.data.prompt_template import fields, fill
 from truetune.errors import BadInput, some
 
 
 @dataclass(frozen=True)
 class Form:
     template: str
-    pieces: list[str]  # the typed text stands between them
+    given: dict[str, str]  # all fields but the one that is typed
 
     @staticmethod
     def of(template: str | None, assignments: Sequence[str]) -> "Form | None":
         """`assignments` are NAME=TEXT. None where there are none, and it is not plain where a prompt belongs."""
-        names = _fields(template or "")
+        names = fields(template or "")
         if assignments and not names:
             raise BadInput("--field needs a data.prompt_template with fields, and the same one for all training data.")
         if not template or (len(names) > 1 and not assignments):
             return None
-        given, pieces, start = _given(assignments, names), [""], 0
-        for match in FIELD.finditer(template):
-            pieces[-1] += template[start : match.start()] + (given.get(match[1], "") if match[1] else match[0][0])
-            pieces += [""] * bool(match[1] and match[1] not in given)
-            start = match.end()
-        return Form(template, [*pieces[:-1], pieces[-1] + template[start:]])
+        return Form(template, _given(assignments, names))
 
     @property
     def takes_text(self) -> bool:
         """A template for captions has no place for it, and stands for an empty prompt."""
-        return len(self.pieces) > 1
+        return bool(fields(self.template))
 
     def filled(self, text: str, images: int | None) -> str:
         """`images` are those of this turn, or None for a model that takes none, to which a marker is text."""
         if text.strip() and not self.takes_text:
             return text
-        if images is None or (images and MARKER not in text and "".join(self.pieces).count(MARKER) > 1):
-            return text.join(self.pieces)
-        markers = "" if MARKER in text else MARKER * images  # those that are typed go first
-        return text.join(piece.replace(MARKER, markers) for piece in self.pieces)
-
-
-def _fields(template: str) -> list[str]:
-    return list(dict.fromkeys(match[1] for match in FIELD.finditer(template) if match[1]))
+        own = fill(self.template, lambda name: self.given.get(name, "")).count(MARKER)
+        if images is not None and MARKER in text:  # those that are typed go first
+            markers = ""
+        elif images is None or (images and own > 1):
+            markers = MARKER
+        else:
+            markers = MARKER * images
+        given = {name: value.replace(MARKER, markers) for name, value in self.given.items()}
+        return fill(self.template.replace(MARKER, markers), lambda name: given.get(name, text))
 
 
 def _given(assignments: Sequence[str], names: Sequence[str]) -> dict[str, str]:

@@ -1,0 +1,15 @@
+"""The syntax of `data.prompt_template`: `{name}` is a field, and a doubled brace stands for one."""
+
+import re
+from collections.abc import Callable
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+def fields(template: str) -> list[str]:
+    """Each name once."""
+    return list(dict.fromkeys(match[1] for match in _FIELD.finditer(template) if match[1]))
+
+
+def fill(template: str, value: Callable[[str], str]) -> str:
+    return _FIELD.sub(lambda match: value(match[1]) if match[1] else match[0][0], template)
