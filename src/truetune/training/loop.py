@@ -28,7 +28,6 @@ def train(
         line = take_step(job, trainer, step)
         if validation and (step == steps or (every and step % every == 0)):
             line |= validate(trainer.engine, validation)
-        trainer.engine.mesh.activity.enter("logging")
         record(line)
         compare(trainer.feed.own_tokens)
         if step < steps:
