@@ -19,6 +19,17 @@ def test_all_linear_leaves_out_the_head():
     assert chosen(exclude=["lm_head"]) == chosen()
 
 
+def test_a_layer_is_not_left_out_because_memory_ran_out():
+    class Starved(torch.nn.Linear):
+        def forward(self, _):
+            raise torch.OutOfMemoryError
+
+    model = tiny.build("llama")
+    model.model.layers[0].mlp.up_proj = Starved(2, 2)
+    with pytest.raises(torch.OutOfMemoryError):
+        choose_layers(model, Lora())
+
+
 def test_patterns_match_endings_and_globs():
     assert chosen(targets=["q_proj"]) == ["0.self_attn.q_proj", "1.self_attn.q_proj"]
     assert chosen(targets=["layers.1.*"], exclude=["self_attn.*", "*gate*"]) == ["1.mlp.up_proj", "1.mlp.down_proj"]

@@ -15,6 +15,7 @@ from truetune.errors import BadInput, did_you_mean, some
 from truetune.model import structure
 from truetune.model.lora import inject
 from truetune.model.structure import Model
+from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
 from truetune.recipe.schema import ALL_LINEAR, Lora
 
@@ -130,5 +131,6 @@ def _is_a_product(layer: Any) -> bool:
         return True
     try:
         return layer(layer.weight.new_zeros(1, 3, layer.weight.shape[1])).shape == (1, 3, len(layer.weight))
-    except Exception:
+    except Exception as error:
+        private_torch.raise_if_of_the_machine(error)
         return False
