@@ -2,10 +2,13 @@
 
 import base64
 import io
+import ssl
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import BaseRequestHandler, TCPServer
+from urllib.error import URLError
 
 import numpy as np
 import pyarrow
@@ -157,6 +160,23 @@ def test_a_server_s_bad_moment_drops_no_row(load, monkeypatch, troubles, request
         server.shutdown()
     assert (len(asked), len(data.train)) == (requests, 1 + is_kept)
     assert any("cannot be fetched" in remark for remark in data.remarks()) != is_kept
+
+
+def test_a_tls_handshake_that_breaks_is_tried_again(monkeypatch):
+    greetings = []
+
+    class HangsUp(BaseRequestHandler):
+        def handle(self):
+            greetings.append(self.request.recv(1 << 16))
+
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
+    with TCPServer(("127.0.0.1", 0), HangsUp) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        with pytest.raises(URLError) as caught:
+            download.download(f"https://127.0.0.1:{server.server_address[1]}/a.png", 1000)
+        server.shutdown()
+    assert isinstance(caught.value.reason, ssl.SSLEOFError)
+    assert len(greetings) == 3
 
 
 def test_image_tokens_are_never_targets_and_never_cut(load):
