@@ -16,7 +16,7 @@ from truetune.data.images import files, marks
 from truetune.data.images.sight import Sight, lacks_its_start
 from truetune.data.read.record import RowFault
 from truetune.errors import BadInput, RunFailed, TruetuneError, brief
-from truetune.generation.speaker import Speaker, Stream
+from truetune.generation.speaker import Speaker, Stream, base_under
 from truetune.model.processor import takes_images, with_sight
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
@@ -36,7 +36,7 @@ class Conversation:
     def __init__(self, folder: Path, prompting: Prompting, options: Options, trust_code: bool) -> None:
         """`folder` holds a whole model or an adapter."""
         source = Source(str(folder), folder, None)
-        base = source.adapter_base() or source
+        base = base_under(folder) or source
         self._prompting, self._options = prompting, options
         code = code_files(base) | code_files(source) if prompting.trust_remote_code else {}
         trust.require(code, base.name, trust_code)

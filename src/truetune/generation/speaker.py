@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from truetune.model.source import Source, context_length
+from truetune.checkpoint.run import BASE, EXPORT, MARKER
+from truetune.model.source import Source, context_length, locate
 from truetune.verification.stranger.loading import pretrained, without_bars
 
 
@@ -22,7 +23,7 @@ class Speaker:
     @staticmethod
     def load(folder: Path, trust: bool, sees: bool, placement: Any) -> "Speaker":
         """`placement` is a `device_map`. A CPU computes in fp32, and a GPU in the stored type."""
-        base = Source(str(folder), folder, None).adapter_base()
+        base = base_under(folder)
         name, revision = (base.name, base.revision or "main") if base else (str(folder), "main")
         with _quietly():
             dtype = "auto" if torch.cuda.is_available() else torch.float32
@@ -56,6 +57,19 @@ class Speaker:
     def has_ended(self, tokens: list[int]) -> bool:
         stops = self.settings.eos_token_id
         return bool(tokens) and tokens[-1] in (stops if isinstance(stops, list) else [stops])
+
+
+def base_under(folder: Path) -> Source | None:
+    """None for a whole model.
+
+    An adapter names its run's own base by the full path. Once the run has moved, another run's base may be there.
+    """
+    own, place = Source(str(folder), folder, None), folder.resolve()
+    named = Path(str(own.read_json("adapter_config.json").get("base_model_name_or_path")))
+    is_in_its_run = place.name == EXPORT and place.with_name(MARKER).is_file()
+    if is_in_its_run and named.is_absolute() and named.name == BASE and place.with_name(BASE).is_dir():
+        return locate(str(place.with_name(BASE)), key="The adapter's base")
+    return own.adapter_base()
 
 
 class Stream(TextStreamer):  # type: ignore[misc]
