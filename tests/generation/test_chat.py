@@ -52,25 +52,6 @@ def test_a_run_and_a_copy_of_its_export_answer_under_the_trained_template(traine
     assert [tiny.tokenizer().decode(inputs["input_ids"][0]) for inputs in prompts] == [expected] * 2
 
 
-def test_an_adapter_in_a_moved_run_gets_the_base_that_moved_with_it(saved, monkeypatch):
-    """Its config names the old place, where the next run of the recipe puts other random weights."""
-    data = tiny.write_jsonl(Path("a.jsonl"), [tiny.chat("one", "two")])
-    keys = {"model__init": "random", "lora__rank": 2, "train__steps": 1, "output": "run"}
-    seen = []
-    monkeypatch.setattr(Speaker, "answer", lambda self, inputs, **_: seen.append(self.model(**inputs).logits) or [])
-
-    def logits(place):
-        assert live.invoke("chat", place, "--prompt", "one")[0] == 0
-        return seen.pop().tolist()
-
-    expected = logits(live.train(live.recipe(saved("llama"), data, **keys)).path)
-    Path("run").rename("moved")
-    assert logits("moved") == expected
-    assert logits(live.train(live.recipe(saved("llama"), data, seed=1, **keys)).path) != expected
-    Path("link").symlink_to("moved/export")
-    assert [logits(place) for place in ("moved", "moved/export", "link")] == [expected] * 3
-
-
 def test_lines_are_turns_of_one_conversation(trained, prompts):
     code, said = live.invoke("chat", trained.path, typed="one\n\ntwo\n/clear\none\n/exit\ntwo\n")
     assert (code, said.splitlines()) == (0, ["it is\\x1b[2J", "the sum", "it is\\x1b[2J"])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from truetune.checkpoint.run import BASE, EXPORT, MARKER
+from truetune.checkpoint.moved import moved_base
 from truetune.model.source import Source, context_length, locate
 from truetune.verification.stranger.loading import pretrained, without_bars
 
@@ -60,16 +60,10 @@ class Speaker:
 
 
 def base_under(folder: Path) -> Source | None:
-    """None for a whole model.
-
-    An adapter names its run's own base by the full path. Once the run has moved, another run's base may be there.
-    """
-    own, place = Source(str(folder), folder, None), folder.resolve()
-    named = Path(str(own.read_json("adapter_config.json").get("base_model_name_or_path")))
-    is_in_its_run = place.name == EXPORT and place.with_name(MARKER).is_file()
-    if is_in_its_run and named.is_absolute() and named.name == BASE and place.with_name(BASE).is_dir():
-        return locate(str(place.with_name(BASE)), key="The adapter's base")
-    return own.adapter_base()
+    """None for a whole model."""
+    if moved := moved_base(folder):
+        return locate(str(moved.own), key="The adapter's base")
+    return Source(str(folder), folder, None).adapter_base()
 
 
 class Stream(TextStreamer):  # type: ignore[misc]

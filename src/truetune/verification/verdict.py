@@ -8,6 +8,7 @@ from typing import Any
 from truetune.checkpoint import card
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.folder import require_run
+from truetune.checkpoint.moved import MovedBase, moved_base
 from truetune.checkpoint.run import FAILED, PROBES, UNVERIFIED, VERIFICATION, Run
 from truetune.errors import BadInput, CheckFailed, RunFailed, some
 from truetune.observe.terminal import Terminal
@@ -36,10 +37,14 @@ def check(
 ) -> dict[str, Any]:
     """The export has to match one of the references. A failure is explained by the first."""
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
+    if (moved := moved_base(export)) and not moved.named.is_dir():
+        raise _has_moved(moved, "is gone")
     report = judge(export, references[0], trust_code)
     if not report["passed"]:
         others = (judge(export, probes, trust_code) for probes in references[1:])
         report = next((other for other in others if other["passed"]), report)
+    if moved and not report["passed"]:
+        raise _has_moved(moved, "is another run's, and with that it does not pass")
     if keep_in:
         try:
             _keep(report, export, keep_in)
@@ -95,6 +100,14 @@ def variant(run: Run, export: Path) -> Path:
     except (OSError, ValueError, AttributeError):
         declared = None
     return run.path / PROBES / (declared if declared in ("float32", "bfloat16", "float16") else "undeclared")
+
+
+def _has_moved(base: MovedBase, state: str) -> RunFailed:
+    run = base.own.parent
+    return RunFailed(
+        f"The adapter cannot be verified, because {run} has moved. It names the base model {base.named}, which "
+        f"{state}. `truetune export {run} --out DIR` makes an adapter that fits, and verifies it."
+    )
 
 
 def _probes_for(run: Run, copy: Path) -> list[Path]:

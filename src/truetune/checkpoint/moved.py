@@ -1,0 +1,30 @@
+"""An adapter names its run's own base by the full path, which is wrong once the run has been moved or copied."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from truetune.checkpoint.run import BASE, EXPORT, MARKER
+from truetune.errors import BadInput
+from truetune.model.source import Source
+
+
+@dataclass(frozen=True)
+class MovedBase:
+    named: Path  # missing, or in another run
+    own: Path
+
+
+def moved_base(folder: Path) -> MovedBase | None:
+    """None unless `folder` is the export of such a run. A base that the user has put elsewhere and named is theirs."""
+    places = (folder.absolute(), folder.resolve())  # either the export or the way to it may be a link
+    export = next((place for place in places if place.name == EXPORT and place.with_name(MARKER).is_file()), None)
+    if export is None or not (own := export.with_name(BASE)).is_dir():
+        return None
+    try:
+        config = Source(str(folder), folder, None).read_json("adapter_config.json")
+    except BadInput:  # whoever loads the adapter reports that
+        return None
+    named = Path(str(config.get("base_model_name_or_path")))
+    if not named.is_absolute() or named.name != BASE or named.resolve() == own.resolve():
+        return None
+    return MovedBase(named, own) if not named.is_dir() or named.with_name(MARKER).is_file() else None
