@@ -12,7 +12,7 @@ import torch
 
 from truetune.data.samples import Sample, Samples
 from truetune.errors import Stopped, brief
-from truetune.generation.speaker import Speaker
+from truetune.generation.speaker import Speaker, base_under
 from truetune.observe.preview import decoded
 
 MOST_TOKENS = 64
@@ -83,7 +83,7 @@ def _answers(
             )
         return found
 
-    after = texts(speaker := Speaker.load(models.export, models.trust, sees, {"": device}))
+    after = texts(speaker := Speaker.load(models.export, base_under(models.export), models.trust, sees, {"": device}))
     if speaker.is_adapted:
         return texts(speaker, is_bare=True), after
     settings = speaker.settings
@@ -91,4 +91,4 @@ def _answers(
     gc.collect()
     if models.base is None:
         return [], after
-    return texts(Speaker(Speaker.load(models.base, models.trust, sees, {"": device}).model, settings)), after
+    return texts(Speaker(Speaker.load(models.base, None, models.trust, sees, {"": device}).model, settings)), after

@@ -36,7 +36,8 @@ class Conversation:
     def __init__(self, folder: Path, prompting: Prompting, options: Options, trust_code: bool) -> None:
         """`folder` holds a whole model or an adapter."""
         source = Source(str(folder), folder, None)
-        base = base_under(folder) or source
+        adapted = base_under(folder)
+        base = adapted or source
         self._prompting, self._options = prompting, options
         code = code_files(base) | code_files(source) if prompting.trust_remote_code else {}
         trust.require(code, base.name, trust_code)
@@ -47,7 +48,7 @@ class Conversation:
             if not code and takes_images(source, config):
                 self._sight = with_sight(source, config, self._tokenizer, Vision(), load_processor)[1]
             self._speaker = Speaker.load(
-                folder, bool(code), bool(self._sight), "auto" if torch.cuda.is_available() else None
+                folder, adapted, bool(code), bool(self._sight), "auto" if torch.cuda.is_available() else None
             )
         except TruetuneError:
             raise

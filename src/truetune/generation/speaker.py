@@ -21,9 +21,8 @@ class Speaker:
     settings: Any  # the GenerationConfig
 
     @staticmethod
-    def load(folder: Path, trust: bool, sees: bool, placement: Any) -> "Speaker":
-        """`placement` is a `device_map`. A CPU computes in fp32, and a GPU in the stored type."""
-        base = base_under(folder)
+    def load(folder: Path, base: Source | None, trust: bool, sees: bool, placement: Any) -> "Speaker":
+        """`base` is an adapter's, and `placement` a `device_map`. A CPU computes in fp32, a GPU in the stored type."""
         name, revision = (base.name, base.revision or "main") if base else (str(folder), "main")
         with _quietly():
             dtype = "auto" if torch.cuda.is_available() else torch.float32
