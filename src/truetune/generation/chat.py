@@ -22,7 +22,7 @@ from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
 from truetune.model.source import Source
 from truetune.recipe.schema import Vision
-from truetune.verification.stranger.loading import load_processor
+from truetune.standalone.loading import load_processor
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, TextStreamer
 
 from truetune.checkpoint.moved import moved_base
 from truetune.model.source import Source, context_length, locate
-from truetune.verification.stranger.loading import pretrained, without_bars
+from truetune.standalone.loading import pretrained, without_bars
 
 
 @dataclass(frozen=True)

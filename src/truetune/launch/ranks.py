@@ -39,9 +39,10 @@ def on_ranks(work: Callable[[], T], nproc: int | None, late: Sequence[str] = ())
             f"env: {some(late)} may come too late, since this process has begun without. Call truetune.train before "
             "importing torch, or set that in the environment of torchrun."
         )
-    import torch
+    from truetune.parallel import gpus
 
-    ranks = nproc or torch.cuda.device_count() or 1
+    present = gpus.count_usable()  # also with `nproc`, so that a bad driver is refused before any rank starts
+    ranks = nproc or present or 1
     if is_rank() or (ranks == 1 and not late):
         return work()
     from truetune.launch.local import launch

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from truetune.errors import BadInput, TruetuneError, count
+from truetune.parallel import gpus
 from truetune.parallel.activity import Activity
 from truetune.parallel.axis import Axis
 from truetune.parallel.layout import Layout
@@ -152,9 +153,11 @@ def world() -> tuple[int, int]:
 
 
 def own_device() -> torch.device:
-    if not torch.cuda.is_available():
+    """Return the device that this rank trains on. A GPU that is present but unusable is refused."""
+    present = gpus.count_usable()
+    if not present:
         return torch.device("cpu")
-    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", 0))
     if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))) > present:
         raise BadInput(f"This machine has {count(present, 'GPU')} for {ranks} ranks. Each rank needs its own.")
     torch.cuda.set_device(index)

@@ -23,11 +23,11 @@ from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import updated
 from truetune.rehearsal import plain, twin
 from truetune.rehearsal.table import GRADIENTS, NotRun, Row
+from truetune.standalone.close_calls import CloseCalls
 from truetune.training import finish, memory
 from truetune.training.assemble import assemble
 from truetune.training.job import Job, plan_job
 from truetune.verification.checks import Check
-from truetune.verification.stranger.close_calls import CloseCalls
 
 _MAX_SAMPLES = 64
 _TOKENS = 1024  # the plain loop holds full logits

@@ -14,7 +14,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from truetune.data.samples import Sample
 from truetune.model import structure
 from truetune.model.balance import Balance
-from truetune.verification.stranger.loading import pretrained, without_bars
+from truetune.standalone.loading import pretrained, without_bars
 
 
 def load(

@@ -18,6 +18,7 @@ from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe.schema import Parallel, Recipe, updated
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
+from truetune.standalone.measure import describe_tensor
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
 from truetune.training.later_export import rebuild
@@ -25,7 +26,6 @@ from truetune.training.phases import prepare
 from truetune.training.resume import Start
 from truetune.training.state import state
 from truetune.verification.checks import Check
-from truetune.verification.stranger.measure import describe_tensor
 from truetune.verification.witness import Witness, check_rebuilt
 
 Digests = Mapping[str, str]

@@ -21,7 +21,7 @@ from truetune.model.source import Source, context_length, vocabulary
 from truetune.model.structure import Model
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import Recipe, Vision, updated
-from truetune.verification.stranger.loading import load_processor
+from truetune.standalone.loading import load_processor
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from truetune.verification.checks import Check, divergence
 # Under these variables transformers would take the stranger for a rank.
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SHORTAGE = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
-STRANGER = Path(__file__).parent / "stranger/__main__.py"
+STRANGER = Path(__file__).parents[1] / "standalone/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
 
 

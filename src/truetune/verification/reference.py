@@ -18,9 +18,9 @@ from truetune.errors import BadInput
 from truetune.model import structure
 from truetune.model.mirror import Mirror
 from truetune.model.values import Values
+from truetune.standalone import images, measure
+from truetune.standalone.close_calls import CloseCalls
 from truetune.verification.checks import Check, divergence
-from truetune.verification.stranger import images, measure
-from truetune.verification.stranger.close_calls import CloseCalls
 from truetune.verification.witness import Inputs, logits_of
 
 FORMAT = 1

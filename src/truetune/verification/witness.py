@@ -15,9 +15,9 @@ from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR
 from truetune.parallel.engine import Engine
+from truetune.standalone import measure
+from truetune.standalone.close_calls import CloseCalls
 from truetune.verification.checks import Check, divergence
-from truetune.verification.stranger import measure
-from truetune.verification.stranger.close_calls import CloseCalls
 
 MAX_TOKENS = 8192  # of one sample
 POSITIONS = 32  # in one sample

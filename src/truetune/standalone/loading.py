@@ -32,7 +32,8 @@ def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any
 
 def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = False, **options: Any) -> Any:
     """By default in fp32. A quantised model is dequantised, which on a GPU it would not be by itself."""
-    options |= {"revision": revision, "trust_remote_code": trust}
+    # On a GPU transformers would replace layers with kernels from the hub. That runs downloaded code, or fails offline.
+    options |= {"revision": revision, "trust_remote_code": trust, "use_kernels": False}
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
     if isinstance(settings := getattr(config, "quantization_config", None), dict):
         settings["dequantize"] = True
