@@ -6,15 +6,32 @@ import tempfile
 
 import pytest
 
+from tests.support import cards
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 _MODULES = tempfile.TemporaryDirectory()  # transformers reads this as it is imported
 os.environ["HF_MODULES_CACHE"] = _MODULES.name
 os.environ["OMP_NUM_THREADS"] = "1"
 
+_NO_GPU = "needs a GPU, or a simulated one: see `make test-gpu`"
+if card := cards.simulated():
+    if obstacle := cards.why_unavailable():
+        if os.environ.get("TRUETUNE_REQUIRE_SIMULATOR"):
+            raise pytest.UsageError(obstacle)
+        _NO_GPU = obstacle
+        del os.environ["SIMULATED_CUDA"]
+    else:
+        cards.plug_in(card)
+
 import torch  # noqa: E402
 
 from tests.support import tiny, vision  # noqa: E402
+
+
+def pytest_terminal_summary(terminalreporter):
+    if card := cards.simulated():
+        terminalreporter.write_line(f"The {card} was simulated on the CPU. This is no result from a GPU.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,7 +52,7 @@ def _device_and_folder(request, monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip(_NO_GPU)
     monkeypatch.chdir(tmp_path)
 
 

@@ -21,13 +21,13 @@ from truetune.observe.terminal import Terminal
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
+from truetune.standalone import visit
 from truetune.training import loop
 from truetune.training.assemble import assemble
 from truetune.training.job import plan_job
 from truetune.training.later_export import export_step
 from truetune.training.rank import run_rank
 from truetune.verification import judge
-from truetune.verification.stranger import visit
 
 
 class Notes(Terminal):

@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support import live, tiny
 from tests.support.files import edit_json, edit_tensors, weights
+from truetune.standalone import visit
 from truetune.verification.judge import judge
-from truetune.verification.stranger import visit
 
 KINDS = {"dense": "llama", "MoE": "mixtral", "hybrid": "lfm2_moe"}
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -13,11 +13,11 @@ from tests.support.files import edit_json, edit_tensors, flip_a_bit
 from tests.support.ranks import on_ranks
 from truetune.checkpoint import export
 from truetune.model import forward, head
+from truetune.standalone import visit
+from truetune.standalone.close_calls import CloseCalls
 from truetune.training import loop
 from truetune.verification import judge
 from truetune.verification.checks import Check, divergence
-from truetune.verification.stranger import visit
-from truetune.verification.stranger.close_calls import CloseCalls
 
 
 @pytest.fixture(scope="module")
