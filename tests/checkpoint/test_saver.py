@@ -12,13 +12,11 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.support import live
-from tests.support.files import weight_bytes, weights
+from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest, tensors
-from truetune.checkpoint.saver import Saver
 from truetune.training import loop
-from truetune.training.saving import Checkpointer
 
 
 @pytest.fixture
@@ -42,17 +40,16 @@ def test_plain_torch_reads_a_checkpoint_that_holds_only_what_is_trained(recipe, 
     assert all(found[f"model.{name}"].equal(value) for name, value in exported.items())
 
 
-@pytest.mark.tiers(1)
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, as_on_a_gpu):
+@pytest.mark.parametrize("on_a_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, on_a_gpu):
     """Up to the next update on a CPU, where the tensors are not copied first."""
     two_steps = live.train(recipe("short", train__steps=2, optimizer__schedule="constant"))
-    updated, write, start = threading.Event(), tensors.Writer.write_data, Saver.start
+    updated, write, overlapped = threading.Event(), tensors.Writer.write_data, []
     at_update, take_step, rate = threading.Event(), loop.take_step, loop.learning_rate
 
     def slow(*args):
         assert at_update.wait(60)
-        assert updated.wait(60 if as_on_a_gpu else 0.5) or not as_on_a_gpu
+        overlapped.append(updated.wait(60 if on_a_gpu else 0.5))
         return write(*args)
 
     def before_update(options, number, steps):
@@ -66,14 +63,14 @@ def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, as_
             updated.set()
         return line
 
-    if as_on_a_gpu:
-        monkeypatch.setattr(Saver, "start", lambda *args, copies: start(*args))
-        monkeypatch.setattr(Checkpointer, "_before_update", lambda *_: None)
     monkeypatch.setattr(tensors.Writer, "write_data", slow)
     monkeypatch.setattr(loop, "learning_rate", before_update)
     monkeypatch.setattr(loop, "take_step", step)
     run = live.train(recipe(checkpoint__keep=3, optimizer__schedule="constant"))
-    assert weight_bytes(live.export(run, "two", step=2)) == weight_bytes(two_steps.export)
+    assert overlapped[0] == on_a_gpu
+    # Two runs on a real GPU differ by rounding. One more update would move a weight by 0.01.
+    found, expected = weights(live.export(run, "two", step=2)), weights(two_steps.export)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 if on_a_gpu else 0)
 
 
 def on_a_disk_that_fills(recipe, step):

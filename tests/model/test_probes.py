@@ -1,8 +1,5 @@
 """A fast path that would change the result is switched off with one line, and the result is the plain loop's."""
 
-from dataclasses import replace
-from itertools import pairwise
-
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
@@ -10,7 +7,7 @@ from transformers.models.llama import modeling_llama
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live, tiny
 from truetune import BadInput
-from truetune.model import attention, varlen
+from truetune.model import attention
 
 
 def step_with(folder, tmp_path, lengths, **keys):
@@ -86,48 +83,3 @@ def test_a_faulty_fused_optimizer_is_not_used(saved, tokens, monkeypatch):
     with live.assembled(live.recipe(saved("llama"), tokens)) as (_, trainer, notes):
         assert not trainer.optimizer.defaults["fused"]
         assert notes[0].startswith("Fused AdamW is off")
-
-
-def stand_in_kernel(window_error=0, from_the_end=True):
-    """The contract that torch documents for `varlen_attn`, on the CPU. The last query belongs to the last key."""
-
-    def kernel(query, key, value, bounds, key_bounds, _, __, scale, window_size, enable_gqa=False):
-        outputs = []
-        for own, seen in zip(pairwise(bounds), pairwise(key_bounds), strict=True):
-            q, k, v = (t[a:b].transpose(0, 1)[None] for t, (a, b) in ((query, own), (key, seen), (value, seen)))
-            past = (k.shape[2] - q.shape[2]) * from_the_end
-            allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(past)
-            allowed = allowed if window_size[0] < 0 else allowed.triu(past - window_size[0] - window_error)
-            output = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, allowed, scale=scale, enable_gqa=enable_gqa
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
-
-    return kernel
-
-
-@pytest.mark.parametrize(("window_error", "trusted"), [(0, True), (1, False)])
-def test_the_varlen_probe_notices_a_window_that_is_off_by_one(monkeypatch, window_error, trusted):
-    monkeypatch.setattr(varlen, "varlen_attn", stand_in_kernel(window_error))
-    assert (varlen.fault(torch.device("cpu"), 16, shared=False) is None) == trusted
-
-
-@pytest.mark.parametrize("from_the_end", [True, False])
-def test_the_varlen_probe_notices_where_the_queries_of_a_borrower_stand(monkeypatch, from_the_end):
-    monkeypatch.setattr(varlen, "varlen_attn", stand_in_kernel(0, from_the_end))
-    assert (varlen.fault(torch.device("cpu"), 16, shared=True) is None) == from_the_end
-
-
-@pytest.mark.parametrize(("kind", "calls"), [("mistral", 2), ("llama4_text", 1)])
-def test_varlen_serves_causal_and_sliding_layers_but_not_chunked_ones(saved, tmp_path, monkeypatch, kind, calls):
-    seen, tokens = [], tiny.write_jsonl(tmp_path / "d.jsonl", tiny.related_rows([23, 2, 47, 9]))
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: seen.append(1) or stand_in_kernel(0)(*a, **k))
-    monkeypatch.setattr(varlen, "accepts", lambda *_: True)
-    with live.assembled(live.recipe(saved(kind), tokens)) as (job, trainer, _):
-        engine = trainer.engine
-        samples = [job.data.train[number] for number in range(4)]
-        expected = engine.target_losses(samples)
-        engine.objective.paths = replace(engine.objective.paths, varlen=True)
-        torch.testing.assert_close(engine.target_losses(samples), expected)
-    assert len(seen) == calls

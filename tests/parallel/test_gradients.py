@@ -1,6 +1,7 @@
 """Every layout and every fast path gives the plain loop's loss, gradient norm and per-parameter gradients."""
 
 import pytest
+from torch.distributed.tensor.debug import CommDebugMode
 
 from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
@@ -117,3 +118,22 @@ def test_bf16_compute_agrees_to_its_own_rounding(saved, tokens, rows, ranks):
         assert_plain(step, saved("llama"), rows, limit=0.05)
         with pytest.raises(AssertionError):  # so the products really were bf16
             assert_plain(step, saved("llama"), rows)
+
+
+def gathers_in_two_steps(recipe):
+    """The all-gathers of a step with one micro-batch, and of the same step in several."""
+    with live.assembled(recipe) as (job, trainer, _):
+        engine, found = trainer.engine, []
+        for engine.micro_batch_tokens in (200, 10):
+            batches = engine.share(job.data.train).batches
+            with CommDebugMode() as mode:
+                engine.forward_backward(batches, 1)
+            counts = mode.get_comm_counts()
+            found.append((len(batches), sum(n for op, n in counts.items() if "allgather" in str(op).replace("_", ""))))
+        return found
+
+
+def test_weights_that_fit_are_gathered_once_in_a_step(saved, tokens):
+    recipe = live.recipe(saved("llama"), tokens, lora__rank=4)
+    (one, once), (several, again) = on_ranks(2, gathers_in_two_steps, recipe)[0]
+    assert (one, several > 2, once, again) == (1, True, 3, 3)

@@ -47,6 +47,7 @@ class Step:
     gradients: dict
     adapters: dict
     paths: object
+    kernels: set  # on a GPU, the names of those for attention
     splits: list
     notes: list
     micro_batches: int
@@ -117,8 +118,9 @@ def step_of(job, trainer, notes, clip=None):
         gradients=copies({name: p.grad for name, p in trained.items()}),
         adapters=copies({name: p for name, p in trained.items() if "lora_" in name}),
         paths=replace(
-            engine.objective.paths, vocabulary=None, across=None, positions=None
+            engine.objective.paths, kernel=None, vocabulary=None, across=None, positions=None
         ),  # those belong to their rank
+        kernels=getattr(engine.objective.paths.kernel, "names", set()),
         splits=engine.objective.plan.splits,
         notes=notes,
         micro_batches=len(batches),

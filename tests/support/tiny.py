@@ -52,6 +52,9 @@ CONFIGS = {
     # Its blocks use the weights of modules that they never call.
     "jamba": {**_DECODER, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 3, "mamba_d_state": 6}
     | {"use_mamba_kernels": False},
+    # Like its published checkpoints, it asks for kernels that may not be installed.
+    "granitemoehybrid": {**_DECODER, "layer_types": ["mamba", "attention"], "num_local_experts": 0}
+    | {"shared_intermediate_size": 56, "mamba_n_heads": 10, "mamba_d_state": 6, "mamba_chunk_size": 16},
     "mamba": {"hidden_size": 40, "state_size": 6, "num_hidden_layers": 2},
     "gemma4_text": {**_DECODER, "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
     | {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0},

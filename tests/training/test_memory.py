@@ -22,7 +22,7 @@ def test_a_tight_device_gets_the_smallest_settings_a_warning_and_the_same_gradie
 
 
 def test_given_settings_are_kept_however_tight(saved, tokens, monkeypatch):
-    monkeypatch.setattr(footprint, "USABLE_SHARE", 1e-9)
+    monkeypatch.setattr(footprint, "AUTO_SHARE", 1e-9)
     recipe = live.recipe(saved("llama"), tokens, train__activation_checkpointing=False, train__micro_batch_tokens=99)
     with live.assembled(recipe) as (_, trainer, _):
         assert (trainer.recipe.train.activation_checkpointing, trainer.engine.micro_batch_tokens) == (False, 99)

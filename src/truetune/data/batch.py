@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -28,10 +27,6 @@ class Segments:
         bounds, key_bounds = send(np.cumsum([[0, *lengths], [0, *map(len, places)]], 1), device, torch.int32)
         keys = send(np.concatenate(places), device) if any(pasts) else None
         return Segments(lengths, tuple(pasts), bounds, key_bounds, keys)
-
-    @property
-    def spans(self) -> list[tuple[int, int]]:
-        return list(pairwise(accumulate(self.lengths, initial=0)))
 
     @property
     def key_lengths(self) -> list[int]:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from truetune.data.samples import Sample, Samples
 from truetune.errors import Stopped, brief
 from truetune.generation.speaker import Speaker, base_under
 from truetune.observe.preview import decoded
+from truetune.standalone import host
 
 MOST_TOKENS = 64
 _SECONDS = 20  # for one answer
@@ -33,7 +33,7 @@ def before_and_after(models: Models, validation: Samples | None, number: int, de
     """The content of answers.json. Its `remark` says how they came about, or why there are none."""
     if not (validation and number):
         return _without("report.answers is 0" if validation else "the recipe has no data.validation")
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.free_memory()
     if 4 * models.parameters > _USABLE_SHARE * free:
         return _without("the model is too large for one device. `truetune chat` spreads it over several")
     chosen = validation.select(np.unique(np.linspace(0, len(validation) - 1, number).astype(np.int64)))

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, TextStreamer
 from truetune.checkpoint.moved import moved_base
 from truetune.model.source import Source, context_length, locate
 from truetune.standalone.loading import pretrained, without_bars
+from truetune.standalone.stock_attention import bounded_attention
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Speaker:
         inputs = {key: value.to(self.model.device) for key, value in inputs.items()}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         options = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1} | options
-        with _quietly(), torch.no_grad():
+        with _quietly(), torch.no_grad(), bounded_attention(self.model):
             output = self.model.generate(**inputs, generation_config=self.settings, **options)
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 

@@ -1,10 +1,9 @@
-"""Attention over a packed row, one sample at a time, offered through transformers' registries.
+"""Attention within each sample of a micro-batch, offered through transformers' registries.
 
-The model builds its masks as always. Our entry in the mask registry keeps the model's rule instead of turning it
+The model builds its masks as always. Our entry in the mask registry reads the model's rule instead of turning it
 into a matrix, so windows and chunks are the model's own, and nothing grows with the square of the row.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,24 +11,21 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetune.data.batch import Segments
-from truetune.model import varlen
 from truetune.model.compiled import never_compiled
+from truetune.model.kernels.layer import Kernel, Layer, Visibility
 from truetune.model.structure import Model
 
 NAME = "truetune"
 # Takes attention over a whole row, and its query, key, value and sinks on this rank's part. Gives the result there.
 Across = Callable[..., torch.Tensor]
 
-_SMALL_MASK = 1 << 20  # pairs of a query and a key
-
 
 class Row(NamedTuple):
     segments: Segments
-    use_varlen: bool
+    kernel: Kernel
     by_position: bool  # the model's rule knows of no samples, so it is asked about positions and not places
     across: Across | None
 
@@ -70,51 +66,42 @@ class Mask:
     ) -> None:
         if use_vmap:
             raise NotImplementedError("the model adds rules of its own to the causal mask")
-        self.segments, self.use_varlen, self._by_position, self.across = _row.get()
-        self._rule = mask_function
-        self._reach = local_size or math.inf  # a sample up to this length is plainly causal
-        self._biases: dict[torch.dtype, list[torch.Tensor | None]] = {}
-
-    @property
-    def is_causal(self) -> bool:
-        return max(self.segments.key_lengths) <= self._reach
+        self.row = _row.get()
+        self._rule, self._size = mask_function, local_size
 
     @cached_property
-    def window(self) -> int | None:
-        """The size of the sliding window, if that is what the rule is. Asked on the host where the rule allows it."""
-        lengths, size = self.segments.key_lengths, int(self._reach)
-        device = torch.device("cpu") if self._by_position else self.segments.bounds.device
-        keys = self._places(lengths.index(max(lengths)), device)[None]
-        queries = torch.stack([keys[:, size], keys[:, -1]])
-        try:
-            is_window = torch.equal(self._allows(queries, keys), (keys <= queries) & (keys > queries - size))
-        except RuntimeError:  # it looks into a tensor on the device, as a window has no need to
-            return None
-        return size if is_window else None
-
-    def biases(self, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor | None]:
-        """For each sample, [own queries, keys] to add to the scores, or None where a causal kernel does as well."""
-        if dtype not in self._biases:
-            self._biases[dtype] = [self._bias(number, dtype, device) for number in range(len(self.segments.lengths))]
-        return self._biases[dtype]
-
-    def _bias(self, number: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
-        past, own = self.segments.pasts[number], self.segments.lengths[number]
-        is_causal = past + own <= self._reach
-        if is_causal and (not past or (past <= own and own * (past + own) > _SMALL_MASK)):
-            return None
-        keys = self._places(number, device)[None]
-        allowed = keys <= keys.T[past:] if is_causal else self._allows(keys.T[past:], keys)
-        return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -math.inf)
-
-    def _places(self, number: int, device: torch.device) -> torch.Tensor:
-        """What the rule calls that sample's tokens."""
-        start = 0 if self._by_position else sum(self.segments.lengths[:number])
-        return torch.arange(start, start + self.segments.pasts[number] + self.segments.lengths[number], device=device)
+    def visibility(self) -> Visibility:
+        """Tell a sliding window from chunks, by what the rule lets a few queries see."""
+        segments, size = self.row.segments, self._size
+        if not size:
+            return Visibility(segments)
+        longest = max(segments.key_lengths)
+        start = 0 if self.row.by_position else sum(segments.lengths[: segments.key_lengths.index(longest)])
+        if longest > size:
+            queries, keys = torch.tensor([[size], [longest - 1]]), torch.arange(longest)[None]
+        elif self.row.by_position:  # chunks need another kernel, which has to be chosen before a sample reaches them
+            queries, keys = torch.tensor([[size]]), torch.tensor([[0, 1, size]])
+        else:
+            return Visibility(segments)
+        allowed = self._allows(start + queries, start + keys)
+        options = [Visibility(segments, window=size)]
+        if self.row.by_position:  # otherwise the model counts its chunks from the start of the row
+            options.append(Visibility(segments, chunk=size))
+        matching = [own for own in options if allowed.equal((own.first_key(queries) <= keys) & (keys <= queries))]
+        if matching and (longest > size or matching[0].chunk):
+            return matching[0]
+        if longest > size:
+            raise NotImplementedError("its mask is neither a sliding window nor chunks within a sample")
+        return Visibility(segments)
 
     def _allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """Ask the rule on the host if it can answer there, so that nothing waits for the device."""
         first = queries.new_zeros(1, 1)
-        return self._rule(first, first, queries, keys)
+        try:
+            return self._rule(first, first, queries, keys)
+        except RuntimeError:  # it reads a tensor on the device
+            on_device = (tensor.to(self.row.segments.bounds.device) for tensor in (first, first, queries, keys))
+            return self._rule(*on_device).cpu()
 
 
 @never_compiled
@@ -130,9 +117,10 @@ def attend(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`query` is [1, heads, tokens, size], `key` and `value` may have fewer heads. Returns [1, tokens, heads, size].
+    """Return [rows, tokens, heads, size] for `query` [rows, heads, tokens, size].
 
-    `s_aux` holds one attention sink per head. Whatever else could change the result is refused.
+    `key` and `value` may have fewer heads. `s_aux` holds one attention sink per head.
+    Whatever else could change the result is refused.
     """
     mask = attention_mask
     if not isinstance(mask, Mask):
@@ -142,69 +130,27 @@ def attend(
             raise NotImplementedError(f"its attention takes {name}")
     query, key = query.to(value.dtype), key.to(value.dtype)  # a norm that is kept in fp32 widens them
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    whole_row = partial(_attend, mask, dropout, scale, softcap)
-    return (partial(mask.across, whole_row) if mask.across else whole_row)(query, key, value, s_aux), None
+    whole_row = partial(_attend, mask, float(dropout), float(scale), softcap)
+    if mask.row.across:
+        return mask.row.across(whole_row, query, key, value, s_aux), None
+    if len(query) == 1:
+        return whole_row(query, key, value, s_aux), None
+    # The rows of a padded batch go to the kernel end to end, each as one sample.
+    q, k, v = (states.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for states in (query, key, value))
+    return whole_row(q, k, v, s_aux).view(len(query), query.shape[2], query.shape[1], -1), None
 
 
 def _attend(
     mask: Mask,
     dropout: float,
     scale: float,
-    softcap: float | None,
+    cap: float | None,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    s_aux: torch.Tensor | None,
-) -> torch.Tensor:
-    is_plain, segments = softcap is None and s_aux is None, mask.segments
-    key, value = segments.seen(key), segments.seen(value)
-    if (
-        mask.use_varlen
-        and is_plain
-        and not dropout
-        and varlen.accepts(query, value)
-        and (mask.is_causal or mask.window)
-    ):
-        return varlen.attend(query, key, value, segments, scale, None if mask.is_causal else mask.window)
-
-    # Only the CPU kernel takes grouped heads in every case without falling back to a quadratic one.
-    if (groups := query.shape[1] // key.shape[1]) > 1 and not (is_plain and query.is_cpu):
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    queries, keys = list(segments.lengths), segments.key_lengths
-    pieces = (_split(query, queries), _split(key, keys), _split(value, keys), mask.biases(query.dtype, query.device))
-    outputs = []
-    for q, k, v, bias in zip(*pieces, strict=True):
-        # A causal kernel wants a query for every key.
-        q = functional.pad(q, (0, 0, idle, 0)) if (idle := (k.shape[2] - q.shape[2]) * (bias is None)) else q
-        if is_plain:
-            output = functional.scaled_dot_product_attention(
-                q, k, v, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
-        else:
-            output = functional.dropout(_weights(q, k, bias, scale, softcap, s_aux), dropout).to(v.dtype) @ v
-        outputs.append((output[:, :, idle:] if idle else output).transpose(1, 2))
-    return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0].contiguous()
-
-
-def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:
-    """With the tokens outermost, so that the gradients are joined in the layout that the projections have."""
-    return [piece.transpose(1, 2) for piece in states.transpose(1, 2).split(lengths, 1)] if lengths[1:] else [states]
-
-
-def _weights(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    bias: torch.Tensor | None,
-    scale: float,
-    softcap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Attention weights [1, heads, tokens, tokens] in fp32, with what the fused kernels cannot do."""
-    scores = (query @ key.mT).float() * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + (scores.new_full(scores.shape[-2:], -math.inf).triu_(1) if bias is None else bias)
-    if sinks is None:
-        return scores.softmax(-1)
-    column = sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
-    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+    _, heads, _, size = query.shape
+    layer = Layer(query.dtype, heads, key.shape[1], size, value.shape[3], scale, cap, sinks is not None, dropout)
+    segments = mask.row.segments
+    return mask.row.kernel(layer, mask.visibility, query, segments.seen(key), segments.seen(value), sinks)

@@ -17,6 +17,7 @@ from truetune.data.images.join import Positions
 from truetune.data.packing import Batching
 from truetune.model import attention, structure
 from truetune.model.head import Head, VocabularyPart, cross_entropy
+from truetune.model.kernels.layer import Kernel
 from truetune.model.structure import Model
 
 
@@ -25,10 +26,10 @@ class Paths:
     """The defaults are plain transformers: one sample at a time, with the model's own attention and logits."""
 
     head: Head | None = None  # the chunked loss
-    packed: bool = False  # needs `attention.install`
+    kernel: Kernel | None = None  # in the place of the model's own attention; needs `attention.install`
+    packed: bool = False  # needs `kernel`
     by_position: bool = False  # the model is kept from looking for the samples in the row; needs `packed`
     shared: bool = False  # samples that begin alike share those positions; needs `by_position`
-    varlen: bool = False
     pad: int | None = None  # instead of packing: the token that fills the rows of a batch
     vocabulary: VocabularyPart | None = None  # where ranks share the output layer; needs `head`
     across: attention.Across | None = None  # where ranks share a row; needs `packed`
@@ -105,10 +106,9 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
                 stack.enter_context(inner)
             else:
                 options |= mask
-        if paths.packed:
-            stack.enter_context(
-                attention.packed_row(attention.Row(batch.segments, paths.varlen, by_position, paths.across))
-            )
+        if paths.kernel:
+            row = attention.Row(batch.segments, paths.kernel, by_position or not paths.packed, paths.across)
+            stack.enter_context(attention.packed_row(row))
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 

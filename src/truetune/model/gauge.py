@@ -34,8 +34,9 @@ class Baseline:
 class Gauge:
     """Every rank uses it alike. `agree` turns one rank's objection into that of all."""
 
-    def __init__(self, mirror: Mirror, agree: Callable[[str | None], str | None]) -> None:
-        self.mirror, self.agree = mirror, agree
+    def __init__(self, mirror: Mirror, agree: Callable[[str | None], str | None], can_recover: bool = False) -> None:
+        """With `can_recover`, a probe that runs out of GPU memory objects instead of raising."""
+        self.mirror, self.agree, self._can_recover = mirror, agree, can_recover
         self._random = np.random.default_rng(0)
 
     def attempt(self, probe: Callable[[], str | None]) -> str | None:
@@ -44,6 +45,10 @@ class Gauge:
             fault = probe()
         except NotImplementedError as error:
             fault = str(error)
+        except torch.OutOfMemoryError:
+            if not self._can_recover:
+                raise
+            fault = "the GPU has no room to check it"
         except Exception as error:
             private_torch.raise_if_of_the_machine(error)
             fault = f"the model fails with {brief(error)}"

@@ -8,8 +8,8 @@ import torch
 
 from truetune.model import products
 
-# Logits per chunk. Large enough for efficient products; in fp32, 64 MiB on a CPU and 1 GiB on a GPU.
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+# Logits per chunk. Large enough for efficient products; in fp32, 64 MiB on a CPU and 512 MiB on a GPU.
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 @dataclass(frozen=True)

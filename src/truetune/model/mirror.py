@@ -13,11 +13,14 @@ import torch
 from truetune.data.batch import MicroBatch
 from truetune.model import attention, forward, structure
 from truetune.model.forward import Paths
+from truetune.model.narrow import widened
 from truetune.model.noise import noisy
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_by_unit, substitute_in_forward, substituted
 from truetune.model.values import Values, rounded
 from truetune.private import transformers as private_transformers
+from truetune.standalone.precision import full_precision
+from truetune.standalone.stock_attention import bounded_attention
 
 _SMALL_BYTES = 1 << 20
 _HELD_BYTES = 64 << 20
@@ -33,6 +36,7 @@ class Mirror:
         """
         self.model = copy.deepcopy(skeleton).eval()
         prepare(self.model)
+        self._skeleton, self._prepare = skeleton, prepare
         self._source = self._lender = values
         self._held: dict[str, torch.Tensor] | None = None
         self._room = 0
@@ -47,6 +51,10 @@ class Mirror:
         self._outside_blocks = units.pop(self.model)
         for block, slots in units.items():
             substitute_in_forward(block, slots, self._borrow)
+
+    def on_host(self) -> "Mirror":
+        """Return the same model, computing on the CPU."""
+        return Mirror(self._skeleton, lambda name: self._source(name).cpu(), torch.device("cpu"), self._prepare)
 
     def values(self, name: str) -> torch.Tensor:
         if self._held is None or name not in self._held:
@@ -72,14 +80,14 @@ class Mirror:
         for name, dtype in self._buffers.items():
             self._set_buffer(name, self._lender(structure.plain_name(name)).to(self.device, dtype, copy=True))
         # Each name is borrowed by itself, so that a tie which broke in the live model shows here too.
-        borrowed = substituted(self._outside_blocks, self._borrow, keep_ties=False)
-        with torch.no_grad(), borrowed, torch.backends.cudnn.flags(allow_tf32=False):
+        borrowed = substituted(self._outside_blocks, self._borrow_for_the_pass, keep_ties=False)
+        with torch.no_grad(), borrowed, full_precision(), bounded_attention(self.model):
             yield self.model
 
     @contextmanager
     def on(self, paths: Paths) -> Iterator[Model]:
         with self.running() as model, ExitStack() as stack:
-            if paths.packed:
+            if paths.kernel:
                 stack.callback(model.set_attn_implementation, self._own_attention)
                 attention.install(model)
             yield model
@@ -98,3 +106,9 @@ class Mirror:
     def _borrow(self, name: str, own: torch.Tensor) -> torch.Tensor:
         tensor = self._lender(name).to(self.device)
         return torch.nn.Parameter(tensor.float() if tensor.is_floating_point() else tensor, own.requires_grad)
+
+    def _borrow_for_the_pass(self, name: str, own: torch.Tensor) -> torch.Tensor:
+        """The embedding and the output layer are held all through a pass, and are larger than a block."""
+        if not own.is_floating_point():
+            return self._borrow(name, own)
+        return widened(self._lender(name).to(self.device), own.requires_grad)

@@ -14,11 +14,12 @@ from truetune.data.batch import collate
 from truetune.data.samples import Sample
 from truetune.errors import BadInput, count, some
 from truetune.model import balance as balancing
-from truetune.model import baselines, forward, lora, structure, varlen, vision
+from truetune.model import baselines, forward, lora, structure, vision
 from truetune.model.balance import Balance
 from truetune.model.forward import Paths
 from truetune.model.gauge import Baseline, Gauge, excess
 from truetune.model.head import Head
+from truetune.model.kernels import blockwise
 from truetune.model.mirror import Mirror
 from truetune.model.noise import hooked
 from truetune.model.source import pad_token
@@ -41,12 +42,18 @@ class Reach:
 class Probes:
     """Every rank runs them alike."""
 
-    def __init__(self, mirror: Mirror, agree: Callable[[str | None], str | None], note: Callable[[str], None]) -> None:
-        self.gauge = Gauge(mirror, agree)
+    def __init__(
+        self,
+        mirror: Mirror,
+        agree: Callable[[str | None], str | None],
+        note: Callable[[str], None],
+        can_recover: bool = False,
+    ) -> None:
+        self.gauge = Gauge(mirror, agree, can_recover)
         self._mirror, self._note = mirror, note
         self._with_images: list[Baseline] = []
 
-    def choose_paths(self, reach: Reach, packing: str | bool, dtype: torch.dtype) -> Paths:
+    def choose_paths(self, reach: Reach, packing: str | bool) -> Paths:
         sample = self.gauge.sample(min(_SHORT, reach.sample))
         adapters, called = lora.adapted_layers(self._mirror.model), set[nn.Module]()
         with hooked(lambda module, *_: called.add(module), adapters.values()):
@@ -66,7 +73,7 @@ class Probes:
             paths = Paths()
         paths = self._choose_batching(paths, reach, packing, sample, own.limit)
         baselines.require_unchanged(self.gauge, own)
-        return self._choose_kernel(paths, dtype) if paths.packed else paths
+        return paths
 
     def require_balance(self, paths: Paths, balance: Balance, reach: Reach) -> None:
         """In a batch, each sample has to get the balancing loss that it gets alone, which is the model's own."""
@@ -103,7 +110,8 @@ class Probes:
         return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
 
     def _choose_batching(self, paths: Paths, reach: Reach, packing: str | bool, short: Sample, limit: float) -> Paths:
-        packed, padded = replace(paths, packed=True), replace(paths, pad=pad_token(self._mirror.model.config))
+        packed = replace(paths, kernel=blockwise.attend, packed=True)
+        padded = replace(paths, pad=pad_token(self._mirror.model.config))
         shared = replace(packed, by_position=True, shared=True)
         if reach.images:  # samples whose tokens begin alike may show different things
             packed = replace(packed, by_position=True, positions=vision.positions(self._mirror.model))
@@ -118,12 +126,16 @@ class Probes:
                     self._note(f"{SHARING_IS_OFF}: {unshared}.")
                 return packed
             if packing is True:
-                raise BadInput(f"data.packing is true, but packing would change the result: {fault}. Set it to auto.")
+                raise BadInput(f"data.packing is true, but packing does not pass its check: {fault}. Set it to auto.")
         if other := self.gauge.attempt(lambda: self._batch_fault(padded, reach, short, limit)):
             self._note(f"Packing and padding are off, so samples run one at a time: {other}.")
             return paths
         if packing is not False:
             self._note(f"Packing is off, so samples of similar length are padded to one batch: {fault}.")
+        if self._mirror.device.type == "cuda":  # a GPU has kernels for the masks, sinks and caps that SDPA lacks
+            with_kernel = replace(padded, kernel=blockwise.attend)
+            if not self.gauge.attempt(lambda: self._batch_fault(with_kernel, reach, short, limit)):
+                return with_kernel
         return padded
 
     def _measure_head(self, sample: Sample) -> Head:
@@ -182,22 +194,6 @@ class Probes:
         together = self.gauge.logits(paths, [case.sample for case in cases]).split([len(case.logits) for case in cases])
         what = "with images, a sample's logits would depend on the others in its batch"
         return next(filter(None, (case.excess(found, what) for case, found in zip(cases, together, strict=True))), None)
-
-    def _choose_kernel(self, paths: Paths, dtype: torch.dtype) -> Paths:
-        if self._mirror.device.type != "cuda" or dtype != torch.bfloat16:
-            return paths
-        sizes = {structure.head_size(config) or 64 for config in structure.layer_configs(self._mirror.model.config)}
-
-        def objection(shared: bool) -> str | None:
-            faults = (varlen.fault(self._mirror.device, n, shared) for n in sorted(sizes) if varlen.takes_size(n))
-            return self.gauge.agree(next(filter(None, faults), None))
-
-        if fault := objection(shared=False):
-            self._note(f"The variable-length attention kernel is off, so each sample gets its own call: {fault}.")
-            return paths
-        if paths.shared and (fault := objection(shared=True)):
-            self._note(f"{SHARING_IS_OFF}, since the attention kernel cannot do it: {fault}.")
-        return replace(paths, varlen=True, shared=paths.shared and not fault)
 
 
 def _thresholds(config: Any, key: str = "") -> Iterator[int]:

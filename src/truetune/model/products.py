@@ -11,6 +11,7 @@ from truetune.private import torch as private_torch
 
 SMALLEST = 1 << 24  # multiply-adds; oneDNN builds a kernel for each new shape, which less does not pay for
 _ROWS = 2048
+_PART_ELEMENTS = 1 << 25
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -26,14 +27,16 @@ def outer(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def add_outer(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """`total += left.T @ right` for a tall fp32 `total`, without a second one where the types allow."""
+    """`total += left.T @ right` for a tall fp32 `total`, without a second one of that size."""
     if is_faster(left.T[:_ROWS], right.T):
         for rows, columns in zip(total.split(_ROWS), left.split(_ROWS, 1), strict=True):
             rows += outer(columns, right)
     elif left.dtype == total.dtype:
         total.addmm_(left.T, right)
     else:
-        total += left.T @ right
+        parts = max(1, _PART_ELEMENTS // total.shape[1])
+        for rows, columns in zip(total.split(parts), left.split(parts, 1), strict=True):
+            rows += columns.T @ right
 
 
 def is_faster(inputs: torch.Tensor, weight: torch.Tensor) -> bool:

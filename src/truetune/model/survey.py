@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from truetune.data.batch import collate
 from truetune.data.samples import Sample
 from truetune.model import attention, forward, structure
 from truetune.model.forward import Paths
+from truetune.model.kernels.layer import Layer, Visibility
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
 
@@ -35,7 +37,7 @@ class Survey:
 
 def survey(skeleton: Model, dtype: torch.dtype, tokens: int) -> Survey | None:
     """None for a model whose code needs values to run. Its fused modules count as they would in training."""
-    for paths in (Paths(packed=True, by_position=True), Paths()):
+    for paths in (Paths(kernel=_fused_kernel, packed=True, by_position=True), Paths()):
         for length in (tokens, _FEW_TOKENS):
             try:
                 return _run(copy.deepcopy(skeleton).train(), paths, dtype, length)
@@ -49,7 +51,7 @@ def survey(skeleton: Model, dtype: torch.dtype, tokens: int) -> Survey | None:
 def _run(model: Model, paths: Paths, dtype: torch.dtype, tokens: int) -> Survey:
     for parameter in filter(torch.is_floating_point, model.parameters()):
         parameter.data = parameter.data.to(dtype)
-    if paths.packed:
+    if paths.kernel:
         attention.install(model)
     trace, blocks = _Trace(model), structure.blocks(model)
     for block in blocks:
@@ -122,6 +124,21 @@ class _Trace(TorchFunctionMode):
         if name == "scaled_dot_product_attention":
             return _Attention.apply(*[*args, *map(kwargs.get, ("query", "key", "value"))][:3])
         return _Grouped.apply(*args[:2]) if "grouped_mm" in name else function(*args, **kwargs)
+
+
+def _fused_kernel(
+    layer: Layer,
+    visibility: Visibility,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Keep what any of our kernels keeps. With sinks, that includes the output before it is rescaled."""
+    output = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+    if sinks is not None:
+        output = output * sinks.to(output.dtype)[:, None]
+    return output.contiguous()
 
 
 class _Attention(torch.autograd.Function):

@@ -69,7 +69,8 @@ def shard(
         sharded.set_force_sum_reduction_for_comms(True)
         # Without this, ranks that use different parameters would add up gradients that do not belong together.
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
-        sharded.set_reshard_after_backward(reshard or mesh.pipeline.size == 1, recurse=False)
+        # Where all weights fit gathered, they stay so until `release`, and are gathered once in a step.
+        sharded.set_reshard_after_backward(reshard, recurse=False)
 
 
 def unshardable(objective: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
@@ -94,7 +95,7 @@ def reduce_all_but(objective: nn.Module, idle: Collection[nn.Module], is_last: b
 
 
 def release(objective: nn.Module) -> None:
-    """After a pass without backward, gathered weights stay behind, and would hide the next update."""
+    """Free the weights that are still gathered. They would hide the next update."""
     for unit in _units(objective):
         unit.reshard()
 

@@ -17,6 +17,8 @@ from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
 from truetune.parallel.placement import Placed
 from truetune.parallel.schedule import Goal, Pipeline
+from truetune.standalone.precision import full_precision
+from truetune.standalone.stock_attention import bounded_attention
 
 
 class Share(NamedTuple):
@@ -104,18 +106,20 @@ class Engine:
 
     def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """This rank's shares of the losses, if it computes any. With `goal`, also the backward passes."""
-        if self._pipeline:
-            found = self._pipeline.run(batches, goal)
-        else:
-            found = []
-            for number, batch in enumerate(batches, 1):
-                data_parallel.sync_replicas(self.objective, number == len(batches))
-                with self.mesh.activity.during("forward" if goal else "evaluation"):
-                    losses = self.objective(batch)
-                if goal:
-                    goal(losses).backward()
-                found.append(losses.detached())
+        with full_precision(), bounded_attention(self.objective):
+            found = self._pipeline.run(batches, goal) if self._pipeline else self._run_in_turn(batches, goal)
         data_parallel.release(self.objective)
+        return found
+
+    def _run_in_turn(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
+        found = []
+        for number, batch in enumerate(batches, 1):
+            data_parallel.sync_replicas(self.objective, number == len(batches))
+            with self.mesh.activity.during("forward" if goal else "evaluation"):
+                losses = self.objective(batch)
+            if goal:
+                goal(losses).backward()
+            found.append(losses.detached())
         return found
 
     @torch.no_grad()

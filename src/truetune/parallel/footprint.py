@@ -1,6 +1,7 @@
 """How much memory a rank needs under a layout, and the fastest settings that fit. Arithmetic alone."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from truetune.model import structure, vision
 from truetune.model.head import CHUNK_LOGITS
+from truetune.model.narrow import PART_ELEMENTS
 from truetune.model.source import vocabulary
 from truetune.model.structure import Model
 from truetune.model.survey import Survey
@@ -17,9 +19,14 @@ from truetune.recipe.schema import Recipe
 
 # Past these sizes a micro-batch is no faster per token.
 ENOUGH_TOKENS = {"cpu": 4096, "cuda": 16384}
-_RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # the interpreter and its libraries; CUDA's context and NCCL's buffers
+_RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 0.5e9}  # the interpreter and its libraries; CUDA's kernels and workspaces
+_NCCL_BYTES = 1e9
 _SLACK = {"cpu": 1.05, "cuda": 1.15}  # what an allocator loses between tensors that come and go
-USABLE_SHARE = 0.9  # of a device's memory
+_BACKWARD_FACTOR = {"cpu": 1.0, "cuda": 1.5}  # a block's backward pass, over what its forward pass keeps
+AUTO_SHARE = 0.9  # of a device's free memory, up to which `auto` trades memory for speed
+MARGIN = {"cpu": 0.1, "cuda": 0.05}  # of the same, which a run that fits leaves for fragmentation
+CHECKED_TOKENS = 8192  # of one sample, in the checks of a checkpoint and an export
+_MASK_BYTES = 10  # for a query and a key, where a model builds its own masks: two in fp32, and the steps to them
 
 
 class Size(NamedTuple):
@@ -54,9 +61,10 @@ class Demand:
     kept: list[float]  # bytes for each token, by block
     kept_outside: float
     is_surveyed: bool
+    longest: int = 0  # sample
 
     @staticmethod
-    def of(model: Model, dtype: torch.dtype, survey: Survey | None) -> "Demand":
+    def of(model: Model, dtype: torch.dtype, survey: Survey | None, longest: int = 0) -> "Demand":
         """`model` is an unsharded skeleton with its adapters."""
         experts = {p for module in structure.expert_modules(model).values() for p in module.parameters()}
         whole, blocks = Size.of(model, experts), [Size.of(block, experts) for block in structure.blocks(model)]
@@ -74,6 +82,7 @@ class Demand:
             kept=(survey.blocks or [0.0]) if survey else guessed,
             kept_outside=survey.outside if survey else 0.0,
             is_surveyed=survey is not None,
+            longest=longest,
         )
 
     def with_tower(self, model: Model, patches: float) -> "Demand":
@@ -95,9 +104,10 @@ class Knobs:
     recompute: bool
     reshard: bool
 
+    KEYS = ("train.micro_batch_tokens", "train.activation_checkpointing", "parallel.reshard_after_forward")
+
     def as_keys(self) -> dict[str, int | bool]:
-        keys = ("train.micro_batch_tokens", "train.activation_checkpointing", "parallel.reshard_after_forward")
-        return dict(zip(keys, astuple(self), strict=True))
+        return dict(zip(self.KEYS, astuple(self), strict=True))
 
 
 def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str) -> dict[str, int]:
@@ -126,7 +136,8 @@ def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str) -> dict[s
         kept = len(demand.kept) * state * layout.residual_share
     else:
         kept = sum(demand.kept) * layout.activation_share
-    kept += max(demand.kept) * layout.activation_share + state * layout.buffered_states
+    backward = _BACKWARD_FACTOR[kind] * max(demand.kept)
+    kept += backward * layout.activation_share + state * layout.buffered_states
     kept += demand.kept_outside / layout.context
     logits = tokens / layout.context * demand.vocabulary
     loss = min(logits / layout.tensor, CHUNK_LOGITS[kind]) * (4 + narrow * (narrow < 4))
@@ -137,9 +148,54 @@ def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str) -> dict[s
         "working": working,
         "activations": _SLACK[kind] * tokens * kept,
         "loss": loss if demand.has_plain_head else 16 * logits,
-        "runtime": _RUNTIME_BYTES[kind],
     }
+    if kind == "cuda" and layout.ranks == 1 and demand.has_plain_head:
+        # The loss's buffers are gone before the first block runs backward. Of its fp32 gradient, a narrow copy stays.
+        outside = demand.outside.trained
+        found["working"] += narrow * outside - fresh_gradients(demand.outside)
+        in_a_block = narrow * outside + fresh_gradients(demand.block) + tokens * backward
+        found["loss"] = max(0, 4 * outside + max(loss, narrow * outside) - in_a_block)
+    found["checks"] = beyond_a_step(demand, layout, knobs, found) if kind == "cuda" else 0
+    found["runtime"] = _RUNTIME_BYTES[kind] + (_NCCL_BYTES if kind == "cuda" and layout.ranks > 1 else 0)
     return {name: round(size) for name, size in found.items()}
+
+
+def fits_with_margin(sizes: Mapping[str, int], kind: str, memory: float) -> bool:
+    """Return whether a footprint fits into `memory` free bytes, and leaves the margin for fragmentation."""
+    return sum(sizes.values()) <= (1 - MARGIN[kind]) * memory
+
+
+def beyond_a_step(demand: Demand, layout: Layout, knobs: Knobs, sizes: Mapping[str, float]) -> int:
+    """Return the bytes that the checks add. They run between steps, in the room of what exists only within one."""
+    within_a_step = sum(sizes.get(name, 0) for name in ("gradients", "working", "activations", "loss", "reused"))
+    return max(0, round(_reference_weights(demand, layout) + _reference_activations(demand, knobs) - within_a_step))
+
+
+def _reference_activations(demand: Demand, knobs: Knobs) -> float:
+    """Return the bytes that an fp32 pass without gradients needs beside its weights, on a whole micro-batch."""
+    # Measuring the rounding noise makes a second copy of each layer's output.
+    for_each_token = 1.5 * max(demand.kept) * 4 / demand.itemsize + 4 * 4 * demand.hidden
+    tokens = max(demand.longest, min(knobs.tokens, ENOUGH_TOKENS["cuda"]))
+    return tokens * for_each_token + _MASK_BYTES * min(demand.longest, CHECKED_TOKENS) ** 2
+
+
+def _reference_weights(demand: Demand, layout: Layout) -> float:
+    """Return the bytes that the fp32 reference pass borrows: one block, and what is outside of all blocks."""
+    block, outside = demand.block, demand.outside
+    in_parts = 4 * PART_ELEMENTS  # a 16-bit output layer
+    if layout.ranks > 1:  # a gathered tensor is there twice for a moment, and so is a tied one
+        stored = 4 * outside.trained + demand.itemsize * (outside.total - outside.trained)
+        return 2 * stored + (4 + 2) * block.total + in_parts
+    # An export's reference has the trained weights rounded to 16 bits, a tied one under both names.
+    return 2 * 2 * outside.trained + 4 * block.total + 2 * block.trained + in_parts
+
+
+def verifier_room(demand: Demand, planned: Mapping[str, int], knobs: Knobs) -> int:
+    """Return the bytes of weights that the verifier may keep on a GPU, so that it stays within the `planned` ones."""
+    # It converts or fetches a block at a time in fp32, while the embedding and the output layer are both there.
+    fetched = 4 * (demand.outside.total + demand.block.total)
+    one_sample = _reference_activations(demand, replace(knobs, tokens=demand.longest))
+    return max(0, round(sum(planned.values()) - planned["runtime"] - one_sample - fetched))
 
 
 class Work(NamedTuple):
@@ -156,7 +212,7 @@ def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, m
     least = max(work.longest, min(least, 2 * work.step // layout.data))
 
     def fits(knobs: Knobs) -> bool:
-        return sum(footprint(demand, layout, knobs, kind).values()) <= USABLE_SHARE * memory
+        return sum(footprint(demand, layout, knobs, kind).values()) <= AUTO_SHARE * memory
 
     options = [
         Knobs(least, recompute, reshard)

@@ -42,7 +42,7 @@ def seconds(demand: Demand, layout: Layout, knobs: Knobs, work: Work, flops: flo
 
     whole, span = demand.whole, layout.shards * layout.tensor
     share = whole.apart_from_experts(layout.expert) * others(layout.shards) / layout.model_parts
-    gathers = 2 * batches if knobs.reshard else batches if layout.pipeline == 1 else 1
+    gathers = 2 * batches if knobs.reshard else 1
     weights = (gathers * demand.itemsize * whole.total + batches * 4 * whole.trained) * share / cluster.rate(span)
     replicas = 8 * whole.trained / layout.shards / layout.model_parts * others(layout.replicas)
     busy = max(compute + exchanges, weights) + min(compute, weights) / 10

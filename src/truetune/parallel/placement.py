@@ -37,7 +37,7 @@ class Placed:
 
 def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, settings: Settings) -> Placed:
     """`model` has its adapters already, or each rank would train its own. No collective is used."""
-    dtype, mixed = settings.dtype, MixedTypes(settings.dtype)
+    dtype, mixed = settings.dtype, MixedTypes(settings.dtype, settings.compiled)
 
     def kept() -> set[nn.Parameter]:
         return {p for name, p in model.named_parameters() if structure.plain_name(name) in settings.fp32}

@@ -1,8 +1,8 @@
 """Every use of torch's private API, apart from its flight recorder."""
 
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -95,3 +95,24 @@ def is_of_parameter(tensor: torch.Tensor) -> bool:
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Without a gradient. `weight` may be a transposed view; `inputs` is copied if it is one."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def mark_dynamic(tensor: torch.Tensor, dims: Iterable[int]) -> None:
+    """Have the compiler make one graph for every size of those dimensions."""
+    torch._dynamo.mark_dynamic(tensor, list(dims))
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Set the active TorchFunctionModes aside. The compiler would trace them, and make a graph for each set."""
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def configure_allocator(settings: str) -> None:
+    """Apply settings in the form of PYTORCH_ALLOC_CONF, which torch may have read already."""
+    torch._C._accelerator_setAllocatorSettings(settings)

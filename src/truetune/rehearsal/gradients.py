@@ -24,6 +24,8 @@ from truetune.recipe.schema import updated
 from truetune.rehearsal import plain, twin
 from truetune.rehearsal.table import GRADIENTS, NotRun, Row
 from truetune.standalone.close_calls import CloseCalls
+from truetune.standalone.precision import full_precision
+from truetune.standalone.stock_attention import bounded_attention
 from truetune.training import finish, memory
 from truetune.training.assemble import assemble
 from truetune.training.job import Job, plan_job
@@ -126,7 +128,7 @@ def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.devi
         if (whole := job.model.learning.trained) is not None:
             for name, parameter in model.named_parameters():
                 parameter.requires_grad = ".lora_" in name or structure.plain_name(name) in whole
-        with CloseCalls(found.close_calls):
+        with CloseCalls(found.close_calls), full_precision(), bounded_attention(model):
             exact = plain.gradients(model, each, balance)
             with noisy(model, torch.float32, device):
                 noise = {

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-import psutil
 import torch
 
 from truetune.checkpoint.manifest import Checkpoint
@@ -18,6 +17,7 @@ from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe.schema import Parallel, Recipe, updated
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
+from truetune.standalone import host
 from truetune.standalone.measure import describe_tensor
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job, plan_job
@@ -51,7 +51,7 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, wit
 
     def on_ranks(name: str, ranks: int, parallel: Parallel) -> Row:
         on_cpu = torch.cuda.device_count() < ranks
-        if on_cpu and needed > 0.8 * psutil.virtual_memory().available:
+        if on_cpu and needed > 0.8 * host.free_memory():
             return NotRun(name, f"{count(ranks, 'rank')} on the CPU would need {needed / 1e9:.3g} GB of memory")
         try:
             work = partial(_reload_rank, updated(recipe, {"parallel": parallel}), checkpoint, witness)

@@ -19,9 +19,10 @@ from truetune.errors import RunFailed
 from truetune.model.mirror import Mirror
 from truetune.observe.terminal import Terminal
 from truetune.observe.watch.watchdog import watched
+from truetune.parallel.footprint import Knobs
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import Mesh, join, own_device, world
-from truetune.recipe.schema import Recipe, updated
+from truetune.recipe.schema import Recipe, flatten, updated
 from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
 from truetune.rehearsal.reloads import Digests, check_other_layouts, check_reload, live_digests
@@ -72,6 +73,9 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
         digests, witness = _run_through(job, mesh, scratch, terminal)
         if (last := newest_whole(job.run, mesh, terminal.note)) is None or last.manifest.step != STEPS:
             raise RunFailed(f"The checkpoint of step {STEPS} was damaged as soon as it had been written.")
+        # The free memory changes, and with another micro-batch size a resumed run would round differently.
+        resolved = dict(flatten(last.manifest.recipe))
+        fixed = updated(job.recipe, {key: resolved[key] for key in Knobs.KEYS})
 
         terminal.say("Reloading")
         memory.release()
@@ -81,7 +85,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
         del trainer
 
         terminal.say(f"Resuming after step {STEPS // 2}")
-        resume = _check_resume(job, mesh, scratch, digests, last)
+        resume = _check_resume(replace(job, model=replace(job.model, recipe=fixed)), mesh, scratch, digests, last)
         mesh.activity.enter("verifying")
         terminal.say("Comparing gradients with a plain loop")
         memory.release()
@@ -132,7 +136,7 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         with published(scratch / "loaded", mesh.is_leader) as folder:
             reference.record(folder, mirror, loaded.inputs, exported, [live])
     checkpointer = phases.train(job, trainer, Start(), StopRequest(), terminal)
-    checkpointer.save(STEPS, witness := checkpointer.observe(STEPS))
+    witness = checkpointer.complete(STEPS)
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, witness, terminal)
@@ -149,7 +153,7 @@ def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: C
         memory.release()
         other = _shortened(job, scratch / name, mesh, save_every=STEPS)
         trainer = phases.prepare(other, mesh, start, quiet)
-        phases.train(other, trainer, start, StopRequest(), quiet)
+        phases.train(other, trainer, start, StopRequest(), quiet, saves_last=False)
         if mesh.collect(live_digests(other, trainer) == digests)[0]:
             return 0.0, True
         return _distance(other, trainer, Reader(last), Reader(halfway)), False

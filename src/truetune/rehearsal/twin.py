@@ -4,10 +4,11 @@ import copy
 import json
 from pathlib import Path
 
-import psutil
 import torch
 
 from truetune.model import structure
+from truetune.standalone import host
+from truetune.training import memory
 from truetune.training.blueprint import Blueprint
 
 _USABLE_SHARE = 0.7
@@ -15,10 +16,10 @@ _USABLE_SHARE = 0.7
 
 def room(device: torch.device) -> int:
     """How many parameters the plain loop can hold: weights, gradients and activations, and two copies to compare."""
-    host = _USABLE_SHARE * psutil.virtual_memory().available
+    on_host = _USABLE_SHARE * host.free_memory()
     if device.type == "cuda":
-        return int(min(_USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory / 12, host / 12))
-    return int(host / 20)
+        return int(min(_USABLE_SHARE * memory.available(device) / 12, on_host / 12))
+    return int(on_host / 20)
 
 
 def layers_that_fit(blueprint: Blueprint, parameters: int) -> int | None:

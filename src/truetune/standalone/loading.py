@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
@@ -14,20 +13,36 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
+from . import host
 from .measure import describe_settings
 
+_USABLE_SHARE = 0.6  # of the free memory, for weights
+_PART_ELEMENTS = 1 << 24
 
-def placement(parameters: int, room: int | None, scratch: Path) -> dict[str, Any]:
-    """One device if the model fits. Otherwise accelerate spreads it over the GPUs, the host and the disk."""
-    if room is None:
-        gpus = range(torch.cuda.device_count())
-        rooms: dict[Any, int] = {gpu: int(0.6 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}
-        rooms["cpu"] = int(0.6 * psutil.virtual_memory().available)
-    else:
-        rooms = {"cpu": room}
-    if 4 * parameters < rooms[first := next(iter(rooms))]:
+
+def placement(parameters: int, room: int | None, on_gpu: int | None, scratch: Path) -> dict[str, Any]:
+    """One device if the model fits. Otherwise accelerate spreads it over the GPUs, the host and the disk.
+
+    `room` limits the bytes of weights in the host's memory, and keeps them off the GPUs. `on_gpu` limits each GPU's.
+    """
+    rooms: dict[Any, int] = {}
+    for gpu in range(torch.cuda.device_count() if room is None and torch.cuda.is_available() else 0):
+        free = int(_USABLE_SHARE * torch.cuda.mem_get_info(gpu)[0])
+        rooms[gpu] = free if on_gpu is None else min(free, on_gpu)
+    rooms["cpu"] = int(_USABLE_SHARE * host.free_memory()) if room is None else room
+    first = next(iter(rooms))
+    if 4 * parameters < rooms[first]:
         return {"device_map": {"": first}}
     return {"device_map": "auto", "max_memory": rooms, "offload_folder": str(scratch / "offload")}
+
+
+def input_device(model: Any) -> torch.device:
+    """Return where a loaded model computes: on its first GPU, or on the CPU if no GPU had room for a layer."""
+    hooks = [getattr(module, "_hf_hook", None) for module in model.modules()]
+    places = [getattr(hook, "execution_device", None) for hook in hooks]
+    devices = {torch.device(place) for place in places if place is not None}
+    devices |= {parameter.device for parameter in model.parameters()}
+    return min((device for device in devices if device.type == "cuda"), key=str, default=torch.device("cpu"))
 
 
 def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = False, **options: Any) -> Any:
@@ -89,10 +104,11 @@ def load(export: Path, trust: bool, sees: bool, where: dict[str, Any], out: Path
     model, info = pretrained(config.base_model_name_or_path, trust, config.revision or "main", **options)
     (out / "base").unlink()
     vars(model).pop("hf_device_map", None)  # or peft would place the weights anew, which fails for those on the disk
-    adapted, stored = PeftModel.from_pretrained(model, export), load_file(export / "adapter_model.safetensors")
+    adapted = PeftModel.from_pretrained(model, export, torch_device="cpu")  # or it reads a second copy onto the GPU
+    stored = load_file(export / "adapter_model.safetensors")
     bound = {name.replace(".default.", "."): name for name, _ in adapted.named_parameters() if ".lora_" in name}
     if "max_memory" in where:
-        _reach_offloaded(adapted, {name: stored[key] for key, name in bound.items() if key in stored}, where)
+        _reach_offloaded(adapted, {name: stored[key] for key, name in bound.items() if key in stored})
     return adapted.get_base_model().eval(), {
         "missing": sorted([*info["missing_keys"], *(bound.keys() - stored)]),
         "unbound": sorted(stored.keys() - bound - dict(adapted.named_parameters(remove_duplicate=False)).keys()),
@@ -101,9 +117,9 @@ def load(export: Path, trust: bool, sees: bool, where: dict[str, Any], out: Path
     }
 
 
-def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor], where: dict[str, Any]) -> None:
+def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor]) -> None:
     """peft leaves the adapter of an offloaded weight empty."""
-    device = torch.device(next(iter(where["max_memory"])))
+    device = input_device(model)
     empty = {
         name: value.to(device, torch.float32) for name, value in adapters.items() if model.get_parameter(name).is_meta
     }
@@ -157,5 +173,7 @@ class Rounding(ModelHook):  # type: ignore[misc]
     def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         for parameter in map(module.get_parameter, self._names):
             if not parameter.is_meta:
-                parameter.data = parameter.data.to(self._dtype).to(parameter.dtype)
+                values = torch.atleast_1d(parameter.data)
+                for part in values.split(max(1, _PART_ELEMENTS * len(values) // max(1, values.numel()))):
+                    part.copy_(part.to(self._dtype))  # in parts, since an embedding is too large for two more copies
         return args, kwargs

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from .close_calls import CloseCalls
 from .images import process
-from .loading import Rounding, fetch_early, load, placement, stored_types
+from .loading import Rounding, fetch_early, input_device, load, placement, stored_types
 from .measure import (
     describe_logits,
     describe_settings,
@@ -24,6 +24,8 @@ from .measure import (
     stop_ids,
     watched,
 )
+from .precision import full_precision
+from .stock_attention import bounded_attention
 
 
 def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None:
@@ -34,16 +36,15 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     inputs = [
         (stored[f"input_ids.{n}"], stored[f"positions.{n}"], images.get(n, {})) for n in range(request["samples"])
     ]
-    torch.backends.cudnn.allow_tf32 = False
-    where = placement(request["parameters"], room, out)
+    where = placement(request["parameters"], room, request.get("gpu_room"), out)
     if "max_memory" in where:
         (out / "offloading").touch()
     trust = bool(request["code"])
     model, found = load(export, trust, request.get("sees", False), where, out)
     found |= describe_model(model, request["base_dtype"], set(request["fp32"])) | {"stored_types": stored_types(export)}
+    device = input_device(model)
     fetch_early(model)
-    device = torch.device("cuda" if torch.cuda.is_available() and room is None else "cpu")
-    with watched(model) as sketches, CloseCalls(request["close_calls"]):
+    with full_precision(), bounded_attention(model), watched(model) as sketches, CloseCalls(request["close_calls"]):
         logits = logits_at(model, inputs, device)
     if logits.shape[-1] == request["vocabulary"]:
         save_file({"log_probabilities": describe_logits(logits, stored["tokens"])}, out / "found.safetensors")

@@ -1,9 +1,9 @@
 """From a job to a model that is ready for its first step. The order of the stages matters, so it is in one place."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from truetune.model import attention, audit, load
 from truetune.model.compiled import Compiled
 from truetune.model.forward import Paths
 from truetune.model.fused import fusion
+from truetune.model.kernels.choice import Kernels
 from truetune.model.mirror import Mirror
 from truetune.model.mixed import MixedTypes
 from truetune.model.probes import SHARING_IS_OFF, Probes, Reach
@@ -33,7 +34,8 @@ from truetune.parallel.placement import Placed, Settings, place
 from truetune.parallel.proof import Proof
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, updated
-from truetune.training import compiling, memory
+from truetune.standalone.precision import full_precision
+from truetune.training import compiling, memory, shortage
 from truetune.training.blueprint import Blueprint
 from truetune.training.feed import Feed
 from truetune.training.job import Job
@@ -55,9 +57,14 @@ class Trainer:
     flops: Flops
     peak_tflops: float | None  # not in the recipe, which may be used again on another device
     adapter_config: Any  # peft's; None in a full fine-tune
+    savings: shortage.Savings
+    planned: Mapping[str, int]  # bytes of this rank's memory, by what they hold
+    verifier_room: int | None  # the bytes of weights that the verifier may keep on a GPU
 
 
+@full_precision()
 def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
+    memory.expand_segments(mesh.device)
     blueprint, train = job.model, job.data.train
     if mesh.size > 1:
         _require_every_block(blueprint.described.config)
@@ -65,8 +72,10 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     fusion.fuse_experts(skeleton, mesh.device, terminal.note)
     model = copy.deepcopy(skeleton)
     fusion.fuse(model, mesh.device, terminal.note)  # not the mirror, which is what it is compared with
+    fusion.loop_over_experts(model, mesh.device, blueprint.dtype)
     sizing = Sizing.of(model, blueprint.dtype, job.data, job.plan)
-    recipe = _fitted(job.recipe, sizing, mesh, terminal.note)
+    knobs = _fitted(job.recipe, sizing, mesh, terminal.note)
+    recipe = updated(job.recipe, knobs.as_keys())
     budget, longest = int(recipe.train.micro_batch_tokens), job.data.longest
     most = max(int(samples.lengths.sum()) for samples in (train, job.data.validation) if samples)
     reach = Reach(longest, max(longest, min(budget, most)), _examples(job.data.with_images))
@@ -82,26 +91,43 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
     if not mesh.layout.splits_the_model:
         with mirror.unchanged():
-            objective.paths = _choose_paths(blueprint, Probes(mirror, mesh.agree, terminal.note), reach)
-    if objective.paths.packed:
+            probes = Probes(mirror, mesh.agree, terminal.note, shortage.can_recover(mesh))
+            objective.paths = _choose_paths(blueprint, probes, reach)
+    kernels = Kernels()
+    if objective.paths.kernel:
         attention.install(model)
+        if mesh.device.type == "cuda":
+            objective.paths = replace(objective.paths, kernel=kernels)
 
     first = train[0].input_ids[:_TRIAL_TOKENS]
     trial = reach.images[0] if reach.images else Sample(first, first)
     engine = Engine(placed, mesh, budget, trial)
     _learn_from_trial(engine, placed.mixed, blueprint, trial, terminal.note)
+    for remark in dict.fromkeys(chain(*mesh.collect(kernels.choose(mesh.device)))):
+        terminal.note(remark)
     if mesh.layout.splits_the_model:
         _require_own_results(engine, mirror, job)
-    if compiled and placed.mixed.is_on:
-        terminal.note("Compilation is off: the model mixes fp32 tensors with 16-bit ones.")
-    elif compiled:
+    if compiled:
         batches = engine.share(train.select(job.plan.samples(1))).batches
         compiling.switch_on(compiled, engine, batches, blueprint.dtype, is_auto, terminal.note)
     optimizer = adam(engine.parameters, recipe.optimizer, mesh, terminal.note)
     chosen = {"data.packing": objective.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
     feed = Feed(train, job.plan, engine)
     peak = recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision)
-    return Trainer(updated(recipe, chosen), engine, optimizer, mirror, feed, sizing.flops, peak, adapter_config)
+    planned = footprint.footprint(sizing.demand, mesh.layout, knobs, mesh.device.type)
+    return Trainer(
+        recipe=updated(recipe, chosen),
+        engine=engine,
+        optimizer=optimizer,
+        mirror=mirror,
+        feed=feed,
+        flops=sizing.flops,
+        peak_tflops=peak,
+        adapter_config=adapter_config,
+        savings=shortage.Savings(engine, compiled, job.recipe.train, recipe.train, longest, terminal.note),
+        planned=planned,
+        verifier_room=footprint.verifier_room(sizing.demand, planned, knobs) if mesh.device.type == "cuda" else None,
+    )
 
 
 def place_model(
@@ -128,18 +154,20 @@ def _examples(samples: Samples | None) -> list[Sample]:
     return [ordered[0], *(ordered[found[0]] for found in islice(filter(len, others), 1))]
 
 
-def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]) -> Recipe:
-    """With what depends on the device, the same on every rank."""
+def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]) -> footprint.Knobs:
+    """Return the memory settings for the device, the same on every rank."""
     room, kind = min(mesh.collect(memory.available(mesh.device))), mesh.device.type
     knobs = mesh.on_leader(lambda: footprint.fit(recipe, sizing.demand, mesh.layout, sizing.work, kind, room))
     recipe = updated(recipe, knobs.as_keys())
     least = footprint.footprint(sizing.demand, mesh.layout, replace(knobs, tokens=sizing.work.longest), kind)
-    if (needed := sum(least.values())) > room:
+    needed = sum(least.values())
+    if needed > room or (kind == "cuda" and not footprint.fits_with_margin(least, kind, room)):
+        margin = "" if needed > room else ", which leaves little for fragmentation"
         note(
-            f"A rank will need about {needed / 1e9:.3g} GB, and has {room / 1e9:.3g} GB. "
+            f"A rank will need about {needed / 1e9:.3g} GB, and has {room / 1e9:.3g} GB{margin}. "
             f"{memory.advice(recipe, sizing.work.longest)}"
         )
-    return recipe
+    return knobs
 
 
 def _uncast(blueprint: Blueprint) -> frozenset[str]:
@@ -147,7 +175,7 @@ def _uncast(blueprint: Blueprint) -> frozenset[str]:
 
 
 def _choose_paths(blueprint: Blueprint, probes: Probes, reach: Reach) -> Paths:
-    paths = probes.choose_paths(reach, blueprint.recipe.data.packing, blueprint.dtype)
+    paths = probes.choose_paths(reach, blueprint.recipe.data.packing)
     if blueprint.balance:
         probes.require_balance(paths, blueprint.balance, reach)
     return paths
@@ -159,8 +187,7 @@ def _prove(job: Job, skeleton: Model, reach: Reach, mesh: Mesh, note: Callable[[
     probes = Probes(mirror, mesh.agree, note)
     paths = _choose_paths(job.model, probes, reach)
     proof = Proof(job.model.base, mirror, skeleton, job.model.balance, mesh, probes)
-    plan = proof.plan(replace(paths, varlen=False), reach, train.targets.sum() / train.lengths.sum(), note)
-    return replace(plan, paths=paths)
+    return proof.plan(paths, reach, train.targets.sum() / train.lengths.sum(), note)
 
 
 def _require_own_results(engine: Engine, mirror: Mirror, job: Job) -> None:
@@ -210,7 +237,7 @@ def _learn_from_trial(
         hint = f" Try {' or '.join(cures)}." if cures else ""
         raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {brief(error)}") from None
     engine.forget_gradients()
-    was_needed, engine.has_dropout = mesh.any(mixed.was_needed, not torch.equal(draws, _random_state(mesh.device)))
+    was_needed, engine.has_dropout = mesh.any(bool(mixed.casts), not torch.equal(draws, _random_state(mesh.device)))
     mixed.is_on = was_needed or bool(_uncast(blueprint))
     if engine.has_dropout and objective.paths.shared:
         objective.paths = replace(objective.paths, shared=False)

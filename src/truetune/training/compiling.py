@@ -9,6 +9,7 @@ import torch
 from truetune.data.batch import MicroBatch
 from truetune.errors import RunFailed, brief
 from truetune.model.compiled import Compiled
+from truetune.model.fused import fusion
 from truetune.model.noise import noisy
 from truetune.model.values import local
 from truetune.parallel.engine import Engine
@@ -38,9 +39,18 @@ def switch_on(
     """Tried on the first of a step's micro-batches. Every rank calls."""
     if not (fault := engine.mesh.agree(_compiler_fault(engine.mesh.device))):
         with _without_zeros(engine.parameters):
-            fault = _model_fault(compiled, engine, batches[: engine.mesh.pipeline.size], dtype, must_pay)
+            try:
+                fault = _model_fault(compiled, engine, batches[: engine.mesh.pipeline.size], dtype, must_pay)
+            except torch.OutOfMemoryError:
+                if engine.mesh.size > 1:  # the other ranks are left in the middle of a pass
+                    raise RunFailed(
+                        f"Rank {engine.mesh.rank} ran out of memory while it tried compiled blocks. "
+                        "Run it with --train.compile false."
+                    ) from None
+                fault = "the GPU has no room for it"
     if fault:
         compiled.is_on = False
+        engine.forget_gradients()
         note(f"Compilation is off: {fault}.")
 
 
@@ -51,7 +61,6 @@ def _compiler_fault(device: torch.device) -> str | None:
             torch.ones(8, device=device, requires_grad=True)
         ).sum().backward()
     except Exception as error:
-        private_torch.raise_if_of_the_machine(error)
         return f"it fails with {brief(error)}"
     return None
 
@@ -79,7 +88,7 @@ def _model_fault(
         return some, time.perf_counter() - started
 
     mesh, exact = engine.mesh, run()[0]
-    with noisy(engine.objective, dtype, mesh.device):
+    with noisy(engine.objective, dtype, mesh.device, fusion.fused_adapters(engine.objective)):
         limit = _NOISE_FACTOR[dtype] * max(mesh.collect(_distance(run()[0], exact)))
     plain_seconds, compiled.is_on = run()[1], True
     try:
@@ -92,7 +101,6 @@ def _model_fault(
             raise RunFailed(
                 f"Rank {mesh.rank} cannot compile this model. Run it with --train.compile false.\n{brief(failure)}"
             ) from None
-        engine.forget_gradients()
         return f"it fails with {brief(failure)}"
     if fault := mesh.agree(
         None if error <= limit else f"a gradient is off by {error:.1e}, and rounding explains {limit:.1e}"

@@ -11,14 +11,16 @@ class Feed:
     def __init__(self, samples: Samples, plan: StepPlan, engine: Engine) -> None:
         self._samples, self._plan, self._engine = samples, plan, engine
         self._thread = ThreadPoolExecutor(1, "feed")
-        self._ahead: dict[int, Future[Share]] = {}
+        self._ahead: dict[tuple[int, int], Future[Share]] = {}  # by step and micro-batch size
         self.own_tokens = 0  # of this rank, in the step that was taken last
 
     def take(self, step: int) -> tuple[Samples, Share]:
-        samples, ahead = self._of(step), self._ahead.pop(step, None)
+        """Return the step's samples, and this rank's micro-batches of the size that the engine has now."""
+        samples, budget = self._of(step), self._engine.micro_batch_tokens
+        ahead = self._ahead.pop((step, budget), None)
         share = ahead.result() if ahead else self._engine.share(samples)
         if step < self._plan.steps:
-            self._ahead = {step + 1: self._thread.submit(self._engine.share, self._of(step + 1))}
+            self._ahead = {(step + 1, budget): self._thread.submit(self._engine.share, self._of(step + 1))}
         self.own_tokens = sum(batch.input_ids.numel() for batch in share.batches)
         return samples, share
 

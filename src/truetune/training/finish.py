@@ -1,6 +1,7 @@
 """The end of training: the export, and the record by which it is judged."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from truetune.checkpoint import export
@@ -8,10 +9,11 @@ from truetune.checkpoint.durable import discard, published, writing
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.run import ANSWERS, BASE, PROBES, VERIFICATION, Run
 from truetune.model import lora
+from truetune.model.mirror import Mirror
 from truetune.model.quantised import is_ragged, quantisation_settings
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import exports_an_adapter
-from truetune.training import exporting
+from truetune.training import exporting, shortage
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
 from truetune.verification import reference
@@ -20,7 +22,12 @@ from truetune.verification.witness import Witness, check_training
 
 def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal) -> None:
     """The export comes first: whatever fails later, it is safe."""
-    mesh, mirror, model = trainer.engine.mesh, trainer.mirror, job.model
+    work = partial(_export_and_record, job, trainer, witness, terminal)
+    shortage.on_host_if_short(work, trainer.mirror, trainer.engine.mesh, terminal.note)
+
+
+def _export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal, mirror: Mirror) -> None:
+    mesh, model = trainer.engine.mesh, job.model
     is_adapter = exports_an_adapter(job.recipe)
     mesh.activity.enter("exporting")
     with published(job.run.export, mesh.is_leader) as folder:
@@ -47,7 +54,7 @@ def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Te
 
     with mirror.unchanged(), published(job.run.path / PROBES, mesh.is_leader) as folder:
         checks = [check_training(witness, mirror, model.dtype)]
-        reference.record(folder, mirror, witness.inputs, exported, checks)
+        reference.record(folder, mirror, witness.inputs, replace(exported, gpu_room=trainer.verifier_room), checks)
     mesh.on_leader(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
 

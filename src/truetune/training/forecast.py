@@ -17,8 +17,7 @@ from truetune.model.fused import fusion
 from truetune.model.source import locate
 from truetune.observe.devices import DEVICES, peak_of
 from truetune.observe.terminal import Terminal
-from truetune.parallel import footprint, pace
-from truetune.parallel.footprint import USABLE_SHARE
+from truetune.parallel import footprint, gpus, pace
 from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
@@ -53,7 +52,7 @@ class Hardware:
             precision = recipe.model.precision.replace("auto", "bf16")
             peak = recipe.train.peak_tflops or known.peak(precision)
             return Hardware(name.lower(), "cuda", int(known.gibibytes * 2**30), precision, peak)
-        device = torch.device("cuda", 0) if name is None and torch.cuda.is_available() else _CPU
+        device = torch.device("cuda", 0) if name is None and gpus.count_usable() else _CPU
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         precision = compute_precision(recipe, None, device)
         rate = recipe.train.peak_tflops or peak_of(device, precision)
@@ -70,7 +69,7 @@ class Hardware:
 def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Terminal) -> dict[str, Any]:
     """As `truetune plan --json` prints it. `world` is by default the GPUs here, or the least that the layout needs."""
     least = Layout.of(recipe.parallel, 1).fewest_ranks
-    layout = Layout.of(recipe.parallel, world or max(least, torch.cuda.device_count() if device is None else 1))
+    layout = Layout.of(recipe.parallel, world or max(least, gpus.count_usable() if device is None else 1))
     hardware = Hardware.of(device, layout.ranks, recipe)
     contents = Contents.of(recipe.data)
     described = Described.of(locate(recipe.model.name), recipe)
@@ -95,17 +94,20 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
         sizes = footprint.footprint(demand, layout, replace(knobs, tokens=max(held, work.longest)), kind)
         # In a step's first backward pass, gradients take the room that activations leave.
         sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], sizes["activations"])
+        if kind == "cuda" and not accumulates:  # but the checks may need that room
+            used = replace(knobs, tokens=max(held, work.longest))
+            sizes["checks"] = footprint.beyond_a_step(demand, layout, used, sizes)
         return {
             "layout": str(layout),
             "keys": layout.as_keys() | knobs.as_keys(),
             "memory": sizes | {"total": sum(sizes.values())},
-            "fits": sum(sizes.values()) <= USABLE_SHARE * hardware.memory,
+            "fits": footprint.fits_with_margin(sizes, kind, hardware.memory),
             "seconds_per_step": pace.seconds(
                 demand, layout, knobs, work, sizing.run_flops / plan.steps, hardware.cluster
             ),
         }
 
-    free = updated(recipe, dict.fromkeys(footprint.Knobs(1, False, False).as_keys(), "auto"))
+    free = updated(recipe, dict.fromkeys(footprint.Knobs.KEYS, "auto"))
     options = {other: under(other, free, is_exact=other == layout) for other in layouts}
     fitting = sorted(
         (other for other in layouts if options[other]["fits"]), key=lambda o: options[o]["seconds_per_step"]
@@ -150,7 +152,7 @@ def _micro_batches(samples: Samples, plan: StepPlan, layout: Layout, budget: int
 def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
     counted = "counted on a pass over shapes" if sizing.demand.is_surveyed else "guessed from the sizes of the matrices"
     found = [
-        f"A layout fits if it needs at most {USABLE_SHARE:.0%} of a rank's memory.",
+        f"A layout fits if it leaves {footprint.MARGIN[hardware.kind]:.0%} of a rank's memory for fragmentation.",
         f"Activations are {counted}, for a longest sample of {sizing.work.longest:,} tokens.",
         "The model passes the probes of packing, of shared prompts and of its layout, which `truetune rehearse` shows.",
         "FLOPs count every sample in full. Shared prompts lower them.",

@@ -2,10 +2,14 @@
 
 import shutil
 
+import torch
+
 from truetune.errors import count, some
 from truetune.model import audit, fp32, vision
+from truetune.model.kernels.choice import Kernels
 from truetune.observe.preview import summary
 from truetune.observe.terminal import Terminal
+from truetune.parallel import gpus
 from truetune.recipe.schema import exports_an_adapter
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
@@ -34,6 +38,10 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}{layout}), into {recipe.output}"
     )
+    if mesh.device.type == "cuda":
+        terminal.say(f"GPU    {_gpu_line(trainer)}")
+    elif reason := gpus.why_unused():
+        terminal.note(reason)
     if trainer.flops.doubts:
         terminal.note(f"FLOPs are an estimate: there is no formula for {some(trainer.flops.doubts, 3)}.")
     if start.checkpoint:
@@ -48,3 +56,17 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
         needed, free = 12 * trained * (recipe.checkpoint.keep + 1), shutil.disk_usage(job.run.path).free
         if needed > free:
             terminal.note(f"Checkpoints will need up to {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free.")
+
+
+def _gpu_line(trainer: Trainer) -> str:
+    """Name the card, the planned memory, and the settings that decide the speed."""
+    train, kernel = trainer.recipe.train, trainer.engine.objective.paths.kernel
+    settings = [f"micro-batches of up to {train.micro_batch_tokens:,} tokens"]
+    if isinstance(kernel, Kernels):
+        settings += sorted(kernel.names)
+    if train.activation_checkpointing:
+        settings.append("activation checkpointing")
+    if train.compile:
+        settings.append("compiled")
+    name, planned = torch.cuda.get_device_name(trainer.engine.mesh.device), sum(trainer.planned.values())
+    return f"{name}, {planned / 1e9:.3g} GB planned: {', '.join(settings)}"

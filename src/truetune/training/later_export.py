@@ -105,6 +105,11 @@ def rebuild(
 
     model, adapter_config = blueprint.build()
     witness = stored_witness(checkpoint, described.sight)
+    if witness is None:
+        raise BadInput(
+            f"{checkpoint.path} was saved without a record of its outputs, so its export could not be verified. "
+            "Run the training command, which goes on from it, or choose another --step."
+        )
     return blueprint, Mirror(model, saved_values(blueprint, checkpoint), own_device()), adapter_config, witness
 
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from truetune.data.order import derive_seed
+from truetune.data.samples import Samples
 from truetune.errors import RunFailed
 from truetune.observe.record import Record
+from truetune.parallel.engine import Share
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
 from truetune.training.measure import cost, validate
@@ -22,27 +24,43 @@ def train(
 ) -> None:
     """`compare` looks for a slow rank."""
     validation, every, steps = job.data.validation_sets(), job.recipe.train.validate_every, job.plan.steps
-    if validation and not done:
-        record({"step": 0, **validate(trainer.engine, validation)})
+
+    def validated() -> dict[str, float]:
+        return trainer.savings.retried(lambda: validate(trainer.engine, validation))
+
+    if validation and (not done or (done == steps and trainer.engine.mesh.on_leader(lambda: _lacks_validation(job)))):
+        record({"step": done, **validated()})
     for step in range(done + 1, steps + 1):
         line = take_step(job, trainer, step)
-        if validation and (step == steps or (every and step % every == 0)):
-            line |= validate(trainer.engine, validation)
-        record(line)
+        try:
+            if step == steps:  # first, so that nothing which follows can lose the training
+                checkpointer.begin_last(step)
+            if validation and (step == steps or (every and step % every == 0)):
+                line |= validated()
+        finally:
+            record(line)
         compare(trainer.feed.own_tokens)
         if step < steps:
             checkpointer.after(step)
+
+
+def _lacks_validation(job: Job) -> bool:
+    """Return whether an earlier start failed in the validation after its last step."""
+    return not any(line["step"] == job.plan.steps and "validation_loss" in line for line in job.run.metrics)
 
 
 def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     """Returns the step's line of metrics."""
     engine, optimizer, recipe = trainer.engine, trainer.optimizer, job.recipe
     started = time.perf_counter()
-    engine.mesh.activity.enter("data", step)
-    samples, share = trainer.feed.take(step)
-    torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
 
-    loss, balancing = engine.forward_backward(share.batches, int(samples.targets.sum())).tolist()
+    def forward_backward() -> tuple[Samples, Share, list[float]]:
+        engine.mesh.activity.enter("data", step)
+        samples, share = trainer.feed.take(step)
+        torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
+        return samples, share, engine.forward_backward(share.batches, int(samples.targets.sum())).tolist()
+
+    samples, share, (loss, balancing) = trainer.savings.retried(forward_backward)
     engine.mesh.activity.enter("update")
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank

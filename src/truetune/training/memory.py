@@ -5,31 +5,40 @@ import gc
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-import psutil
 import torch
 
 from truetune.errors import RunFailed, brief
 from truetune.parallel.footprint import ENOUGH_TOKENS
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, Train
+from truetune.standalone import host
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _LARGE, _HUGE = 1 << 20, 32 << 20  # bytes; glibc takes no higher threshold
 
 
 def available(device: torch.device, neighbours: int | None = None) -> int:
-    """Bytes for one of so many ranks on this machine; by default, of those that run."""
+    """Return the bytes for one of so many ranks on this machine; by default, of those that run.
+
+    On a GPU that is what is free, since other programs may share it.
+    """
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits) // (neighbours or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return host.total_memory() // (neighbours or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def expand_segments(device: torch.device) -> None:
+    """Let CUDA's allocator grow its segments, unless the user has chosen. Rows vary in size, which leaves holes."""
+    if device.type != "cuda" or any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+        return
+    private_torch.configure_allocator("expandable_segments:True")
+    try:
+        torch.empty(_HUGE, dtype=torch.uint8, device=device)
+    except RuntimeError:  # virtual GPUs may lack the driver calls for it
+        private_torch.configure_allocator("expandable_segments:False")
 
 
 def tune_allocator(train: Train) -> None:

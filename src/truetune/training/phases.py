@@ -45,9 +45,13 @@ def train(
     request: signals.StopRequest,
     terminal: Terminal,
     observe: Callable[[], Record] | None = None,
+    saves_last: bool = True,
 ) -> Checkpointer:
-    """Every step that is left. The last is not saved yet. The leader calls `observe` once the folder is the run's."""
-    mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal)
+    """Take every step that is left. With `saves_last`, the caller has to `complete` the last step's checkpoint.
+
+    The leader calls `observe` once the folder is the run's.
+    """
+    mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal, saves_last)
     mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
     track = observe() if observe and mesh.is_leader else lambda _: None
     is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
@@ -64,7 +68,11 @@ def train(
         ):
             loop.train(job, trainer, start.done, record, checkpointer, compare)
     except Exception:
+        checkpointer.saver.publish_unchecked()
         checkpointer.saver.settle()
+        raise
+    except BaseException:  # the user does not want to wait
+        checkpointer.saver.publish_unchecked()
         raise
     mesh.activity.enter("saving")
     return checkpointer

@@ -19,7 +19,7 @@ from truetune.observe.watch.ending import Diagnosed
 from truetune.observe.watch.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
-from truetune.training import farewell, finish, memory, phases, signals
+from truetune.training import farewell, finish, memory, phases, signals, unfinished
 from truetune.training.introduction import introduce
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, find_start
@@ -41,7 +41,10 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                 observe = partial(observers.enter_context, _observed(job, start, terminal))
                 publish = partial(page.record_ending, job.run, note=terminal.note)
                 stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds, publish))
-                with memory.naming_the_cure(recipe, mesh.rank, job.data.longest):
+                with (
+                    unfinished.naming_the_command(job.run, job.plan.steps, mesh.size),
+                    memory.naming_the_cure(recipe, mesh.rank, job.data.longest),
+                ):
                     _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
@@ -49,7 +52,8 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                     stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
         if mesh.is_leader:
             mesh.activity.enter("verifying")
-            _conclude(job, request, device, terminal)
+            with unfinished.naming_the_command(job.run, job.plan.steps, mesh.size):
+                _conclude(job, request, device, terminal)
     if mesh.is_leader:
         farewell.say_how_to_go_on(job, terminal)
     return job.run
@@ -86,15 +90,13 @@ def _run(
 ) -> None:
     trainer = phases.prepare(job, mesh, start, terminal)
     if start.checkpoint and not start.accepted:
-        require_same_model(job.model, trainer, start.checkpoint, terminal.note if accept_changes else None)
+        require_same_model(job.model, trainer, start.checkpoint, accept_changes, terminal.note)
     introduce(job, trainer, start, terminal)
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = phases.train(job, trainer, start, request, terminal, observe)
     memory.release()
-    witness, unsaved = checkpointer.observe(job.plan.steps), None
+    witness, unsaved = checkpointer.complete(job.plan.steps), None
     try:
-        if start.done < job.plan.steps:
-            checkpointer.save(job.plan.steps, witness)
         checkpointer.saver.wait()
     except RunFailed as error:
         if not checkpointer.saver.has_failed:

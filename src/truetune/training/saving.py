@@ -5,10 +5,13 @@ import os
 import signal
 import time
 
+import torch
+
 from truetune.checkpoint.manifest import Manifest
 from truetune.checkpoint.saver import Saver
 from truetune.errors import RunFailed, Stopped
 from truetune.observe.terminal import Terminal
+from truetune.training import shortage
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
 from truetune.training.signals import StopRequest
@@ -19,7 +22,8 @@ EVERY_SECONDS = 600  # where the recipe gives no number of steps
 
 
 class Checkpointer:
-    def __init__(self, job: Job, trainer: Trainer, request: StopRequest, terminal: Terminal) -> None:
+    def __init__(self, job: Job, trainer: Trainer, request: StopRequest, terminal: Terminal, saves_last: bool) -> None:
+        self._saves_last = saves_last
         self.saver = Saver(job.run, trainer.engine.mesh)
         self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -39,33 +43,66 @@ class Checkpointer:
             self._terminal.say(f"Saving step {step} before stopping")
         if is_due or must_stop:
             mesh.activity.enter("saving")
-            self.save(step, self.observe(step))
+            # On a CPU a copy would nearly double the memory, so the next update waits for the save instead.
+            self._begin(step, copies=mesh.device.type != "cpu" and not must_stop)
+            try:
+                self.complete(step)
+            except torch.OutOfMemoryError:
+                if not shortage.can_recover(mesh):
+                    raise
+                self._terminal.note(f"Step {step} is saved unchecked, since the GPU has no room for the check.")
         if must_stop:
             self.saver.wait()
             raise stopped(str(mesh.agree(self._request.name)), step)
 
-    def observe(self, step: int) -> Witness:
-        """A model that has diverged must not take the place of a good checkpoint."""
-        witness = observe(self._trainer.engine, self._trainer.mirror, self._job.data.train)
-        if self._trainer.engine.mesh.any(not all(map(math.isfinite, witness.losses)))[0]:
+    def begin_last(self, step: int) -> None:
+        """Begin to save the last step. If an earlier save has failed, `saver.wait` says so later."""
+        self.saver.settle()
+        if self._saves_last and not self.saver.has_failed:
+            with self._trainer.engine.mesh.activity.during("saving"):
+                self._begin(step, copies=False)
+
+    def complete(self, step: int) -> Witness:
+        """Record what the model computes, and publish the checkpoint that was begun, if one was.
+
+        A model that has diverged must not take the place of a good checkpoint.
+        """
+        trainer, mesh = self._trainer, self._trainer.engine.mesh
+
+        try:
+            witness = shortage.on_host_if_short(
+                lambda mirror: observe(trainer.engine, mirror, self._job.data.train),
+                trainer.mirror,
+                mesh,
+                self._terminal.note,
+            )
+            has_diverged = mesh.any(not all(map(math.isfinite, witness.losses)))[0]
+        except Exception:
+            self.saver.publish_unchecked()
+            self.saver.settle()
+            raise
+        if has_diverged:
+            self.saver.discard()
             self.saver.settle()
             raise RunFailed(
                 f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
             )
+        self.saver.publish(witness.as_json())
         return witness
 
-    def save(self, step: int, witness: Witness) -> None:
+    def _begin(self, step: int, copies: bool) -> None:
+        """With `copies`, the tensors are copied to the host first, so that training can change them meanwhile."""
         job, trainer = self._job, self._trainer
         ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
         manifest = Manifest(
             step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids, job.data.habits
         )
-        tensors, on_cpu = state(job.model, trainer), trainer.engine.mesh.device.type == "cpu"
-        if on_cpu:  # a copy would nearly double its memory, so the next update waits for the save instead
+        tensors = state(job.model, trainer)
+        if not copies:  # a forward pass may change a buffer
             buffers = {id(buffer) for buffer in trainer.engine.objective.buffers()}
             tensors = {name: own.clone() if id(own) in buffers else own for name, own in tensors.items()}
-        self.saver.start(tensors, manifest, witness.as_json(), copies=not on_cpu)
-        self._is_lent = on_cpu
+        self.saver.start(tensors, manifest, copies=copies)
+        self._is_lent = not copies
         trainer.engine.mesh.wait()
         self._last = time.monotonic()
 

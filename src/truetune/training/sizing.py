@@ -31,7 +31,7 @@ class Sizing:
         run_flops = epochs * flops.of(train.lengths, int(train.targets.sum()))
         run_flops += flops.of(train.lengths[rest], int(train.targets[rest].sum()))
         run_flops += epochs * flops.vision.of(train.index) + flops.vision.of(train.index[rest])
-        demand = Demand.of(model, dtype, found)
+        demand = Demand.of(model, dtype, found, data.longest)
         if train.has_images.any():
             demand = demand.with_tower(model, float((train.index["patches"] / train.lengths).max()))
         work = Work(data.longest, int(np.sum(train.lengths[plan.samples(1)])))

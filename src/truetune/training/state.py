@@ -20,6 +20,7 @@ from truetune.model.stored import open_weights
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap
 from truetune.parallel.gathered import Gathered
+from truetune.training import shortage
 from truetune.training.assemble import Trainer
 from truetune.training.blueprint import Blueprint
 from truetune.training.optimizer import MOMENTS, allocate_moments
@@ -55,20 +56,26 @@ def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> N
 
 
 def require_same_model(
-    blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint, consent: Callable[[str], None] | None
+    blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint, accept_changes: bool, note: Callable[[str], None]
 ) -> None:
-    """The same tensors make another model if the code under them has changed. With `consent` that is only noted."""
-    check = check_rebuilt(stored_witness(checkpoint, blueprint.described.sight), trainer.mirror, "checkpoint")
+    """The same tensors make another model if the code under them has changed. `accept_changes` only notes that."""
+    mesh, witness = trainer.engine.mesh, stored_witness(checkpoint, blueprint.described.sight)
+    if witness is None:
+        note(f"{checkpoint.path} was saved without a record of its outputs, so only its checksums are checked.")
+        return
+    check = shortage.on_host_if_short(lambda own: check_rebuilt(witness, own, "checkpoint"), trainer.mirror, mesh, note)
     own = f"a KL of {check.value:.2g}, where rounding explains {check.limit:.2g}"
-    if figures := trainer.engine.mesh.agree(None if check.passed else own):
+    if figures := mesh.agree(None if check.passed else own):
         fault = f"The model in {checkpoint.path} no longer computes what it did when it was saved ({figures})."
-        if consent is None:
+        if not accept_changes:
             raise BadInput(f"{fault} Has transformers changed? To go on all the same, give --accept-changes.")
-        consent(fault)
+        note(fault)
 
 
-def stored_witness(checkpoint: Checkpoint, sight: Sight | None) -> Witness:
-    return Witness(**json.loads((checkpoint.path / WITNESS).read_bytes()), sight=sight)
+def stored_witness(checkpoint: Checkpoint, sight: Sight | None) -> Witness | None:
+    """Return None for a checkpoint that was saved although recording the model's outputs failed."""
+    stored = json.loads((checkpoint.path / WITNESS).read_bytes())
+    return None if stored is None else Witness(**stored, sight=sight)
 
 
 def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:

@@ -15,11 +15,12 @@ from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model.mirror import Mirror
 from truetune.model.noise import NOISE_FACTOR
 from truetune.parallel.engine import Engine
+from truetune.parallel.footprint import CHECKED_TOKENS
 from truetune.standalone import measure
 from truetune.standalone.close_calls import CloseCalls
 from truetune.verification.checks import Check, divergence
 
-MAX_TOKENS = 8192  # of one sample
+MAX_TOKENS = CHECKED_TOKENS  # of one sample
 POSITIONS = 32  # in one sample
 _SHORT_TOKENS = 256
 _LIKELIEST = 31

@@ -5,6 +5,7 @@ Here the experts' own code runs on the frozen stacks, and each of its grouped pr
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from peft.tuners.lora import ParamWrapper
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from truetune.model import structure
+from truetune.model import hidden, structure
 from truetune.model.compiled import never_compiled
+from truetune.model.fused import grouped
 from truetune.model.fused.probe import ROWS, Values
 from truetune.model.structure import Model
 from truetune.model.substitute import Slot, slots_of, substituted
@@ -55,8 +57,10 @@ class Experts:
         for key, adapter in self.adapters.items():
             left, right, scaling = adapter.get_delta_factors("default")
             updates[key] = Update(self.piece(left) * scaling, self.piece(right))
-        result = _beside(self.module, updates, *args, **kwargs) if self.is_low_rank else None
-        return _merged(self.module, updates, *args, **kwargs) if result is None else result
+        inputs = hidden.among(args, kwargs)
+        with grouped.OffsetsReadOnce() if grouped.needs_loop(inputs.device, inputs.dtype) else nullcontext():
+            result = _beside(self.module, updates, *args, **kwargs) if self.is_low_rank else None
+            return _merged(self.module, updates, *args, **kwargs) if result is None else result
 
     def fault(self, device: torch.device) -> str | None:
         """Tried on a twin with two experts."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from truetune.model import structure
+from truetune.model.fused import grouped
 from truetune.model.fused.experts import Experts
 from truetune.model.fused.form import Form
 from truetune.model.fused.gated import Gated
@@ -39,6 +40,11 @@ def fuse(model: Model, device: torch.device, note: Callable[[str], None]) -> Non
         note(f"Fused adapters are off, so peft's own code runs: {fault}.")
 
 
+def fused_adapters(model: nn.Module) -> list[nn.Module]:
+    """Return the layers with adapters that `fuse` has made one function."""
+    return [module for module in model.modules() if isinstance(getattr(module.forward, "__self__", None), Adapted)]
+
+
 def _kind(module: nn.Module) -> object:
     """Equal for modules that compute the same function of their weights."""
     if Rotary.suits(module):
@@ -57,3 +63,10 @@ def fuse_experts(model: Model, device: torch.device, note: Callable[[str], None]
         experts.is_low_rank = faults[kind] is None
     if fault := next(filter(None, faults.values()), None):
         note(f"Low-rank products are off for the experts, so each pass copies their weights: {fault}.")
+
+
+def loop_over_experts(model: Model, device: torch.device, dtype: torch.dtype) -> None:
+    """Where the GPU has no grouped kernel, have experts without adapters wait for it only once in a layer too."""
+    if grouped.needs_loop(device, dtype):
+        for name in structure.expert_modules(model):
+            Experts.of(model, name)

@@ -1,0 +1,68 @@
+"""The experts' grouped products on a GPU that has no kernel for them.
+
+There torch and transformers loop over the experts on the host, and wait for the device in every product, forward and
+backward, to read where each expert's rows end. Here that is read once for a layer.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+Spans = list[tuple[int, slice]]  # each expert that has rows, and those rows
+
+
+def needs_loop(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether this is a GPU without a grouped kernel. torch has one for bf16 on Hopper and on B200's kind."""
+    if device.type != "cuda":
+        return False
+    return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
+
+
+class OffsetsReadOnce(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._offsets: torch.Tensor | None = None
+        self._spans: Spans = []
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        is_grouped = "grouped_mm" in getattr(function, "__name__", "") and given.keys() == {"offs"}
+        if not is_grouped or [tensor.ndim for tensor in args] != [2, 3] or args[0].dtype != args[1].dtype:
+            return function(*args, **kwargs)
+        if given["offs"] is not self._offsets:
+            self._offsets = given["offs"]
+            bounds = pairwise([0, *given["offs"].tolist()])
+            self._spans = [(expert, slice(start, end)) for expert, (start, end) in enumerate(bounds) if start < end]
+        return _Looped.apply(*args, self._spans)
+
+
+class _Looped(torch.autograd.Function):
+    """Multiplies each expert's rows of `inputs` [rows, in] by its matrix of `stack` [experts, in, out]."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, stack: torch.Tensor, spans: Spans) -> torch.Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, stack)
+        ctx.spans = spans
+        return _products(inputs, stack, spans)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, stack = ctx.saved_tensors
+        to_inputs = _products(upstream, stack.mT, ctx.spans) if ctx.needs_input_grad[0] else None
+        to_stack = None
+        if ctx.needs_input_grad[1]:
+            to_stack = torch.zeros_like(stack)
+            for expert, rows in ctx.spans:
+                torch.mm(inputs[rows].T, upstream[rows], out=to_stack[expert])
+        return to_inputs, to_stack, None
+
+
+def _products(inputs: torch.Tensor, stack: torch.Tensor, spans: Spans) -> torch.Tensor:
+    outputs = inputs.new_zeros(len(inputs), stack.shape[-1])
+    for expert, rows in spans:
+        torch.mm(inputs[rows], stack[expert], out=outputs[rows])
+    return outputs

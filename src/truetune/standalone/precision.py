@@ -1,0 +1,50 @@
+"""Makes fp32 mean fp32. GPUs round convolutions to TF32 by default, and matrix products too in some images."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Compute fp32 products and convolutions without TF32, and restore the caller's settings afterwards.
+
+    torch has an older and a newer set of switches, and raises when it reads them while they disagree.
+    So this sets both.
+    """
+    backends: Any = torch.backends
+    operations = (
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+    )
+
+    def switch(products: str, cudnn_tf32: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(products)
+        backends.cudnn.allow_tf32 = cudnn_tf32
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = precision
+
+    before = (
+        _older_switch(torch.get_float32_matmul_precision, "highest"),
+        _older_switch(lambda: backends.cudnn.allow_tf32, True),
+        [operation.fp32_precision for operation in operations],
+    )
+    switch("highest", False, ["ieee"] * len(operations))
+    try:
+        yield
+    finally:
+        switch(*before)
+
+
+def _older_switch(read: Callable[[], T], default: T) -> T:
+    try:
+        return read()
+    except RuntimeError:  # the caller has used the newer switches
+        return default

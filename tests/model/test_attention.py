@@ -1,0 +1,72 @@
+"""Attention in blocks, the model's own attention in blocks, and an embedding that is widened in parts."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from tests.parallel.test_gradients import assert_plain
+from tests.support import live, plain, tiny
+from tests.support.attention import row
+from truetune.model import narrow
+from truetune.model.kernels import blockwise
+from truetune.model.kernels.layer import Layer
+from truetune.standalone import stock_attention
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "llama4_text", "gemma2", "gpt_oss"])
+def test_long_samples_in_blocks_give_the_plain_gradients(saved, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(blockwise, "BLOCK_QUERIES", 7)
+    rows = tiny.related_rows([23, 2, 47, 9, 31])
+    step = live.first_step(live.recipe(saved(kind), tiny.write_jsonl(tmp_path / "d.jsonl", rows)))
+    assert step.borrowed
+    assert_plain(step, saved(kind), rows)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mask"), [({"has_sinks": True}, {}), ({"cap": 5.0}, {}), ({"dropout": 0.1}, {}), ({}, {"window": 300})]
+)
+def test_what_is_kept_for_the_backward_pass_is_linear_in_the_length(monkeypatch, changes, mask):
+    monkeypatch.setattr(blockwise, "BLOCK_QUERIES", 128)
+    layer = replace(Layer(torch.float32, 2, 1, 8, 8, 0.3), **changes)
+    visibility, inputs = row(layer, [1024], torch.device("cpu"), **mask)
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        output = blockwise.attend(layer, visibility, *inputs)
+    assert 0 < sum(kept.values()) < 4 * output.nbytes
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
+def test_eager_attention_in_blocks_is_the_models_own(saved, rows, monkeypatch, kind):
+    whole, in_blocks, entries = plain.load(saved(kind)), plain.load(saved(kind)), dict(ALL_ATTENTION_FUNCTIONS)
+    expected = plain.loss(whole, rows)
+    monkeypatch.setattr(stock_attention, "MAX_SCORES", 4 * 47 * 5)
+    widths, softmax = [], torch.nn.functional.softmax
+    monkeypatch.setattr(torch.nn.functional, "softmax", lambda x, **k: widths.append(x.numel()) or softmax(x, **k))
+    with stock_attention.bounded_attention(in_blocks):
+        assert plain.loss(in_blocks, rows) == pytest.approx(expected, rel=1e-6)
+    assert max(widths) < 4 * 47 * 10
+    assert max(plain.relative_errors(plain.gradients(in_blocks), plain.gradients(whole)).values()) < 1e-5
+    assert dict(ALL_ATTENTION_FUNCTIONS) == entries
+
+
+def test_a_narrow_matrix_acts_as_the_fp32_one_in_every_use(monkeypatch):
+    monkeypatch.setattr(narrow, "PART_ELEMENTS", 30)
+    stored, inputs, bias = torch.randn(23, 7).bfloat16(), torch.randn(2, 7), torch.randn(23)
+    uses = [
+        lambda weight: torch.nn.functional.embedding(torch.tensor([[22, 0]]), weight),
+        lambda weight: torch.nn.functional.linear(inputs, weight, bias),
+        lambda weight: inputs @ weight.T,
+        lambda weight: weight.norm(dim=1) + weight[:, 0],
+        lambda weight: torch.zeros(weight.shape, dtype=weight.dtype),
+    ]
+    weight = narrow.widened(stored, False)
+    for use in uses:
+        torch.testing.assert_close(use(weight), use(stored.float()))
+    assert weight.stored is stored

@@ -1,0 +1,88 @@
+"""Whatever fails after the last step, the training is saved, and the command in the message finishes the job."""
+
+import shlex
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import live
+from tests.support.files import figures, weight_bytes
+from tests.support.ranks import on_ranks
+from truetune import BadInput, Run, RunFailed
+from truetune.checkpoint import manifest
+from truetune.training import exporting, finish, loop, saving
+from truetune.verification import judge
+
+PLACES = {
+    "validation": (loop, "validate"),
+    "checkpoint's check": (saving, "observe"),
+    "export": (exporting, "write_model"),
+    "reference pass": (finish, "check_training"),
+    "verifier": (judge, "_model_checks"),
+}
+
+
+@pytest.fixture
+def recipe(saved, tokens):
+    def make(output="out", **keys):
+        keys = {"train__steps": 3, "optimizer__lr": 0.01, "data__validation": str(tokens)} | keys
+        return live.recipe(saved("llama"), tokens, output=output, **keys)
+
+    return make
+
+
+def failing_at_the_end(recipe, place, rank=0):
+    """The message of a run in which that rank fails there, once the last step is taken."""
+    take_step, patch = loop.take_step, mock.patch.object(*PLACES[place], side_effect=ValueError("planted"))
+
+    def step(job, trainer, number):
+        if number == job.plan.steps and trainer.engine.mesh.rank == rank:
+            patch.start()
+        return take_step(job, trainer, number)
+
+    try:
+        with mock.patch.object(loop, "take_step", step), pytest.raises(RunFailed) as raised:
+            live.train(recipe)
+    finally:
+        patch.stop()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "place", [*PLACES, *(pytest.param(place, marks=pytest.mark.gpu, id=f"{place}-gpu") for place in ["validation"])]
+)
+def test_each_command_in_the_message_gives_the_trained_model(recipe, monkeypatch, place):
+    whole, message = live.train(recipe("whole")), failing_at_the_end(recipe(), place)
+    assert "ValueError: planted" in message
+    assert "The training is saved in" in message
+    commands = [shlex.split(line)[1:] for line in message.splitlines() if line.startswith("  truetune ")]
+    expected = {"export": ["train", "export"], "reference pass": ["train", "export"], "verifier": ["verify"]}
+    assert [words[0] for words in commands] == expected.get(place, ["train"])
+
+    monkeypatch.setattr(loop, "take_step", None)  # no step is taken again
+    for words in commands:
+        code, output = live.invoke(*words)
+        assert (code, "Verified" in output) == (0, True), output
+    if not torch.cuda.is_available():
+        assert weight_bytes(Run("out").export) == weight_bytes(whole.export)
+    assert figures(Run("out"))[-1]["validation_loss"] == pytest.approx(figures(whole)[-1]["validation_loss"], rel=1e-4)
+
+
+def test_an_unchecked_checkpoint_takes_the_place_of_no_other_and_is_not_exported(recipe):
+    failing_at_the_end(recipe(checkpoint__every=2, checkpoint__keep=1), "checkpoint's check")
+    assert manifest.saved_steps(Run("out")) == [3, 2]
+    with pytest.raises(BadInput, match="without a record of its outputs"):
+        live.export(Run("out"), "model")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_ranks_failure_still_saves_while_the_other_waits_in_a_collective(recipe, rank):
+    with pytest.raises(AssertionError, match="planted"):
+        on_ranks(2, fail_and_tell, recipe(), rank)
+    assert manifest.saved_steps(Run("out")) == [3]
+    assert live.train(recipe()).metrics[-1]["step"] == 3
+
+
+def fail_and_tell(recipe, rank):
+    raise AssertionError(failing_at_the_end(recipe, "checkpoint's check", rank))
