@@ -1,6 +1,7 @@
 import collections
 import functools
 import gc
+import importlib
 import os
 import tempfile
 
@@ -80,6 +81,17 @@ def saved(tmp_path_factory):
         return tiny.save(tmp_path_factory.mktemp(kind), kind, dtype, **changes)
 
     return save
+
+
+@pytest.fixture
+def simulator():
+    """The simulated card's counters and capacity, for what a real one does not tell."""
+    if not cards.simulated():
+        pytest.skip("needs the simulated GPU's counters")
+    state = importlib.import_module("simulated_cuda").state
+    capacity = state.capacity
+    yield state
+    state.capacity = capacity
 
 
 @pytest.fixture

@@ -1,87 +1,128 @@
-"""What only a GPU can show. Needs no download."""
+"""A step on a GPU takes the kernel that it should, and gives the plain loop's gradients."""
 
 import pytest
 import torch
 
-import truetune
 from tests.parallel.test_gradients import METHODS, assert_plain
-from tests.support import live, tiny
-from tests.support.files import figures, weights
-from truetune.cli.rehearse import rehearse_recipe
-from truetune.model import varlen
+from tests.support import live, plain, tiny
+from truetune.model.kernels.choice import FLEX, VARLEN
 
 pytestmark = pytest.mark.gpu
 
 
+def has_flash():
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+
+def has_grouped_kernel():
+    return torch.cuda.get_device_capability()[0] in (9, 10)
+
+
+@pytest.fixture
+def rows():
+    return tiny.related_rows([23, 2, 47, 9, 31, 14, 5])
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        ("llama", "lora"),
+        ("mistral", "full"),  # a window
+        ("gemma2", "lora"),  # soft caps
+        ("gpt_oss", "full"),  # sinks
+        ("llama4_text", "full"),  # chunks
+        ("deepseek_v3", "full"),  # unequal head sizes
+        ("mixtral", "full"),
+    ],
+)
+def test_fp32_gradients_with_shared_prompts_are_the_plain_loops(saved, tokens, rows, kind, method):
+    step = live.first_step(live.recipe(saved(kind), tokens, **METHODS[method]))
+    assert (step.kernels, step.notes, step.borrowed > 0) == ({FLEX}, [], True)
+    assert_plain(step, saved(kind), rows)
+
+
+@pytest.mark.parametrize(("kind", "keys"), [("lfm2", {}), ("gemma2", {"data__packing": False})])
+def test_a_padded_batch_gets_our_kernels_too(saved, tmp_path, kind, keys):
+    rows = tiny.token_rows([30, 28, 31, 9])
+    step = live.first_step(live.recipe(saved(kind), tiny.write_jsonl(tmp_path / "d.jsonl", rows), **keys))
+    assert (step.paths.batching, step.kernels, step.micro_batches) == ("padded", {FLEX}, 2)
+    assert_plain(step, saved(kind), rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "kernel"),
+    [("llama", "full", VARLEN), ("mistral", "lora", VARLEN), ("phi", "full", VARLEN), ("gemma2", "full", FLEX)],
+)
+def test_bf16_gradients_agree_to_their_own_rounding(saved, tokens, rows, kind, method, kernel):
+    keys = {"model__precision": "bf16", "train__activation_checkpointing": True, **METHODS[method]}
+    step = live.first_step(live.recipe(saved(kind), tokens, **keys))
+    if has_flash():
+        assert (step.kernels, step.notes) == ({kernel}, [])
+    model = plain.load(saved(kind), step.adapters)
+    assert step.loss == pytest.approx(plain.loss(model, rows), rel=0.05)
+    assert max(plain.floored_errors(step.gradients, plain.gradients(model)).values()) < 0.05
+
+
+def test_adapters_on_experts_get_the_plain_loops_gradients(saved, tokens, rows):
+    with live.assembled(live.recipe(saved("gpt_oss"), tokens, lora__rank=4)) as (job, trainer, notes):
+        step = live.step_of(job, trainer, notes)
+    model = plain.adapted(plain.load(saved("gpt_oss")), trainer.adapter_config, step.adapters)
+    assert step.loss == pytest.approx(plain.loss(model, rows), rel=1e-4)
+    assert any("experts" in name for name in step.gradients)
+    assert max(plain.relative_errors(step.gradients, plain.gradients(model)).values()) < 1e-4
+
+
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mistral", "lfm2"])
-def test_fp32_gradients_are_the_plain_loops(saved, tokens, rows, kind, method):
-    assert_plain(live.first_step(live.recipe(saved(kind), tokens, **METHODS[method])), saved(kind), rows)
-
-
-@pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("shared", [False, True])
-def test_the_varlen_kernel_passes_its_probe(size, shared):
-    assert varlen.fault(torch.device("cuda"), size, shared) is None
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_bf16_with_the_varlen_kernel(saved, tokens, rows, kind, method):
-    step = live.first_step(live.recipe(saved(kind), tokens, model__precision="auto", **METHODS[method]))
-    assert step.paths.varlen
-    assert_plain(step, saved(kind), rows, limit=0.05)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_a_run_on_every_gpu_ends_verified(saved, chats, method):
-    run = truetune.train(live.recipe(saved("llama"), chats, model__precision="auto", **METHODS[method]))
-    assert run.recipe.model.precision == "bf16"
-    assert run.verification["passed"]
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_a_stopped_run_resumes_and_exports(saved, chats, method):
-    def recipe(output):
-        return live.recipe(saved("mixtral"), chats, output=output, train__steps=4, **METHODS[method])
-
-    live.train_until(recipe("resumed"), 2)
-    resumed, whole = live.train(recipe("resumed")), live.train(recipe("whole"))
-    assert figures(resumed) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
-    assert weights(live.export(resumed, "out", merge=bool(resumed.recipe.lora), dtype="bf16"))
-
-
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
-def test_a_rehearsal_in_bf16_passes(saved, chats, kind, capsys):
-    rehearse_recipe(live.recipe(saved(kind), chats, model__precision="auto"), None)
-    assert "6 checks passed" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", ["llama", "mistral", "mixtral"])
-def test_shared_prompts_in_bf16_without_a_host_sync(saved, tmp_path, kind, method):
-    data = tiny.write_jsonl(tmp_path / "related.jsonl", rows := tiny.related_rows([23, 2, 47, 9, 31]))
-    with live.assembled(live.recipe(saved(kind), data, model__precision="auto", **METHODS[method])) as parts:
-        step, engine = live.step_of(*parts), parts[1].engine
-        batches = engine.share(parts[0].data.train).batches
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "mixtral"])
+def test_a_pass_waits_for_the_device_only_to_read_the_experts_rows(saved, tokens, kind, method, request):
+    recipe = live.recipe(saved(kind), tokens, model__precision="auto", **METHODS[method])
+    with live.assembled(recipe) as (job, trainer, _):
+        engine = trainer.engine
+        (batch,) = engine.share(job.data.train).batches
+        if kind == "mixtral" and not has_grouped_kernel():
+            simulator = request.getfixturevalue("simulator")
+            before = simulator.syncs
+            engine.forward_backward([batch], 1)
+            assert simulator.syncs - before == job.model.base.config.num_hidden_layers
+            return
         torch.cuda.set_sync_debug_mode("error")
         try:
-            engine.forward_backward(batches, 1)
+            engine.forward_backward([batch], 1)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert step.borrowed
-    if kind != "mixtral":  # rounding may send a token to another expert
-        assert_plain(step, saved(kind), rows, limit=0.05)
+    assert batch.segments.keys is not None
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_compiled_blocks_serve_every_length(saved, tokens, rows, method):
-    keys = {"model__precision": "auto", "train__compile": True, "train__micro_batch_tokens": 30, **METHODS[method]}
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gpt2"])
+def test_launches_do_not_grow_with_the_samples_in_a_row(saved, tmp_path, simulator, kind):
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([12] * 20))
+    folder = saved(kind, **{"gpt2": {"attn_pdrop": 0.1}, "gpt_oss": {"num_experts_per_tok": 3}}.get(kind, {}))
+    with live.assembled(live.recipe(folder, data, model__precision="auto")) as (job, trainer, _):
+        launches = []
+        for samples in (4, 4, 20):  # the first pass also makes the gradients
+            batches = trainer.engine.share(job.data.train.select(list(range(samples)))).batches
+            before = simulator.launches
+            trainer.engine.forward_backward(batches, 1)
+            launches.append(simulator.launches - before)
+    assert launches[1] == launches[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("llama", {"lora__rank": 4}),
+        pytest.param("llama", {"model__keep_fp32": ["q_proj"], "model__precision": "bf16"}, id="casts"),
+        pytest.param("gpt_oss", {"model__precision": "bf16"}, id="fp32-sinks", marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_blocks_serve_every_length(saved, tokens, rows, kind, keys):
+    keys = {"model__precision": "auto", "train__compile": True, "train__micro_batch_tokens": 30} | keys
+    folder = saved(kind, num_experts_per_tok=3) if kind == "gpt_oss" else saved(kind)  # so that no routing can tip
     torch.compiler.reset()
-    with live.assembled(live.recipe(saved("llama"), tokens, **keys)) as (job, trainer, notes):
+    with live.assembled(live.recipe(folder, tokens, **keys)) as (job, trainer, notes):
         step, engine = live.step_of(job, trainer, notes), trainer.engine
         with torch.compiler.set_stance("fail_on_recompile"):
             for engine.micro_batch_tokens in (21, 200):
                 engine.forward_backward(engine.share(job.data.train).batches, 1)
-    assert trainer.recipe.train.compile is True
-    assert_plain(step, saved("llama"), rows, limit=0.05)
+    assert (trainer.recipe.train.compile, [note for note in notes if "Compil" in note]) == (True, [])
+    assert_plain(step, folder, rows, limit=0.05)

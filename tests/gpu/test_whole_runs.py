@@ -1,0 +1,111 @@
+"""The whole job with default settings, offline: train, kill, resume, export, verify, chat and rehearse."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.gpu.test_steps import has_flash
+from tests.support import live, ranks, vision
+from tests.support.files import figures
+from truetune import Run
+from truetune.training import loop, saving
+
+pytestmark = pytest.mark.gpu
+
+LORA = ("--lora.rank", 4)
+MODELS = {
+    "dense": ("llama", LORA),
+    "experts": ("mixtral", ()),
+    "sinks": ("gpt_oss", LORA),
+    "soft-caps": ("gemma2", ()),
+    "hybrid": ("granitemoehybrid", ()),
+    "images": ("idefics3", LORA),
+}
+
+
+def killed_in_step_3(words, environment):
+    """For a forked process, from which the fork server has hidden the GPU."""
+    os.environ.clear()
+    os.environ.update(environment)
+    take_step, complete = loop.take_step, saving.Checkpointer.complete
+
+    def saved_at_once(checkpointer, step):
+        complete(checkpointer, step)
+        checkpointer.saver.wait()
+
+    def fatal(job, trainer, step):
+        assert trainer.engine.mesh.device.type == "cuda"
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take_step(job, trainer, step)
+
+    with mock.patch.object(loop, "take_step", fatal), mock.patch.object(saving.Checkpointer, "complete", saved_at_once):
+        live.invoke(*words)
+
+
+def in_a_new_process(*words):
+    done = subprocess.run([sys.executable, "-m", "truetune", *map(str, words)], capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in MODELS])
+def test_the_whole_job(saved, chats, tmp_path, monkeypatch, name):
+    """The dense model's commands run as real processes, and its verifier too."""
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    kind, method = MODELS[name]
+    data = vision.chats(tmp_path)[0] if name == "images" else chats
+    recipe = ["--model.name", saved(kind, torch.bfloat16), "--data.train", data, "--data.validation", data, *method]
+    recipe += ["--train.steps", 4, "--checkpoint.every", 2, "--report.answers", 1]
+
+    def succeeds(*words, run=in_a_new_process if name == "dense" else live.invoke):
+        code, output = run(*words)
+        assert code == 0, output
+        return output
+
+    with ranks.server() as context:
+        process = context.Process(target=killed_in_step_3, args=(["train", *recipe, "--output", "out"], {**os.environ}))
+        process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+    output = succeeds("train", *recipe, "--output", "out")
+    assert "Resuming after step 2" in output
+    assert f"in {'bf16' if has_flash() else 'fp32'} on 1 rank (cuda)" in output
+    is_flash = has_flash() and name not in ("sinks", "soft-caps")
+    assert ("flash attention" if is_flash else "FlexAttention") in output
+    assert [line for line in output.splitlines() if " off" in line and "Packing is off" not in line] == []
+    assert len(json.loads(Path("out/answers.json").read_text())["answers"]) == 1
+
+    succeeds("train", *recipe, "--output", "whole", run=live.invoke)
+    assert figures(Run("out")) == [pytest.approx(line, rel=1e-3) for line in figures(Run("whole"))]
+    assert "Verified" in succeeds("export", "out", "--out", "model", *(["--merge"] if method else []))
+    assert "Verified" in succeeds("verify", "out", "--export", "model")
+    assert succeeds("chat", "out", "--prompt", "what is 1 + 2?", "--max-tokens", 4).strip()
+    passed = 6 if torch.__version__ >= "2.13" else 5  # before that there is no second layout
+    assert f"Rehearsed: {passed} checks passed" in succeeds("rehearse", *recipe)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_a_default_run_ends_verified_and_chats(saved, chats, kind):
+    code, output = live.invoke("train", "--model.name", saved(kind), "--data.train", chats, "--output", "out", *LORA)
+    assert (code, torch.cuda.get_device_name() in output, "Verified" in output) == (0, True, True), output
+    assert live.invoke("chat", "out", "--prompt", "what is 1 + 2?", "--max-tokens", 4)[0] == 0
+
+
+def test_attention_dropout_is_repeated_by_a_resumed_run_that_recomputes(saved, chats):
+    def recipe(output, recomputes):
+        keys = {"train__steps": 3, "train__activation_checkpointing": recomputes, "optimizer__lr": 0.01}
+        return live.recipe(saved("gpt2", attn_pdrop=0.1), chats, output=output, **keys)
+
+    live.train_until(recipe("resumed", True), 1)
+    resumed, whole = live.train(recipe("resumed", True)), live.train(recipe("whole", False))
+    assert figures(resumed) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
+    without = live.train(live.recipe(saved("gpt2"), chats, output="without", train__steps=1))
+    assert without.metrics[0]["loss"] != pytest.approx(whole.metrics[0]["loss"], rel=1e-4)
