@@ -1,0 +1,1 @@
+"""Whole runs at real sizes on the simulated GPU, without their arithmetic."""

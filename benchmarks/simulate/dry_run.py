@@ -1,0 +1,197 @@
+"""One case through `run_rank`, in a process that has a dry simulated GPU. Writes what it measured as JSON.
+
+    python -m benchmarks.simulate.dry_run CASE LONGEST OUT [KEY=VALUE ...]
+
+Large kernels are skipped, so values mean nothing. What only the host would do with them is left out.
+The card's memory is not enforced: no fallback hides an excess, and the excess has a size.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import simulated_cuda
+import torch
+import yaml
+
+from benchmarks.simulate import inputs
+from benchmarks.simulate.cases import CASES
+from truetune.checkpoint import export, tensors
+from truetune.generation import answers
+from truetune.model.compiled import Compiled
+from truetune.model.fused import fusion
+from truetune.model.kernels import check
+from truetune.model.probes import Probes
+from truetune.observe.terminal import Terminal
+from truetune.standalone import host, measure, visit
+from truetune.training import blueprint, compiling, exporting, farewell, finish, loop, phases, rank, saving
+from truetune.verification import judge, reference, verdict
+
+state = simulated_cuda.state
+_COUNTERS = ("launches", "syncs", "traffic")
+_ALL = 1 << 62
+
+
+class Meter:
+    """Collects each phase's peak, and the counts of its last call."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, Any] = {"phases": {}, "notes": []}
+        self._compiled: Compiled | None = None
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[dict[str, int]]:
+        """A phase within another does not count towards that one's peak."""
+        entry = self.found["phases"].setdefault(name, {"peak": 0})
+        outer_peak, state.peak = state.peak, state.allocated
+        before = {counter: getattr(state, counter) for counter in _COUNTERS}
+        yield entry
+        entry["peak"] = max(entry["peak"], state.peak)
+        entry |= {counter: getattr(state, counter) - before[counter] for counter in _COUNTERS}
+        state.peak = outer_peak
+
+    def watch(self, stack: ExitStack) -> None:
+        """Measure the phases of any run until `stack` ends."""
+        places = {
+            "start-up checks": [(phases, "prepare")],
+            "validation": [(loop, "validate")],
+            "checkpoint": [(saving.Checkpointer, "_begin"), (saving.Checkpointer, "complete")],
+            "export": [(exporting, "write_adapter"), (exporting, "write_model")],
+            "fp32 reference pass": [(finish, "check_training"), (reference, "record")],
+            "answers for the report": [(farewell, "record_answers")],
+        }
+        for name, functions in places.items():
+            for owner, attribute in functions:
+                stack.enter_context(
+                    mock.patch.object(owner, attribute, self._measured(name, getattr(owner, attribute)))
+                )
+        stack.enter_context(mock.patch.object(compiling, "switch_on", self._compile_check(compiling.switch_on)))
+        stack.enter_context(mock.patch.object(loop, "take_step", self._step(loop.take_step)))
+        stack.enter_context(mock.patch.object(judge, "run_stranger", self._measured("verifier", _verify_here)))
+        stack.enter_context(mock.patch.object(Terminal, "note", lambda _, text: self.found["notes"].append(text)))
+
+    def _measured(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def measured(*args: Any, **kwargs: Any) -> Any:
+            with self.phase(name):
+                return function(*args, **kwargs)
+
+        return measured
+
+    def _compile_check(self, switch_on: Callable[..., None]) -> Callable[..., None]:
+        def measured(compiled: Compiled, engine: Any, batches: Any, dtype: torch.dtype, _: bool, note: Any) -> None:
+            with self.phase("check before compiling"):
+                switch_on(compiled, engine, batches, dtype, False, note)  # the simulator has no speed to compare
+            self._compiled = compiled if compiled.is_on else None
+
+        return measured
+
+    def _step(self, take_step: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+        def measured(name: str, job: Any, trainer: Any, step: int) -> dict[str, Any]:
+            with self.phase(name) as entry:
+                line = take_step(job, trainer, step)
+            batches = trainer.engine.share(job.data.train.select(job.plan.samples(step))).batches
+            entry |= {"tokens": line["tokens"], "micro_batches": len(batches)}
+            return line
+
+        def step(job: Any, trainer: Any, number: int) -> dict[str, Any]:
+            kernel, train = trainer.engine.objective.paths.kernel, trainer.recipe.train
+            self.found |= {
+                "planned": dict(trainer.planned),
+                "precision": trainer.recipe.model.precision,
+                "micro_batch_tokens": train.micro_batch_tokens,
+                "recomputes": train.activation_checkpointing,
+                "kernels": sorted(kernel.names) if kernel else [],
+            }
+            if self._compiled:
+                self._compiled.is_on = False
+            line = measured("step" if number == 1 else "step, longest samples", job, trainer, number)
+            if self._compiled and number > 1:
+                self._compiled.is_on = True
+                measured("step, longest, compiled", job, trainer, number)
+            return line
+
+        return step
+
+
+def _verify_here(folder: Path, probes: Path, out: Path) -> None:
+    """In this process, so that the peak includes whatever training has failed to free."""
+    visit.main(folder, probes, out)
+
+
+def _stream_zeros(folder: Path, headers: Any, stream: Iterable[tuple[str, torch.Tensor]]) -> None:
+    for _, tensor in stream:
+        tensor.cpu()
+    inputs.write_zeros(folder, headers)
+
+
+def _write_nothing(writer: tensors.Writer, *_: Any) -> None:
+    (Path(writer.path) / tensors.METADATA).touch()
+
+
+def _leave_out_the_host(stack: ExitStack) -> None:
+    """Replace hashing, writing and judging values. None of that touches the GPU's memory."""
+    described = {"digest": "", "type": "bfloat16", "sketch": [0.0] * 4}
+    is_finite = mock.Mock(isfinite=lambda _: True)
+    replacements = [
+        (blueprint, "file_digests", lambda *_: {}),
+        (tensors.Writer, "save", _write_nothing),
+        (export, "write_shards", _stream_zeros),
+        (measure, "describe_tensor", lambda _: described),
+        (visit, "describe_tensor", lambda _: described),
+        (loop, "math", is_finite),
+        (saving, "math", is_finite),
+        (verdict, "announce", lambda *_: None),
+        (host, "free_memory", lambda: 1 << 40),
+        (answers, "MOST_TOKENS", 2),
+        (compiling, "_without_zeros", nullcontext),  # here every weight is zero
+        (compiling, "_WORTHWHILE_FLOPS", 0),  # as in a long run
+    ]
+    for owner, name, value in replacements:
+        stack.enter_context(mock.patch.object(owner, name, value))
+
+
+def _compute_what_decides(stack: ExitStack) -> None:
+    """Skip all but the smallest kernels, except in the checks whose values choose the fast paths."""
+
+    def computing(function: Callable[..., Any], elements: int) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before, state.large_elements, state.is_dry = state.large_elements, elements, elements < _ALL
+            try:
+                return function(*args, **kwargs)
+            finally:
+                state.large_elements, state.is_dry = before, True
+
+        return run
+
+    state.large_elements = 1 << 17
+    for owner, name, elements in [
+        (fusion, "fuse", _ALL),
+        (check, "fault", _ALL),
+        (Probes, "_measure_head", 1 << 22),  # the logits of a few tokens, and no weight
+    ]:
+        stack.enter_context(mock.patch.object(owner, name, computing(getattr(owner, name), elements)))
+
+
+def main(name: str, longest: str, out: str, *keys: str) -> None:
+    overrides = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in keys)}
+    meter = Meter()
+    meter.found["card"] = state.capacity
+    state.capacity = sys.maxsize
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        recipe = inputs.write_recipe(Path(folder), CASES[name], int(longest), overrides)
+        _leave_out_the_host(stack)
+        _compute_what_decides(stack)
+        meter.watch(stack)
+        with meter.phase("all else"):
+            run = rank.run_rank(recipe)
+        meter.found["answers"] = json.loads((run.path / "answers.json").read_text())["remark"]
+    Path(out).write_text(json.dumps(meter.found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,69 @@
+"""A model folder and data of a real size that take no time to write."""
+
+import json
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from benchmarks.simulate.cases import Case
+from tests.support import tiny
+from truetune.checkpoint import shards
+from truetune.model.skeleton import skeleton
+from truetune.model.weights import WeightMap
+from truetune.recipe import read
+from truetune.recipe.schema import Recipe
+
+BATCH = 16
+
+
+def write_recipe(folder: Path, case: Case, longest: int, overrides: dict[str, Any]) -> Recipe:
+    """Return a recipe of two steps: one of mixed lengths, and one in which every sample is the longest.
+
+    Every token is a target, and no two samples begin alike. All that concerns memory is left to its default.
+    """
+    _write_model(folder / "model", case.config)
+    draw, vocabulary = random.Random(0), case.config["vocab_size"]
+    mixed = [longest, *(draw.randint(longest // 2, longest) for _ in range(BATCH - 1))]
+    for name, lengths in {"train": mixed + [longest] * BATCH, "validation": [longest] * 4}.items():
+        samples = [draw.choices(range(3, vocabulary), k=length) for length in lengths]
+        lines = [json.dumps({"input_ids": ids, "labels": ids}) + "\n" for ids in samples]
+        (folder / f"{name}.jsonl").write_text("".join(lines))
+    tree = {
+        "model": {"name": str(folder / "model")},
+        "data": {
+            "train": str(folder / "train.jsonl"),
+            "validation": str(folder / "validation.jsonl"),
+            "shuffle": False,
+        },
+        "lora": {"rank": 16} if case.is_lora else None,
+        "train": {"batch_size": BATCH, "steps": 2},
+        "checkpoint": {"every": 1},
+        "report": {"answers": 1},
+        "output": str(folder / "run"),
+    }
+    return read.from_tree(tree, overrides)
+
+
+def _write_model(folder: Path, settings: dict[str, Any]) -> None:
+    """Write a bf16 checkpoint of zeros as a sparse file, which takes no room on the disk."""
+    config = AutoConfig.for_model(**settings, dtype="bfloat16", bos_token_id=1, eos_token_id=2, pad_token_id=None)
+    config.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    stored = WeightMap.for_new(skeleton(config), torch.bfloat16, ()).stored
+    headers = {name: tensor.meta() for name, tensor in stored.items()}
+    write_zeros(folder, headers)
+
+
+def write_zeros(folder: Path, headers: dict[str, torch.Tensor]) -> None:
+    """Write safetensors files with tensors of those shapes and types, a few GB to a file so that each can be mapped."""
+    files = {}
+    for number, names in enumerate(shards._split(headers)):
+        path = folder / f"model-{number}.safetensors"
+        shards._write_header(path, names, headers)
+        os.truncate(path, path.stat().st_size + sum(headers[name].nbytes for name in names))
+        files |= dict.fromkeys(names, path.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
