@@ -1,9 +1,11 @@
-"""With the real clients, against stores on the disk."""
+"""With the real clients, against stores on the disk and a server on loopback."""
 
+import gzip
 import json
 import shutil
 import sys
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -68,6 +70,86 @@ def test_a_resumed_run_continues_its_curves(saved, tokens, monkeypatch, tmp_path
     said = capsys.readouterr()
     assert "tracker" not in said.out.replace("test_trackers", "")
     assert name not in said.err
+
+
+class WandBServer(BaseHTTPRequestHandler):
+    """As much of the service as its client needs. `server.runs` holds the logged lines of each run."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers.get("Content-Encoding") == "gzip":
+            body = gzip.decompress(body)
+        answer = {}
+        if self.path == "/graphql":
+            answer = {"data": self.query(json.loads(body))}
+        elif self.path.endswith("/file_stream"):
+            lines = json.loads(body).get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+            self.server.runs.setdefault(self.path.split("/")[-2], []).extend(lines)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def query(self, request):
+        name = (request.get("variables") or {}).get("name")
+        project = {"id": "p", "name": "truetune", "entity": {"id": "e", "name": "me"}}
+        if "upsertBucket" in request["query"]:
+            return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
+        if "createRunFiles" in request["query"]:
+            return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}
+        if "RunResumeStatus" in request["query"] and (lines := self.server.runs.get(name)):
+            counts = {"historyLineCount": len(lines), "eventsLineCount": 0, "logLineCount": 0}
+            tails = {"historyTail": json.dumps(lines[-1:]), "eventsTail": "[]", "summaryMetrics": lines[-1]}
+            run = {"id": name, "name": name, "config": "{}", "wandbConfig": '{"t": 1}', **counts, **tails}
+            return {"model": {**project, "bucket": run}}
+        return {}
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def wandb_runs(monkeypatch, tmp_path):
+    import wandb
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), WandBServer) as server:
+        server.runs = {}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        wandb.teardown()  # it reads the environment once
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+            monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))
+        yield server.runs
+        wandb.teardown()
+        server.shutdown()
+
+
+def test_online_wandb_resumes_after_the_last_step_that_its_server_has(wandb_runs, tmp_path):
+    options = live.recipe("m", "d", trackers__wandb={"mode": "online"}).trackers.wandb
+    first = clients.WandB(options, clients.Start(tmp_path, 0, [], None, {}))
+    for step in (1, 2, 3):
+        first.log(step, {"loss": 1 / step})
+    first.close("stopped")
+
+    resumed = clients.WandB(options, clients.Start(tmp_path, 2, [], first.id, {}))
+    resumed.log(4, {"loss": 0.25})
+    resumed.close("finished")
+    assert resumed.last == 3
+    assert [json.loads(line)["_step"] for line in wandb_runs[first.id]] == [1, 2, 3, 4]
+
+
+def test_mlflow_records_changes_and_endings(tmp_path):
+    from mlflow import MlflowClient
+
+    options = live.recipe("m", "d", trackers__mlflow={}).trackers.mlflow
+    first = clients.MLflow(options, clients.Start(tmp_path, 0, [], None, {}))
+    first.close("failed")
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    assert client.get_run(first.id).info.status == "FAILED"
+
+    clients.MLflow(options, clients.Start(tmp_path, 2, ["optimizer.lr"], first.id, {})).close("stopped")
+    found = client.get_run(first.id)
+    assert (found.info.status, found.data.tags["changed after step 2"]) == ("KILLED", "optimizer.lr")
 
 
 @pytest.mark.long

@@ -65,7 +65,13 @@ class WandB:
         self._run = wandb.init(**given, id=self.id, resume="allow", settings=settings, reinit="create_new")
         if self._run.disabled:
             raise RuntimeError("it is disabled, or nobody is logged in")
-        self.last = -1 if start.id is None else start.done if self._run.offline else self._run.starting_step - 1
+        if start.id is None:
+            self.last = -1
+        elif self._run.offline:
+            self.last = start.done
+        else:
+            # `step` is that of the next call to `log`. In wandb 0.32 a resumed run has 0 there until it first logs.
+            self.last = max(self._run.step - 1, self._run.summary.get("_step", -1))
 
     def log(self, step: int, values: Values) -> None:
         self._run.log(dict(values), step=step, commit=True)
