@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from truetune.recipe.schema import Recipe
 FORMAT = 1
 MANIFEST = "manifest.json"
 WITNESS = "probes.json"
+THREADS = 8  # with which one rank writes or hashes its files
 
 
 class Damaged(Exception):
@@ -41,15 +43,21 @@ class Checkpoint:
     files: dict[str, dict[str, Any]]  # the `bytes` and `sha256` of each
 
     def require_whole(self, rank: int = 0, ranks: int = 1) -> None:
-        """Each of `ranks` reads its share of the files."""
-        for name in sorted(self.files)[rank::ranks]:
-            try:
-                if (size := (self.path / name).stat().st_size) != self.files[name]["bytes"]:
-                    raise Damaged(f"{name} has {size:,} bytes instead of {self.files[name]['bytes']:,}")
-                if describe_file(self.path / name) != self.files[name]:
-                    raise Damaged(f"{name} does not match its checksum")
-            except OSError as error:
-                raise _unreadable(self.path / name, error) from None
+        """Raise Damaged unless the files match the manifest. Each of `ranks` reads its share of them."""
+        names = sorted(self.files)[rank::ranks]
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(self._require_unchanged, names))
+
+    def _require_unchanged(self, name: str) -> None:
+        path, expected = self.path / name, self.files[name]
+        try:
+            size = path.stat().st_size
+            if size != expected["bytes"]:
+                raise Damaged(f"{name} has {size:,} bytes instead of {expected['bytes']:,}")
+            if describe_file(path) != expected:
+                raise Damaged(f"{name} does not match its checksum")
+        except OSError as error:
+            raise _unreadable(path, error) from None
 
 
 def place(run: Run, step: int) -> Path:
@@ -65,6 +73,14 @@ def saved_steps(run: Run) -> list[int]:
 def describe_file(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Return the size and checksum of each file, hashing several at once. Raises OSError."""
+    names = sorted(names)
+    with ThreadPoolExecutor(THREADS) as pool:
+        descriptions = pool.map(describe_file, [folder / name for name in names])
+        return dict(zip(names, descriptions, strict=True))
 
 
 def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:

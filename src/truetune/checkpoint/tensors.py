@@ -1,8 +1,12 @@
 """A checkpoint's tensors, through torch.distributed.checkpoint. Reading them runs no code from the files."""
 
+import math
 import pickle
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +14,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
-from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.manifest import THREADS, Checkpoint
 from truetune.errors import BadInput, RunFailed, brief, some
 from truetune.parallel.mesh import Mesh
 from truetune.private import torch as private_torch
 
 METADATA = ".metadata"
+_BYTES_PER_THREAD = 256 << 20  # less than that is not worth another file
 State = Mapping[str, torch.Tensor]
 
 
@@ -38,12 +43,23 @@ class Writer(dcp.FileSystemWriter):
             raise RunFailed(where + (getattr(cause, "strerror", None) or brief(cause))) from None
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """Write this rank's tensors to several files at once, which can then be hashed at once too.
+
+        torch's own `thread_count` loses the errors of its threads, so a full disk would give an incomplete checkpoint.
+        """
+        with ThreadPoolExecutor(THREADS) as pool:
+            written = pool.map(partial(self._write_file, planner=planner), _split(plan))
+            results = [result for of_file in written for result in of_file]
+        self.files = {result.storage_data.relative_path for result in results}
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(results)
+        return future
+
+    def _write_file(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> list[Any]:
         try:
-            results = super().write_data(plan, planner)
+            return super().write_data(plan, planner).wait()
         except RuntimeError as error:  # torch.save buries a full disk under an error of its own
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-        self.files = {result.storage_data.relative_path for result in results.wait()}
-        return results
 
     def storage_meta(self) -> None:
         """It would record the folder's path."""
@@ -105,6 +121,32 @@ class _MetadataUnpickler(pickle.Unpickler):
         if is_record or is_type or (module, name) in private_torch.CHECKPOINT_RECORDS:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+def _split(plan: dcp.SavePlan) -> list[dcp.SavePlan]:
+    """Divide a rank's plan into parts of similar size. Each is written to a file of its own."""
+    wanted = math.ceil(sum(map(_bytes_of, plan.items)) / _BYTES_PER_THREAD)
+    number = min(wanted, THREADS, len(plan.items))
+    if number <= 1:
+        return [plan]
+    parts: list[list[dcp.WriteItem]] = [[] for _ in range(number)]
+    sizes = [0] * number
+    for item in sorted(plan.items, key=_bytes_of, reverse=True):
+        smallest = sizes.index(min(sizes))
+        parts[smallest].append(item)
+        sizes[smallest] += _bytes_of(item)
+    own = plan.storage_data  # its prefix starts the names of this rank's files
+    return [
+        replace(plan, items=items, storage_data=replace(own, prefix=f"{own.prefix}{index}_"))
+        for index, items in enumerate(parts)
+        if items
+    ]
+
+
+def _bytes_of(item: dcp.WriteItem) -> int:
+    """Return the size of this rank's slice of a tensor."""
+    data = item.tensor_data
+    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
 
 
 def _allow_one_process() -> None:
