@@ -26,10 +26,33 @@ def switch_on() -> None:
     os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
 
 
-def entries(device: torch.device, with_stacks: bool = False, only_active: bool = False) -> list[dict[str, Any]]:
-    """Of both backends, the oldest first."""
-    found = [entry for dump in _dumps(device, True, with_stacks, only_active) for entry in dump.get("entries", ())]
-    return sorted(found, key=lambda entry: entry["time_created_ns"])
+def entries(device: torch.device, with_stacks: bool = False) -> list[dict[str, Any]]:
+    """Return the recent collectives of both backends, the oldest first."""
+    found = [entry for dump in _dumps(device, True, with_stacks, False) for entry in dump.get("entries", ())]
+    found.sort(key=lambda entry: entry["time_created_ns"])
+    _update_batched(found)
+    return found
+
+
+def _update_batched(found: list[dict[str, Any]]) -> None:
+    """Give each send and receive of a batch the batch's state. NCCL records that after them, and never updates them."""
+    batches = {}
+    for entry in reversed(found):
+        key = entry["process_group"][0], entry["p2p_seq_id"]
+        if entry["profiling_name"] == "nccl:coalesced":
+            batches[key] = entry
+        elif entry["is_p2p"] and key in batches:
+            entry.update(state=batches[key]["state"], retired=batches[key]["retired"])
+
+
+def is_done(entry: dict[str, Any]) -> bool:
+    """Tell whether a collective has ended. NCCL's watchdog retires an entry only some time after that."""
+    return entry["retired"] or entry["state"] == "completed"
+
+
+def gpu_state(entry: dict[str, Any]) -> str | None:
+    """Return "scheduled", "started" or "completed" under NCCL. gloo has no events, so its states say nothing."""
+    return entry["state"] if entry["profiling_name"].startswith("nccl:") else None
 
 
 def progress(device: torch.device) -> list[Any]:

@@ -33,6 +33,7 @@ def diagnose(evidence: Evidence, fates: Mapping[int, Fate], signals: Mapping[int
         or _of_crash(reports, pulses)
         or _of_standstill(reports)
         or _of_departure(reports)
+        or _of_stuck_gpu(reports)
         or _of_deadlock(reports)
     )
     waiting = _grouped((r.waits_in.name, n) for n, r in reports.items() if r.waits_in and n not in cause.ranks)
@@ -144,6 +145,27 @@ def _of_departure(reports: Mapping[int, Report]) -> _Cause | None:
     if not (left := sorted(members - reports.keys())):
         return None
     return _Cause(left, f"{ranks(left)} left the job {_at(next(iter(reports.values())))}", ["Look for an interrupt."])
+
+
+def _of_stuck_gpu(reports: Mapping[int, Report]) -> _Cause | None:
+    """Find ranks whose GPU has started none of the collectives that their host has queued, while other GPUs wait.
+
+    Hosts run ahead of their GPUs, so under NCCL such a rank has made the same calls as its peers.
+    """
+    waits = {rank: report.waits_in for rank, report in reports.items() if report.waits_in}
+    stuck = [rank for rank, call in waits.items() if call.gpu_state == "scheduled"]
+    # Without NCCL's timing events, no collective ever counts as started.
+    if not stuck or not any(call.gpu_state == "started" for call in waits.values()):
+        return None
+    call = waits[stuck[0]]
+    hosts = _hosts(reports[rank].host for rank in stuck)
+    details = [
+        f"{hosts} The host has queued {_call(call, False)}, but the GPU has not finished the work before it.",
+        "Look at that GPU with nvidia-smi, and for Xid errors in dmesg. The collective was queued here:",
+        *(f"  {caller}" for caller in reversed(call.callers)),
+    ]
+    subject = f"the GPU of {ranks(stuck)} is" if len(stuck) == 1 else f"the GPUs of {ranks(stuck)} are"
+    return _Cause(stuck, f"{subject} stuck {_at(call)}", details)
 
 
 def _of_deadlock(reports: Mapping[int, Report]) -> _Cause:

@@ -82,6 +82,7 @@ class Collective:
     time: float
     step: int  # when it was called
     phase: str
+    gpu_state: str | None = None  # under NCCL: scheduled by the host, started by the GPU, or completed
 
 
 @dataclass(frozen=True)

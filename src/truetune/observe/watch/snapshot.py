@@ -26,7 +26,7 @@ def is_waiting(mesh: Mesh, frames: list[traceback.FrameSummary]) -> bool:
     """For other ranks."""
     if frames and recorder.waits_for_peers(frames[-1].filename, frames[-1].name):
         return True
-    return any(not entry["retired"] for entry in _of_training(recorder.entries(mesh.device, only_active=True)))
+    return any(not recorder.is_done(entry) for entry in _of_training(recorder.entries(mesh.device)))
 
 
 def report(mesh: Mesh, thread: int, error: BaseException | None = None) -> Report:
@@ -50,8 +50,10 @@ def report(mesh: Mesh, thread: int, error: BaseException | None = None) -> Repor
 def _awaited(
     collectives: list[Collective], frames: list[traceback.FrameSummary], is_broken: bool, activity: Activity
 ) -> Collective | None:
-    if pending := next((collective for collective in collectives if not collective.is_done), None):
-        return pending
+    pending = [collective for collective in collectives if not collective.is_done]
+    if pending:
+        # A host runs ahead of its GPU, so the rank waits in what the GPU has started, if there is any such.
+        return next((collective for collective in pending if collective.gpu_state == "started"), pending[0])
     callers = _callers([(frame.filename, frame.lineno or 0, frame.name) for frame in reversed(frames)])
     if is_broken and collectives and collectives[-1].callers[:1] == callers[:1]:
         return collectives[-1]  # one that fails counts as done
@@ -83,10 +85,11 @@ def _collective(entry: dict[str, Any], activity: Activity) -> Collective:
         name=name,
         tensors=", ".join(f"{kind.lower()}{list(shape)}" for kind, shape in tensors),
         callers=_callers([(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())]),
-        is_done=entry["retired"],
+        is_done=recorder.is_done(entry),
         time=moment,
         step=step,
         phase=phase,
+        gpu_state=recorder.gpu_state(entry),
     )
 
 
