@@ -8,28 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-)
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, brief, some
+from truetune.model import hub, spare
 from truetune.model.quantised import Quantisation
 
 TRUST = "Read it, and if you trust it, set model.trust_remote_code to true."
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_COMPANIONS = (
+_READ_BY_EVERY_TOKENIZER = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+)
+_TEMPLATES = "additional_chat_templates"
+_COMPANIONS = (
+    *_READ_BY_EVERY_TOKENIZER,
     "chat_template.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -48,20 +44,35 @@ class Source:
     revision: str | None  # the commit, for a model on the hub
     overlay: Mapping[str, Path] = field(default_factory=dict)  # files that take the place of its own
     words: "Source | None" = None  # another model, whose tokenizer takes the place of its own
+    skipped: set[str] = field(default_factory=set, compare=False)  # offline: files that it has or may have
 
-    def file(self, name: str) -> Path | None:
-        """Downloads it if need be. None when the model has no such file."""
+    def file(self, name: str, is_needed: bool = True) -> Path | None:
+        """Return a file's path, after downloading it if need be. None means that the model has no such file.
+
+        Offline, a file that is not cached is refused, unless the run can do without it: see `spare` and `is_needed`.
+        """
         if self.words and _OF_A_TOKENIZER.fullmatch(name):
-            return self.words.file(name)
+            return self.words.file(name, is_needed)
         path = self.overlay.get(name) or self.folder / name
         if path.is_file() or self.revision is None:
             return path if path.is_file() else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except (RemoteEntryNotFoundError, LocalEntryNotFoundError):
+            return hub.fetch(self.name, self.revision, name)
+        except hub.NotCached as missing:
+            if is_needed and not spare.is_spare(name, self.folder, missing.exists):
+                raise BadInput(missing.advice(self.folder)) from None
+            self.skipped.add(name)
             return None
-        except OSError as error:
-            raise BadInput(f"Cannot download {name} of {self.name}: {brief(error)}") from None
+
+    def remarks(self) -> list[str]:
+        """Return a note on the files that the run has gone without so far, because it is offline."""
+        notes = self.words.remarks() if self.words else []
+        if self.skipped:
+            notes.append(
+                f"HF_HUB_OFFLINE is set, and the cache lacks {some(sorted(self.skipped), 8)}. Training does not need "
+                f"them, and the export goes without any that {self.name} has."
+            )
+        return notes
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's content, or nothing when there is no such file."""
@@ -85,9 +96,13 @@ class Source:
     def companions(self, tokenizer: Any) -> dict[str, Path]:
         """The files of the tokenizer, the processor and generation."""
         names = [*_COMPANIONS, *(tokenizer.vocab_files_names.values() if tokenizer is not None else ())]
-        home = (self.words or self).folder
-        names += [str(path.relative_to(home)) for path in home.glob("additional_chat_templates/*")]
+        names += (self.words or self)._additional_templates()
         return {name: path for name in names if (path := self.file(name))}
+
+    def _additional_templates(self) -> list[str]:
+        present = [str(path.relative_to(self.folder)) for path in self.folder.glob(f"{_TEMPLATES}/*")]
+        listed = hub.listing(self.name, self.revision) if self.revision else None
+        return sorted({*present, *(name for name in listed or () if name.startswith(f"{_TEMPLATES}/"))})
 
     @property
     def has_tokenizer(self) -> bool:
@@ -118,6 +133,15 @@ class Source:
             return self.words.tokenizer(None)
         if not self.has_tokenizer:
             return None
+        # transformers also takes a file that it cannot download for one that is absent, so they are fetched here.
+        for name in (*_READ_BY_EVERY_TOKENIZER, *self._additional_templates()):
+            self.file(name)
+        tokenizer = self._load_tokenizer(config, own_class)
+        unread = [name for name in tokenizer.vocab_files_names.values() if not (self.folder / name).is_file()]
+        fetched = [name for name in unread if self.revision and self.file(name)]
+        return self._load_tokenizer(config, own_class) if fetched else tokenizer
+
+    def _load_tokenizer(self, config: Any, own_class: Any) -> Any:
         try:
             if own_class:
                 return own_class.from_pretrained(self.name, revision=self.revision)
@@ -145,7 +169,7 @@ class Source:
         return locate(str(adapter.get("base_model_name_or_path")), adapter.get("revision"), key="The adapter's base")
 
     def weight_files(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
+        for name in spare.WEIGHT_FILES:
             if path := self.file(name):
                 return [path]
             if index := self.read_json(f"{name}.index.json"):
@@ -154,7 +178,7 @@ class Source:
                     raise BadInput(f"{self.name} lacks {', '.join(lost)}, named in its {name}.index.json.")
                 return [path for path in shards.values() if path]
         raise BadInput(
-            f"Found no weights for {self.name} ({' or '.join(_WEIGHT_FILES)}). "
+            f"Found no weights for {self.name} ({' or '.join(spare.WEIGHT_FILES)}). "
             "To train from its config alone, set model.init to random."
         )
 
@@ -169,16 +193,7 @@ def locate(name: str, revision: str | None = None, key: str = "model.name", firs
         raise BadInput(f"{key}: the folder {name} has no {first}. It {kind}.")
     if os.path.exists(folder):  # noqa: PTH110
         raise BadInput(f"{key}: {name} is a file. Name the model's folder.")
-    try:
-        snapshot = Path(hf_hub_download(name, first, revision=revision)).parent
-    except HFValidationError:
-        raise BadInput(f"{key}: there is no folder {name}.") from None
-    except GatedRepoError:
-        raise BadInput(f"{key}: {name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-    except (RepositoryNotFoundError, RemoteEntryNotFoundError):
-        raise BadInput(f"{key}: {name} is neither a folder nor a model on the hub that you can read.") from None
-    except OSError as error:
-        raise BadInput(f"{key}: {name} is not a folder, and the hub did not supply it: {brief(error)}") from None
+    snapshot = hub.snapshot(name, revision, key, first)
     return Source(name, snapshot, snapshot.name)
 
 

@@ -16,7 +16,11 @@ _IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)(?:\s|$)", re.MULTILINE)
 
 
 def code_files(source: Source, elsewhere: bool = True) -> dict[str, Path]:
-    """The modules in any `auto_map` and all that they import. `elsewhere` also fetches those of other repositories."""
+    """Return the modules in any `auto_map` and all that they import.
+
+    `elsewhere` also fetches those of other repositories.
+    Without it the code is not going to run, so offline a file that is not cached is left out.
+    """
     wanted = [(source, _GENERATION)]
     for reference in (ref for name in NAMING_FILES for ref in _references(source.read_json(name))):
         if match := _REFERENCE.fullmatch(reference):
@@ -27,7 +31,8 @@ def code_files(source: Source, elsewhere: bool = True) -> dict[str, Path]:
     found: dict[str, Path] = {}
     while wanted:
         home, name = wanted.pop()
-        if (path := home.file(name)) is None or found.get(name) == path:
+        path = home.file(name, is_needed=elsewhere)
+        if path is None or found.get(name) == path:
             continue
         if name in found and found[name].read_bytes() != path.read_bytes():
             raise BadInput(f"{source.name} takes code from several places, and two of them have a file {name}.")
