@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from truetune.errors import BadInput, TruetuneError, count
-from truetune.parallel import gpus
+from truetune.parallel import gpus, interface
 from truetune.parallel.activity import Activity
 from truetune.parallel.axis import Axis
 from truetune.parallel.layout import Layout
 from truetune.parallel.meeting import connecting
+from truetune.parallel.version import require_torch_for
 from truetune.private import recorder
 from truetune.recipe.schema import Parallel
 
@@ -200,14 +201,15 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
     if size == 1:
         yield Mesh(device)
         return
-    if torch.__version__ < "2.13.0a0":
-        raise BadInput(f"Several ranks need torch 2.13 or later, and this is {torch.__version__}.")
+    require_torch_for(size, torch.__version__)
     recorder.switch_on()
     is_ours = not dist.is_initialized()
     with connecting(_PATIENCE, parallel.timeout_seconds) if is_ours else nullcontext():
         if is_ours:
             backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
             dist.init_process_group(backend, timeout=_PATIENCE, device_id=bound)
+        else:
+            interface.choose_within_group()
         patient, background = (
             dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=name) for name in (None, BACKGROUND)
         )
