@@ -4,7 +4,7 @@
 #     tests/cluster/slurm.sh start FOLDER && export SLURM_CONF=FOLDER/slurm.conf
 #     tests/cluster/slurm.sh stop FOLDER
 #
-# This one machine plays two nodes, each with four CPUs.
+# This one machine plays two nodes, each with four CPUs and 16 GiB.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
 [ $# = 2 ] || { echo "usage: $0 start|stop FOLDER" >&2; exit 2; }
@@ -41,8 +41,8 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=${ports[1]} CPUs=4
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=${ports[2]} CPUs=4
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=${ports[1]} CPUs=4 RealMemory=16384
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=${ports[2]} CPUs=4 RealMemory=16384
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
 PartitionName=urgent Nodes=ALL PriorityTier=2
 CONF

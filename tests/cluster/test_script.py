@@ -1,11 +1,17 @@
 """`truetune submit --dry-run`, which needs no Slurm."""
 
 import subprocess
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
+from truetune import BadInput
 from truetune.cli import main
+from truetune.launch import local, ranks
+from truetune.launch.slurm import request
 
 
 def submit(tokens, *words):
@@ -44,3 +50,36 @@ def test_a_job_that_cannot_run_is_refused(tokens, monkeypatch, words, message):
     monkeypatch.setenv("PATH", "")
     done = submit(tokens, *words)
     assert (done.exit_code, message in done.stderr) == (2, True), done.output
+
+
+@pytest.mark.parametrize(
+    ("slurm", "code"),
+    [
+        ("{nodes: 2, directives: [--mem=1G]}", 2),
+        ("{gpus_per_node: 2, setup: [module load cuda], directives: [--mem=1G]}", 2),
+        ("{directives: ['--gres=gpu:a100:4', --mem=1G]}", 2),
+        ("{directives: [--gpus=2, --mem=1G]}", 2),
+        ("{directives: ['--gres=gpu:4090:1', --mem=1G]}", 0),
+        ("{gpus_per_node: 4, ranks_per_node: 1, directives: [--mem=1G]}", 0),
+    ],
+)
+def test_several_ranks_on_an_old_torch_are_refused_before_the_queue(tokens, monkeypatch, slurm, code):
+    monkeypatch.setattr(request, "version", lambda _: "2.11.0+cu130")
+    done = submit(tokens, "--dry-run", "--slurm", slurm)
+    assert (done.exit_code, "Several ranks need torch 2.13" in done.stderr) == (code, code == 2), done.output
+
+
+@pytest.mark.parametrize(("setup", "code"), [([], 2), (["--slurm.setup", "module load pytorch"], 0)])
+def test_the_torch_of_the_nodes_interpreter_is_the_one_that_counts(tokens, setup, code):
+    Path("python").write_text("#!/bin/sh\necho 2.12.1\n")
+    Path("python").chmod(0o755)
+    done = submit(tokens, "--dry-run", "--slurm", "{nodes: 2, python: ./python, directives: [--mem=1G]}", *setup)
+    assert (done.exit_code, "this is 2.12.1" in done.stderr) == (code, True), done.output
+
+
+def test_nproc_on_an_old_torch_starts_no_rank(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.11.0")
+    monkeypatch.setattr(local, "elastic_launch", mock.Mock(side_effect=AssertionError("ranks were started")))
+    assert ranks.on_ranks(int, 1) == 0
+    with pytest.raises(BadInput, match=r"Several ranks need torch 2\.13"):
+        ranks.on_ranks(int, 2)

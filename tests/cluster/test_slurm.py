@@ -4,13 +4,15 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.cluster.cluster import steps_of, until
-from tests.support import live
+from tests.support import cards, live
 from tests.support.files import figures, weight_bytes
 from tests.support.ranks import on_ranks
 from truetune import Run
+from truetune.launch.slurm import memory, script
 from truetune.observe.watch.evidence import Evidence
 from truetune.recipe import syntax
 
@@ -93,6 +95,62 @@ def test_a_job_saves_before_its_time_limit(cluster, job_of):
     assert cluster.end_of(job)[::2] == ("CANCELLED", 1)
 
 
+@pytest.mark.slow
+def test_one_rank_saves_on_the_signal_without_torchrun(cluster, saved, tokens):
+    """Before torch 2.13, torchrun cannot be told to wait for a rank that saves."""
+    words = ["--model.name", saved("llama"), "--data.train", tokens, "--output", "run", "--train.steps", 10**6]
+    job = cluster.submit(*words)
+    until(lambda: steps_of(Path("run")) >= 3 or job not in cluster.jobs())
+    assert steps_of(Path("run")), log_of(job)
+    assert psutil.Process(rank_process(0)).parent().name() == "bash"
+    assert cluster.field(job, "MinMemoryNode") == "3G"
+    cluster.run("scancel", "--batch", "--signal", "USR1", job)
+    until(lambda: "requeueing" in log_of(job) or job not in cluster.jobs())
+    assert "is saved" in log_of(job)
+    assert "requeueing" in log_of(job)
+    assert "restart 1" not in log_of(job)
+
+
+def assert_refused_once(cluster, job, message):
+    assert cluster.end_of(job) == ("FAILED", "2:0", 0), log_of(job)
+    assert log_of(job).count(message) == 1, log_of(job)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(cards.why_unavailable()), reason="needs the simulated GPU")
+@pytest.mark.parametrize("counted", [[], pytest.param(["--slurm.ranks_per_node", 1], marks=pytest.mark.long)])
+def test_too_old_a_driver_ends_the_job_with_its_message(cluster, tokens, counted):
+    setup = ["unset CUDA_VISIBLE_DEVICES", *(f"export {k}={v}" for k, v in cards.variables("old-driver").items())]
+    Path("job.yaml").write_text(syntax.dump({"slurm": {"setup": setup, "directives": ["--mem=1G"], "nodes": 1}}))
+    job = cluster.submit("job.yaml", "--model.name", "m", "--data.train", tokens, "--output", "run", *counted)
+    assert_refused_once(cluster, job, "Update the driver")
+
+
+@pytest.mark.slow
+def test_too_old_a_torch_on_the_nodes_ends_the_job_with_its_message(cluster, tokens, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/sitecustomize.py").write_text("import torch\ntorch.__version__ = '2.11.0'\n")
+    slurm = {
+        "setup": [f"export PYTHONPATH={tmp_path}/old:$PYTHONPATH"],
+        "directives": ["--mem=1G"],
+        "ranks_per_node": 2,
+    }
+    Path("job.yaml").write_text(syntax.dump({"slurm": slurm}))
+    job = cluster.submit("job.yaml", "--model.name", "m", "--data.train", tokens, "--output", "run")
+    assert_refused_once(cluster, job, "Several ranks need torch 2.13 or later, and this is 2.11.0")
+
+
+@pytest.mark.parametrize(("gibibytes", "asked"), [(15, "15G"), (17, "0")])
+def test_more_memory_than_a_node_has_becomes_all_of_it(
+    cluster, tokens, tmp_path, monkeypatch, capsys, gibibytes, asked
+):
+    monkeypatch.setattr(memory, "_planned_bytes", lambda *_: gibibytes * 2**30)
+    text = script.for_training(live.recipe("m", tokens), tmp_path / "run", accept_changes=False, is_dry=False)
+    assert f"#SBATCH --mem={asked}\n" in text
+    assert ("Slurm refuses the planned" in capsys.readouterr().err) == (asked == "0")
+    assert not cluster.jobs()
+
+
 def stand_in(folder, *codes):
     """An interpreter whose tries end with those codes, and with the last from then on."""
     (folder / "codes").write_text("".join(f"{code}\n" for code in [*codes, *[codes[-1]] * 9]))
@@ -101,7 +159,7 @@ def stand_in(folder, *codes):
         '[ $code = 0 ] || { echo $code >> "$TRUETUNE_EXIT_FILE"; exit 1; }\n'
     )
     path.chmod(0o755)
-    return ["--model.name", "m", "--slurm.python", path, "--slurm.ranks_per_node", 1]
+    return ["--model.name", "m", "--slurm.python", path, "--slurm.ranks_per_node", 1, "--slurm.directives=--mem=1G"]
 
 
 @pytest.mark.parametrize(

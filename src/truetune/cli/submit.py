@@ -11,7 +11,7 @@ from truetune.checkpoint.run import SLURM
 from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput, RunFailed
 from truetune.launch import environment
-from truetune.launch.slurm import commands, script
+from truetune.launch.slurm import commands, request, script
 from truetune.observe.terminal import Terminal, printable
 from truetune.recipe.schema import Recipe, fewest_ranks, updated
 from truetune.recipe.variables import known_before_the_job, resolved
@@ -20,9 +20,9 @@ from truetune.recipe.variables import known_before_the_job, resolved
 def submit_recipe(recipe: Recipe, is_dry: bool, accept_changes: bool) -> None:
     if not is_dry:
         commands.require_slurm()
-    if ranks := script.ranks_per_node(recipe.slurm):
+    if ranks := request.ranks_per_node(recipe.slurm):
         _require_layout(recipe, recipe.slurm.nodes * ranks)
-    if not script.asks_for_gpus(recipe.slurm):
+    if not request.asks_for_gpus(recipe.slurm):
         Terminal(to_stderr=True).note("The job asks for no GPUs. If it needs some, set slurm.gpus_per_node.")
     is_lenient = is_dry or bool(recipe.slurm.setup)  # those lines may provide what is missing here
     _holds(lambda: require_sources(recipe.data), is_lenient and bool(recipe.output))
@@ -31,7 +31,7 @@ def submit_recipe(recipe: Recipe, is_dry: bool, accept_changes: bool) -> None:
     with environment.applied(variables if has_variables else {}):
         output = Path(recipe.output or _default_output(recipe)).expanduser().absolute()
     folder.require_ours(output)
-    text = script.for_training(updated(recipe, {"output": str(output)}), output, accept_changes)
+    text = script.for_training(updated(recipe, {"output": str(output)}), output, accept_changes, is_dry)
     if is_dry:
         print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text, end="")
         return

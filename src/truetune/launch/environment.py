@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truetune.errors import BadInput
@@ -36,6 +36,16 @@ def applied(variables: Variables) -> Iterator[list[str]]:
         yield [name for name in changes if name != _APPLIED and (has_read or name.startswith(_READ_AT_EXEC))]
     finally:
         _update(before)
+
+
+def resolvable(variables: Variables) -> Variables:
+    """Return those whose references are set here. A process that is no rank lacks some, such as ${RANK}."""
+    found = {}
+    for name, value in variables.items():
+        with suppress(BadInput):
+            resolved({name: value}, os.environ)
+            found[name] = value
+    return found
 
 
 def _is_pipe(word: str) -> bool:

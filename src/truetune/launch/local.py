@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -21,6 +22,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.worker import posted
 from truetune.observe.watch.ending import Diagnosed, with_signals
+from truetune.parallel.version import require_torch_for
 from truetune.training.signals import STOP_SIGNALS, handled
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 def launch(work: Callable[[], T], ranks: int, on_cpu: bool = False) -> T:
     """Rank 0's result. Raises the error of the rank that failed first: its peers' errors only follow from that."""
+    require_torch_for(ranks, torch.__version__)
     with tempfile.TemporaryDirectory(prefix="truetune-") as name, _as_agent(ranks, on_cpu):
         mailbox = Path(name)
         (mailbox / "work").write_bytes(pickle.dumps(work))

@@ -136,7 +136,7 @@ slurm.time: In any of Slurm's forms, such as `90`, `4:00:00` or `2-12`. By defau
 slurm.account: Slurm's
 slurm.partition: Slurm's
 slurm.job_name: By default the run folder's name
-slurm.directives: More options for sbatch, such as `--mem=0`. They come last, and so win. The limit belongs in `time`.
+slurm.directives: More options for sbatch, such as `--qos=high`. They come last, and so win. One for memory or whole nodes replaces the planned memory. The limit belongs in `time`.
 slurm.setup: Shell lines that run first. One that fails ends the job. No other value is ever run by the shell.
 slurm.srun_options: More arguments for srun, such as a container's
 slurm.python: The interpreter on the nodes. By default the one that submits.

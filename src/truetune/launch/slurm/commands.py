@@ -28,6 +28,11 @@ def submit(script: str, folder: Path) -> str:
     return found[1]
 
 
+def would_accept(script: str) -> bool:
+    """Ask Slurm whether it would take the job, without submitting it."""
+    return _run("sbatch", "--test-only", text=script).returncode == 0
+
+
 def file_of(folder: Path, job: str, kind: str) -> Path:
     return folder / f"job-{job}.{kind}"
 

@@ -12,6 +12,7 @@ import jinja2
 
 from truetune.checkpoint.run import CHECKPOINTS, SLURM
 from truetune.errors import BadInput
+from truetune.launch.slurm import memory, request
 from truetune.recipe import syntax
 from truetune.recipe.schema import Recipe, Slurm
 from truetune.recipe.values import slurm_seconds
@@ -22,30 +23,26 @@ _SHUTDOWN_SECONDS = 3600  # torchrun's patience with ranks that save. Slurm's is
 _SET_UP_MINUTES = 5
 
 
-def for_training(recipe: Recipe, output: Path, accept_changes: bool) -> str:
-    """The job saves and requeues when it is told to stop, and restarts when it fails."""
+def for_training(recipe: Recipe, output: Path, accept_changes: bool, is_dry: bool) -> str:
+    """Return a job that saves and requeues when it is told to stop, and restarts when it fails.
+
+    With `is_dry`, Slurm is not asked whether it has the memory.
+    """
     slurm = recipe.slurm
     lead = slurm.save_seconds or min(_SAVE_SECONDS, slurm_seconds(slurm.time or "0") // 4 or _SAVE_SECONDS)
     own = [*_options({"time": slurm.time, "signal": f"B:USR1@{lead}", "open-mode": "append"}), "--requeue"]
     directives = _directives(slurm, output.name, output / SLURM, own)
     command = "train" + " --accept-changes" * accept_changes
-    return _render(recipe, output / SLURM, directives, command=command, checkpoints=output / CHECKPOINTS, limit=None)
+    script = _render(recipe, output / SLURM, directives, command=command, checkpoints=output / CHECKPOINTS, limit=None)
+    return memory.added(script, recipe, is_dry=is_dry, is_rehearsal=False)
 
 
 def for_rehearsal(recipe: Recipe, name: str, folder: Path, limit_seconds: int) -> str:
     """One try. It leaves its exit code, 124 after the limit, and its seconds in `folder/job-ID.result`."""
     own = [f"--time={math.ceil(limit_seconds / 60) + _SET_UP_MINUTES}", "--no-requeue"]
     directives = _directives(recipe.slurm, name, folder, own)
-    return _render(recipe, folder, directives, command="rehearse", limit=limit_seconds)
-
-
-def ranks_per_node(slurm: Slurm) -> int | None:
-    """None if the job has to count the GPUs that it gets."""
-    return slurm.ranks_per_node or slurm.gpus_per_node
-
-
-def asks_for_gpus(slurm: Slurm) -> bool:
-    return bool(slurm.gpus_per_node or re.search(r"--gpus|--gres\W\S*gpu", " ".join(slurm.directives)))
+    script = _render(recipe, folder, directives, command="rehearse", limit=limit_seconds)
+    return memory.added(script, recipe, is_dry=False, is_rehearsal=True)
 
 
 def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[str]:
@@ -71,7 +68,7 @@ def _cpus(slurm: Slurm) -> dict[str, int | None]:
         return {"cpus-per-task": slurm.cpus_per_node}
     if slurm.gpus_per_node:
         return {"cpus-per-task": _CPUS_PER_GPU * slurm.gpus_per_node}
-    if asks_for_gpus(slurm):
+    if request.asks_for_gpus(slurm):
         return {"cpus-per-gpu": _CPUS_PER_GPU}
     return {"cpus-per-task": slurm.ranks_per_node}
 
@@ -84,6 +81,7 @@ def _options(values: dict[str, Any]) -> list[str]:
 
 
 def _render(recipe: Recipe, folder: Path, directives: list[str], **values: Any) -> str:
+    request.require_torch(recipe.slurm)
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["quoted"] = lambda value: shlex.quote(str(value))
     template = environment.from_string((resources.files(__package__) / "job.sh.jinja").read_text())
@@ -95,7 +93,7 @@ def _render(recipe: Recipe, folder: Path, directives: list[str], **values: Any) 
         folder=folder,
         # Every line of it is a key or is indented, so none can end the here-document.
         recipe=syntax.dump(recipe.model_dump(mode="json", exclude_defaults=True)),
-        ranks=ranks_per_node(recipe.slurm),
+        ranks=request.ranks_per_node(recipe.slurm),
         shutdown_seconds=_SHUTDOWN_SECONDS,
         **values,
     )

@@ -1,0 +1,75 @@
+"""How much host memory a node needs for a job. Reads the model's config, and no weights."""
+
+from dataclasses import dataclass
+
+from truetune.launch.slurm import request
+from truetune.model.source import locate
+from truetune.observe.terminal import Terminal
+from truetune.recipe.schema import Recipe, updated
+from truetune.training.forecast import forecast
+from truetune.training.inputs import Described
+from truetune.training.job import with_defaults
+from truetune.training.learning import Learning, treatments
+
+# Bytes of a process before it holds any tensor. The figure for CUDA's and NCCL's libraries is an allowance.
+_RUNTIME_ON_A_CPU = 1e9
+_RUNTIME_ON_A_GPU = 4e9
+_CHECKPOINT_BYTES = 12  # for each trained parameter: its value and Adam's two moments, in fp32
+_TENSOR_COPIES = 3  # as it is read or gathered, converted, and written
+_PLAIN_LOOP_BYTES = 20  # for each parameter, in a rehearsal
+_MARGIN = 1.2
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Numbers of elements."""
+
+    total: int
+    trained: int
+    largest: int  # of one tensor
+
+    @staticmethod
+    def of(recipe: Recipe) -> "Parameters":
+        """Count them on a skeleton. An image-text model is taken to train on images."""
+        described = Described.of(locate(recipe.model.name), recipe)
+        model = described.skeleton()
+        recipe = with_defaults(recipe)
+        if described.sight:
+            recipe = updated(recipe, treatments(model, recipe, has_images=True))
+        Learning.choose(model, recipe, has_sight=bool(described.sight)).apply(model, recipe)
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        return Parameters(sum(sizes), trained, max(sizes))
+
+
+def of_a_node(recipe: Recipe, is_rehearsal: bool = False) -> int:
+    """Return the bytes for the fullest node, which is the first: it also exports and verifies."""
+    parameters = Parameters.of(recipe)
+    ranks = request.expected_ranks_per_node(recipe.slurm)
+    world = ranks * recipe.slurm.nodes
+    if request.asks_for_gpus(recipe.slurm):
+        runtime = _RUNTIME_ON_A_GPU
+        # Each rank copies its slices to the host to save them, and replicas hold the same slices.
+        of_training = runtime + _CHECKPOINT_BYTES * parameters.trained * recipe.parallel.replicas / world
+    else:
+        runtime = _RUNTIME_ON_A_CPU
+        of_training = _training_on_a_cpu(recipe, world)
+    in_transit = _TENSOR_COPIES * 4 * parameters.largest
+    training = ranks * (of_training + in_transit)
+    # The verifier is one more process. It keeps on the host what the GPUs cannot hold, which may be nearly all.
+    verifying = (ranks + 1) * runtime + 4 * parameters.total + in_transit
+    needed = max(training, verifying)
+    if is_rehearsal:
+        needed += _PLAIN_LOOP_BYTES * parameters.total
+    return round(_MARGIN * needed)
+
+
+def _training_on_a_cpu(recipe: Recipe, world: int) -> int:
+    """Return the bytes of one rank. This reads the data, since the longest sample decides the activations."""
+    # A node may have more memory than this machine, and would then choose the settings that need most.
+    settings = {
+        "train.activation_checkpointing": recipe.train.activation_checkpointing,
+        "parallel.reshard_after_forward": recipe.parallel.reshard_after_forward,
+    }
+    roomy = updated(recipe, {key: False for key, value in settings.items() if value == "auto"})
+    return forecast(roomy, world, "cpu", Terminal(quiet=True))["memory"]["total"]

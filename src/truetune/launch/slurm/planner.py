@@ -1,0 +1,33 @@
+"""Reads a recipe as JSON from standard input, and prints the bytes that each node of its job needs."""
+
+import json
+import sys
+from pathlib import Path
+
+from truetune.errors import TruetuneError
+from truetune.launch import environment
+from truetune.launch.quiet import quiet_libraries
+from truetune.recipe.schema import Recipe
+
+
+def _plan(recipe: Recipe, is_rehearsal: bool) -> int:
+    """Import the libraries only now, since they read the recipe's `env` as they load."""
+    if not Path(recipe.model.name).expanduser().exists():
+        from truetune.model import hub
+
+        hub.snapshot(recipe.model.name, None, "model.name", "config.json")  # fails before the slow imports
+
+    from truetune.launch.slurm import host_memory
+
+    return host_memory.of_a_node(recipe, is_rehearsal)
+
+
+if __name__ == "__main__":
+    question = json.load(sys.stdin)
+    recipe = Recipe.model_validate(question["recipe"])
+    quiet_libraries()
+    try:
+        with environment.applied(environment.resolvable(recipe.env)):
+            print(_plan(recipe, question["is_rehearsal"]))
+    except TruetuneError as error:
+        sys.exit(" ".join(str(error).splitlines()))
