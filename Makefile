@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-long docs recipes zoo layouts lint setup
+.PHONY: demo test test-gpu simulate test-long docs recipes zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
 	$(BIN)/python examples/before_and_after.py runs/demo/export "What is the capital of the Netherlands?"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (gpu or slow or long)'
+	SIMULATED_CUDA=h100 $(BIN)/pytest -q -rs -n 2 --dist worksteal -m 'gpu and not slow'
+
+test-gpu: $(INSTALLED)
+	for card in h100 4090 t4; do SIMULATED_CUDA=$$card $(BIN)/pytest -q -rs -n 2 --dist worksteal -m gpu || exit; done
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m benchmarks.simulate
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or long'

@@ -171,6 +171,7 @@ def _compute_what_decides(stack: ExitStack) -> None:
     state.large_elements = 1 << 17
     for owner, name, elements in [
         (fusion, "fuse", _ALL),
+        (fusion, "fuse_experts", _ALL),
         (check, "fault", _ALL),
         (Probes, "_measure_head", 1 << 22),  # the logits of a few tokens, and no weight
     ]:

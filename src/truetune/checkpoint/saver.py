@@ -108,7 +108,7 @@ class Saver:
         writer.save(staged, mesh)
         own: dict[str, Any] | str
         try:
-            own = {name: manifest.describe_file(partial / name) for name in writer.files}
+            own = manifest.describe_files(partial, writer.files)
         except OSError as error:
             own = f"rank {mesh.rank}: {error.strerror}"
         files: dict[str, Any] = {}
@@ -140,7 +140,7 @@ class Saver:
             if unseen := [name for name in files if not (partial / name).exists()]:
                 raise RunFailed(f"rank 0 cannot see {unseen[0]}. The output has to be on a shared file system")
             (partial / manifest.WITNESS).write_text(json.dumps(witness))
-            files |= {name: manifest.describe_file(partial / name) for name in (METADATA, manifest.WITNESS)}
+            files |= manifest.describe_files(partial, (METADATA, manifest.WITNESS))
             manifest.write(partial, description, files)
             durable.sync(self._run.path / METRICS)  # a resumed run does not write these steps' lines again
             durable.publish(folder)

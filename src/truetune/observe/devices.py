@@ -8,10 +8,10 @@ import torch
 
 class Device(NamedTuple):
     gibibytes: float  # that a program can use
-    bf16: float  # TFLOP/s, without sparsity
+    bf16: float | None  # TFLOP/s, without sparsity; None where the card has no bf16
     fp32: float  # without tensor cores, as torch computes it
 
-    def peak(self, precision: str) -> float:
+    def peak(self, precision: str) -> float | None:
         return self.bf16 if precision == "bf16" else self.fp32
 
 
@@ -28,6 +28,7 @@ DEVICES = {
     "l4": Device(22, 121, 30.3),
     "l40s": Device(44, 362, 91.6),
     "rtx-4090": Device(23, 165, 82.6),
+    "t4": Device(14.1, None, 8.1),
 }
 
 

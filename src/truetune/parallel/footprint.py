@@ -110,9 +110,13 @@ class Knobs:
         return dict(zip(self.KEYS, astuple(self), strict=True))
 
 
-def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str) -> dict[str, int]:
-    """Bytes on the fullest rank by what they hold, on a device of that kind."""
-    whole, narrow, tokens = demand.whole, demand.itemsize, knobs.tokens
+def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str, filled: int | None = None) -> dict[str, int]:
+    """Return the bytes on the fullest rank by what they hold, on a device of that kind.
+
+    `filled` is the size of training's largest micro-batch, where that is known. The checks may fill more.
+    """
+    whole, narrow = demand.whole, demand.itemsize
+    tokens = knobs.tokens if filled is None else max(demand.longest, filled)
     parts = layout.shards * layout.model_parts
 
     def running(size: Size) -> float:
@@ -192,8 +196,9 @@ def _reference_weights(demand: Demand, layout: Layout) -> float:
 
 def verifier_room(demand: Demand, planned: Mapping[str, int], knobs: Knobs) -> int:
     """Return the bytes of weights that the verifier may keep on a GPU, so that it stays within the `planned` ones."""
-    # It converts or fetches a block at a time in fp32, while the embedding and the output layer are both there.
-    fetched = 4 * (demand.outside.total + demand.block.total)
+    # It fetches a block at a time in fp32, while the embedding and the output layer are both there.
+    # peft adds an adapter's update to a copy of the experts.
+    fetched = 4 * (demand.outside.total + demand.block.total + 2 * demand.block.experts)
     one_sample = _reference_activations(demand, replace(knobs, tokens=demand.longest))
     return max(0, round(sum(planned.values()) - planned["runtime"] - one_sample - fetched))
 
@@ -201,6 +206,10 @@ def verifier_room(demand: Demand, planned: Mapping[str, int], knobs: Knobs) -> i
 class Work(NamedTuple):
     longest: int  # sample
     step: int  # its tokens, on all ranks
+
+    def filled(self, layout: Layout, knobs: Knobs) -> int:
+        """Estimate the size of the largest micro-batch. A rank's share of a step may be less than one can hold."""
+        return min(knobs.tokens, 2 * self.step // layout.data)
 
 
 def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, memory: float) -> Knobs:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 MAX_SCORES = 1 << 25  # that eager attention computes at a time
 _SAME_FOR_ALL_QUERIES = ("position_ids", "cache_position", "s_aux")  # unused, or one value for each head
@@ -26,7 +26,7 @@ def bounded_attention(model: torch.nn.Module) -> Iterator[None]:
     """
     registry = ALL_ATTENTION_FUNCTIONS
     entries = {"sdpa": partial(_sdpa, registry["sdpa"])}
-    kinds: set[type] = {type(module) for module in model.modules()}
+    kinds: set[type] = {type(module) for module in model.modules() if not isinstance(module, PreTrainedModel)}
     if all(_eager_function(kind) for kind in kinds if _uses_registry(kind)):
         entries["eager"] = _eager_in_blocks
     before = {name: registry[name] for name in entries if name in registry}

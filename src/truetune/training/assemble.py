@@ -114,7 +114,8 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     chosen = {"data.packing": objective.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
     feed = Feed(train, job.plan, engine)
     peak = recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision)
-    planned = footprint.footprint(sizing.demand, mesh.layout, knobs, mesh.device.type)
+    filled = sizing.work.filled(mesh.layout, knobs)
+    planned = footprint.footprint(sizing.demand, mesh.layout, knobs, mesh.device.type, filled)
     return Trainer(
         recipe=updated(recipe, chosen),
         engine=engine,

@@ -1,6 +1,6 @@
 """What a recipe will cost on given hardware, and which layouts would fit there. Fetches and loads no weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class Hardware:
             if not (known := DEVICES.get(name.lower())):
                 names = ["cpu", *DEVICES]
                 raise BadInput(f"--device {name} is unknown.{did_you_mean(name, names)} Known: {some(names, 20)}.")
-            precision = recipe.model.precision.replace("auto", "bf16")
+            precision = recipe.model.precision.replace("auto", "bf16" if known.bf16 else "fp32")
             peak = recipe.train.peak_tflops or known.peak(precision)
             return Hardware(name.lower(), "cuda", int(known.gibibytes * 2**30), precision, peak)
         device = torch.device("cuda", 0) if name is None and gpus.count_usable() else _CPU
@@ -88,15 +88,14 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
 
     def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
         knobs = footprint.fit(recipe, demand, layout, work, kind, hardware.memory)
-        held, accumulates = min(knobs.tokens, 2 * work.step // layout.data), True
+        held, accumulates = work.filled(layout, knobs), True
         if is_exact:
             held, accumulates = _micro_batches(data.train, plan, layout, knobs.tokens, shares)
-        sizes = footprint.footprint(demand, layout, replace(knobs, tokens=max(held, work.longest)), kind)
+        sizes = footprint.footprint(demand, layout, knobs, kind, held)
         # In a step's first backward pass, gradients take the room that activations leave.
         sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], sizes["activations"])
         if kind == "cuda" and not accumulates:  # but the checks may need that room
-            used = replace(knobs, tokens=max(held, work.longest))
-            sizes["checks"] = footprint.beyond_a_step(demand, layout, used, sizes)
+            sizes["checks"] = footprint.beyond_a_step(demand, layout, knobs, sizes)
         return {
             "layout": str(layout),
             "keys": layout.as_keys() | knobs.as_keys(),

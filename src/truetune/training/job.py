@@ -69,6 +69,8 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
 
     extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
     weights, fp32 = map_weights(recipe, model, base, terminal.note)
+    for remark in source.remarks():
+        terminal.note(remark)
     if not exports_an_adapter(recipe) or recipe.model.init == "random":
         weights.require_reversible()
     if tokenizer is not None and recipe.model.init == "pretrained":

@@ -46,6 +46,8 @@ def export_step(
     if recipe.lora and not merge and dtype not in (None, "source", "fp32"):
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
     blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype, trust_code)
+    for remark in blueprint.described.source.remarks():
+        terminal.note(remark)
     terminal.say(f"Exporting step {checkpoint.manifest.step} of {run.path}")
     if checkpoint.manifest.step != marker.steps and step is None:
         terminal.note(f"That is not the end of training, which is at step {marker.steps}.")

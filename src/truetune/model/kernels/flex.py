@@ -176,6 +176,7 @@ def _attend(
     # Sinks add to the softmax's denominator, and dropout takes terms from its numerator. Both only rescale an output.
     denominator = own if sinks is None else torch.logaddexp(own, sinks)
     if bits is not None:
-        output, own = run(dropped)
+        kept, own = run(dropped)
+        output = kept + 0 * output  # inductor cannot compile the backward pass of a call whose output is unused
     factor = torch.exp(own - denominator) / (1 - layer.dropout)
     return (output * factor[..., None]).to(output.dtype)
