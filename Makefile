@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+OLDEST_PYTHON ?= python3.12
+OLDEST := .venv-oldest
 
-.PHONY: demo test test-gpu simulate test-long docs recipes zoo layouts lint setup
+.PHONY: demo test test-gpu simulate test-long test-oldest docs recipes zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -20,6 +22,9 @@ simulate: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or long'
+
+test-oldest: $(OLDEST)/.installed
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest -q -n 2 --dist worksteal
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.docs.reference
@@ -45,4 +50,9 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[vision,tensorboard,wandb,mlflow,benchmark,dev]'
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	test -x $(OLDEST)/bin/python || $(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt torchvision --editable '.[vision,tensorboard,wandb,mlflow,benchmark,dev]'
 	touch $@

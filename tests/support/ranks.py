@@ -12,11 +12,18 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def skip_unless_supported(size):
+    """Skip the running test if it is about to start more ranks than truetune supports on this torch."""
+    if size > 1 and torch.__version__ < "2.13.0a0":
+        pytest.skip(f"several ranks need torch 2.13 or later, and this is {torch.__version__}")
 
 
 @contextmanager
@@ -56,6 +63,7 @@ def each_to_its_end(size, function, *args):
 
 @contextmanager
 def _ended(size, function, args, debug, is_patient=False):
+    skip_unless_supported(size)
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
             _CONTEXT.Process(target=_rank, args=(n, size, Path(scratch), function, args, debug)) for n in range(size)
