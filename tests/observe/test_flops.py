@@ -93,7 +93,9 @@ def test_against_torchs_counter_on_the_plain_loop(saved, tmp_path, targets):
     last_position = 2 * 40 * tiny.VOCABULARY * (2 if targets else 3)  # has no target
     # An adapter counts three times even where its input needs no gradient.
     first_adapters = 2 * 23 * 4 * {None: 0, "all-linear": 3 * 40, "layers.1.mlp.up_proj": 40}.get(targets, 32)
-    causal = seen[torch.ops.aten.bmm] * 24 // (2 * 23)  # eager attention computes the whole square
+    # transformers 5.17 forms the rotation's angles with a product.
+    angles = sum(sum(own.values()) for name, own in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
+    causal = (seen[torch.ops.aten.bmm] - angles) * 24 // (2 * 23)  # eager attention computes the whole square
     assert line["flops"] == seen[torch.ops.aten.mm] - last_position + first_adapters + causal
 
 

@@ -91,6 +91,17 @@ OVERRIDES = {
 }
 
 
+def _needed_sub_configs(cls):
+    """Return the class of each sub-config that a model cannot do without, by its name."""
+    if not hasattr(cls, "sub_configs_defaults"):  # transformers 5.17 does not say which are optional
+        return {name: sub for name, sub in cls.sub_configs.items() if dataclasses.is_dataclass(sub)}
+    return {
+        name: spec.config_class if dataclasses.is_dataclass(spec.config_class) else CONFIG_MAPPING[spec.model_type]
+        for name, spec in cls.sub_configs_defaults.items()
+        if not spec.optional or name == "text_config"
+    }
+
+
 def _shrink(cls, vocab_size, overrides):
     """Constructor arguments for a small instance of the config class `cls`."""
     defaults = {f.name: f.default for f in dataclasses.fields(cls)}
@@ -111,18 +122,16 @@ def _shrink(cls, vocab_size, overrides):
     if "kv_lora_rank" in defaults:  # latent attention has one KV head per query head
         kwargs.pop("head_dim", None)
         kwargs["num_key_value_heads"] = 4
-    for name, spec in cls.sub_configs_defaults.items():
-        if not spec.optional or name == "text_config":
-            sub = spec.config_class if dataclasses.is_dataclass(spec.config_class) else CONFIG_MAPPING[spec.model_type]
-            sub_overrides = {**OVERRIDES.get(sub.model_type, {}), **overrides.get(name, {})}
-            kwargs[name] = _shrink(sub, vocab_size, sub_overrides)
+    for name, sub in _needed_sub_configs(cls).items():
+        sub_overrides = {**OVERRIDES.get(sub.model_type, {}), **overrides.get(name, {})}
+        kwargs[name] = _shrink(sub, vocab_size, sub_overrides)
     full = cls() if any(name in defaults and name not in overrides for name in PATTERNS) else None
     for name in PATTERNS:  # keep every kind of layer that the full-size model has
         if name in defaults and (kinds := list(dict.fromkeys(getattr(full, name, None) or []))):
             kwargs[name] = (
                 (kinds * LAYERS)[:LAYERS] if name != "mlp_layer_types" else (kinds + kinds[-1:] * LAYERS)[:LAYERS]
             )
-    kwargs.update({k: v for k, v in overrides.items() if k not in cls.sub_configs_defaults})
+    kwargs.update({k: v for k, v in overrides.items() if k not in cls.sub_configs})
     return kwargs
 
 

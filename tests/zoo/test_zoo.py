@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
+import transformers
+from packaging.version import Version
 
 from tests.zoo import models
 from tests.zoo.check import PASS, REFUSED, check
@@ -49,4 +51,7 @@ def test_it_is_refused_with_a_reason(kind, tmp_path):
 
 def test_the_support_table_has_every_type():
     table = (Path(__file__).parents[2] / "docs/support.md").read_text()
+    written_for = re.search(r"types of transformers (\S+)", table)[1]
+    if Version(transformers.__version__) < Version(written_for):
+        pytest.skip(f"the table has the types of transformers {written_for}, and this is {transformers.__version__}")
     assert re.findall(r"^\| (\S+) \| (?:yes|refused) \|", table, re.MULTILINE) == models.TYPES
