@@ -24,7 +24,8 @@ test-long: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow or long'
 
 test-oldest: $(OLDEST)/.installed
-	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest -q -n 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= SIMULATED_CUDA= TRUETUNE_REQUIRE_SIMULATOR= $(OLDEST)/bin/python -m pytest -q -n 2 \
+		--dist worksteal -p tests.support.one_rank -m 'not long'
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.docs.reference
