@@ -1,77 +1,117 @@
-"""Everything that needs a GPU, without a download: the `gpu` tests, then truetune against a plain transformers loop.
+"""Give a verdict on truetune on one GPU, within 8 minutes and without a network.
 
-    python -m benchmarks.gpu [tests] [8b-lora] [1b-full]
+    python -m benchmarks.gpu
+    SIMULATED_CUDA=h100 python -m benchmarks.gpu --tiny
 
-The models have the shapes of Llama 3 8B and Llama 3.2 1B, and random weights. It needs one GPU of 80 GB, and 20 GB of
-disk. `tiny` tries the script itself, also on a CPU.
+The parts, in order:
+
+    machine                             names the card, the driver and the libraries
+    tests                               the `gpu` tests that are neither slow nor long
+    run                                 `truetune train` with default settings on Llama 3.2 1B's shape, then `chat`
+    8b-lora, 8b-lora-plain              speed and memory of truetune and of a plain loop, on Llama 3 8B's shape
+    1b-full, 1b-full-plain              the same for a full fine-tune of Llama 3.2 1B's shape
+    8b-lora-compiled, 1b-full-compiled  truetune with compilation, if time is left
+
+It needs Linux, a GPU of 80 GB, and 25 GB of disk in TMPDIR. The exit code is 0 if the parts passed, 1 if one failed,
+2 if there is no GPU, and 3 if none failed but one other than the last two did not fit the time.
 """
 
 import argparse
-import json
-import random
-import subprocess
+import os
+import signal
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from transformers import LlamaConfig
+from benchmarks.gpu_parts.results import Results
+from benchmarks.gpu_parts.runner import Part, run_parts
+from tests.support import cards
 
-from benchmarks.runs import Task, measure, table
-from tests.support import tiny
-
-_LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
-_TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": tiny.VOCABULARY}
-# Sizes, whether adapted, and the longest sample.
-CASES = {"8b-lora": (_8B, True, 4096), "1b-full": (_1B, False, 4096), "tiny": (_TINY, True, 64)}
-BATCH, STEPS = 16, 5
+ROOT = Path(__file__).resolve().parents[1]
 
 
-def compare(name: str, folder: Path) -> None:
-    """Lengths vary, so a recompilation would show. Every token is a target, and no two samples begin alike."""
-    (sizes, lora, longest), draw, has_gpu = CASES[name], random.Random(0), torch.cuda.is_available()
-    tiny.save(folder, "llama")  # for its tokenizer
-    (folder / "model.safetensors").unlink()
-    (config := LlamaConfig(**_LLAMA | sizes, dtype="bfloat16")).save_pretrained(folder)
-    ids = [
-        draw.choices(range(3, config.vocab_size), k=draw.randint(longest // 2, longest)) for _ in range(BATCH * STEPS)
+def all_parts(is_tiny: bool, keyword: str, workers: int | None) -> list[Part]:
+    """Return the parts in order. Their shares add up to more than the budget, since each is a limit."""
+    large = "tiny" if is_tiny else "llama-3-8b"
+    small = "tiny" if is_tiny else "llama-3.2-1b"
+    test_options = [f"--keyword={keyword}", *([f"--workers={workers}"] if workers else []), *_files_with_gpu_tests()]
+    return [
+        Part("machine", _command("machine"), 0.15, is_precondition=True),
+        Part("tests", _command("gpu_tests", *test_options), 0.35),
+        Part("run", _command("default_run", small), 0.45),
+        Part("8b-lora", _command("speed", large, "lora", "uncompiled", "8b-lora-plain"), 0.2),
+        Part("8b-lora-plain", _command("speed", large, "lora", "plain", "8b-lora"), 0.15),
+        Part("1b-full", _command("speed", small, "full", "uncompiled", "1b-full-plain"), 0.15),
+        Part("1b-full-plain", _command("speed", small, "full", "plain", "1b-full"), 0.1),
+        Part("8b-lora-compiled", _command("speed", large, "lora", "compiled", "8b-lora-plain"), 0.4, is_optional=True),
+        Part("1b-full-compiled", _command("speed", small, "full", "compiled", "1b-full-plain"), 0.4, is_optional=True),
     ]
-    task = Task(
-        str(folder), [{"input_ids": own, "labels": own} for own in ids], lora, BATCH, "bf16" if has_gpu else "fp32"
-    )
-    plain = measure("plain", replace(task, keys={"batch": 1})).tokens_per_second
-    for compiles in (False, True)[: 1 + has_gpu]:
-        found = measure("truetune", replace(task, keys={"model.init": "random", "train.compile": compiles}))
-        speed, last = found.tokens_per_second, found.lines[-1]
-        figures = (
-            f"{speed:,.0f}",
-            f"{plain:,.0f}",
-            f"{speed / plain:.2f}",
-            f"{last['mfu']:.0%}" if "mfu" in last else "",
-        )
-        refusals = [line for line in found.output.splitlines() if " is off" in line]
-        table(name, json.dumps(compiles and "Compilation is off" not in found.output), *figures, f"{found.startup:.0f}")
-        print(*refusals, sep="\n", end="\n" * bool(refusals), file=sys.stderr)
 
 
-def main() -> None:
+def _command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", f"benchmarks.gpu_parts.{module}", *arguments]
+
+
+def _files_with_gpu_tests() -> list[str]:
+    """Return the test files that use the marker. Some of the others import libraries that a GPU image lacks."""
+    return [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
+
+
+def _environment() -> dict[str, str]:
+    """Return the parts' variables: one GPU, no network, and this checkout whether it is installed or not."""
+    environment = dict(os.environ)
+    if card := cards.simulated():
+        environment |= cards.variables(card)
+    given = [Path(path).resolve() for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return environment | {
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "src", ROOT, *given])),
+        "CUDA_VISIBLE_DEVICES": environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
+    }
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["tests", "8b-lora", "1b-full"])
-    parts = parser.parse_args().parts
-    if unknown := set(parts) - {"tests", *CASES}:
-        parser.error(f"there is no part {unknown.pop()}")
-    if set(parts) != {"tiny"} and not torch.cuda.is_available():
-        sys.exit("This machine has no GPU.")
-    failed = "tests" in parts and subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu"]).returncode
-    table("Work", "Compiled", "Tokens per second", "Plain loop", "Ratio", "MFU", "Start, s", is_header=True)
-    for name in filter(CASES.__contains__, parts):
-        with tempfile.TemporaryDirectory() as scratch:
-            compare(name, Path(scratch))
-    sys.exit(failed)
+    parser.add_argument("parts", nargs="*", help="run only these")
+    parser.add_argument("--budget", type=float, default=480, metavar="SECONDS", help="for all parts (default: 480)")
+    parser.add_argument(
+        "--results",
+        type=Path,
+        default=Path("runs/gpu/results.json"),
+        metavar="FILE",
+        help="the logs go beside it (default: %(default)s)",
+    )
+    parser.add_argument("--tiny", action="store_true", help="use tiny models, to try the command itself")
+    parser.add_argument("-k", "--keyword", default="", help="run only the tests that match, as `pytest -k` does")
+    parser.add_argument("--workers", type=int, help="for the tests (default: one for two cores, and at most 8)")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    parts = all_parts(options.tiny, options.keyword, options.workers)
+    if unknown := set(options.parts) - {part.name for part in parts}:
+        parser.error(f"There is no part {min(unknown)}. --help lists them.")
+    if options.parts:
+        parts = [
+            replace(part, is_optional=False) for part in parts if part.is_precondition or part.name in options.parts
+        ]
+    if cards.simulated() and not options.tiny:
+        parser.error("A simulated card computes on the CPU, so it needs --tiny.")
+    if cards.simulated() and cards.why_unavailable():
+        parser.error(f"SIMULATED_CUDA is set, but {cards.why_unavailable()}.")
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # so that the running part is killed too
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    names = [part.name for part in parts]
+    settings = {"tiny": options.tiny, "keyword": options.keyword, "budget_seconds": options.budget}
+    results = Results(options.results, names, cards.simulated(), **settings)
+    return run_parts(parts, options.budget, results, _environment())
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

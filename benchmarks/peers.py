@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -73,35 +73,5 @@ def trl(keys: dict[str, Any]) -> None:
     trainer.train()
 
 
-def plain(keys: dict[str, Any]) -> None:
-    """Random weights, frozen ones in the compute type, and padded batches under autocast."""
-    is_narrow, size, lora = keys["model.precision"] == "bf16", keys["train.batch_size"], adapters(keys)
-    with torch.device(DEVICE):
-        dtype = torch.bfloat16 if lora and is_narrow else torch.float32
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(keys["model.name"]), dtype=dtype)
-    model = (get_peft_model(model, lora) if lora else model).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, clock, data = torch.optim.AdamW(trained, keys["optimizer.lr"], fused=True), Clock(keys), rows(keys)
-    for first in range(0, keys["train.steps"] * size, size):
-        clock.on_step_begin()
-        step, total = data[first : first + size], 0.0
-        targets = sum(label != -100 for row in step for label in row["labels"][1:])
-        for start in range(0, size, keys["batch"]):
-            batch = {
-                key: torch.nn.utils.rnn.pad_sequence(
-                    [torch.tensor(row[key]) for row in step[start : start + keys["batch"]]], True, filler
-                ).to(DEVICE)
-                for key, filler in (("input_ids", 0), ("labels", -100))
-            }
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=is_narrow):
-                loss = model(**batch, use_cache=False, num_items_in_batch=targets).loss
-            loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        clock.on_log(logs={"loss": float(total)})
-
-
 if __name__ == "__main__":
-    {"trl": trl, "plain": plain}[sys.argv[1]](json.loads(sys.argv[2]))
+    {"trl": trl}[sys.argv[1]](json.loads(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks.gpu`, and the code that runs them and keeps their results."""

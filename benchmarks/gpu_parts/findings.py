@@ -1,0 +1,37 @@
+"""How a part tells the command what it has found: a line of JSON at a time, so that a kill loses nothing."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+# Progress is shown only if the part does not pass. A speed is withheld if the card is simulated.
+Kind = Literal["result", "speed", "progress", "failure"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    text: str
+    figures: dict[str, Any]
+
+
+class Findings:
+    """The findings of the part that works in `folder`. They outlast that folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder.with_name(f"{folder.name}.jsonl")
+
+    def add(self, kind: Kind, text: str, **figures: Any) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(asdict(Finding(kind, text, figures))) + "\n")
+
+    def read(self) -> list[Finding]:
+        """Return those whose lines are complete."""
+        if not self._path.exists():
+            return []
+        return [Finding(**json.loads(line)) for line in self._path.read_text().split("\n")[:-1]]
+
+    def figures(self) -> dict[str, Any]:
+        """Return the latest value of each figure."""
+        return {name: value for finding in self.read() for name, value in finding.figures.items()}
