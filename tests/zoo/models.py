@@ -131,7 +131,8 @@ def _shrink(cls, vocab_size, overrides):
             kwargs[name] = (
                 (kinds * LAYERS)[:LAYERS] if name != "mlp_layer_types" else (kinds + kinds[-1:] * LAYERS)[:LAYERS]
             )
-    kwargs.update({k: v for k, v in overrides.items() if k not in cls.sub_configs})
+    nested = getattr(cls, "sub_configs_defaults", cls.sub_configs)
+    kwargs.update({k: v for k, v in overrides.items() if k not in nested})
     return kwargs
 
 
