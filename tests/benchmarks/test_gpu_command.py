@@ -174,7 +174,7 @@ def test_without_a_gpu_nothing_runs():
 def test_the_whole_command_passes_on_the_simulator():
     if cards.why_unavailable() and not os.environ.get("TRUETUNE_REQUIRE_SIMULATOR"):
         pytest.skip(cards.why_unavailable())
-    few = "test_the_varlen_kernel_passes_its_probe"
+    few = "test_flash_attention_passes_its_check"
     options = ["--tiny", "--budget=1400", "--workers=2", "--keyword", few]
     done, results = command(*options, SIMULATED_CUDA="h100", CUDA_VISIBLE_DEVICES="0", PYTHONPATH="")
     parts = results["parts"]

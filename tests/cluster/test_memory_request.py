@@ -8,6 +8,7 @@ from transformers import LlamaConfig
 from typer.testing import CliRunner
 
 from tests.support import live
+from tests.support.ranks import skip_unless_supported
 from truetune.cli import main
 from truetune.launch.slurm import commands, host_memory, memory, script
 from truetune.observe.terminal import Terminal
@@ -33,6 +34,7 @@ def dry_run(model, tokens, *words):
 
 
 def test_submit_plans_from_a_config_alone(llama_8b, tokens):
+    skip_unless_supported(2)
     (asked,), said = dry_run(llama_8b, tokens, "--slurm.gpus_per_node=2")
     gibibytes = int(asked.removeprefix("--mem=").removesuffix("G"))
     assert 12 * PARAMETERS < gibibytes * 2**30 < 20 * PARAMETERS

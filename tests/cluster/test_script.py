@@ -8,6 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from tests.support.ranks import skip_unless_supported
 from truetune import BadInput
 from truetune.cli import main
 from truetune.launch import local, ranks
@@ -19,6 +20,7 @@ def submit(tokens, *words):
 
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(tokens, tmp_path, monkeypatch):
+    skip_unless_supported(2)
     monkeypatch.setenv("MINE", "very_private")
     slurm = "{nodes: 4, gpus_per_node: 8, time: 4:00:00, account: lab, partition: gpu, directives: [--mem=0]}"
     done = submit(tokens, "--dry-run", "--slurm", slurm, "--slurm.setup", "module load cuda", "--env.A_TOKEN=${MINE}")
@@ -32,6 +34,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tokens, tmp_path, monkey
 
 
 def test_what_only_the_job_knows_is_left_to_it(tokens):
+    skip_unless_supported(2)
     slurm = "{directives: [--gres=gpu:8], setup: ['export A_TOKEN=$(cat token)']}"
     done = submit(tokens, "--dry-run", "--accept-changes", "--slurm", slurm, "--env.CACHE=/tmp/${SLURM_JOB_ID}")
     assert (done.exit_code, "The job needs it" in done.stderr) == (0, False), done.output

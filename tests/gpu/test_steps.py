@@ -73,7 +73,7 @@ def test_adapters_on_experts_get_the_plain_loops_gradients(saved, tokens, rows):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral"])
 def test_a_pass_waits_for_the_device_only_to_read_the_experts_rows(saved, tokens, kind, method, request):
     recipe = live.recipe(saved(kind), tokens, model__precision="auto", **METHODS[method])
     with live.assembled(recipe) as (job, trainer, _):
@@ -88,6 +88,8 @@ def test_a_pass_waits_for_the_device_only_to_read_the_experts_rows(saved, tokens
         torch.cuda.set_sync_debug_mode("error")
         try:
             engine.forward_backward([batch], 1)
+            with pytest.raises(RuntimeError, match="synchronizing"):  # so a wait would have been noticed
+                engine.clip(1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert batch.segments.keys is not None

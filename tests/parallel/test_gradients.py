@@ -1,11 +1,12 @@
 """Every layout and every fast path gives the plain loop's loss, gradient norm and per-parameter gradients."""
 
 import pytest
-from torch.distributed.tensor.debug import CommDebugMode
+import torch
 
 from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
 from truetune.model import head
+from truetune.private import recorder
 
 LIMIT = 1e-4
 METHODS = {"full": {}, "lora": {"lora__rank": 4}}
@@ -120,16 +121,19 @@ def test_bf16_compute_agrees_to_its_own_rounding(saved, tokens, rows, ranks):
             assert_plain(step, saved("llama"), rows)
 
 
+def gathers():
+    return sum(recorder.operation(entry) == "all_gather" for entry in recorder.entries(torch.device("cpu")))
+
+
 def gathers_in_two_steps(recipe):
     """The all-gathers of a step with one micro-batch, and of the same step in several."""
     with live.assembled(recipe) as (job, trainer, _):
         engine, found = trainer.engine, []
         for engine.micro_batch_tokens in (200, 10):
             batches = engine.share(job.data.train).batches
-            with CommDebugMode() as mode:
-                engine.forward_backward(batches, 1)
-            counts = mode.get_comm_counts()
-            found.append((len(batches), sum(n for op, n in counts.items() if "allgather" in str(op).replace("_", ""))))
+            before = gathers()
+            engine.forward_backward(batches, 1)
+            found.append((len(batches), gathers() - before))
         return found
 
 

@@ -14,6 +14,7 @@ from truetune.model import structure
 from truetune.model.remote.shipped.modeling_compat import drop_weights, weightless
 from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
+from truetune.standalone.loading import keep_soft_cap
 
 _MARKED_ELEMENTS = 1 << 20  # anything larger is a weight, whose memory should stay untouched
 _HUGE_ELEMENTS = 1 << 30  # a stack of experts can be larger than all the memory that a machine would promise
@@ -61,6 +62,7 @@ def _build(config: Any, model_class: Any, seed: int) -> tuple[Model, bool]:
         if parameter.is_floating_point():  # so that a constant which shares its memory is noticed
             parameter.detach().fill_(math.nan)
     drop_weights(model)
+    keep_soft_cap(model)
     for parameter in model.parameters():
         if parameter.is_floating_point():  # a constructor may ask for the config's type
             parameter.data = parameter.data.float()

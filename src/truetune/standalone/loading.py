@@ -54,7 +54,15 @@ def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = Fals
         settings["dequantize"] = True
         options["config"] = config
     kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    return kind.from_pretrained(name, **{"dtype": torch.float32} | options)
+    loaded = kind.from_pretrained(name, **{"dtype": torch.float32} | options)
+    keep_soft_cap(loaded[0] if options.get("output_loading_info") else loaded)
+    return loaded
+
+
+def keep_soft_cap(model: Any) -> None:
+    """Use eager attention if the model caps its scores. transformers 5.17 chooses SDPA, which drops the cap."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None:
+        model.set_attn_implementation("eager")
 
 
 @contextmanager
