@@ -13,6 +13,7 @@ from truetune.parallel import gpus
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.usefixtures("simulator")
 def test_an_old_driver_is_refused_and_the_named_way_to_the_cpu_works(saved, chats):
     def train(**variables):

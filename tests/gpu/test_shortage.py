@@ -31,11 +31,11 @@ def run_out(*_, **__):
     torch.empty(1 << 50, dtype=torch.uint8, device=GPU)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_the_reference_pass_builds_no_matrix_of_scores(saved, tmp_path, monkeypatch, kind):
     """Llama's own attention is SDPA with grouped heads, and that of gpt-oss is eager."""
     monkeypatch.setattr(stock_attention, "MAX_SCORES", 1 << 18)
-    folder = saved(kind, max_position_embeddings=1024, num_attention_heads=20)
+    folder = saved(kind, max_position_embeddings=1024, num_attention_heads=20, intermediate_size=8)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([1000]))
     with live.assembled(live.recipe(folder, data)) as (job, trainer, _):
         seen, checks = witness.observe(trainer.engine, trainer.mirror, job.data.train), []

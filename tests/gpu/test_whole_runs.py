@@ -55,7 +55,8 @@ def in_a_new_process(*words):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in MODELS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_the_whole_job(saved, chats, tmp_path, monkeypatch, name):
     """The dense model's commands run as real processes, and its verifier too."""
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
@@ -99,6 +100,7 @@ def test_a_default_run_ends_verified_and_chats(saved, chats, kind):
     assert live.invoke("chat", "out", "--prompt", "what is 1 + 2?", "--max-tokens", 4)[0] == 0
 
 
+@pytest.mark.slow
 def test_attention_dropout_is_repeated_by_a_resumed_run_that_recomputes(saved, chats):
     def recipe(output, recomputes):
         keys = {"train__steps": 3, "train__activation_checkpointing": recomputes, "optimizer__lr": 0.01}

@@ -37,19 +37,18 @@ def _forward(query, key, value, score_mod, mask, *others):
     results = (output, *(query.new_empty(query.shape[:3], dtype=torch.float32) for _ in range(2)))
     with _one_launch() as computes:
         if computes:
-            listed = _listed(mask, *mask[2:6], by_query=True)
-            _fill(results, sdpa_dense(query, key, value, score_mod, listed, *others))
+            _fill(results, sdpa_dense(query, key, value, score_mod, _listed(mask), *others))
     return results
 
 
 def _backward(query, key, value, output, sums, upstream, of_sums, score_mod, joint, mask, *others):
-    """As in the real kernel, the keys' and the values' gradients follow the tables that go by key."""
+    if upstream is None:
+        raise NotImplementedError("Inductor in torch 2.11 cannot compile this for an output that is unused")
     results = tuple(torch.empty_like(own) for own in (query, key, value))
     with _one_launch() as computes:
         if computes:
             inputs = (query, key, value, output, sums, upstream, of_sums, score_mod, joint)
-            _fill(results[:1], sdpa_dense_backward(*inputs, _listed(mask, *mask[2:6], by_query=True), *others)[:1])
-            _fill(results[1:], sdpa_dense_backward(*inputs, _listed(mask, *mask[6:10], by_query=False), *others)[1:3])
+            _fill(results, sdpa_dense_backward(*inputs, _listed(mask), *others)[:3])
     return *results, tuple(None for _ in others[2])
 
 
@@ -58,15 +57,16 @@ def _fill(results, values):
         result.copy_(value)
 
 
-def _listed(mask, partial_counts, partial_blocks, full_counts, full_blocks, by_query):
+def _listed(mask):
     """The mask with a rule that does what the kernel does: it skips a block, asks the rule, or takes it whole."""
 
     def dense(counts, blocks):
         is_listed = torch.arange(blocks.shape[-1], device=blocks.device) < counts[0, 0, :, None]
-        table = torch.zeros_like(is_listed).scatter_(1, blocks[0, 0].long(), is_listed)
-        return table if by_query else table.T
+        return torch.zeros_like(is_listed).scatter_(1, blocks[0, 0].long(), is_listed)
 
-    is_partial, is_full = dense(partial_counts, partial_blocks), dense(full_counts, full_blocks)
+    is_partial, is_full, partial_by_key, full_by_key = (dense(*mask[n : n + 2]) for n in (2, 4, 6, 8))
+    if not (is_partial.equal(partial_by_key.T) and is_full.equal(full_by_key.T)):
+        raise RuntimeError("The tables by query and by key disagree, so a GPU would give the keys wrong gradients")
     if (is_partial & is_full).any():
         raise RuntimeError("A block is listed twice, so a GPU would count its keys twice")
     *_, rows, columns, rule = mask
