@@ -69,7 +69,7 @@ def train(model: Path, data: Path, run: Run, findings: Findings) -> None:
     lines = truetune(findings, "train", "--model.name", model, "--data.train", data, "--output", run.path)
     for line in lines:
         if line.startswith("note:"):
-            findings.add("result", f"truetune said: {line.removeprefix('note: ')}")
+            findings.add_note(line.removeprefix("note: "))
     if not any(line.startswith("Plan") and "(cuda" in line for line in lines):
         findings.add("failure", "The run did not train on the GPU.")
     if not run.verification["passed"]:

@@ -26,6 +26,10 @@ class Findings:
         with self._path.open("a") as file:
             file.write(json.dumps(asdict(Finding(kind, text, figures))) + "\n")
 
+    def add_note(self, text: str) -> None:
+        """Pass a note of truetune's on. One that says that the run has left its tuned path is a failure."""
+        self.add("failure" if leaves_the_tuned_path(text) else "result", f"truetune said: {text}")
+
     def read(self) -> list[Finding]:
         """Return those whose lines are complete."""
         if not self._path.exists():
@@ -35,3 +39,7 @@ class Findings:
     def figures(self) -> dict[str, Any]:
         """Return the latest value of each figure."""
         return {name: value for finding in self.read() for name, value in finding.figures.items()}
+
+
+def leaves_the_tuned_path(note: str) -> bool:
+    return any(words in note for words in (" is off", " are off", "ran out of memory", "has no room"))

@@ -72,7 +72,7 @@ class _Notes(Terminal):
         self._findings = findings
 
     def note(self, text: str) -> None:
-        self._findings.add("result", f"truetune said: {text}")
+        self._findings.add_note(text)
 
 
 @contextmanager

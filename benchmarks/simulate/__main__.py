@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu_parts.findings import leaves_the_tuned_path
 from benchmarks.simulate.cases import CASES
 from tests.support import cards
 
@@ -50,7 +51,7 @@ def report(found: dict[str, Any]) -> tuple[list[str], list[str]]:
     if found["recomputes"]:
         settings.append("activation checkpointing")
     lines = [f"  {', '.join(settings)}", f"  {'Phase':<25}{'Peak':>9}{'Plan':>10}{'Card':>10}"]
-    faults = [note for note in found["notes"] if " is off" in note or " are off" in note]
+    faults = [note for note in found["notes"] if leaves_the_tuned_path(note)]
     if plan + runtime > (1 - MARGIN["cuda"]) * found["card"]:
         faults.append(f"The plan leaves less than its margin of {MARGIN['cuda']:.0%} of the card.")
     for name, phase in found["phases"].items():

@@ -60,7 +60,7 @@ class Meter:
         places = {
             "start-up checks": [(phases, "prepare")],
             "validation": [(loop, "validate")],
-            "checkpoint": [(saving.Checkpointer, "_begin"), (saving.Checkpointer, "complete")],
+            "checkpoint": [(saving.Checkpointer, name) for name in ("after", "save_last", "check_last")],
             "export": [(exporting, "write_adapter"), (exporting, "write_model")],
             "fp32 reference pass": [(finish, "check_training"), (reference, "record")],
             "answers for the report": [(farewell, "record_answers")],
@@ -118,9 +118,9 @@ class Meter:
         return step
 
 
-def _verify_here(folder: Path, probes: Path, out: Path) -> None:
+def _verify_here(folder: Path, probes: Path, out: Path, gpu_room: int | None) -> None:
     """In this process, so that the peak includes whatever training has failed to free."""
-    visit.main(folder, probes, out)
+    visit.main(folder, probes, out, gpu_room=gpu_room)
 
 
 def _stream_zeros(folder: Path, headers: Any, stream: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -1,7 +1,5 @@
 """No check is what kills a run, and a run that is short of GPU memory saves some and goes on."""
 
-import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +8,8 @@ from tests.parallel.test_gradients import assert_plain
 from tests.support import live, tiny
 from tests.support.attention import peak_during
 from tests.support.files import figures
-from truetune import RunFailed
+from truetune import Run, RunFailed
+from truetune.checkpoint import manifest
 from truetune.model import narrow
 from truetune.model.mirror import Mirror
 from truetune.model.noise import noisy
@@ -28,7 +27,7 @@ GPU = torch.device("cuda", 0)
 
 
 def run_out(*_, **__):
-    torch.empty(1 << 50, dtype=torch.uint8, device=GPU)
+    raise torch.OutOfMemoryError("CUDA out of memory.")  # a real request would first fill a card that others share
 
 
 @pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.slow)])
@@ -96,7 +95,9 @@ def test_a_step_that_runs_out_is_repeated_in_smaller_pieces(recipe, monkeypatch,
 
     monkeypatch.setattr(Engine, "_run_in_turn", tight)
     assert figures(live.train(recipe())) == [pytest.approx(line, rel=1e-4) for line in figures(roomy)]
-    assert "The GPU ran out of memory, so micro-batches hold up to 47 tokens from here on." in capsys.readouterr().out
+    output = capsys.readouterr().out
+    # That is half of the 124 tokens that failed. Half of the budget would have changed nothing.
+    assert "The GPU ran out of memory, so micro-batches hold up to 62 tokens from here on." in output
 
 
 def test_settings_that_the_user_chose_are_kept_and_the_failure_says_what_to_try(recipe, monkeypatch):
@@ -125,13 +126,31 @@ def test_reference_passes_without_room_run_on_the_cpu_and_the_run_ends_verified(
 
 
 def test_a_checkpoint_whose_check_has_no_room_is_saved_and_training_goes_on(recipe, monkeypatch, capsys):
-    observe = saving.observe
-    monkeypatch.setattr(
-        saving, "observe", lambda own, *a: run_out() if own.mesh.activity.step == 2 else observe(own, *a)
-    )
+    own_pass = saving.live_pass
+
+    def tight(engine, data):
+        return run_out() if engine.mesh.activity.step == 2 else own_pass(engine, data)
+
+    monkeypatch.setattr(saving, "live_pass", tight)
     live.train(recipe(checkpoint__every=2))
     assert "Step 2 is saved unchecked" in capsys.readouterr().out
-    assert json.loads(Path("out/checkpoints/step-000002/probes.json").read_text()) is None
+    assert [manifest.read(Run("out"), step).is_checked for step in (2, 3)] == [False, True]
+
+
+def test_start_up_checks_without_any_room_run_on_the_cpu(saved, tokens, rows, monkeypatch):
+    running = Mirror.running
+    monkeypatch.setattr(Mirror, "running", lambda own, *a: running(own, *a) if own.device != GPU else run_out())
+    step = live.first_step(live.recipe(saved("llama"), tokens))
+    assert (step.paths.shared, len(step.notes), "runs on the CPU" in step.notes[0]) == (True, 1, True)
+    assert_plain(step, saved("llama"), rows)
+
+
+def test_evaluation_copies_no_expert_for_each_token(saved, tokens):
+    with live.assembled(live.recipe(saved("mixtral", intermediate_size=512), tokens)) as (job, trainer, _):
+        engine = trainer.engine
+        batches = engine.share(job.data.train).batches
+        training = [peak_during(lambda: engine.forward_backward(batches, 1)) for _ in range(2)][-1]
+        assert peak_during(lambda: engine.total_loss(batches)) < training
 
 
 def test_plans_count_only_the_memory_that_is_free(simulator):
@@ -148,6 +167,8 @@ def test_the_verifier_keeps_to_the_room_that_training_had(recipe, monkeypatch, r
     monkeypatch.setattr("truetune.standalone.visit.placement", lambda *a: chosen.append(placement(*a)) or chosen[-1])
     live.train(recipe(lora__rank=4))
     assert chosen[0]["max_memory"][0] == room
+    assert live.invoke("verify", "out")[0] == 0
+    assert chosen[1] == {"device_map": {"": 0}}  # a later check may be on a larger card
 
 
 @pytest.mark.parametrize(("own", "expected"), [(None, ["expandable_segments:True"]), ("max_split_size_mb:512", [])])

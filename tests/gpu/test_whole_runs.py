@@ -10,11 +10,16 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
+from transformers.integrations import hub_kernels
+from transformers.models.rwkv import modeling_rwkv
 
 from tests.gpu.test_steps import has_flash
 from tests.support import live, ranks, vision
 from tests.support.files import figures
 from truetune import Run
+from truetune.model.skeleton import skeleton
+from truetune.standalone.loading import pretrained
 from truetune.training import loop, saving
 
 pytestmark = pytest.mark.gpu
@@ -34,10 +39,10 @@ def killed_in_step_3(words, environment):
     """For a forked process, from which the fork server has hidden the GPU."""
     os.environ.clear()
     os.environ.update(environment)
-    take_step, complete = loop.take_step, saving.Checkpointer.complete
+    take_step, after = loop.take_step, saving.Checkpointer.after
 
     def saved_at_once(checkpointer, step):
-        complete(checkpointer, step)
+        after(checkpointer, step)
         checkpointer.saver.wait()
 
     def fatal(job, trainer, step):
@@ -46,7 +51,7 @@ def killed_in_step_3(words, environment):
             os.kill(os.getpid(), signal.SIGKILL)
         return take_step(job, trainer, step)
 
-    with mock.patch.object(loop, "take_step", fatal), mock.patch.object(saving.Checkpointer, "complete", saved_at_once):
+    with mock.patch.object(loop, "take_step", fatal), mock.patch.object(saving.Checkpointer, "after", saved_at_once):
         live.invoke(*words)
 
 
@@ -111,3 +116,17 @@ def test_attention_dropout_is_repeated_by_a_resumed_run_that_recomputes(saved, c
     assert figures(resumed) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
     without = live.train(live.recipe(saved("gpt2"), chats, output="without", train__steps=1))
     assert without.metrics[0]["loss"] != pytest.approx(whole.metrics[0]["loss"], rel=1e-4)
+
+
+def test_no_constructor_gets_a_kernel_from_the_hub(saved, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, **_: asked.append(name))
+    for name in ("is_ninja_available", "is_kernels_available", "is_torch_cuda_available"):
+        monkeypatch.setattr(modeling_rwkv, name, lambda: True)
+    config = AutoConfig.from_pretrained(saved("rwkv"))
+    modeling_rwkv.RwkvModel(config)
+    assert asked
+    asked.clear()
+    skeleton(config)
+    pretrained(saved("rwkv"), trust=False)
+    assert asked == []

@@ -132,9 +132,9 @@ def step_of(job, trainer, notes, clip=None):
 def stranger_in_process(room=None):
     """Saves the seconds that a fresh process spends on imports. The command's tests use the real one."""
 
-    def run(*paths):
+    def run(export, probes, out, gpu_room=None):
         try:
-            visit.main(*paths, room)
+            visit.main(export, probes, out, room, gpu_room)
         except Exception as error:
             return repr(error)
         return None

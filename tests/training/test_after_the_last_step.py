@@ -1,6 +1,8 @@
 """Whatever fails after the last step, the training is saved, and the command in the message finishes the job."""
 
+import os
 import shlex
+import signal
 from unittest import mock
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 
 from tests.support import live
 from tests.support.files import figures, weight_bytes
-from tests.support.ranks import on_ranks
+from tests.support.ranks import exit_codes
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest
 from truetune.training import exporting, finish, loop, saving
@@ -16,7 +18,7 @@ from truetune.verification import judge
 
 PLACES = {
     "validation": (loop, "validate"),
-    "checkpoint's check": (saving, "observe"),
+    "checkpoint's check": (saving, "live_pass"),
     "export": (exporting, "write_model"),
     "reference pass": (finish, "check_training"),
     "verifier": (judge, "_model_checks"),
@@ -32,12 +34,12 @@ def recipe(saved, tokens):
     return make
 
 
-def failing_at_the_end(recipe, place, rank=0):
-    """The message of a run in which that rank fails there, once the last step is taken."""
+def failing_at_the_end(recipe, place):
+    """The message of a run that fails there, once the last step is taken."""
     take_step, patch = loop.take_step, mock.patch.object(*PLACES[place], side_effect=ValueError("planted"))
 
     def step(job, trainer, number):
-        if number == job.plan.steps and trainer.engine.mesh.rank == rank:
+        if number == job.plan.steps:
             patch.start()
         return take_step(job, trainer, number)
 
@@ -66,7 +68,8 @@ def test_each_command_in_the_message_gives_the_trained_model(recipe, monkeypatch
         assert (code, "Verified" in output) == (0, True), output
     if not torch.cuda.is_available():
         assert weight_bytes(Run("out").export) == weight_bytes(whole.export)
-    assert figures(Run("out"))[-1]["validation_loss"] == pytest.approx(figures(whole)[-1]["validation_loss"], rel=1e-4)
+    assert figures(Run("out")) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
+    assert live.invoke("export", "out", "--out", "later")[0] == 0
 
 
 def test_an_unchecked_checkpoint_takes_the_place_of_no_other_and_is_not_exported(recipe):
@@ -76,13 +79,36 @@ def test_an_unchecked_checkpoint_takes_the_place_of_no_other_and_is_not_exported
         live.export(Run("out"), "model")
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_one_ranks_failure_still_saves_while_the_other_waits_in_a_collective(recipe, rank):
-    with pytest.raises(AssertionError, match="planted"):
-        on_ranks(2, fail_and_tell, recipe(), rank)
-    assert manifest.saved_steps(Run("out")) == [3]
-    assert live.train(recipe()).metrics[-1]["step"] == 3
+def killed_in_the_last_validation(recipe):
+    validate = loop.validate
+
+    def fatal(engine, sets):
+        if engine.mesh.activity.step and engine.mesh.rank == engine.mesh.size - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return validate(engine, sets)
+
+    with mock.patch.object(loop, "validate", fatal):
+        live.train(recipe)
 
 
-def fail_and_tell(recipe, rank):
-    raise AssertionError(failing_at_the_end(recipe, "checkpoint's check", rank))
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_kill_after_the_last_step_loses_no_step(recipe, monkeypatch, ranks):
+    whole = live.train(recipe("whole"))
+    assert exit_codes(ranks, killed_in_the_last_validation, recipe())[-1] == -signal.SIGKILL
+    monkeypatch.setattr(loop, "take_step", None)
+    assert figures(live.train(recipe())) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
+
+
+def test_a_last_step_that_diverges_leaves_the_good_checkpoint_alone(recipe, monkeypatch):
+    take_step = loop.take_step
+
+    def diverging(job, trainer, step):
+        line = take_step(job, trainer, step)
+        if step == 3:
+            trainer.engine.parameters[0].data.fill_(torch.nan)
+        return line
+
+    monkeypatch.setattr(loop, "take_step", diverging)
+    with pytest.raises(RunFailed, match="not finite, so it is not saved") as raised:
+        live.train(recipe(checkpoint__every=2, checkpoint__keep=1))
+    assert (manifest.saved_steps(Run("out")), "training is saved" in str(raised.value)) == ([2], False)

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truetune.checkpoint.durable import write_atomically
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import CHECKPOINTS, Run, is_intact, sealed
 from truetune.errors import BadInput, RunFailed
@@ -41,6 +42,11 @@ class Checkpoint:
     path: Path
     manifest: Manifest
     files: dict[str, dict[str, Any]]  # the `bytes` and `sha256` of each
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether it records what the live model computed."""
+        return WITNESS in self.files
 
     def require_whole(self, rank: int = 0, ranks: int = 1) -> None:
         """Raise Damaged unless the files match the manifest. Each of `ranks` reads its share of them."""
@@ -85,7 +91,7 @@ def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, An
 
 def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:
     content = {"format": FORMAT, **asdict(manifest), "recipe": manifest.recipe.model_dump(mode="json"), "files": files}
-    (folder / MANIFEST).write_text(json.dumps(sealed(content), indent=2) + "\n")
+    write_atomically(folder / MANIFEST, json.dumps(sealed(content), indent=2) + "\n")
 
 
 def read(run: Run, step: int) -> Checkpoint:

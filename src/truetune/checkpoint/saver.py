@@ -3,89 +3,50 @@
 import json
 import shutil
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint import durable, manifest
-from truetune.checkpoint.manifest import Manifest
+from truetune.checkpoint.manifest import Checkpoint, Manifest
 from truetune.checkpoint.run import METRICS, Run
 from truetune.checkpoint.tensors import METADATA, State, Writer
 from truetune.errors import RunFailed, brief
 from truetune.parallel.mesh import Mesh
 
-_UNCHECKED = "unchecked"  # a file by which another rank tells the leader not to wait for the check
-_LOOK_SECONDS = 1
-
 
 class Saver:
-    """Every rank makes the same calls. One save runs at a time.
-
-    The tensors are written first, while the caller checks the model. So a check that fails cannot lose them.
-    """
+    """Every rank makes the same calls. One save runs at a time."""
 
     def __init__(self, run: Run, mesh: Mesh) -> None:
         self._run, self._mesh = run, mesh.for_background()
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
-        self._folder = Path()
-        self._has_folder, self._is_decided = threading.Event(), threading.Event()
-        self._is_decided.set()
-        self._witness: dict[str, Any] | None = None
-        self._is_wanted = True
 
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def start(self, state: State, description: Manifest, copies: bool = True) -> None:
-        """Begin to write, and return once this rank's slices are copied to the host.
+    def start(self, state: State, description: Manifest, witness: dict[str, Any] | None, copies: bool) -> None:
+        """Return once this rank's slices are copied to the host. Without `copies`, they must stay as they are.
 
-        Without `copies`, they must stay as they are. Call `publish`, `publish_unchecked` or `discard` next.
+        A checkpoint without a witness is unchecked. Its model may have diverged, so it takes the place of no other.
         """
         self.wait()
-        self._folder = folder = manifest.place(self._run, description.step)
+        folder = manifest.place(self._run, description.step)
         writer = Writer(durable.aside(folder))
         staged = writer.stage(dict(state)) if copies else state
 
         def save() -> None:
             try:
-                self._save(folder, writer, staged, description)
+                self._save(folder, writer, staged, description, witness)
             except Exception as error:
                 if self._mesh.is_leader:
                     shutil.rmtree(durable.aside(folder), ignore_errors=True)
                 cause = str(error).removesuffix(".") if isinstance(error, RunFailed) else brief(error)
                 self._failure = f"Cannot save {folder}: {cause}."
-                self._has_folder.set()
 
-        self._witness, self._is_wanted = None, True
-        self._is_decided.clear()
-        self._has_folder.clear()
         self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
         self._thread.start()
-
-    def publish(self, witness: dict[str, Any]) -> None:
-        """Publish the checkpoint, with what the model computed, once it is written."""
-        self._decide(witness, is_wanted=True)
-
-    def publish_unchecked(self) -> None:
-        """Publish a checkpoint that is still undecided, and prune none. One rank may call this alone."""
-        if self._is_decided.is_set():
-            return
-        self._decide(None, is_wanted=True)
-        if not self._mesh.is_leader:  # the leader's main thread may be stuck in a collective
-            with suppress(OSError):
-                self._has_folder.wait()
-                (durable.aside(self._folder) / _UNCHECKED).touch()
-
-    def discard(self) -> None:
-        """Remove a checkpoint that is still undecided, once it is written."""
-        if not self._is_decided.is_set():
-            self._decide(None, is_wanted=False)
-
-    def _decide(self, witness: dict[str, Any] | None, is_wanted: bool) -> None:
-        self._witness, self._is_wanted = witness, is_wanted
-        self._is_decided.set()
 
     def settle(self) -> None:
         """Let the save that is running come to its end."""
@@ -101,10 +62,42 @@ class Saver:
             fate = f"The checkpoint of step {kept[0]} is kept" if kept else "There is no earlier checkpoint"
             raise RunFailed(f"{self._failure} {fate}.")
 
-    def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest) -> None:
+    def add_witness(self, step: int, witness: dict[str, Any]) -> None:
+        """Make the checkpoint of that step a checked one, if it exists and is unchecked."""
+
+        def add() -> None:
+            if checkpoint := self._unchecked(step):
+                with durable.writing(checkpoint.path):
+                    durable.write_atomically(checkpoint.path / manifest.WITNESS, json.dumps(witness))
+                    files = checkpoint.files | manifest.describe_files(checkpoint.path, [manifest.WITNESS])
+                    manifest.write(checkpoint.path, checkpoint.manifest, files)
+                    self._prune(checkpoint.manifest)
+
+        self.settle()
+        self._mesh.on_leader(add)
+
+    def remove_unchecked(self, step: int) -> None:
+        """Remove the checkpoint of that step, if it exists and is unchecked."""
+
+        def remove() -> None:
+            if checkpoint := self._unchecked(step):
+                with durable.writing(checkpoint.path):
+                    durable.discard(checkpoint.path)
+
+        self.settle()
+        self._mesh.on_leader(remove)
+
+    def _unchecked(self, step: int) -> Checkpoint | None:
+        checkpoint = manifest.read(self._run, step) if step in manifest.saved_steps(self._run) else None
+        return None if checkpoint is None or checkpoint.is_checked else checkpoint
+
+    def _prune(self, newest: Manifest) -> None:
+        for step in manifest.saved_steps(self._run)[newest.recipe.checkpoint.keep :]:
+            durable.discard(manifest.place(self._run, step))
+
+    def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, witness: Any) -> None:
         mesh, partial = self._mesh, durable.aside(folder)
         mesh.on_leader(lambda: self._begin(folder, sum(tensor.nbytes for tensor in staged.values())))
-        self._has_folder.set()
         writer.save(staged, mesh)
         own: dict[str, Any] | str
         try:
@@ -116,7 +109,7 @@ class Saver:
             if isinstance(share, str):
                 raise RunFailed(share)
             files |= share
-        mesh.on_leader(lambda: self._publish(folder, description, files))
+        mesh.on_leader(lambda: self._publish(folder, description, witness, files))
 
     def _begin(self, folder: Path, size: int) -> None:
         try:
@@ -125,27 +118,18 @@ class Saver:
         except OSError as error:
             raise RunFailed(error.strerror) from None
 
-    def _publish(self, folder: Path, description: Manifest, files: dict[str, Any]) -> None:
+    def _publish(self, folder: Path, description: Manifest, witness: Any, files: dict[str, Any]) -> None:
         partial = durable.aside(folder)
         try:
-            # A listing, because network file systems remember for a while that a file was absent.
-            while not (self._is_decided.wait(_LOOK_SECONDS) or partial / _UNCHECKED in partial.iterdir()):
-                continue
-            witness = self._witness
-            if not self._is_wanted:
-                shutil.rmtree(partial)
-                return
-            if partial / _UNCHECKED in partial.iterdir():
-                (partial / _UNCHECKED).unlink()
             if unseen := [name for name in files if not (partial / name).exists()]:
                 raise RunFailed(f"rank 0 cannot see {unseen[0]}. The output has to be on a shared file system")
-            (partial / manifest.WITNESS).write_text(json.dumps(witness))
-            files |= manifest.describe_files(partial, (METADATA, manifest.WITNESS))
+            if witness:
+                (partial / manifest.WITNESS).write_text(json.dumps(witness))
+            files |= manifest.describe_files(partial, [METADATA, manifest.WITNESS] if witness else [METADATA])
             manifest.write(partial, description, files)
             durable.sync(self._run.path / METRICS)  # a resumed run does not write these steps' lines again
             durable.publish(folder)
-            # An unchecked model may have diverged, so it takes the place of no other.
-            for step in manifest.saved_steps(self._run)[description.recipe.checkpoint.keep :] if witness else ():
-                durable.discard(manifest.place(self._run, step))
+            if witness:
+                self._prune(description)
         except OSError as error:
             raise RunFailed(error.strerror) from None

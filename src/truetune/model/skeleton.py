@@ -14,7 +14,7 @@ from truetune.model import structure
 from truetune.model.remote.shipped.modeling_compat import drop_weights, weightless
 from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
-from truetune.standalone.loading import keep_soft_cap
+from truetune.standalone.loading import keep_soft_cap, without_hub_kernels
 
 _MARKED_ELEMENTS = 1 << 20  # anything larger is a weight, whose memory should stay untouched
 _HUGE_ELEMENTS = 1 << 30  # a stack of experts can be larger than all the memory that a machine would promise
@@ -49,7 +49,7 @@ def _build(config: Any, model_class: Any, seed: int) -> tuple[Model, bool]:
     with torch.random.fork_rng([]):
         before = torch.default_generator.manual_seed(seed).get_state()
         try:
-            with weightless(), _Marked():
+            with weightless(), _Marked(), without_hub_kernels():
                 if model_class:
                     model = private_transformers.from_config(model_class, config)
                 else:

@@ -32,6 +32,7 @@ class Engine:
         self.objective, self.mesh, self.micro_batch_tokens = placed.objective, mesh, micro_batch_tokens
         self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
         self.has_dropout = False
+        self.largest_batch = 0  # tokens, in the latest pass
         self._copies = Copies(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.objective, mesh, sample) if self.objective.stages else None
 
@@ -106,6 +107,7 @@ class Engine:
 
     def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """This rank's shares of the losses, if it computes any. With `goal`, also the backward passes."""
+        self.largest_batch = max((batch.input_ids.numel() for batch in batches), default=0)
         with full_precision(), bounded_attention(self.objective):
             found = self._pipeline.run(batches, goal) if self._pipeline else self._run_in_turn(batches, goal)
         data_parallel.release(self.objective)

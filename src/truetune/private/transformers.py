@@ -154,6 +154,11 @@ def attention_implementation(model: Any) -> str:
     return model.config._attn_implementation
 
 
+def experts_implementations(model: Any) -> set[str | None]:
+    """Return how the model and its language model compute their experts."""
+    return {getattr(own, "_experts_implementation", None) for own in (model.config, model.config.get_text_config())}
+
+
 def compile_template(text: str) -> Callable[..., str]:
     """A chat template in the sandbox that `apply_chat_template` uses. That method cannot be told what day it is."""
     return _compile_jinja_template(text).render

@@ -136,7 +136,7 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         with published(scratch / "loaded", mesh.is_leader) as folder:
             reference.record(folder, mirror, loaded.inputs, exported, [live])
     checkpointer = phases.train(job, trainer, Start(), StopRequest(), terminal)
-    witness = checkpointer.complete(STEPS)
+    witness = checkpointer.check_last(STEPS)
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, witness, terminal)

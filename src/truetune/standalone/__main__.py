@@ -1,6 +1,7 @@
-"""`python -P __main__.py EXPORT PROBES OUT [BYTES]`, where BYTES limits the weights that are held in memory."""
+"""`python -P __main__.py EXPORT PROBES OUT LIMITS`, where LIMITS is a JSON object of `room` and `gpu_room`."""
 
 import importlib
+import json
 import sys
 import types
 import warnings
@@ -11,4 +12,4 @@ if __name__ == "__main__":
     sys.modules["stranger"] = package = types.ModuleType("stranger")
     package.__path__ = [str(Path(__file__).parent)]
     warnings.simplefilter("ignore")
-    importlib.import_module("stranger.visit").main(*map(Path, sys.argv[1:4]), *map(int, sys.argv[4:]))
+    importlib.import_module("stranger.visit").main(*map(Path, sys.argv[1:4]), **json.loads(sys.argv[4]))

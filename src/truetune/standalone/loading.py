@@ -12,6 +12,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers.integrations import hub_kernels
 
 from . import host
 from .measure import describe_settings
@@ -54,9 +55,24 @@ def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = Fals
         settings["dequantize"] = True
         options["config"] = config
     kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    loaded = kind.from_pretrained(name, **{"dtype": torch.float32} | options)
+    with without_hub_kernels():
+        loaded = kind.from_pretrained(name, **{"dtype": torch.float32} | options)
     keep_soft_cap(loaded[0] if options.get("output_loading_info") else loaded)
     return loaded
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Deny a kernel to a constructor that asks the hub for one whatever `use_kernels` says, as RWKV's does."""
+
+    def refuse(name: str, *_: Any, **__: Any) -> None:
+        raise FileNotFoundError(f"{name} is not fetched, since that would run downloaded code")
+
+    own, hub_kernels.get_kernel = hub_kernels.get_kernel, refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel = own
 
 
 def keep_soft_cap(model: Any) -> None:

@@ -28,7 +28,7 @@ from .precision import full_precision
 from .stock_attention import bounded_attention
 
 
-def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None:
+def main(export: Path, probes: Path, out: Path, room: int | None = None, gpu_room: int | None = None) -> None:
     request = json.loads((probes / "probes.json").read_text())
     stored = load_file(probes / "probes.safetensors")
     seeing = request.get("processor")
@@ -36,7 +36,7 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None) -> None
     inputs = [
         (stored[f"input_ids.{n}"], stored[f"positions.{n}"], images.get(n, {})) for n in range(request["samples"])
     ]
-    where = placement(request["parameters"], room, request.get("gpu_room"), out)
+    where = placement(request["parameters"], room, gpu_room, out)
     if "max_memory" in where:
         (out / "offloading").touch()
     trust = bool(request["code"])

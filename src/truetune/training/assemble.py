@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -69,6 +70,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     if mesh.size > 1:
         _require_every_block(blueprint.described.config)
     skeleton, adapter_config = blueprint.build()
+    fusion.keep_experts_grouped(skeleton, mesh.device)
     fusion.fuse_experts(skeleton, mesh.device, terminal.note)
     model = copy.deepcopy(skeleton)
     fusion.fuse(model, mesh.device, terminal.note)  # not the mirror, which is what it is compared with
@@ -90,9 +92,8 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     _load(model, blueprint, _uncast(blueprint), mesh)
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
     if not mesh.layout.splits_the_model:
-        with mirror.unchanged():
-            probes = Probes(mirror, mesh.agree, terminal.note, shortage.can_recover(mesh))
-            objective.paths = _choose_paths(blueprint, probes, reach)
+        probed = partial(_probe, blueprint, reach, mesh, terminal.note)
+        objective.paths = shortage.on_host_if_short(probed, mirror, mesh, terminal.note)
     kernels = Kernels()
     if objective.paths.kernel:
         attention.install(model)
@@ -180,6 +181,11 @@ def _choose_paths(blueprint: Blueprint, probes: Probes, reach: Reach) -> Paths:
     if blueprint.balance:
         probes.require_balance(paths, blueprint.balance, reach)
     return paths
+
+
+def _probe(blueprint: Blueprint, reach: Reach, mesh: Mesh, note: Callable[[str], None], mirror: Mirror) -> Paths:
+    with mirror.unchanged():
+        return _choose_paths(blueprint, Probes(mirror, mesh.agree, note, shortage.can_recover(mesh)), reach)
 
 
 def _prove(job: Job, skeleton: Model, reach: Reach, mesh: Mesh, note: Callable[[str], None]) -> Plan:

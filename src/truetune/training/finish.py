@@ -54,7 +54,7 @@ def _export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: T
 
     with mirror.unchanged(), published(job.run.path / PROBES, mesh.is_leader) as folder:
         checks = [check_training(witness, mirror, model.dtype)]
-        reference.record(folder, mirror, witness.inputs, replace(exported, gpu_room=trainer.verifier_room), checks)
+        reference.record(folder, mirror, witness.inputs, exported, checks)
     mesh.on_leader(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
 

@@ -10,7 +10,7 @@ import torch
 from truetune.data.order import derive_seed
 from truetune.data.samples import Samples
 from truetune.errors import RunFailed
-from truetune.observe.record import Record
+from truetune.observe.record import Recorder
 from truetune.parallel.engine import Share
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
@@ -20,7 +20,7 @@ from truetune.training.schedule import learning_rate
 
 
 def train(
-    job: Job, trainer: Trainer, done: int, record: Record, checkpointer: Checkpointer, compare: Callable[[int], None]
+    job: Job, trainer: Trainer, done: int, record: Recorder, checkpointer: Checkpointer, compare: Callable[[int], None]
 ) -> None:
     """`compare` looks for a slow rank."""
     validation, every, steps = job.data.validation_sets(), job.recipe.train.validate_every, job.plan.steps
@@ -28,25 +28,25 @@ def train(
     def validated() -> dict[str, float]:
         return trainer.savings.retried(lambda: validate(trainer.engine, validation))
 
-    if validation and (not done or (done == steps and trainer.engine.mesh.on_leader(lambda: _lacks_validation(job)))):
-        record({"step": done, **validated()})
+    if validation and done in (0, steps):  # an earlier start may have failed in its last validation
+        line = trainer.engine.mesh.on_leader(lambda: _stored_line(job, done))
+        if "validation_loss" not in line:
+            record(line | validated())
     for step in range(done + 1, steps + 1):
         line = take_step(job, trainer, step)
-        try:
-            if step == steps:  # first, so that nothing which follows can lose the training
-                checkpointer.begin_last(step)
-            if validation and (step == steps or (every and step % every == 0)):
-                line |= validated()
-        finally:
-            record(line)
+        if step == steps:  # first, so that nothing which follows can lose the training
+            record.store(line)
+            checkpointer.save_last(step)
+        if validation and (step == steps or (every and step % every == 0)):
+            line |= validated()
+        record(line)
         compare(trainer.feed.own_tokens)
         if step < steps:
             checkpointer.after(step)
 
 
-def _lacks_validation(job: Job) -> bool:
-    """Return whether an earlier start failed in the validation after its last step."""
-    return not any(line["step"] == job.plan.steps and "validation_loss" in line for line in job.run.metrics)
+def _stored_line(job: Job, step: int) -> dict[str, Any]:
+    return next((line for line in job.run.metrics if line["step"] == step), {"step": step})
 
 
 def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:

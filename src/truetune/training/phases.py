@@ -47,7 +47,7 @@ def train(
     observe: Callable[[], Record] | None = None,
     saves_last: bool = True,
 ) -> Checkpointer:
-    """Take every step that is left. With `saves_last`, the caller has to `complete` the last step's checkpoint.
+    """Take every step that is left. With `saves_last`, the last is saved unchecked, and `check_last` comes next.
 
     The leader calls `observe` once the folder is the run's.
     """
@@ -68,11 +68,7 @@ def train(
         ):
             loop.train(job, trainer, start.done, record, checkpointer, compare)
     except Exception:
-        checkpointer.saver.publish_unchecked()
         checkpointer.saver.settle()
-        raise
-    except BaseException:  # the user does not want to wait
-        checkpointer.saver.publish_unchecked()
         raise
     mesh.activity.enter("saving")
     return checkpointer

@@ -32,6 +32,7 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     terminal, request = Terminal(quiet=world()[0] != 0), signals.StopRequest()
     device = own_device()
     job = plan_job(recipe, device, terminal)
+    gpu_room = None
     with ExitStack() as handlers, ExitStack() as stack:  # the handlers stay while a failure is diagnosed
         with join(recipe.parallel, device) as mesh:
             phases.require_one_job(job, mesh)
@@ -42,18 +43,18 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                 publish = partial(page.record_ending, job.run, note=terminal.note)
                 stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds, publish))
                 with (
-                    unfinished.naming_the_command(job.run, job.plan.steps, mesh.size),
+                    unfinished.naming_the_command(job, mesh),
                     memory.naming_the_cure(recipe, mesh.rank, job.data.longest),
                 ):
-                    _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
+                    gpu_room = _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
                 if mesh.is_leader:  # a tracker may have been added since
                     stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
         if mesh.is_leader:
             mesh.activity.enter("verifying")
-            with unfinished.naming_the_command(job.run, job.plan.steps, mesh.size):
-                _conclude(job, request, device, terminal)
+            with unfinished.naming_the_command(job, mesh):
+                _conclude(job, request, device, gpu_room, terminal)
     if mesh.is_leader:
         farewell.say_how_to_go_on(job, terminal)
     return job.run
@@ -87,7 +88,8 @@ def _run(
     handlers: ExitStack,
     observe: Callable[[], Record],
     terminal: Terminal,
-) -> None:
+) -> int | None:
+    """Train and export. Returns the bytes of weights that the verifier may keep on a GPU."""
     trainer = phases.prepare(job, mesh, start, terminal)
     if start.checkpoint and not start.accepted:
         require_same_model(job.model, trainer, start.checkpoint, accept_changes, terminal.note)
@@ -95,7 +97,7 @@ def _run(
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = phases.train(job, trainer, start, request, terminal, observe)
     memory.release()
-    witness, unsaved = checkpointer.complete(job.plan.steps), None
+    witness, unsaved = checkpointer.check_last(job.plan.steps), None
     try:
         checkpointer.saver.wait()
     except RunFailed as error:
@@ -109,9 +111,12 @@ def _run(
     finish.export_and_record(job, trainer, witness, terminal)
     if unsaved:
         raise RunFailed(f"{unsaved} The export is written. Run the same command to verify it.")
+    return trainer.verifier_room
 
 
-def _conclude(job: Job, request: signals.StopRequest, device: torch.device, terminal: Terminal) -> None:
+def _conclude(
+    job: Job, request: signals.StopRequest, device: torch.device, gpu_room: int | None, terminal: Terminal
+) -> None:
     if has_passed := verdict.has_passed(job.run):
         terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
         if (job.run.path / ANSWERS).exists() or not (job.run.path / REPORT).exists():  # else they were interrupted
@@ -126,7 +131,7 @@ def _conclude(job: Job, request: signals.StopRequest, device: torch.device, term
         memory.release()  # the stranger needs the room
         try:
             if not has_passed:
-                verdict.verify(job.run, terminal)
+                verdict.verify(job.run, terminal, gpu_room=gpu_room)
             farewell.record_answers(job, device, terminal)
         finally:
             page.refresh(job.run, terminal.note)

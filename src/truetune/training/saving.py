@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import time
+from functools import partial
 
 import torch
 
@@ -16,7 +17,7 @@ from truetune.training.assemble import Trainer
 from truetune.training.job import Job
 from truetune.training.signals import StopRequest
 from truetune.training.state import state
-from truetune.verification.witness import Witness, observe
+from truetune.verification.witness import Witness, live_pass, with_reference
 
 EVERY_SECONDS = 600  # where the recipe gives no number of steps
 
@@ -43,54 +44,46 @@ class Checkpointer:
             self._terminal.say(f"Saving step {step} before stopping")
         if is_due or must_stop:
             mesh.activity.enter("saving")
-            # On a CPU a copy would nearly double the memory, so the next update waits for the save instead.
-            self._begin(step, copies=mesh.device.type != "cpu" and not must_stop)
             try:
-                self.complete(step)
+                witness = self._observe(step)
             except torch.OutOfMemoryError:
                 if not shortage.can_recover(mesh):
                     raise
+                witness = None
                 self._terminal.note(f"Step {step} is saved unchecked, since the GPU has no room for the check.")
+            # On a CPU a copy would nearly double the memory, so the next update waits for the save instead.
+            self._save(step, witness, copies=mesh.device.type != "cpu")
         if must_stop:
             self.saver.wait()
             raise stopped(str(mesh.agree(self._request.name)), step)
 
-    def begin_last(self, step: int) -> None:
-        """Begin to save the last step. If an earlier save has failed, `saver.wait` says so later."""
+    def save_last(self, step: int) -> None:
+        """Save the last step, unchecked, and wait for the disk. If a save has failed, `saver.wait` says so later."""
         self.saver.settle()
         if self._saves_last and not self.saver.has_failed:
             with self._trainer.engine.mesh.activity.during("saving"):
-                self._begin(step, copies=False)
+                self._save(step, None, copies=False)
+                self.saver.settle()
+                self._trainer.engine.mesh.wait()
 
-    def complete(self, step: int) -> Witness:
-        """Record what the model computes, and publish the checkpoint that was begun, if one was.
+    def check_last(self, step: int) -> Witness:
+        """Return what the model computes, and add that to the last step's checkpoint."""
+        witness = self._observe(step)
+        self.saver.add_witness(step, witness.as_json())
+        return witness
 
-        A model that has diverged must not take the place of a good checkpoint.
-        """
+    def _observe(self, step: int) -> Witness:
+        """A model that has diverged must not take the place of a good checkpoint."""
         trainer, mesh = self._trainer, self._trainer.engine.mesh
-
-        try:
-            witness = shortage.on_host_if_short(
-                lambda mirror: observe(trainer.engine, mirror, self._job.data.train),
-                trainer.mirror,
-                mesh,
-                self._terminal.note,
-            )
-            has_diverged = mesh.any(not all(map(math.isfinite, witness.losses)))[0]
-        except Exception:
-            self.saver.publish_unchecked()
-            self.saver.settle()
-            raise
-        if has_diverged:
-            self.saver.discard()
-            self.saver.settle()
+        live = trainer.savings.retried(lambda: live_pass(trainer.engine, self._job.data.train))
+        if mesh.any(not all(map(math.isfinite, live.losses)))[0]:
+            self.saver.remove_unchecked(step)
             raise RunFailed(
                 f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
             )
-        self.saver.publish(witness.as_json())
-        return witness
+        return shortage.on_host_if_short(partial(with_reference, live), trainer.mirror, mesh, self._terminal.note)
 
-    def _begin(self, step: int, copies: bool) -> None:
+    def _save(self, step: int, witness: Witness | None, copies: bool) -> None:
         """With `copies`, the tensors are copied to the host first, so that training can change them meanwhile."""
         job, trainer = self._job, self._trainer
         ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
@@ -101,7 +94,7 @@ class Checkpointer:
         if not copies:  # a forward pass may change a buffer
             buffers = {id(buffer) for buffer in trainer.engine.objective.buffers()}
             tensors = {name: own.clone() if id(own) in buffers else own for name, own in tensors.items()}
-        self.saver.start(tensors, manifest, copies=copies)
+        self.saver.start(tensors, manifest, witness.as_json() if witness else None, copies)
         self._is_lent = not copies
         trainer.engine.mesh.wait()
         self._last = time.monotonic()

@@ -62,8 +62,9 @@ class Savings:
         if self._compiled and self._compiled.is_on:
             self._compiled.is_on = False
             return "compilation is off"
-        if engine.micro_batch_tokens > self._least_tokens:
-            engine.micro_batch_tokens = max(self._least_tokens, engine.micro_batch_tokens // 2)
+        failed = min(engine.micro_batch_tokens, engine.largest_batch)
+        if failed > self._least_tokens:
+            engine.micro_batch_tokens = max(self._least_tokens, failed // 2)
             return f"micro-batches hold up to {engine.micro_batch_tokens:,} tokens"
         if self._may_recompute:
             self._may_recompute = False

@@ -73,9 +73,10 @@ def require_same_model(
 
 
 def stored_witness(checkpoint: Checkpoint, sight: Sight | None) -> Witness | None:
-    """Return None for a checkpoint that was saved although recording the model's outputs failed."""
-    stored = json.loads((checkpoint.path / WITNESS).read_bytes())
-    return None if stored is None else Witness(**stored, sight=sight)
+    """Return None for a checkpoint that was saved without a record of the model's outputs."""
+    if not checkpoint.is_checked:
+        return None
+    return Witness(**json.loads((checkpoint.path / WITNESS).read_bytes()), sight=sight)
 
 
 def saved_values(blueprint: Blueprint, checkpoint: Checkpoint) -> Values:

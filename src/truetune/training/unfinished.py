@@ -7,14 +7,19 @@ from contextlib import contextmanager
 
 from truetune.checkpoint import manifest
 from truetune.checkpoint.folder import Marker
-from truetune.checkpoint.run import PROBES, RECIPE, Run
+from truetune.checkpoint.run import PROBES, RECIPE
 from truetune.errors import BadInput, RunFailed, TruetuneError
+from truetune.parallel.footprint import Knobs
+from truetune.parallel.mesh import Mesh
 from truetune.private import recorder
+from truetune.recipe.schema import flatten
+from truetune.training.job import Job
 
 
 @contextmanager
-def naming_the_command(run: Run, steps: int, ranks: int) -> Iterator[None]:
-    """Add that to any failure, once the checkpoint of the last of `steps` exists."""
+def naming_the_command(job: Job, mesh: Mesh) -> Iterator[None]:
+    """Add that to any failure, once the checkpoint of the last step exists."""
+    run, steps = job.run, job.plan.steps
     try:
         yield
     except Exception as error:
@@ -25,16 +30,21 @@ def naming_the_command(run: Run, steps: int, ranks: int) -> Iterator[None]:
         cause = str(error) if isinstance(error, TruetuneError) else traceback.format_exc().rstrip()
         saved = f"The training is saved in {manifest.place(run, steps)}."
         kind = BadInput if isinstance(error, BadInput) else RunFailed
-        raise kind(f"{cause}\n{saved} {_how_to_finish(run, steps, ranks)}") from error
+        raise kind(f"{cause}\n{saved} {_how_to_finish(job, mesh)}") from error
 
 
-def _how_to_finish(run: Run, steps: int, ranks: int) -> str:
+def _how_to_finish(job: Job, mesh: Mesh) -> str:
+    run = job.run
     marker, folder = Marker.of(run), shlex.quote(str(run.path))
     if marker and marker.finished and (run.path / PROBES).is_dir():
         return f"The export is written. To finish the job, run:\n  truetune verify {folder}"
-    where = f" on {ranks} ranks, as before" if ranks > 1 else ""
-    lines = [f"To finish the job, run this{where}:", f"  truetune train {shlex.quote(str(run.path / RECIPE))}"]
-    if manifest.place(run, steps).joinpath(manifest.WITNESS).read_text() != "null":
+    command = ["truetune", "train", str(run.path / RECIPE)]
+    if mesh.device.type == "cuda":  # the stored recipe has the first choices, which may have been too large
+        given = dict(flatten(job.recipe))
+        command += [f"--{key}=auto" for key in Knobs.KEYS if given[key] == "auto"]
+    where = f" on {mesh.size} ranks, as before" if mesh.size > 1 else ""
+    lines = [f"To finish the job, run this{where}:", f"  {shlex.join(command)}"]
+    if manifest.read(run, job.plan.steps).is_checked:
         out = shlex.quote(f"{run.path}-export")
         lines += ["Or export it in one process, a layer at a time:", f"  truetune export {folder} --out {out}"]
     return "\n".join(lines)

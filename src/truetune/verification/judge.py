@@ -27,8 +27,8 @@ STRANGER = Path(__file__).parents[1] / "standalone/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
 
 
-def judge(export: Path, probes: Path, trust_code: bool = False) -> dict[str, Any]:
-    """The verdict, in the form of verification.json."""
+def judge(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | None = None) -> dict[str, Any]:
+    """Return the verdict, in the form of verification.json. `gpu_room` limits the bytes of weights on a GPU."""
     expected, recorded = reference.read(probes)
     checks = [Check(**check) for check in expected["checks"]]
     report: dict[str, Any] = {}
@@ -36,7 +36,7 @@ def judge(export: Path, probes: Path, trust_code: bool = False) -> dict[str, Any
         scratch = Path(name)
         if expected["code"] and (foreign := code.foreign(export, expected["code"], trust_code)):
             checks.append(Check("code", len(foreign), 0, f"not run, since it is not what was trained: {some(foreign)}"))
-        elif failure := run_stranger(export, probes, scratch):
+        elif failure := run_stranger(export, probes, scratch, gpu_room):
             _require_fair(failure, scratch, expected["base"])
             checks.append(Check("loads", 1, 0, f"plain transformers fails on it: {failure}"))
         else:
@@ -57,15 +57,20 @@ def judge(export: Path, probes: Path, trust_code: bool = False) -> dict[str, Any
     }
 
 
-def run_stranger(export: Path, probes: Path, out: Path) -> str | None:
+def run_stranger(export: Path, probes: Path, out: Path, gpu_room: int | None = None) -> str | None:
     """Its last words if it failed. Short of memory, it tries again with the weights left on the disk."""
     environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
     environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # -P keeps the script's own folder off the import path.
     command = [sys.executable, "-P", str(STRANGER), str(export.absolute()), str(probes.absolute()), str(out)]
-    for room in ([], [str(LEAST_ROOM)]):
+    for limits in ({"gpu_room": gpu_room}, {"room": LEAST_ROOM}):
         done = subprocess.run(
-            command + room, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+            [*command, json.dumps(limits)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         words = (done.stderr.strip().splitlines() or ["no message"])[-1] if done.returncode else ""
         is_short = bool(done.returncode and _SHORTAGE.search(done.stderr))

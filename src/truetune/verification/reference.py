@@ -45,7 +45,6 @@ class Exported:
     sight: Sight | None = None
     template: str | None = None  # the chat template, if it is not the model's own
     has_processor: bool = True  # or else the stranger takes the one of training
-    gpu_room: int | None = None  # the bytes of weights that the stranger may keep on a GPU
 
 
 def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Exported, checks: Sequence[Check]) -> None:
@@ -94,7 +93,6 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "declared_type": exported.config.get("dtype") or exported.config.get("torch_dtype"),
         "architectures": exported.config.get("architectures"),
         "base": exported.base,
-        "gpu_room": exported.gpu_room,
         "fp32": list(exported.fp32),
         "stored_fp32": list(exported.stored_fp32),
         "code": dict(exported.code),

@@ -18,7 +18,9 @@ from truetune.verification.judge import judge
 _LITTLE = 0.9  # of the learned change
 
 
-def verify(run: Run, terminal: Terminal, copy: Path | None = None, trust_code: bool = False) -> dict[str, Any]:
+def verify(
+    run: Run, terminal: Terminal, copy: Path | None = None, trust_code: bool = False, gpu_room: int | None = None
+) -> dict[str, Any]:
     """Check the run's export and store the verdict, or check `copy` and store nothing. Raises if a check fails."""
     marker = require_run(run)
     if not (run.path / PROBES).is_dir():
@@ -29,17 +31,22 @@ def verify(run: Run, terminal: Terminal, copy: Path | None = None, trust_code: b
         terminal.note(f"{run.path} is being trained further. This checks the export of the step at which it had ended.")
     if copy:
         return check(copy, _probes_for(run, copy), None, terminal, trust_code)
-    return check(export, [run.path / PROBES], run.path / VERIFICATION, terminal, trust_code)
+    return check(export, [run.path / PROBES], run.path / VERIFICATION, terminal, trust_code, gpu_room)
 
 
 def check(
-    export: Path, references: Sequence[Path], keep_in: Path | None, terminal: Terminal, trust_code: bool = False
+    export: Path,
+    references: Sequence[Path],
+    keep_in: Path | None,
+    terminal: Terminal,
+    trust_code: bool = False,
+    gpu_room: int | None = None,
 ) -> dict[str, Any]:
     """The export has to match one of the references. A failure is explained by the first."""
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
     if (moved := moved_base(export)) and not moved.named.is_dir():
         raise _has_moved(moved, "is gone")
-    report = judge(export, references[0], trust_code)
+    report = judge(export, references[0], trust_code, gpu_room)
     if not report["passed"]:
         others = (judge(export, probes, trust_code) for probes in references[1:])
         report = next((other for other in others if other["passed"]), report)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -60,22 +60,31 @@ class Witness:
 
 
 def observe(engine: Engine, mirror: Mirror, data: Samples) -> Witness:
-    """Every rank calls."""
+    """Record the live model's outputs and the fp32 reference's. Every rank calls."""
+    return with_reference(live_pass(engine, data), mirror)
+
+
+def live_pass(engine: Engine, data: Samples) -> Witness:
+    """Record the losses on training's own path, and nothing of the reference yet. Every rank calls."""
     chosen = [data[number] for number in _choose(data)]
     pictures = [sample.pictures and sample.pictures.self_contained() for sample in chosen]
     samples = [sample.input_ids[: None if sample.pictures else MAX_TOKENS].tolist() for sample in chosen]
-    inputs = list(map(_probe, samples, pictures))
     with CloseCalls() as calls:
-        losses = engine.target_losses([_labelled(probe) for probe in inputs])
+        losses = engine.target_losses([_labelled(probe) for probe in map(_probe, samples, pictures)])
     # A rank may have routed only some of the tokens, or in only some of the layers.
     seen = [call for own in engine.mesh.collect(calls.seen * (engine.mesh.data_rank == 0)) for call in own]
-    with CloseCalls(seen) as short_calls:
-        logits = logits_of(mirror, _short(inputs))
-    likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
-    described = measure.describe_logits(logits, likeliest)
     records = [base64.b64encode(own.record).decode() if own else None for own in pictures]
-    figures = (losses.tolist(), likeliest.tolist(), described.tolist(), seen + short_calls.seen)
-    return Witness(samples, *figures, records, data.sight)
+    return Witness(samples, losses.tolist(), [], [], seen, records, data.sight)
+
+
+def with_reference(live: Witness, mirror: Mirror) -> Witness:
+    """Add the fp32 log-probabilities at the first sample's beginning. Every rank calls."""
+    with CloseCalls(live.close_calls) as calls:
+        logits = logits_of(mirror, _short(live.inputs))
+    likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
+    described = measure.describe_logits(logits, likeliest).tolist()
+    close_calls = live.close_calls + calls.seen
+    return replace(live, likeliest=likeliest.tolist(), log_probabilities=described, close_calls=close_calls)
 
 
 def check_training(witness: Witness, mirror: Mirror, dtype: torch.dtype) -> Check:

@@ -16,6 +16,7 @@ from truetune.model.fused.norm import Norm, OffsetNorm
 from truetune.model.fused.probe import Values
 from truetune.model.fused.rotary import Rotary
 from truetune.model.structure import Model
+from truetune.private import transformers as private_transformers
 
 _FORMS: tuple[type[Form], ...] = (Adapted, Linear, Norm, OffsetNorm, Gated, Rotary)
 
@@ -70,3 +71,9 @@ def loop_over_experts(model: Model, device: torch.device, dtype: torch.dtype) ->
     if grouped.needs_loop(device, dtype):
         for name in structure.expert_modules(model):
             Experts.of(model, name)
+
+
+def keep_experts_grouped(model: Model, device: torch.device) -> None:
+    """Stop transformers from copying an expert for each token in evaluation, which no plan counts."""
+    if device.type == "cuda" and "auto" in private_transformers.experts_implementations(model):
+        model.set_experts_implementation("grouped_mm")
