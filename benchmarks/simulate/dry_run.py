@@ -6,6 +6,7 @@ Large kernels are skipped, so values mean nothing. What only the host would do w
 The card's memory is not enforced: no fallback hides an excess, and the excess has a size.
 """
 
+import gc
 import json
 import sys
 import tempfile
@@ -121,6 +122,7 @@ class Meter:
 def _verify_here(folder: Path, probes: Path, out: Path, gpu_room: int | None) -> None:
     """In this process, so that the peak includes whatever training has failed to free."""
     visit.main(folder, probes, out, gpu_room=gpu_room)
+    gc.collect()  # as the end of its own process would
 
 
 def _stream_zeros(folder: Path, headers: Any, stream: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -188,7 +190,7 @@ def main(name: str, longest: str, out: str, *keys: str) -> None:
         _leave_out_the_host(stack)
         _compute_what_decides(stack)
         meter.watch(stack)
-        with meter.phase("all else"):
+        with meter.phase("between the phases"):
             run = rank.run_rank(recipe)
         meter.found["answers"] = json.loads((run.path / "answers.json").read_text())["remark"]
     Path(out).write_text(json.dumps(meter.found))

@@ -1,6 +1,5 @@
 """No check is what kills a run, and a run that is short of GPU memory saves some and goes on."""
 
-
 import pytest
 import torch
 
