@@ -63,6 +63,14 @@ def test_bf16_gradients_agree_to_their_own_rounding(saved, tokens, rows, kind, m
     assert max(plain.floored_errors(step.gradients, plain.gradients(model)).values()) < 0.05
 
 
+@pytest.mark.parametrize(("longest", "kernels"), [(10, {VARLEN}), (30, {VARLEN, FLEX})])
+def test_chunks_take_flex_attention_only_where_the_data_reaches_them(saved, tmp_path, longest, kernels):
+    if not has_flash():
+        pytest.skip("this card has no flash attention")
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([5, longest]))
+    assert live.first_step(live.recipe(saved("llama4_text"), data, model__precision="bf16")).kernels == kernels
+
+
 def test_adapters_on_experts_get_the_plain_loops_gradients(saved, tokens, rows):
     with live.assembled(live.recipe(saved("gpt_oss"), tokens, lora__rank=4)) as (job, trainer, notes):
         step = live.step_of(job, trainer, notes)

@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live, plain, tiny
 from tests.support.attention import row
-from truetune.model import narrow
+from truetune.model import attention, narrow
 from truetune.model.kernels import blockwise
 from truetune.model.kernels.layer import Layer
 from truetune.standalone import stock_attention
@@ -70,3 +70,13 @@ def test_a_narrow_matrix_acts_as_the_fp32_one_in_every_use(monkeypatch):
     for use in uses:
         torch.testing.assert_close(use(weight), use(stored.float()))
     assert weight.stored is stored
+
+
+def test_a_rule_is_asked_only_about_places_in_the_row():
+    def rule(_, __, queries, keys):
+        return torch.ones(9, dtype=torch.bool)[queries] & (keys <= queries) & (keys > queries - size)
+
+    for size in (4, 9, 20):
+        visibility, _ = row(Layer(torch.float32, 1, 1, 8, 8, 1.0), [9], torch.device("cpu"))
+        with attention.packed_row(attention.Row(visibility.segments, blockwise.attend, True, None)):
+            assert attention.Mask(rule, size).visibility.window == (size if size < 9 else None)

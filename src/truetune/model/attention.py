@@ -73,26 +73,20 @@ class Mask:
     def visibility(self) -> Visibility:
         """Tell a sliding window from chunks, by what the rule lets a few queries see."""
         segments, size = self.row.segments, self._size
-        if not size:
-            return Visibility(segments)
         longest = max(segments.key_lengths)
-        start = 0 if self.row.by_position else sum(segments.lengths[: segments.key_lengths.index(longest)])
-        if longest > size:
-            queries, keys = torch.tensor([[size], [longest - 1]]), torch.arange(longest)[None]
-        elif self.row.by_position:  # chunks need another kernel, which has to be chosen before a sample reaches them
-            queries, keys = torch.tensor([[size]]), torch.tensor([[0, 1, size]])
-        else:
+        if not size or longest <= size:
             return Visibility(segments)
+        # Only places within the row may be asked about, since a rule may look them up in a tensor.
+        start = 0 if self.row.by_position else sum(segments.lengths[: segments.key_lengths.index(longest)])
+        queries, keys = torch.tensor([[size], [longest - 1]]), torch.arange(longest)[None]
         allowed = self._allows(start + queries, start + keys)
         options = [Visibility(segments, window=size)]
         if self.row.by_position:  # otherwise the model counts its chunks from the start of the row
             options.append(Visibility(segments, chunk=size))
-        matching = [own for own in options if allowed.equal((own.first_key(queries) <= keys) & (keys <= queries))]
-        if matching and (longest > size or matching[0].chunk):
-            return matching[0]
-        if longest > size:
-            raise NotImplementedError("its mask is neither a sliding window nor chunks within a sample")
-        return Visibility(segments)
+        for option in options:
+            if allowed.equal((option.first_key(queries) <= keys) & (keys <= queries)):
+                return option
+        raise NotImplementedError("its mask is neither a sliding window nor chunks within a sample")
 
     def _allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         """Ask the rule on the host if it can answer there, so that nothing waits for the device."""

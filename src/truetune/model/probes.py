@@ -19,7 +19,7 @@ from truetune.model.balance import Balance
 from truetune.model.forward import Paths
 from truetune.model.gauge import Baseline, Gauge, excess
 from truetune.model.head import Head
-from truetune.model.kernels import blockwise
+from truetune.model.kernels.choice import Kernels
 from truetune.model.mirror import Mirror
 from truetune.model.noise import hooked
 from truetune.model.source import pad_token
@@ -110,7 +110,7 @@ class Probes:
         return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
 
     def _choose_batching(self, paths: Paths, reach: Reach, packing: str | bool, short: Sample, limit: float) -> Paths:
-        packed = replace(paths, kernel=blockwise.attend, packed=True)
+        packed = replace(paths, kernel=Kernels(), packed=True)
         padded = replace(paths, pad=pad_token(self._mirror.model.config))
         shared = replace(packed, by_position=True, shared=True)
         if reach.images:  # samples whose tokens begin alike may show different things
@@ -133,7 +133,7 @@ class Probes:
         if packing is not False:
             self._note(f"Packing is off, so samples of similar length are padded to one batch: {fault}.")
         if self._mirror.device.type == "cuda":  # a GPU has kernels for the masks, sinks and caps that SDPA lacks
-            with_kernel = replace(padded, kernel=blockwise.attend)
+            with_kernel = replace(padded, kernel=Kernels())
             if not self.gauge.attempt(lambda: self._batch_fault(with_kernel, reach, short, limit)):
                 return with_kernel
         return padded

@@ -94,18 +94,18 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     if not mesh.layout.splits_the_model:
         probed = partial(_probe, blueprint, reach, mesh, terminal.note)
         objective.paths = shortage.on_host_if_short(probed, mirror, mesh, terminal.note)
-    kernels = Kernels()
-    if objective.paths.kernel:
+    kernels = objective.paths.kernel
+    if isinstance(kernels, Kernels):
         attention.install(model)
-        if mesh.device.type == "cuda":
-            objective.paths = replace(objective.paths, kernel=kernels)
+        kernels.forget_layers()
 
     first = train[0].input_ids[:_TRIAL_TOKENS]
     trial = reach.images[0] if reach.images else Sample(first, first)
     engine = Engine(placed, mesh, budget, trial)
     _learn_from_trial(engine, placed.mixed, blueprint, trial, terminal.note)
-    for remark in dict.fromkeys(chain(*mesh.collect(kernels.choose(mesh.device)))):
-        terminal.note(remark)
+    if isinstance(kernels, Kernels) and mesh.device.type == "cuda":  # the trial has shown it the real layers
+        for remark in dict.fromkeys(chain(*mesh.collect(kernels.choose(mesh.device)))):
+            terminal.note(remark)
     if mesh.layout.splits_the_model:
         _require_own_results(engine, mirror, job)
     if compiled:

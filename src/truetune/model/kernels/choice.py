@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -17,7 +18,8 @@ class Kernels:
 
     def __init__(self) -> None:
         self._chosen: dict[tuple[Layer, bool], tuple[str, Kernel]] = {}  # by layer, and whether its mask has chunks
-        self._seen: dict[tuple[Layer, bool], None] = {}
+        self._layers: dict[Layer, None] = {}
+        self._has_chunks = False
 
     @property
     def names(self) -> set[str]:
@@ -34,16 +36,21 @@ class Kernels:
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         kind = (layer, visibility.chunk is not None)
-        self._seen[kind] = None
+        self._layers[layer] = None
+        self._has_chunks |= kind[1]
         kernel = self._chosen[kind][1] if kind in self._chosen else blockwise.attend
         return kernel(layer, visibility, query, key, value, sinks)
+
+    def forget_layers(self) -> None:
+        """Forget the fp32 layers of the probes. That their long samples met chunks is kept."""
+        self._layers.clear()
 
     def choose(self, device: torch.device) -> list[str]:
         """Check kernels for the layers that have run, and return a sentence on each that failed. No collective."""
         faults = {}
         # Evaluation has no dropout.
-        kinds = [(own, has_chunks) for layer, has_chunks in self._seen for own in (layer, replace(layer, dropout=0.0))]
-        for layer, has_chunks in dict.fromkeys(kinds):
+        layers = dict.fromkeys(own for layer in self._layers for own in (layer, replace(layer, dropout=0.0)))
+        for layer, has_chunks in product(layers, sorted({False, self._has_chunks})):
             failed = {}
             self._chosen[layer, has_chunks] = BLOCKWISE, blockwise.attend
             for name, kernel in _candidates(layer, has_chunks, device):
