@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -65,31 +66,31 @@ class Saver:
     def add_witness(self, step: int, witness: dict[str, Any]) -> None:
         """Make the checkpoint of that step a checked one, if it exists and is unchecked."""
 
-        def add() -> None:
-            if checkpoint := self._unchecked(step):
-                with durable.writing(checkpoint.path):
-                    durable.write_atomically(checkpoint.path / manifest.WITNESS, json.dumps(witness))
-                    files = checkpoint.files | manifest.describe_files(checkpoint.path, [manifest.WITNESS])
-                    manifest.write(checkpoint.path, checkpoint.manifest, files)
-                    self._prune(checkpoint.manifest)
+        def add(checkpoint: Checkpoint) -> None:
+            durable.write_atomically(checkpoint.path / manifest.WITNESS, json.dumps(witness))
+            files = checkpoint.files | manifest.describe_files(checkpoint.path, [manifest.WITNESS])
+            manifest.write(checkpoint.path, checkpoint.manifest, files)
+            self._prune(checkpoint.manifest)
 
-        self.settle()
-        self._mesh.on_leader(add)
+        self._change_unchecked(step, add)
 
     def remove_unchecked(self, step: int) -> None:
         """Remove the checkpoint of that step, if it exists and is unchecked."""
+        self._change_unchecked(step, lambda checkpoint: durable.discard(checkpoint.path))
 
-        def remove() -> None:
-            if checkpoint := self._unchecked(step):
+    def _change_unchecked(self, step: int, change: Callable[[Checkpoint], None]) -> None:
+        """Once no save is running, have the leader apply `change` to that step's checkpoint if it is unchecked."""
+
+        def apply() -> None:
+            if step not in manifest.saved_steps(self._run):
+                return
+            checkpoint = manifest.read(self._run, step)
+            if not checkpoint.is_checked:
                 with durable.writing(checkpoint.path):
-                    durable.discard(checkpoint.path)
+                    change(checkpoint)
 
         self.settle()
-        self._mesh.on_leader(remove)
-
-    def _unchecked(self, step: int) -> Checkpoint | None:
-        checkpoint = manifest.read(self._run, step) if step in manifest.saved_steps(self._run) else None
-        return None if checkpoint is None or checkpoint.is_checked else checkpoint
+        self._mesh.on_leader(apply)
 
     def _prune(self, newest: Manifest) -> None:
         for step in manifest.saved_steps(self._run)[newest.recipe.checkpoint.keep :]:

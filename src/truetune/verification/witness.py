@@ -20,7 +20,6 @@ from truetune.standalone import measure
 from truetune.standalone.close_calls import CloseCalls
 from truetune.verification.checks import Check, divergence
 
-MAX_TOKENS = CHECKED_TOKENS  # of one sample
 POSITIONS = 32  # in one sample
 _SHORT_TOKENS = 256
 _LIKELIEST = 31
@@ -68,7 +67,7 @@ def live_pass(engine: Engine, data: Samples) -> Witness:
     """Record the losses on training's own path, and nothing of the reference yet. Every rank calls."""
     chosen = [data[number] for number in _choose(data)]
     pictures = [sample.pictures and sample.pictures.self_contained() for sample in chosen]
-    samples = [sample.input_ids[: None if sample.pictures else MAX_TOKENS].tolist() for sample in chosen]
+    samples = [sample.input_ids[: None if sample.pictures else CHECKED_TOKENS].tolist() for sample in chosen]
     with CloseCalls() as calls:
         losses = engine.target_losses([_labelled(probe) for probe in map(_probe, samples, pictures)])
     # A rank may have routed only some of the tokens, or in only some of the layers.
@@ -138,7 +137,7 @@ def _choose(data: Samples) -> list[int]:
     """The longest sample and the first. Images are never cut, so with them it is one of the longest that are small."""
     if not (seeing := data.has_images).any():
         return list(dict.fromkeys([int(data.lengths.argmax()), 0]))
-    sizes = np.maximum(data.index["image_bytes"] / _MAX_IMAGE_BYTES, data.lengths / MAX_TOKENS)
+    sizes = np.maximum(data.index["image_bytes"] / _MAX_IMAGE_BYTES, data.lengths / CHECKED_TOKENS)
     with_images = np.where(sizes <= 1, data.lengths, -sizes)[seeing].argmax()
     without = [] if seeing.all() else [int((data.lengths * ~seeing).argmax())]
     return [int(np.flatnonzero(seeing)[with_images]), *without]
