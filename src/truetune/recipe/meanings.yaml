@@ -23,6 +23,7 @@ data.train_on: Every reply, only a chat's last, or every token
 data.max_length: "Tokens in a sample, by default the model's context. Above the context it is an error, unless `overlong` drops or cuts: then the context is the limit."
 data.overlong: What becomes of a longer sample. One that keeps no target is a faulty row.
 data.invalid: What becomes of a faulty row, such as a broken line or an unknown role. `drop_empty` drops only those with nothing to train on.
+data.allow_omissions: Trains a chat although the template leaves out its tools, a message or a trained reply's reasoning. Otherwise that is a faulty row.
 data.shuffle: A new order in each epoch. `false` is file order.
 data.packing: Samples run end to end where a probe shows that to be exact, and else in padded batches. `true` makes the latter an error.
 data.date: For templates that print today's date. By default the day of the first start.
@@ -30,6 +31,7 @@ data.date: For templates that print today's date. By default the day of the firs
 source: An entry of `data.train` or `data.validation` that needs more than its path
 source.path: A file, a glob, a folder or a hub id, or a list
 source.name: Of a validation source. Beside the loss over all, the metrics then have `validation_loss/NAME`.
+source.format: How its files are read, whatever their endings
 source.subset: Of a data set
 source.split: Of a data set, by default `train` or `validation`. It may have a slice, such as `train[:1000]`.
 source.shuffle_seed: "`datasets` shuffles the split before its slice is taken. Rows are then numbered in that order."
@@ -64,7 +66,7 @@ train.steps: "Instead of both: exactly this many steps, over as many epochs as t
 train.batch_size: Samples in a step, over all ranks. An epoch's short last batch is a step.
 train.batch_tokens: "Instead of `batch_size`: samples are taken in order while they fit"
 train.pack_tokens: Divides `batch_tokens` into packs of this size. A sample that does not fit begins the next pack.
-train.balancing_loss: The weight of a mixture of experts' balancing loss
+train.balancing_loss: The weight of a mixture of experts' balancing loss. By default the model's own, if its config switches that loss on.
 train.micro_batch_tokens: Tokens in one forward pass. It changes memory and speed only. A longer sample goes alone.
 train.validate_every: Steps. With validation data, the start and the end are always validated.
 train.activation_checkpointing: Whether blocks are computed again in the backward pass, to save their activations

@@ -73,6 +73,7 @@ class DataSource(Section):
 
     path: Place | Annotated[list[Place], Field(min_length=1)]
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] | None = None
+    format: Literal["text", "jsonl", "csv"] | None = None
     subset: Text | None = None
     split: Text | None = None
     shuffle_seed: Natural | None = None
@@ -99,6 +100,7 @@ class Data(Section):
     max_length: Annotated[Count, Field(ge=2)] | None = None
     overlong: Literal["error", "drop", "truncate"] = "error"
     invalid: Literal["error", "drop", "drop_empty"] = "error"
+    allow_omissions: bool = False
     shuffle: bool = True
     packing: Auto | bool = "auto"
     date: Date | None = None
@@ -137,7 +139,7 @@ class Train(Section):
     batch_size: Count | None = DEFAULT_BATCH_SIZE
     batch_tokens: Count | None = None
     pack_tokens: Count | None = None
-    balancing_loss: Rate = 0.0
+    balancing_loss: Rate | None = None
     micro_batch_tokens: Auto | Count = "auto"
     validate_every: Count | None = None
     activation_checkpointing: Auto | bool = "auto"
