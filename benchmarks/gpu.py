@@ -30,21 +30,22 @@ from tests.support import cards
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def all_parts(is_tiny: bool, keyword: str, workers: int | None) -> list[Part]:
+def all_parts(is_tiny: bool, keyword: str, workers: int | None, profiles: bool = False) -> list[Part]:
     """Return the parts in order. Their shares add up to more than the budget, since each is a limit."""
     large = "tiny" if is_tiny else "llama-3-8b"
     small = "tiny" if is_tiny else "llama-3.2-1b"
     test_options = [f"--keyword={keyword}", *([f"--workers={workers}"] if workers else []), *_files_with_gpu_tests()]
+    speed = ["speed", "--profile"] if profiles else ["speed"]
     return [
         Part("machine", _command("machine"), 0.15, is_precondition=True),
         Part("tests", _command("gpu_tests", *test_options), 0.35),
         Part("run", _command("default_run", small), 0.45),
-        Part("8b-lora", _command("speed", large, "lora", "uncompiled", "8b-lora-plain"), 0.2),
-        Part("8b-lora-plain", _command("speed", large, "lora", "plain", "8b-lora"), 0.15),
-        Part("1b-full", _command("speed", small, "full", "uncompiled", "1b-full-plain"), 0.15),
-        Part("1b-full-plain", _command("speed", small, "full", "plain", "1b-full"), 0.1),
-        Part("8b-lora-compiled", _command("speed", large, "lora", "compiled", "8b-lora-plain"), 0.4, is_optional=True),
-        Part("1b-full-compiled", _command("speed", small, "full", "compiled", "1b-full-plain"), 0.4, is_optional=True),
+        Part("8b-lora", _command(*speed, large, "lora", "uncompiled", "8b-lora-plain"), 0.2),
+        Part("8b-lora-plain", _command(*speed, large, "lora", "plain", "8b-lora"), 0.15),
+        Part("1b-full", _command(*speed, small, "full", "uncompiled", "1b-full-plain"), 0.15),
+        Part("1b-full-plain", _command(*speed, small, "full", "plain", "1b-full"), 0.1),
+        Part("8b-lora-compiled", _command(*speed, large, "lora", "compiled", "8b-lora-plain"), 0.4, is_optional=True),
+        Part("1b-full-compiled", _command(*speed, small, "full", "compiled", "1b-full-plain"), 0.4, is_optional=True),
     ]
 
 
@@ -85,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the logs go beside it (default: %(default)s)",
     )
     parser.add_argument("--tiny", action="store_true", help="use tiny models, to try the command itself")
+    parser.add_argument("--profile", action="store_true", help="profile one more step of each trainer, by kernel")
     parser.add_argument("-k", "--keyword", default="", help="run only the tests that match, as `pytest -k` does")
     parser.add_argument("--workers", type=int, help="for the tests (default: one for two cores, and at most 8)")
     return parser
@@ -93,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    parts = all_parts(options.tiny, options.keyword, options.workers)
+    parts = all_parts(options.tiny, options.keyword, options.workers, options.profile)
     if unknown := set(options.parts) - {part.name for part in parts}:
         parser.error(f"There is no part {min(unknown)}. --help lists them.")
     if options.parts:

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.gpu_parts import trainers
 from benchmarks.gpu_parts.findings import Findings
+from benchmarks.gpu_parts.kernels import profile_step
 from benchmarks.gpu_parts.shapes import SHAPES, Shape
 from benchmarks.gpu_parts.trainers import Step, Work
 
@@ -71,6 +72,7 @@ def main() -> None:
     parser.add_argument("method", choices=["lora", "full"])
     parser.add_argument("trainer", choices=["uncompiled", "compiled", "plain"])
     parser.add_argument("counterpart", help="the part to compare with, if that has run already")
+    parser.add_argument("--profile", action="store_true")
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
     findings = Findings(options.folder)
@@ -85,6 +87,8 @@ def main() -> None:
         trainer = trainers.truetune(work, options.trainer == "compiled", options.folder, findings)
     with trainer as step:
         measure(step, work, findings)
+        if options.profile:
+            profile_step(lambda: step(len(work.steps)), findings)
 
     own = findings.figures()
     other = Findings(options.folder.with_name(options.counterpart)).figures()
