@@ -22,7 +22,7 @@ import yaml
 
 from benchmarks.simulate import inputs
 from benchmarks.simulate.cases import CASES
-from truetune.checkpoint import export, tensors
+from truetune.checkpoint import export, owned, tensors
 from truetune.generation import answers
 from truetune.model.compiled import Compiled
 from truetune.model.fused import fusion
@@ -30,7 +30,7 @@ from truetune.model.kernels import check
 from truetune.model.probes import Probes
 from truetune.observe.terminal import Terminal
 from truetune.standalone import host, measure, visit
-from truetune.training import blueprint, compiling, exporting, farewell, finish, loop, phases, rank, saving
+from truetune.training import blueprint, compiling, export_type, exporting, farewell, finish, loop, phases, rank, saving
 from truetune.verification import judge, reference, verdict
 
 state = simulated_cuda.state
@@ -63,7 +63,12 @@ class Meter:
             "validation": [(loop, "validate")],
             "checkpoint": [(saving.Checkpointer, name) for name in ("after", "save_last", "check_last")],
             "export": [(exporting, "write_adapter"), (exporting, "write_model")],
-            "fp32 reference pass": [(finish, "check_training"), (reference, "record")],
+            "fp32 reference pass": [
+                (export_type, "choose"),
+                (finish, "check_training"),
+                (finish, "export_loss"),
+                (reference, "record"),
+            ],
             "answers for the report": [(farewell, "record_answers")],
         }
         for name, functions in places.items():
@@ -142,6 +147,8 @@ def _leave_out_the_host(stack: ExitStack) -> None:
     replacements = [
         (blueprint, "file_digests", lambda *_: {}),
         (tensors.Writer, "save", _write_nothing),
+        (owned, "_digest", lambda _: ""),
+        (export_type, "share_kept", lambda *_: 1.0),
         (export, "write_shards", _stream_zeros),
         (measure, "describe_tensor", lambda _: described),
         (visit, "describe_tensor", lambda _: described),

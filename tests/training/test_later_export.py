@@ -108,20 +108,6 @@ def test_one_layer_is_in_memory_at_a_time(saved, tokens, monkeypatch):
     assert 1 <= max(most) <= 2  # the last tensor of one layer meets the first of the next
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("lr", "warns"), [(1e-6, True), (0.02, False)])
-def test_the_share_of_the_change_that_survives_rounding_is_reported(saved, tokens, capsys, lr, warns):
-    source = saved("llama", torch.bfloat16)
-    run = live.train(live.recipe(source, tokens, optimizer__lr=lr))
-    assert ("Rounding loses much of what was learned" in capsys.readouterr().out) == warns
-    start, kept, exact = (
-        torch.cat([tensor.double().flatten() for _, tensor in sorted(weights(folder).items())])
-        for folder in (source, run.export, live.export(run, "exact", dtype="fp32"))
-    )
-    share = 1 - (kept - exact).square().sum() / (exact - start).square().sum()
-    assert run.verification["rounding"]["survives"] == pytest.approx(share.item(), abs=1e-4)
-
-
 def test_a_tie_that_the_weights_contradict_is_taken_out_of_the_config(saved, tokens, tmp_path):
     source = shutil.copytree(saved("qwen3"), tmp_path / "source")
     edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
@@ -146,6 +132,7 @@ def test_bad_requests_are_refused(saved, tokens, tmp_path):
     refused("add --merge", adapter, dtype="bf16")
     refused("--dtype must be", full, dtype="int8")
     refused("holds other files", full, out=source)
+    refused("belongs to the run", full, out=full.path / "base")
     refused("is not a run folder", truetune.Run(source))
     flip_a_bit(full.path / "checkpoints/step-000001/__0_0.distcp")
     refused("step-000001 is damaged", full, step=1)
@@ -166,3 +153,20 @@ def test_a_file_that_appears_in_the_folder_meanwhile_is_not_deleted(saved, token
     with pytest.raises(truetune.RunFailed, match="not empty"):
         live.export(run, "out")
     assert [path.name for path in Path("out").iterdir()] == ["mine"]
+
+
+def test_a_tokenizer_that_has_changed_since_training_is_refused(saved, chats, tmp_path):
+    words = shutil.copytree(saved("llama"), tmp_path / "words")
+    keys = {"model__tokenizer": str(words), "optimizer__schedule": "constant", "output": "run"}
+    run = live.train(live.recipe(saved("llama"), chats, train__steps=1, **keys))
+    assert weights(live.export(run, "same"))
+
+    def swap_two_unused_ids(tokenizer):
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["~"], vocabulary["^"] = vocabulary["^"], vocabulary["~"]
+
+    edit_json(words / "tokenizer.json", swap_two_unused_ids)
+    with pytest.raises(BadInput, match=r"model.tokenizer has changed \(tokenizer.json in"):
+        live.export(run, "out")
+    with pytest.raises(BadInput, match=r"model.tokenizer has changed"):
+        live.train(live.recipe(saved("llama"), chats, train__steps=2, **keys))

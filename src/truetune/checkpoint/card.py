@@ -14,6 +14,9 @@ from truetune.recipe.schema import Recipe, as_written
 CARD = "README.md"
 _OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
 _VERDICT = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.DOTALL | re.MULTILINE)
+# Any other key of the data may name a file or a column, or quote a prompt.
+_PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "allow_omissions", "shuffle")
+_PATH_KEYS = ("model.name", "model.tokenizer")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Usage:
 
 
 def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:
-    """Only the keys that shaped the model, since a card is made to be published. `revision` is the base model's."""
+    """Write a card that can be published. `revision` is the base model's."""
     header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
     header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
     if revision and recipe.model.init == "pretrained":  # the hub takes only its own names
@@ -54,22 +57,17 @@ def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, step
             "base_model": recipe.model.name,
             "base_model_relation": "adapter" if usage.is_adapter else "finetune",
         }
-    tree: dict[str, Any] = {}
-    for key, value in maths(recipe).items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
-    tree = {section: keys for section, keys in tree.items() if section in as_written(recipe)}
     kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model" + ", with LoRA merged" * bool(recipe.lora)
     parts = [
         f"---\n{syntax.dump(header)}---",
         f"# {kind}\n\nThis is step {steps[0]:,} of {steps[1]:,} of a run of truetune.",
         "It started from this base model, whose licence applies:",
-        _block("text", recipe.model.name + (f" at {revision}" if revision else "")),
+        _block("text", f"{recipe.model.name} at {revision}" if revision else Path(recipe.model.name).resolve().name),
         f"## Verdict\n\n{_OPEN}\nThis export has not been checked yet.\n{_CLOSE}",
         "## Loading it\n\nPut this folder's path or name in the place of `EXPORT`.",
         _block("python", "\n".join(usage.lines("EXPORT"))),
-        "## Recipe",
-        _block("yaml", syntax.dump(tree).rstrip()),
+        "## Settings\n\nThe data's files, columns and prompts are left out.",
+        _block("yaml", syntax.dump(_public_settings(recipe)).rstrip()),
     ]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
 
@@ -85,6 +83,21 @@ def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     before = (folder / CARD).read_text("utf-8", "replace")
     if (after := _VERDICT.sub(lambda _: "\n".join([*lines, "", _CLOSE]), before, count=1)) != before:
         write_atomically(folder / CARD, after)
+
+
+def without_verdict(text: str) -> str:
+    """Return a card's text without the part that a verification rewrites."""
+    return _VERDICT.sub("", text, count=1)
+
+
+def _public_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the keys that shaped the model and tell nothing of the user's data or machine."""
+    tree: dict[str, Any] = {}
+    for key, value in maths(recipe).items():
+        section, _, name = key.rpartition(".")
+        if key not in _PATH_KEYS and (section != "data" or name in _PUBLIC_DATA_KEYS):
+            (tree.setdefault(section, {}) if section else tree)[name] = value
+    return {section: keys for section, keys in tree.items() if section in as_written(recipe)}
 
 
 def _block(language: str, text: str) -> str:

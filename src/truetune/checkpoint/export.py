@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,14 @@ def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[
     for group in structure.ties(model):
         types |= dict.fromkeys(group, next(types[name] for name in group if name in types))
     return types
+
+
+def usual_type(model: Model, types: Types) -> torch.dtype:
+    """Return the type that most of the model's values have."""
+    sizes = Counter[torch.dtype]()
+    for name, parameter in model.named_parameters():
+        sizes[types.get(name, parameter.dtype)] += parameter.numel()
+    return sizes.most_common(1)[0][0]
 
 
 def write_weights(

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint import manifest
+from truetune.checkpoint import manifest, owned
 from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import (
@@ -114,10 +114,10 @@ def locked(run: Run, note: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def begin(run: Run, marker: Marker, done: int) -> None:
+def begin(run: Run, marker: Marker, done: int, note: Callable[[str], None]) -> None:
     """Make the folder that of a run with `done` steps. Any later checkpoint was found damaged."""
     marker.write(run)
-    write_atomically(run.path / RECIPE, syntax.dump(as_written(marker.recipe)))
+    owned.replace_text(run, RECIPE, syntax.dump(as_written(marker.recipe)), note)
     with writing(run.path):
         (run.path / ENDING).unlink(missing_ok=True)
         for step in (step for step in manifest.saved_steps(run) if step > done):
@@ -126,6 +126,9 @@ def begin(run: Run, marker: Marker, done: int) -> None:
             damaged.rename(next(name for name in names if not name.exists()))
         for leftover in (run.path / CHECKPOINTS).glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        if not done and (run.path / METRICS).is_file() and (run.path / METRICS).stat().st_size:
+            kept = owned.set_aside(run.path / METRICS)
+            note(f"There is no checkpoint, so training starts from step 1. The earlier metrics are kept in {kept}.")
         write_atomically(run.path / METRICS, "".join(_metrics_up_to(run, done)))
 
 

@@ -18,6 +18,7 @@ from truetune.recipe.schema import Recipe
 FORMAT = 1
 MANIFEST = "manifest.json"
 WITNESS = "probes.json"
+_DEFAULTS = 2  # counts the changes of defaults that a stored recipe cannot tell from the user's choice
 THREADS = 8  # with which one rank writes or hashes its files
 
 
@@ -35,6 +36,7 @@ class Manifest:
     template: str | None  # the chat template, if it is not the model's own
     stop_ids: list[int]  # the tokens that end what was trained
     habits: dict[str, Any] = field(default_factory=dict)  # of its prompts; not every checkpoint has them
+    tokenizer_files: dict[str, str] = field(default_factory=dict)  # the digest of each, with `model.tokenizer`
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, An
 
 
 def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:
-    content = {"format": FORMAT, **asdict(manifest), "recipe": manifest.recipe.model_dump(mode="json"), "files": files}
+    content = {"format": FORMAT, "defaults": _DEFAULTS, **asdict(manifest), "files": files}
+    content["recipe"] = manifest.recipe.model_dump(mode="json")
     write_atomically(folder / MANIFEST, json.dumps(sealed(content), indent=2) + "\n")
 
 
@@ -106,6 +109,8 @@ def read(run: Run, step: int) -> Checkpoint:
             raise BadInput(f"{folder} has format {version}, from a later truetune. This one reads up to {FORMAT}.")
         files = dict(content.pop("files"))
         _require_inside(files)
+        if content.pop("defaults", 1) == 1 and content["recipe"]["export"]["dtype"] == "source":
+            content["recipe"]["export"]["dtype"] = "auto"  # `source` was the default, and can lose the training
         parts = {"recipe": Recipe.model_validate(content["recipe"]), "identity": Identity(**content["identity"])}
         manifest = Manifest(**content | parts)
     except OSError as error:

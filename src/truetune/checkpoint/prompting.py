@@ -1,4 +1,7 @@
-"""The export's prompting.json: how training wrote its prompts, as far as the chat template leaves that open."""
+"""prompting.json: how training wrote its prompts, as far as the chat template leaves that open.
+
+The run folder has all of it. An export is made to be published, so its copy holds no text from the data or the recipe.
+"""
 
 import datetime
 from collections.abc import Mapping
@@ -8,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from truetune.checkpoint.durable import write_json
-from truetune.checkpoint.run import FORMAT, read_versioned
+from truetune.checkpoint.run import EXPORT, FORMAT, MARKER, read_versioned
 from truetune.errors import BadInput
 from truetune.recipe.schema import DataSource, Recipe
 
@@ -25,6 +28,7 @@ class Prompting(BaseModel):
     common_template: str | None = None  # the one of those that wrote every prompt
     date: datetime.date | None = None
     trust_remote_code: bool = True  # false where transformers' class was trained in the place of the model's own
+    withheld: list[str] = []  # what training had and this copy lacks, in words
 
     @staticmethod
     def of(recipe: Recipe, habits: Mapping[str, Any]) -> "Prompting":
@@ -44,7 +48,12 @@ class Prompting(BaseModel):
 
     @staticmethod
     def read(export: Path) -> "Prompting | None":
-        if not (path := export / PROMPTING).is_file():
+        """Return the run's own file for an export that lies in its run folder, and else the export's."""
+        export = export.resolve()
+        is_in_its_run = export.name == EXPORT and export.with_name(MARKER).is_file()
+        places = [export.with_name(PROMPTING)] * is_in_its_run + [export / PROMPTING]
+        path = next((place for place in places if place.is_file()), None)
+        if path is None:
             return None
         try:
             return Prompting.model_validate(read_versioned(path, FORMAT))
@@ -52,5 +61,19 @@ class Prompting(BaseModel):
             fault = error.errors()[0]
             raise BadInput(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
 
-    def write(self, export: Path) -> None:
-        write_json(export / PROMPTING, {"format": FORMAT, **self.model_dump(mode="json")})
+    def public(self) -> "Prompting":
+        """Return a copy without any text. Switches and numbers stay, and so does an empty system message."""
+        args = {name: value for name, value in self.template_args.items() if isinstance(value, int | float | None)}
+        withheld = ["a system message"] * bool(self.system) + ["a prompt template"] * bool(self.prompt_templates)
+        withheld += ["arguments for the chat template"] * (args != self.template_args)
+        return Prompting(
+            is_chat=self.is_chat,
+            system="" if self.system == "" else None,
+            template_args=args,
+            date=self.date,
+            trust_remote_code=self.trust_remote_code,
+            withheld=withheld,
+        )
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / PROMPTING, {"format": FORMAT, **self.model_dump(mode="json")})

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint import durable, manifest
+from truetune.checkpoint import durable, manifest, owned
 from truetune.checkpoint.manifest import Checkpoint, Manifest
 from truetune.checkpoint.run import METRICS, Run
 from truetune.checkpoint.tensors import METADATA, State, Writer
@@ -76,7 +76,7 @@ class Saver:
 
     def remove_unchecked(self, step: int) -> None:
         """Remove the checkpoint of that step, if it exists and is unchecked."""
-        self._change_unchecked(step, lambda checkpoint: durable.discard(checkpoint.path))
+        self._change_unchecked(step, lambda checkpoint: owned.remove_checkpoint(checkpoint.path))
 
     def _change_unchecked(self, step: int, change: Callable[[Checkpoint], None]) -> None:
         """Once no save is running, have the leader apply `change` to that step's checkpoint if it is unchecked."""
@@ -94,7 +94,7 @@ class Saver:
 
     def _prune(self, newest: Manifest) -> None:
         for step in manifest.saved_steps(self._run)[newest.recipe.checkpoint.keep :]:
-            durable.discard(manifest.place(self._run, step))
+            owned.remove_checkpoint(manifest.place(self._run, step))
 
     def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, witness: Any) -> None:
         mesh, partial = self._mesh, durable.aside(folder)

@@ -44,6 +44,11 @@ def talk(
         aside.note("It was trained without a chat template, so each prompt is continued by itself.")
     if prompting.system is not None and system is None:
         aside.note("It gets the system message of its training data. --system gives another.")
+    if prompting.withheld:
+        aside.note(
+            f"Training's prompts had {' and '.join(prompting.withheld)}, which only the run folder holds. "
+            "Chat with the run, or write prompts as training did."
+        )
     if prompting.prompt_templates and not as_typed:
         aside.note(_about_templates(prompting, form))
     answers, is_live = Terminal(), prompt is None and sys.stdin.isatty()

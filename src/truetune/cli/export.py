@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from truetune.checkpoint.folder import require_run
-from truetune.checkpoint.run import Run
+from truetune.checkpoint.run import BASE, CHECKPOINTS, PROBES, Run
 from truetune.errors import BadInput, some
 
-_DTYPES = {"source": "source", "fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_DTYPES = {name: name for name in ("auto", "source", "fp32", "bf16", "fp16")}
 _DTYPES |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, trust_code: bool) -> None:
     if dtype is not None and dtype not in _DTYPES:
-        raise BadInput(f"--dtype must be source, fp32, bf16 or fp16, not {dtype}.")
+        raise BadInput(f"--dtype must be auto, source, fp32, bf16 or fp16, not {dtype}.")
     require_run(run)
     out = out.expanduser().resolve()
     try:
@@ -20,6 +20,7 @@ def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype:
             raise BadInput(f"--out: {out} holds other files ({some(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"--out: cannot use {out} as a folder: {error.strerror}.") from None
+    _require_outside_what_the_run_needs(run, out)
     if out == Path.cwd() or out.is_mount():
         raise BadInput(f"--out: the export is written aside and renamed, so name a folder inside {out}.")
 
@@ -27,3 +28,10 @@ def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype:
     from truetune.training.later_export import export_step
 
     export_step(run, out, step, merge, dtype and _DTYPES[dtype], Terminal(), trust_code)
+
+
+def _require_outside_what_the_run_needs(run: Run, out: Path) -> None:
+    """Refuse a place where the run would take the export for its own base model, checkpoint or reference."""
+    for name in (BASE, CHECKPOINTS, PROBES):
+        if out.is_relative_to(run.path.resolve() / name):
+            raise BadInput(f"--out: {run.path / name} belongs to the run. Name another folder.")

@@ -114,7 +114,7 @@ def export(
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA to the weights, for a whole model.")] = False,
-    dtype: Annotated[str | None, typer.Option(help="source, fp32, bf16 or fp16. Default: the recipe's.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="auto, source, fp32, bf16 or fp16. Default: the recipe's.")] = None,
     trust_remote_code: _Trust = False,
 ) -> None:
     """Export any checkpoint, verified."""

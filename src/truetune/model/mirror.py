@@ -85,8 +85,8 @@ class Mirror:
             yield self.model
 
     @contextmanager
-    def on(self, paths: Paths) -> Iterator[Model]:
-        with self.running() as model, ExitStack() as stack:
+    def on(self, paths: Paths, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
+        with self.running(types) as model, ExitStack() as stack:
             if paths.kernel:
                 stack.callback(model.set_attn_implementation, self._own_attention)
                 attention.install(model)

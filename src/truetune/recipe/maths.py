@@ -22,6 +22,9 @@ _NOT_MATHS = (
     "slurm",
 )
 
+# These were the defaults once. A recipe that spells them out has to find its run folder again.
+_SAME_FOLDER = {"export.dtype": "source", "train.balancing_loss": 0}
+
 
 def maths(recipe: Recipe) -> dict[str, Any]:
     """The dotted keys that shape the export, with their values."""
@@ -34,4 +37,5 @@ def chosen_maths(recipe: Recipe) -> dict[str, Any]:
     chosen = {"lora": recipe.lora is not None}
     for name, value in tree.items():
         chosen |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
+    chosen = {key: value for key, value in chosen.items() if (key, value) not in _SAME_FOLDER.items()}
     return {key: value for key, value in chosen.items() if key in keys or key == "lora"}

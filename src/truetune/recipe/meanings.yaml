@@ -104,7 +104,7 @@ checkpoint.every: Steps between checkpoints. By default there is one every 10 mi
 checkpoint.keep: How many of the newest are kept
 
 export: The result
-export.dtype: "`source` is each tensor's type in the base model. Adapters are always fp32."
+export.dtype: "`source` is each tensor's type in the base model. `auto` is that type, or a wider one if rounding would [lose the training](verification.md#the-exports-type). Adapters are always fp32."
 
 report: The run's `report.html`
 report.answers: How many validation prompts are answered before and after training

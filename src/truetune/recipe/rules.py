@@ -37,7 +37,7 @@ def refuse_unusable(recipe: Recipe) -> Recipe:
         faults.append("parallel.context splits packed rows, but data.packing is false.")
     if "adapted" in recipe.vision.treatments and not recipe.lora:
         faults.append("vision has a part that is adapted, but there is no lora section. Add --lora {}.")
-    if exports_an_adapter(recipe) and recipe.export.dtype not in ("source", "fp32"):
+    if exports_an_adapter(recipe) and recipe.export.dtype not in ("auto", "source", "fp32"):
         faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
     if slurm.save_seconds and slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.save_seconds:
         faults.append(f"slurm.save_seconds is {slurm.save_seconds}, which leaves nothing of slurm.time to train in.")

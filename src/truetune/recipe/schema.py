@@ -199,7 +199,7 @@ class Checkpoint(Section):
 
 
 class Export(Section):
-    dtype: Literal["source", "fp32", "bf16", "fp16"] = "source"
+    dtype: Literal["auto", "source", "fp32", "bf16", "fp16"] = "auto"
 
 
 class Rehearsal(Section):

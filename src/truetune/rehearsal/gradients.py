@@ -93,7 +93,7 @@ def _choose(job: Job, ranks: int) -> Samples:
 def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
     trainer = assemble(job, mesh, Terminal(quiet=True))
     if not job.model.loads_plainly:
-        finish.write_base(job, trainer)
+        finish.write_base(job, trainer, Terminal(quiet=True))
     model = trainer.engine.objective.model
     trained = {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
     for name in (name for name in trained if ".lora_B." in name):  # or A gets no gradient

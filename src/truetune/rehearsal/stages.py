@@ -141,7 +141,7 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, witness, terminal)
     if job.recipe.model.init == "pretrained" and not (job.model.loads_plainly or job.model.has_own_base):
-        finish.write_base(job, trainer)
+        finish.write_base(job, trainer, terminal)
     return digests, witness
 
 

@@ -1,7 +1,6 @@
 """From a model's values to an export, and to the reference by which that is judged."""
 
 import copy
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,9 @@ from truetune.model.remote.files import code_files
 from truetune.model.structure import Model
 from truetune.model.weights import untie
 from truetune.training.blueprint import Blueprint
+from truetune.training.export_type import ExportType
 from truetune.verification import verdict
-from truetune.verification.reference import Exported, type_name
+from truetune.verification.reference import Exported
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,17 @@ def write_adapter(folder: Path | None, blueprint: Blueprint, mirror: Mirror, ada
     return replace(common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config, base=adapter.base)
 
 
-def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror) -> Exported:
+def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror, chosen: ExportType) -> Exported:
     """Every rank calls; `folder` is None on all but the leader. The mirror has no adapters."""
-    base, weights = blueprint.base, blueprint.weights
-    types = export.export_types(base, weights, blueprint.recipe.export.dtype, blueprint.fp32)
+    base, weights, types = blueprint.base, blueprint.weights, chosen.types
     tied = {name for group in structure.ties(mirror.model) for name in group}
     added = [name for group in structure.ties(base) for name in group if name not in tied and name not in weights]
     export.write_weights(folder, base, mirror.values, weights, types, added)
-    config = _true_config(blueprint, mirror.model, types)
+    config = _true_config(blueprint, mirror.model, chosen)
     if folder:
         _complete(folder, blueprint, config, None)
-    start = blueprint.base_values() if blueprint.recipe.model.init == "pretrained" else None
     files = sorted({key for link in weights.links if set(link.targets) & set(blueprint.fp32) for key in link.sources})
-    return replace(common(blueprint), types=types, config=config, start=start, stored_fp32=files)
+    return replace(common(blueprint), types=types, config=config, rounding=chosen.rounding, stored_fp32=files)
 
 
 def usage(blueprint: Blueprint, base: tuple[str, str | None] | None) -> card.Usage:
@@ -63,17 +61,15 @@ def _complete(
 ) -> None:
     blueprint.companions.write(folder, config)
     card.write(folder, blueprint.recipe, usage(blueprint, base), blueprint.described.source.revision, blueprint.steps)
-    Prompting.of(blueprint.recipe, blueprint.habits).write(folder)
+    Prompting.of(blueprint.recipe, blueprint.habits).public().write(folder)
     verdict.mark_unverified(folder)
 
 
-def _true_config(blueprint: Blueprint, model: Model, types: export.Types) -> dict[str, Any]:
+def _true_config(blueprint: Blueprint, model: Model, chosen: ExportType) -> dict[str, Any]:
     """Loaders believe the config: they round to its type, and put the embedding in the place of a tied output layer."""
-    config, sizes = blueprint.companions.config, Counter[str]()
-    for name, parameter in blueprint.base.named_parameters():
-        sizes[type_name(types.get(name, parameter.dtype))] += parameter.numel()
-    usual, declared = sizes.most_common(1)[0][0], config.get("dtype") or config.get("torch_dtype")
-    if blueprint.recipe.export.dtype != "source" or declared not in (None, usual):
+    config, usual = blueprint.companions.config, chosen.rounding.dtype
+    declared = config.get("dtype") or config.get("torch_dtype")
+    if chosen.name != "source" or declared not in (None, usual):
         config = companions.typed(config, usual)
     settings = (model.config, model.config.get_text_config())
     if not structure.ties(model) and any(getattr(part, "tie_word_embeddings", False) for part in settings):

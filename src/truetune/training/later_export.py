@@ -23,12 +23,12 @@ from truetune.model.source import locate
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
 from truetune.recipe.schema import exports_an_adapter, updated
-from truetune.training import exporting
+from truetune.training import export_type, exporting
 from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described
 from truetune.training.learning import Learning
 from truetune.training.resume import newest_whole
-from truetune.training.state import saved_values, stored_witness
+from truetune.training.state import saved_values, stored_witness, tokenizer_changes
 from truetune.verification import reference, verdict
 from truetune.verification.witness import Witness, check_rebuilt, check_training
 
@@ -43,7 +43,7 @@ def export_step(
     if merge and not recipe.lora:
         raise BadInput(f"--merge is for LoRA, and {run.path} is a full fine-tune.")
     merge = merge or bool(recipe.lora and not exports_an_adapter(recipe))
-    if recipe.lora and not merge and dtype not in (None, "source", "fp32"):
+    if recipe.lora and not merge and dtype not in (None, "auto", "source", "fp32"):
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
     blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype, trust_code)
     for remark in blueprint.described.source.remarks():
@@ -60,7 +60,8 @@ def export_step(
         blueprint.weights.require_reversible()
     with _alone(out), published(out, replace=False) as folder:
         if is_whole_model:
-            exported = exporting.write_model(folder, blueprint, mirror)
+            chosen = export_type.choose(blueprint, mirror, witness.inputs, Mesh(mirror.device))
+            exported = exporting.write_model(folder, blueprint, mirror, chosen)
         else:
             source = blueprint.described.source
             adapter = exporting.Adapter(adapter_config, source.name, source.revision)
@@ -104,6 +105,8 @@ def rebuild(
     now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
     if not has_own_base and (changes := now.base_changes_since(then.identity)):
         raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
+    if changes := tokenizer_changes(blueprint, checkpoint):
+        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}. Put back the files that it was trained with.")
 
     model, adapter_config = blueprint.build()
     witness = stored_witness(checkpoint, described.sight)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from truetune.checkpoint import folder
-from truetune.checkpoint.durable import discard, write_json, writing
+from truetune.checkpoint import folder, owned
+from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.run import BASE, DATA, FORMAT, METRICS
 from truetune.errors import BadInput, count
@@ -56,7 +56,7 @@ def train(
     track = observe() if observe and mesh.is_leader else lambda _: None
     is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
     if job.model.has_own_base and (is_stale or not start.checkpoint):
-        finish.write_base(job, trainer)
+        finish.write_base(job, trainer, terminal)
     try:
         with (
             memory.naming_the_cure(trainer.recipe, mesh.rank, job.data.longest),
@@ -87,10 +87,10 @@ def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None
     earlier = Marker.of(job.run)
     accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
     accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
-    folder.begin(job.run, Marker(trainer.recipe, job.identity, job.plan.steps, False, accepted), start.done)
+    marker = Marker(trainer.recipe, job.identity, job.plan.steps, False, accepted)
+    folder.begin(job.run, marker, start.done, terminal.note)
     if not job.model.has_own_base:
-        with writing(job.run.path):
-            discard(job.run.path / BASE)  # of an earlier recipe
+        owned.remove_folder(job.run, BASE, terminal.note)  # of an earlier recipe
     write_json(
         job.run.path / DATA,
         {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.described.tokenizer)},

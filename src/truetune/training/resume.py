@@ -10,13 +10,14 @@ from truetune.checkpoint import folder, manifest
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.manifest import Checkpoint, Damaged
-from truetune.checkpoint.run import CHECKPOINTS, METRICS, PROBES, Run
+from truetune.checkpoint.run import CHECKPOINTS, PROBES, Run
 from truetune.errors import BadInput
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe
 from truetune.training.job import Job
 from truetune.training.schedule import learning_rate
+from truetune.training.state import tokenizer_changes
 
 _LENGTH = ("train.steps", "train.epochs", "train.step_limit")
 _VISIBLE_WITHIN_SECONDS = 90  # network file systems remember for a while that a file was absent
@@ -39,7 +40,8 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
     marker = mesh.on_leader(lambda: Marker.of(run))
     has_export, has_probes = mesh.on_leader(lambda: (run.export.is_dir(), (run.path / PROBES).is_dir()))
     if marker and marker.finished and has_export and has_probes and steps <= marker.steps:
-        changes = _changes(marker.recipe, marker.identity, job, ignored=_LENGTH)
+        any_type = ("export.dtype",) if job.recipe.export.dtype == "auto" else ()
+        changes = _changes(marker.recipe, marker.identity, job, ignored=(*_LENGTH, *any_type))
         changes += [f"steps: {marker.steps} there, {steps} here"] * (steps != marker.steps)
         if changes:
             raise _refusal(
@@ -53,14 +55,18 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
         return None
 
     if (checkpoint := newest_whole(run, mesh, note)) is None:
+        if damaged := mesh.on_leader(lambda: manifest.saved_steps(run)):
+            raise BadInput(
+                f"output: every checkpoint in {run.path} is damaged, so the training up to step {damaged[0]} cannot "
+                f"go on. Nothing was changed. Restore a checkpoint from a backup, or name a new output to start again."
+            )
         if has_export:
             raise BadInput(f"output: {run.path} holds an export, but no checkpoint to go on from. Name a new output.")
-        if mesh.is_leader and (run.path / METRICS).exists():
-            note(f"{job.recipe.output} holds no usable checkpoint, so training starts from step 1.")
         return Start()
 
     then = checkpoint.manifest
     changes = _changes(then.recipe, then.identity, job, ignored=(*_LENGTH, "export.dtype"))
+    changes += tokenizer_changes(job.model, checkpoint)
     changes += _other_rates(then.recipe, then.steps, job, then.step)
     if steps < then.step or (changes and steps == then.step):
         raise _refusal(

@@ -16,7 +16,7 @@ from truetune.training import shortage
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
 from truetune.training.signals import StopRequest
-from truetune.training.state import state
+from truetune.training.state import state, tokenizer_digests
 from truetune.verification.witness import Witness, live_pass, with_reference
 
 EVERY_SECONDS = 600  # where the recipe gives no number of steps
@@ -27,6 +27,7 @@ class Checkpointer:
         self._saves_last = saves_last
         self.saver = Saver(job.run, trainer.engine.mesh)
         self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
+        self._tokenizer_files = tokenizer_digests(job.model)
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._last, self._is_lent = time.monotonic(), False
         trainer.optimizer.register_step_pre_hook(self._before_update)
@@ -86,9 +87,16 @@ class Checkpointer:
     def _save(self, step: int, witness: Witness | None, copies: bool) -> None:
         """With `copies`, the tensors are copied to the host first, so that training can change them meanwhile."""
         job, trainer = self._job, self._trainer
-        ranks, template, stop_ids = trainer.engine.mesh.size, job.data.template, list(job.data.stop_ids)
         manifest = Manifest(
-            step, job.plan.steps, ranks, trainer.recipe, job.identity, template, stop_ids, job.data.habits
+            step=step,
+            steps=job.plan.steps,
+            ranks=trainer.engine.mesh.size,
+            recipe=trainer.recipe,
+            identity=job.identity,
+            template=job.data.template,
+            stop_ids=list(job.data.stop_ids),
+            habits=job.data.habits,
+            tokenizer_files=self._tokenizer_files,
         )
         tensors = state(job.model, trainer)
         if not copies:  # a forward pass may change a buffer

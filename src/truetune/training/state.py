@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from truetune.checkpoint.manifest import WITNESS, Checkpoint
+from truetune.checkpoint.manifest import WITNESS, Checkpoint, describe_file
 from truetune.checkpoint.run import BASE
 from truetune.checkpoint.tensors import Reader
 from truetune.data.images.sight import Sight
@@ -70,6 +70,25 @@ def require_same_model(
         if not accept_changes:
             raise BadInput(f"{fault} Has transformers changed? To go on all the same, give --accept-changes.")
         note(fault)
+
+
+def tokenizer_digests(blueprint: Blueprint) -> dict[str, str]:
+    """Return the digest of each file that comes from `model.tokenizer`. The base model's identity covers its own."""
+    words = blueprint.described.source.words
+    files = blueprint.companions.files.items()
+    return {name: describe_file(path)["sha256"] for name, path in files if words and path.is_relative_to(words.folder)}
+
+
+def tokenizer_changes(blueprint: Blueprint, checkpoint: Checkpoint) -> list[str]:
+    """Return a clause that names the files of `model.tokenizer` that have changed since the checkpoint, if any."""
+    words, before = blueprint.described.source.words, checkpoint.manifest.tokenizer_files
+    if not (words and before):
+        return []
+    now = tokenizer_digests(blueprint)
+    # Offline, a hub model goes without the files that the cache lacks.
+    names = before.keys() & now.keys() if words.revision else before.keys() | now.keys()
+    edited = sorted(name for name in names if before.get(name) != now.get(name))
+    return [f"model.tokenizer has changed ({some(edited)} in {words.name})"] if edited else []
 
 
 def stored_witness(checkpoint: Checkpoint, sight: Sight | None) -> Witness | None:

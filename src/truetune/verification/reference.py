@@ -17,7 +17,6 @@ from truetune.data.images.sight import Sight
 from truetune.errors import BadInput
 from truetune.model import structure
 from truetune.model.mirror import Mirror
-from truetune.model.values import Values
 from truetune.standalone import images, measure
 from truetune.standalone.close_calls import CloseCalls
 from truetune.verification.checks import Check, divergence
@@ -25,6 +24,15 @@ from truetune.verification.witness import Inputs, logits_of
 
 FORMAT = 1
 LIKELIEST = 255  # tokens kept apart at one position
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What the type of a whole model costs."""
+
+    dtype: str  # that of most of its values
+    survives: float  # the share of the change that training made in the outputs
+    rejected: dict[str, float]  # that share for each narrower type that `auto` tried
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,8 @@ class Exported:
     base_dtype: torch.dtype | None = None  # to which the weights that it refers to were rounded for training
     adapter_config: Any = None
     base: str | None = None  # an adapter's
-    start: Values | None = None  # the values before training
+    rounding: Rounding | None = None  # of a whole model
+    validation_loss: float | None = None  # the export's own
     tokenizer: Any = None
     stop_ids: Sequence[int] = ()
     fp32: Sequence[str] = ()  # the tensors that are never rounded
@@ -63,7 +72,7 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         disturbed, disturbed_sketches, _ = run(close_calls)
     is_rounded = any(kind != torch.float32 for kind in exported.types.values())
     trained = logits_of(mirror, inputs) if is_rounded else logits
-    tensors = _describe_tensors(mirror, exported, is_rounded, folder is not None)
+    tensors = _describe_tensors(mirror, exported, folder is not None)
     if folder is None:
         return
 
@@ -111,6 +120,8 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "sees": exported.sight is not None,
         "processor": _describe_processor(inputs, exported),
         "texts": texts,
+        "validation_loss": exported.validation_loss,
+        **(asdict(exported.rounding) if exported.rounding else {"survives": None}),
         "tokenizer": None if tokenizer is None else measure.describe_tokenizer(tokenizer, texts),
     }
     (folder / "probes.json").write_text(json.dumps(sealed(description | tensors)))
@@ -143,26 +154,17 @@ def _describe_processor(inputs: Inputs, exported: Exported) -> dict[str, Any] | 
     }
 
 
-def _describe_tensors(mirror: Mirror, exported: Exported, is_rounded: bool, is_leader: bool) -> dict[str, Any]:
-    """Also measures how much of the change that training made is left after rounding."""
+def _describe_tensors(mirror: Mirror, exported: Exported, is_leader: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"tensors": {}, "buffers": {}}
     buffers = {structure.plain_name(name) for name, _ in mirror.model.named_buffers(remove_duplicate=False)}
-    repeated = {name for group in structure.ties(mirror.model) for name in group[1:]}
-    change = lost = 0.0
     for name in structure.tensors(mirror.model):
         value = mirror.values(name)
         if not is_leader:
             continue
-        dtype = exported.types.get(name, value.dtype)
         # The buffers that are in no file come from the model's code, and so only help to find a cause.
         kind = "buffers" if name in buffers and name not in exported.types else "tensors"
-        found[kind][name] = measure.describe_tensor(value.to(dtype))
-        if exported.start and is_rounded and name in exported.types and name not in repeated:
-            for new, old in zip(*(t.reshape(-1).split(1 << 24) for t in (value, exported.start(name))), strict=True):
-                new, old = new.float(), old.to(new.device, torch.float32)
-                change += (new - old).square().sum().item()
-                lost += (new.to(dtype).float() - old.to(dtype).float() - (new - old)).square().sum().item()
-    return found | {"survives": max(0.0, 1 - lost / change) if change > 0 else None}
+        found[kind][name] = measure.describe_tensor(value.to(exported.types.get(name, value.dtype)))
+    return found
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -11,11 +11,10 @@ from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.moved import MovedBase, moved_base
 from truetune.checkpoint.run import FAILED, PROBES, UNVERIFIED, VERIFICATION, Run
 from truetune.errors import BadInput, CheckFailed, RunFailed, some
+from truetune.observe import rounding
 from truetune.observe.terminal import Terminal
 from truetune.verification import reference
 from truetune.verification.judge import judge
-
-_LITTLE = 0.9  # of the learned change
 
 
 def verify(
@@ -46,9 +45,9 @@ def check(
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
     if (moved := moved_base(export)) and not moved.named.is_dir():
         raise _has_moved(moved, "is gone")
-    report = judge(export, references[0], trust_code, gpu_room)
+    report = _report(export, references[0], trust_code, gpu_room)
     if not report["passed"]:
-        others = (judge(export, probes, trust_code) for probes in references[1:])
+        others = (_report(export, probes, trust_code, None) for probes in references[1:])
         report = next((other for other in others if other["passed"]), report)
     if moved and not report["passed"]:
         raise _has_moved(moved, "is another run's, and with that it does not pass")
@@ -77,12 +76,12 @@ def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
         terminal.say(line, None if entry["passed"] else "red")
     if not report["passed"]:
         raise CheckFailed(f"The export at {export} is NOT the trained model.{explanation(report)}")
-    cost, survives = report["rounding"]["mean_kl"], report["rounding"]["survives"]
-    if cost or survives is not None:
-        share = "" if survives is None else f"keeps {survives:.1%} of the learned change, and "
-        terminal.say(f"  Rounding to the export's type {share}moves predictions by a mean KL of {cost:.2g} nats.")
-    if survives is not None and survives < _LITTLE:
-        terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype fp32` keeps it.")
+    if sentence := rounding.describe(report["rounding"]):
+        terminal.say(f"  {sentence}")
+    if (loss := report.get("validation_loss")) is not None:
+        terminal.say(f"  The export's own validation loss is {loss:.4g}.")
+    if rounding.loses_training(report["rounding"]):
+        terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype auto` keeps it.")
     if others := report["other_settings"]:
         terminal.note(f"{some(others, 3)}. That changes nothing on the probes, but may on other input.")
     terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
@@ -107,6 +106,13 @@ def variant(run: Run, export: Path) -> Path:
     except (OSError, ValueError, AttributeError):
         declared = None
     return run.path / PROBES / (declared if declared in ("float32", "bfloat16", "float16") else "undeclared")
+
+
+def _report(export: Path, probes: Path, trust_code: bool, gpu_room: int | None) -> dict[str, Any]:
+    """Return the checks' results, with what was measured as the export was made."""
+    report, recorded = judge(export, probes, trust_code, gpu_room), reference.read(probes)[0]
+    report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected") if key in recorded}
+    return report | {"validation_loss": recorded.get("validation_loss")}
 
 
 def _has_moved(base: MovedBase, state: str) -> RunFailed:

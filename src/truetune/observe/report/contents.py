@@ -9,6 +9,7 @@ from typing import Any
 from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.run import ANSWERS, DATA, ENDING, FORMAT, METRICS, VERIFICATION, Run, read_versioned
 from truetune.errors import BadInput
+from truetune.observe import rounding
 from truetune.observe.report.plots import Point
 from truetune.observe.terminal import duration
 from truetune.recipe.schema import flatten
@@ -61,16 +62,22 @@ class Contents:
         return [point for point in points if math.isfinite(point[1])]
 
     @property
+    def about_rounding(self) -> str | None:
+        return rounding.describe(self.verdict["rounding"]) if "rounding" in self.verdict else None
+
+    @property
     def figures(self) -> dict[str, str]:
         def change(key: str) -> str | None:
             values = [value for _, value in self.curve(key)]
             return f"{values[0]:.4g} → {values[-1]:.4g}" if values else None
 
         seconds, tokens = (sum(value for _, value in self.curve(key)) for key in ("seconds", "tokens"))
+        export_loss = self.verdict.get("validation_loss")
         found = {
             "Steps": f"{self.done:,} of {self.marker.steps:,}",
             "Loss": change("loss"),
             "Validation loss": change("validation_loss"),
+            "Export's validation loss": None if export_loss is None else f"{export_loss:.4g}",
             "Tokens per second": f"{tokens / seconds:,.0f}" if seconds else None,
             "Time in steps": duration(seconds),
         }

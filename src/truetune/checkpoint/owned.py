@@ -1,0 +1,125 @@
+"""Removing and replacing parts of a run folder without losing a file that the user has added or edited.
+
+`written.json` holds a checksum of each file that truetune wrote into `export/` and `base/`, and of `recipe.yaml`.
+Any other file there moves to `earlier-NAME-1`, beside the place that it came from.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from truetune.checkpoint import card, durable, manifest
+from truetune.checkpoint.run import FAILED, FORMAT, UNVERIFIED, WRITTEN, Run, read_versioned
+from truetune.errors import BadInput, some
+
+Note = Callable[[str], None]
+Digests = dict[str, str]  # by a file's path within the run folder
+
+# Nobody wants these kept: the marks of a verdict, our own drafts, and what Finder and Python leave behind.
+_LITTER = re.compile(rf"{UNVERIFIED}|{FAILED}|\..*\.partial|\.DS_Store|.*\.pyc")
+_OF_A_CHECKPOINT = re.compile(rf"{manifest.MANIFEST}|{manifest.WITNESS}|\.metadata|.*\.distcp")
+_OF_THE_PROBES = re.compile(r"probes\.(json|safetensors)")
+
+
+@contextmanager
+def replaced_folder(run: Run, name: str, is_leader: bool, note: Note) -> Iterator[Path | None]:
+    """Give the leader a folder to fill, which then takes the place of the run's folder `name`."""
+    with durable.published(run.path / name, is_leader) as folder:
+        yield folder
+        if folder:
+            files = _files_in(folder)
+            for path in files:  # the old folder goes only once the new one is on the disk
+                durable.sync(path)
+            digests = {str(name / path.relative_to(folder)): digest for path, digest in _digests(files).items()}
+            remove_folder(run, name, note)
+            _write_record(run, name, digests)
+
+
+def remove_folder(run: Run, name: str, note: Note) -> None:
+    """Remove the run's folder `name`, apart from the files that truetune did not write as they are now."""
+    folder = run.path / name
+    if not folder.exists():
+        return
+    record = _read_record(run)
+    with durable.writing(folder):
+        candidates = [path for path in _files_in(folder) if _key(run, path) in record and not path.is_symlink()]
+        own = {path for path, digest in _digests(candidates).items() if digest == record[_key(run, path)]}
+        _remove(folder, own.__contains__, note)
+
+
+def replace_text(run: Run, name: str, text: str, note: Note) -> None:
+    """Write the run's file `name`. If the user has edited it, their version is kept."""
+    path = run.path / name
+    with durable.writing(path):
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        if path.is_file() and _digest(path) not in (digest, _read_record(run).get(name)):
+            note(f"{path} is written anew. Its earlier text is kept in {set_aside(path).name}.")
+    durable.write_atomically(path, text)
+    _write_record(run, name, {name: digest})
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Remove a checkpoint, apart from any file that is no part of one."""
+    _remove(folder, lambda path: path.parent == folder and bool(_OF_A_CHECKPOINT.fullmatch(path.name)), lambda _: None)
+
+
+def remove_probes(folder: Path, note: Note) -> None:
+    """Remove the references for verification, apart from any other file among them."""
+    _remove(folder, lambda path: bool(_OF_THE_PROBES.fullmatch(path.name)), note)
+
+
+def set_aside(path: Path) -> Path:
+    """Give a file or folder the first free name of the form `earlier-NAME-1`, and return its new path."""
+    names = (path.with_name(f"earlier-{path.stem}-{number}{path.suffix}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def _remove(folder: Path, is_own: Callable[[Path], bool], note: Note) -> None:
+    files = _files_in(folder)
+    others = {path for path in files if not (is_own(path) or _LITTER.fullmatch(path.name))}
+    if not others:
+        durable.discard(folder)
+        return
+    kept = set_aside(folder)  # as a whole, so that a kill leaves nothing half moved
+    for path in set(files) - others:
+        (kept / path.relative_to(folder)).unlink()
+    names = sorted(str(path.relative_to(folder)) for path in others)
+    note(f"{folder} is replaced. The files in it that may be yours have moved to {kept}: {some(names, 5)}.")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Return the files and links at any depth. A folder that is itself a link has none, since only the link goes."""
+    if folder.is_symlink():
+        return []
+    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
+def _key(run: Run, path: Path) -> str:
+    return str(path.relative_to(run.path))
+
+
+def _digests(paths: list[Path]) -> dict[Path, str]:
+    with ThreadPoolExecutor(manifest.THREADS) as pool:
+        return dict(zip(paths, pool.map(_digest, paths), strict=True))
+
+
+def _digest(path: Path) -> str:
+    if path.name == card.CARD:  # each verification rewrites its verdict
+        return hashlib.sha256(card.without_verdict(path.read_text("utf-8", "replace")).encode()).hexdigest()
+    return manifest.describe_file(path)["sha256"]
+
+
+def _read_record(run: Run) -> Digests:
+    """Return the checksums. Without a readable record, no file counts as truetune's."""
+    with suppress(BadInput, KeyError):
+        return read_versioned(run.path / WRITTEN, FORMAT)["files"]
+    return {}
+
+
+def _write_record(run: Run, name: str, digests: Digests) -> None:
+    others = {key: digest for key, digest in _read_record(run).items() if Path(key).parts[0] != name}
+    durable.write_json(run.path / WRITTEN, {"format": FORMAT, "files": dict(sorted((others | digests).items()))})

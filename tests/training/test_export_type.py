@@ -1,0 +1,129 @@
+"""The default export keeps the training, and the run reports the export's own loss."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from tests.support import live, ranks
+from tests.support.files import edit_json, edit_tensors, weights
+from truetune.checkpoint.run import sealed
+from truetune.training.export_type import share_kept
+
+TINY, SMALL, LARGE = 1e-6, 2.4e-4, 0.02  # learning rates
+
+
+def stored_type(folder):
+    (dtype,) = {tensor.dtype for tensor in weights(folder).values()}
+    assert AutoModelForCausalLM.from_pretrained(folder).dtype == dtype  # what the config makes a loader use
+    return dtype
+
+
+def plain_loss(folder, rows):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    total = targets = 0
+    with torch.no_grad():
+        for row in rows:
+            logits, labels = model(torch.tensor([row["input_ids"]])).logits[0, :-1], torch.tensor(row["labels"][1:])
+            total += functional.cross_entropy(logits.double(), labels, reduction="sum").item()
+            targets += int((labels != -100).sum())
+    return total / targets
+
+
+@pytest.fixture
+def recipe(saved, tokens):
+    def make(lr, source=None, **keys):
+        keys = {"data__validation": str(tokens), "optimizer__lr": lr, "train__steps": 2, **keys}
+        return live.recipe(source or saved("llama", torch.bfloat16), tokens, **keys)
+
+    return make
+
+
+@pytest.mark.parametrize(("lr", "dtype"), [(TINY, torch.float32), (SMALL, torch.float16), (LARGE, torch.bfloat16)])
+def test_the_default_is_the_narrowest_type_that_keeps_the_training(recipe, rows, capsys, lr, dtype):
+    run = live.train(recipe(lr))
+    output = capsys.readouterr().out
+    assert stored_type(run.export) == dtype
+
+    before, after = (line["validation_loss"] for line in run.metrics if "validation_loss" in line)
+    own = plain_loss(run.export, rows)
+    assert (before - own) / (before - after) > 0.95
+    assert run.verification["validation_loss"] == pytest.approx(own, abs=2e-6)
+    assert f"The export's own validation loss is {own:.4g}." in output
+    page = (run.path / "report.html").read_text()
+    assert "Export&#39;s validation loss" in page
+    for text in (output, page):
+        assert ("Serving it in bf16 would lose" in text) == (dtype != torch.bfloat16)
+
+
+@pytest.mark.parametrize("asked", ["source", "bf16"])
+def test_a_type_that_the_user_chose_is_kept_and_its_cost_is_told(recipe, rows, capsys, asked):
+    run = live.train(recipe(TINY, export__dtype=asked))
+    assert stored_type(run.export) == stored_type(live.export(run, "again")) == torch.bfloat16
+    assert "Rounding loses much of what was learned" in capsys.readouterr().out
+    assert run.verification["validation_loss"] == pytest.approx(plain_loss(run.export, rows), abs=2e-6)
+    assert stored_type(live.export(run, "auto", dtype="auto")) == torch.float32
+
+
+@pytest.mark.parametrize(("lr", "dtype"), [(TINY, torch.float32), (LARGE, torch.bfloat16)])
+def test_a_merged_adapter_gets_its_type_in_the_same_way(recipe, lr, dtype):
+    run = live.train(recipe(lr, lora__rank=4))
+    assert run.verification["validation_loss"] == run.metrics[-1]["validation_loss"]
+    assert stored_type(live.export(run, "merged", merge=True)) == dtype
+    assert live.invoke("verify", run.path, "--export", "merged")[0] == 0
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1, torch.float16), (2**16, torch.float32)])
+def test_fp16_is_passed_over_if_the_activations_would_overflow_it(recipe, saved, tmp_path, scale, dtype):
+    source = shutil.copytree(saved("llama", torch.bfloat16), tmp_path / "source")
+
+    def scale_a_neuron_that_nothing_reads(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"][0] *= scale
+        tensors["model.layers.0.mlp.down_proj.weight"][:, 0] = 0
+
+    edit_tensors(source, scale_a_neuron_that_nothing_reads)
+    run = live.train(recipe(4e-4, source, lora__rank=4, lora__targets=["v_proj"]))
+    merged = live.export(run, "merged", merge=True)
+    assert stored_type(merged) == dtype
+    assert list(json.loads((merged / "verification.json").read_text())["rounding"]["rejected"]) == ["bfloat16"]
+
+
+def test_an_unchanged_model_keeps_the_source_type(recipe):
+    assert stored_type(live.train(recipe(0.0)).export) == torch.bfloat16
+
+
+def test_the_share_falls_with_a_change_that_is_undone_and_with_one_that_is_buried():
+    generator = torch.Generator().manual_seed(0)
+    before, change, noise = (torch.randn(400, 50, generator=generator) * scale for scale in (1, 0.01, 0.01))
+    trained = before + change
+    assert share_kept(before, trained, trained) == 1
+    assert share_kept(before, trained, before + 0.9 * change) == pytest.approx(0.9, abs=1e-3)
+    assert share_kept(before, trained, trained + 0.5 * noise) == pytest.approx(0.75, abs=0.03)
+    assert share_kept(before, trained, before) == share_kept(before, trained, trained * torch.nan) == 0
+
+
+def test_a_checkpoint_from_when_source_was_the_default_exports_with_auto(recipe):
+    run = live.train(recipe(TINY, export__dtype="source", output="run"))
+    path = run.path / "checkpoints/step-000002/manifest.json"
+    path.write_text(json.dumps(sealed(edit_json(path, lambda content: content.pop("defaults")))))
+    assert stored_type(live.export(run, "out")) == torch.float32
+    assert live.train(recipe(TINY, output="run")).verification["passed"]  # its own command still finds it finished
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [{}, {"parallel__tensor": 2}, {"parallel__pipeline": 2}])
+def test_several_ranks_choose_the_same_type_and_measure_the_same_loss(recipe, rows, axis):
+    run = ranks.on_ranks(2, live.train, recipe(SMALL, train__micro_batch_tokens=50, **axis))[0]
+    assert stored_type(run.export) == torch.float16
+    assert run.verification["validation_loss"] == pytest.approx(plain_loss(run.export, rows), abs=2e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("lr", "dtype"), [(TINY, torch.float32), (SMALL, torch.float16)])
+def test_a_gpu_chooses_the_same_type(recipe, rows, lr, dtype):
+    run = live.train(recipe(lr, model__precision="auto"))
+    assert stored_type(run.export) == dtype
+    assert run.verification["validation_loss"] == pytest.approx(plain_loss(run.export, rows), abs=1e-5)
