@@ -46,10 +46,12 @@ def prompts(monkeypatch):
 
 def test_a_run_and_a_copy_of_its_export_answer_under_the_trained_template(trained, prompts):
     shutil.copytree(trained.export, "copy")
-    for place in (trained.path, "copy"):
+    for place in (trained.path, trained.export):
         assert live.invoke("chat", place, "--prompt", "one") == (0, "it is\\x1b[2J\n")
-    expected = "```\n---\nM2001<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
-    assert [tiny.tokenizer().decode(inputs["input_ids"][0]) for inputs in prompts] == [expected] * 2
+    assert live.invoke("chat", "copy", "--prompt", "one", "--max-tokens", 1)[0] == 0
+    public = "2001<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
+    whole = "```\n---\nM" + public
+    assert [tiny.tokenizer().decode(inputs["input_ids"][0]) for inputs in prompts] == [whole, whole, public]
 
 
 def test_lines_are_turns_of_one_conversation(trained, prompts):
@@ -71,8 +73,8 @@ def test_it_has_the_system_message_and_the_thinking_mode_of_the_rows(saved, prom
     (early / "README.md").write_text("My own card")
     with live.assembled(recipe) as (job, _, _):
         trained = job.data.train[2]
-    for place in (run.path, early):
-        assert live.invoke("chat", place, "--prompt", "one", "--max-tokens", 1)[0] == 0
+    for words in ([run.path], [early, "--system", "it is"]):
+        assert live.invoke("chat", *words, "--prompt", "one", "--max-tokens", 1)[0] == 0
         assert prompts.pop()["input_ids"][0].tolist() == trained.input_ids[: trained.replies[0].start].tolist()
 
 

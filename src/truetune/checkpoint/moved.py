@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.checkpoint.run import BASE, EXPORT, MARKER
+from truetune.checkpoint.run import BASE, MARKER, run_around
 from truetune.errors import BadInput
 from truetune.model.source import Source
 
@@ -16,9 +16,8 @@ class MovedBase:
 
 def moved_base(folder: Path) -> MovedBase | None:
     """None unless `folder` is the export of such a run. A base that the user has put elsewhere and named is theirs."""
-    places = (folder.absolute(), folder.resolve())  # either the export or the way to it may be a link
-    export = next((place for place in places if place.name == EXPORT and place.with_name(MARKER).is_file()), None)
-    if export is None or not (own := export.with_name(BASE)).is_dir():
+    run = run_around(folder)
+    if run is None or not (own := run.path / BASE).is_dir():
         return None
     try:
         config = Source(str(folder), folder, None).read_json("adapter_config.json")

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from truetune.checkpoint.durable import write_json
-from truetune.checkpoint.run import EXPORT, FORMAT, MARKER, read_versioned
+from truetune.checkpoint.run import FORMAT, read_versioned, run_around
 from truetune.errors import BadInput
 from truetune.recipe.schema import DataSource, Recipe
 
@@ -49,10 +49,9 @@ class Prompting(BaseModel):
     @staticmethod
     def read(export: Path) -> "Prompting | None":
         """Return the run's own file for an export that lies in its run folder, and else the export's."""
-        export = export.resolve()
-        is_in_its_run = export.name == EXPORT and export.with_name(MARKER).is_file()
-        places = [export.with_name(PROMPTING)] * is_in_its_run + [export / PROMPTING]
-        path = next((place for place in places if place.is_file()), None)
+        run = run_around(export)
+        folders = [run.path, export] if run else [export]
+        path = next((folder / PROMPTING for folder in folders if (folder / PROMPTING).is_file()), None)
         if path is None:
             return None
         try:

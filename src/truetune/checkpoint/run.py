@@ -66,6 +66,12 @@ class Run:
         return read_versioned(self.path / VERIFICATION, FORMAT)
 
 
+def run_around(export: Path) -> Run | None:
+    """Return the run whose `export/` that folder is, if any. The folder or the way to it may be a link."""
+    places = (export.absolute(), export.resolve())
+    return next((Run(own.parent) for own in places if own.name == EXPORT and own.with_name(MARKER).is_file()), None)
+
+
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """One of our JSON files, unless a later release wrote it."""
     try:

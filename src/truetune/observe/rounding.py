@@ -11,11 +11,11 @@ def describe(rounding: Mapping[str, Any]) -> str | None:
     """Return one line about the `rounding` of verification.json, or None if nothing was rounded or rejected."""
     name = _NAMES.get(rounding.get("dtype", ""), "the export's type")
     if rejected := rounding.get("rejected"):
-        shares = " and ".join(f"{share:.1%} in {_NAMES.get(other, other)}" for other, share in rejected.items())
-        return (
-            f"The export is in {name}, which keeps {rounding['survives']:.1%} of the learned change, against {shares}. "
-            f"Serving it in bf16 would lose {1 - rejected['bfloat16']:.1%} of that change."
-        )
+        reasons = [f"{_NAMES.get(other, other)} keeps only {share:.1%}" for other, share in rejected.items()]
+        reasons[0] += " of the learned change"
+        reasons += ["fp16 could overflow"] * rounding["overflows_fp16"]
+        cost = f"Serving it in bf16 would lose {1 - rejected['bfloat16']:.1%} of that change."
+        return f"The export is in {name}, since {' and '.join(reasons)}. {cost}"
     if rounding["survives"] is None or not rounding["mean_kl"]:
         return None
     return (

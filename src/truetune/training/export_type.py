@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from truetune.verification.reference import Rounding, type_name
 from truetune.verification.witness import Inputs, Probe
 
 _POSITIONS = 64  # so many are spread over a sample, and so many more are at its end, where a reply is
-_FP16_ROOM = torch.finfo(torch.float16).max / 4  # other samples have larger activations than the measured ones
+_FP16_ROOM = torch.finfo(torch.float16).max / 2  # other samples may have larger activations than the measured ones
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,19 @@ def choose(blueprint: Blueprint, mirror: Mirror, inputs: Inputs, mesh: Mesh) -> 
         usual = type_name(usual_type(blueprint.base, types))
         share = outputs.share_kept(types)
         shares.setdefault(usual, share)
-        return ExportType(name, types, Rounding(usual, share, {}))
+        return ExportType(name, types, Rounding(usual, share))
 
     first = tried("source" if asked == "auto" else asked)
     if asked != "auto" or first.rounding.survives >= ENOUGH:
         return first
     if "bfloat16" not in shares:  # the type that most servers compute in
         tried("bf16")
-    chosen = None
-    if "float16" not in shares and outputs.fits_fp16():
-        chosen = tried("fp16")
-    if chosen is None or chosen.rounding.survives < ENOUGH:
+    overflows = "float16" not in shares and not outputs.fits_fp16()
+    chosen = first if "float16" in shares or overflows else tried("fp16")
+    if chosen.rounding.survives < ENOUGH:
         chosen = tried("fp32")
-    narrower = {name: share for name, share in shares.items() if name != chosen.rounding.dtype}
-    return ExportType(chosen.name, chosen.types, Rounding(chosen.rounding.dtype, chosen.rounding.survives, narrower))
+    rejected = {name: share for name, share in shares.items() if name != chosen.rounding.dtype}
+    return replace(chosen, rounding=replace(chosen.rounding, rejected=rejected, overflows_fp16=overflows))
 
 
 def share_kept(before: torch.Tensor, trained: torch.Tensor, rounded: torch.Tensor) -> float:

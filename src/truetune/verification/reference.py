@@ -32,7 +32,8 @@ class Rounding:
 
     dtype: str  # that of most of its values
     survives: float  # the share of the change that training made in the outputs
-    rejected: dict[str, float]  # that share for each narrower type that `auto` tried
+    rejected: dict[str, float] = field(default_factory=dict)  # that share for each narrower type that `auto` tried
+    overflows_fp16: bool = False  # whether `auto` passed over fp16 for the size of the activations
 
 
 @dataclass(frozen=True)

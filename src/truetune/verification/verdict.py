@@ -111,7 +111,7 @@ def variant(run: Run, export: Path) -> Path:
 def _report(export: Path, probes: Path, trust_code: bool, gpu_room: int | None) -> dict[str, Any]:
     """Return the checks' results, with what was measured as the export was made."""
     report, recorded = judge(export, probes, trust_code, gpu_room), reference.read(probes)[0]
-    report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected") if key in recorded}
+    report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected", "overflows_fp16") if key in recorded}
     return report | {"validation_loss": recorded.get("validation_loss")}
 
 
