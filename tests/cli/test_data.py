@@ -31,6 +31,12 @@ def test_it_shows_targets_counts_and_steps_without_weights(saved, tmp_path):
     assert tiny.tokenizer().decode([label for label in lines[0]["labels"] if label != -100]) == "it is<|im_end|>"
 
 
+def test_it_shows_the_labels_of_a_tokenised_row_where_they_differ_from_its_tokens(saved):
+    a, b, c = tiny.tokenizer().convert_tokens_to_ids(list("abc"))
+    tiny.write_jsonl(Path("d.jsonl"), [{"input_ids": [a, b], "labels": [-100, c]}])
+    assert "a⟦c⟧" in data(saved("llama")).output
+
+
 def test_it_never_writes_over_its_input(saved):
     before = tiny.write_jsonl(Path("d.jsonl"), tiny.sums(2)).read_text()
     assert data(saved("llama"), "--jsonl", "./d.jsonl").exit_code == 2

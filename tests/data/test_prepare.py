@@ -2,16 +2,19 @@
 
 import os
 import signal
+import stat
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from tests.support import tiny
-from tests.support.data import exchange, load, texts
+from tests.support import live, tiny
+from tests.support.data import default_tokenizer, exchange, load, replies, texts
 from tests.support.ranks import on_ranks, server
 from truetune import BadInput
 from truetune.data import cache
+from truetune.data.order import derive_seed, permutation
 from truetune.data.tokenise import Tokeniser
 
 LONG_PROMPT, LONG_REPLY, SHORT = tiny.chat("q" * 200, "aaaaa"), tiny.chat("q", "a" * 200), tiny.chat("q", "a")
@@ -52,6 +55,78 @@ def test_a_fraction_is_held_out_by_row():
     data = load([tiny.chat(f"{n}", "A", "b", "B") for n in range(10)], split, validation=0.3)
     assert (len(data.train), len(data.validation)) == (14, 6)
     assert not set(data.train.index["row"]) & set(data.validation.index["row"])
+
+
+def test_equal_samples_stay_on_one_side_of_a_fraction():
+    rows = [{"question": f"{n % 20}?", "answer": "a", "id": n} for n in range(60)]
+    data = load(rows, validation=0.25)
+    assert (len(data.train), len(data.validation), data.repeated) == (45, 15, None)
+
+    # Each chat gives two samples, and shares its first with another chat.
+    split = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' }}"))
+    data = load([tiny.chat(f"{n % 10}", "A", f"{n}", "B") for n in range(20)], split, validation=0.3)
+    assert (len(data.validation), data.repeated) == (12, None)
+    assert not set(data.train.index["row"]) & set(data.validation.index["row"])
+
+
+def test_a_row_that_is_repeated_often_does_not_take_over_validation():
+    assert len(load([SHORT] * 90 + tiny.sums(10), validation=0.05).validation) == 5
+    with pytest.raises(BadInput, match="all 9 rows are equal"):
+        load([SHORT] * 9, validation=0.3)
+
+
+def test_without_equal_samples_a_fraction_is_the_start_of_the_seeds_permutation():
+    """Runs resume only while this stays as it is."""
+    held = load([tiny.chat(f"{n}", "a") for n in range(40)], validation=0.2).validation.index["row"]
+    seed = live.recipe("model", "rows.jsonl").seed
+    assert held.tolist() == np.sort(permutation(40, derive_seed(seed, "validation"))[:8] + 1).tolist()
+
+
+def validation_texts(train, validation):
+    found = replies(load(train, validation=validation).validation)
+    return [tuple(map(default_tokenizer().decode, pair)) for pair in found]
+
+
+def test_validation_prompts_are_written_like_those_of_training():
+    tiny.write_jsonl(Path("t.jsonl"), [{"word": "x", "said": "a"}])
+    tiny.write_jsonl(Path("v.jsonl"), [{"word": "y", "said": "b"}, tiny.chat("q", "c"), {"text": "a b"}])
+    train = {
+        "path": "t.jsonl",
+        "system_prompt": "S",
+        "prompt_template": "Say {word}",
+        "columns": {"completion": "said"},
+    }
+    expected = [exchange("Say y", "b", "S"), exchange("q", "c", "S"), ("a", " b<|im_end|>")]
+    assert validation_texts(train, "v.jsonl") == expected
+    own = {"path": "t.jsonl", "system_prompt": "T", "columns": {"prompt": "word", "completion": "said"}}
+    assert validation_texts(train, own) == [exchange("x", "a", "T")]
+
+
+def test_a_key_on_which_the_training_sources_differ_is_named():
+    tiny.write_jsonl(Path("t.jsonl"), [SHORT])
+    data = load([{"path": "t.jsonl", "system_prompt": text} for text in "ST"], validation="t.jsonl")
+    assert "t.jsonl is read without a system_prompt" in data.remarks()[0]
+
+
+@pytest.mark.parametrize("umask", [0o022, 0])
+def test_only_its_owner_can_read_the_cache(monkeypatch, tmp_path, umask):
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path / "cache"))
+    before = os.umask(umask)
+    try:
+        cache.home().mkdir(parents=True)
+        load([SHORT])
+    finally:
+        os.umask(before)
+    paths = [cache.home(), *cache.home().rglob("*")]
+    assert len(paths) > 6
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
+
+
+def test_users_who_share_a_cache_each_have_a_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRUETUNE_CACHE", str(tmp_path))
+    first = cache.private_home()
+    monkeypatch.setattr(os, "getuid", lambda: first.stat().st_uid + 1)
+    assert cache.private_home() != first
 
 
 def test_a_second_start_does_not_tokenise():

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import datasets
+import pandas
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -105,6 +106,79 @@ def test_a_title_that_is_passed_over_is_mentioned():
 
 def test_tsv_without_quoting():
     assert texts(write("d.tsv", 'question\tanswer\n"a" or b?\t5" nail\n')) == [exchange('"a" or b?', '5" nail')]
+
+
+def test_a_tsv_file_has_one_dialect():
+    sign = 'question\tanswer\na\t"Keep off"\n'
+    for other in ('"Keep off" in red', '5" nail'):
+        assert texts(write("d.tsv", f"{sign}b\t{other}\n")) == [exchange("a", '"Keep off"'), exchange("b", other)]
+    assert texts(write("d.tsv", f'{sign}b\t"5"" nail"\n')) == [exchange("a", "Keep off"), exchange("b", '5" nail')]
+    with pytest.raises(BadInput, match=r"two ways: line 2 puts a cell in quotation marks, and on line 3"):
+        load(write("d.tsv", 'question\tanswer\na\t"5"" nail"\nb\t"Keep off" in red\n'), invalid="drop")
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'q1,"To be\nq2,a2\nq3,it is 5"\n',
+        'q1,"To be, or not\n\nq2,5"\n',
+        '"To be,a1\nq2,a2\nit is 5",a3\n',
+        'q1,"To be\nq2\n5",a3\n',
+    ],
+)
+def test_a_stray_quotation_mark_in_csv_joins_no_rows(rows, delimiter):
+    content = f"question,answer\n{rows}q4,a4\n".replace(",", delimiter)
+    with pytest.raises(BadInput, match=r"line 2: a quotation mark .* runs on to line 4"):
+        load(write("d.csv", content), invalid="drop")
+
+
+@pytest.mark.parametrize(
+    "answer", ["Dear Bo\nThanks, Al", "Roses\nred, yes\nblue, no", "It is\nabout 1,000", "Hello\nThanks,", "a,b\n1,2"]
+)
+def test_a_cell_of_several_lines_is_one_cell(answer):
+    assert texts(write("d.csv", as_table([{"question": "q", "answer": answer}]))) == [exchange("q", answer)]
+
+
+def test_a_row_whose_cells_are_all_quoted_is_one_row():
+    assert texts(write("d.csv", 'question,answer\n"q","Here:\na,b\n1,2"\n')) == [exchange("q", "Here:\na,b\n1,2")]
+
+
+@pytest.mark.parametrize("index", [[7, 0, 3], ["x", "b", "k"]])
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
+def test_the_json_that_pandas_writes(orient, index):
+    frame = pandas.DataFrame(ROWS, index=index)
+    content = json.dumps(frame.to_dict("list")) if orient == "list" else frame.to_json(orient=orient)
+    assert texts(write("d.json", content)) == EXPECTED
+    assert load("d.json").remarks() == []
+
+
+def test_a_key_beside_the_columns_of_a_pandas_table_holds_for_every_row():
+    table = {"system": "s", "question": {"0": "q", "1": "r"}, "answer": {"0": "a", "1": "b"}}
+    assert texts(write("d.json", json.dumps(table))) == [exchange("q", "a", "s"), exchange("r", "b", "s")]
+
+
+def test_a_pandas_table_of_chats_and_a_row_of_messages_are_told_apart():
+    frame = pandas.DataFrame([tiny.chat("q", "a"), tiny.chat("r", "b")])
+    assert texts(write("d.jsonl", frame.to_json())) == [exchange("q", "a"), exchange("r", "b")]
+    asked, answered = tiny.chat("q", "a")["messages"]
+    for row in ({"prompt": asked, "completion": answered}, {"prompt": [asked], "completion": [answered]}):
+        assert texts(write("d.json", json.dumps(row))) == [exchange("q", "a")]
+
+
+def test_squads_articles_and_paragraphs_without_a_question_are_named():
+    paragraph = {"context": "c", "qas": [{"question": "q", "answers": [{"text": "a"}]}]}
+    articles = [{"paragraphs": [paragraph, {"context": "d", "qas": []}]}, {"title": "Ferns", "paragraphs": []}]
+    (note,) = load(write("d.json", json.dumps({"data": articles}))).remarks()
+    assert "paragraph 2 of article 1, article 2 (Ferns)" in note
+    assert len(load([{"text": "a b", "paragraphs": []}] * 2).train) == 2
+
+
+@pytest.mark.parametrize(("name", "kind"), [("d.jsonl", "jsonl"), ("d.tsv", "csv")])
+def test_the_format_key_reads_any_ending(name, kind):
+    for other in ("rows", "rows.dat", "rows.txt"):
+        assert texts({"path": write(other, WRITERS[name](ROWS)), "format": kind}) == EXPECTED
+    assert texts({"path": write(name, "a b"), "format": "text"}) == [("a", " b<|im_end|>")]
 
 
 def test_an_answer_that_is_a_number_keeps_its_spelling():
@@ -223,7 +297,10 @@ GOOD = json.dumps(ROWS[0])
         ("d.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-12], "is it complete?"),
         ("d.parquet", "nothing of the kind", "cannot be read as Parquet"),
         ("d.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("d.xlsx", "", "Save a spreadsheet as CSV"),
+        ("d.xlsx", "", "cannot be read as an Excel workbook"),
+        ("d.log", "a", "{path: d.log, format: text}"),
+        ("d.json", '{"question": {"0": "a", "0": "b"}, "answer": {"0": "c"}}', "the key 0 is given twice"),
+        ("d.jsonl", f'{GOOD}\n{{"messages": {{}}}}', "line 2: the chat must be a list"),
     ],
     ids=lambda value: str(value)[:30],
 )

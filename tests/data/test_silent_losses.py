@@ -24,7 +24,7 @@ def test_the_files_of_a_folder_are_read_as_written_and_those_passed_over_are_nam
     file("set/extra.csv", "question,answer\nc,d\n")
     assert texts("set") == [exchange("a", "007"), exchange("b", "3.10")]
     assert "belong to no split: set/extra.csv" in load("set").remarks()[0]
-    assert "guesses types" in load({"path": "set", "split": "train[:1]"}).remarks()[0]
+    assert texts({"path": "set", "split": "train[:1]"}) == [exchange("a", "007")]
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import shutil
 import struct
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
@@ -26,6 +26,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "index": INDEX,
 }
 _SUMMARY = "summary.json"
+_FOLDER_MODE, _FILE_MODE = 0o700, 0o600
 
 # Yields (source, row, sample), and by the end has filled the dictionary with what else should be kept.
 Producer = Callable[[dict[str, Any]], Iterable[tuple[int, int, Sample]]]
@@ -33,8 +34,25 @@ Entry = tuple[dict[str, Any], dict[str, Any]]  # the arrays and the summary
 
 
 def home() -> Path:
+    """Where several users share a cache, each has a folder of their own."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRUETUNE_CACHE") or caches / "truetune") / "tokens"
+    folder = Path(os.environ.get("TRUETUNE_CACHE") or caches / "truetune") / "tokens"
+    with suppress(OSError):
+        if folder.stat().st_uid != os.getuid():
+            return folder.with_name(f"tokens-{os.getuid()}")
+    return folder
+
+
+def private_home() -> Path:
+    """Makes the folder, and closes it to other users: tokens decode to the data."""
+    folder = home()
+    try:
+        folder.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(folder, error) from None
+    with suppress(OSError):  # a read-only disk, or one that has no permissions
+        folder.chmod(_FOLDER_MODE)
+    return folder
 
 
 def key(*parts: Any) -> str:
@@ -46,22 +64,30 @@ def key(*parts: Any) -> str:
 
 def cached(name: str, produce: Producer) -> Entry:
     """Of several processes that ask at once, one produces and the others wait. A kill leaves no entry behind."""
-    folder = home() / name
+    folder = private_home() / name
     if entry := _open(folder):
         return entry
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock"), mode=_FILE_MODE):
             if (entry := _open(folder)) is None:
                 _write(folder, produce)
                 entry = _open(folder)
     except OSError as error:
-        raise BadInput(
-            f"Cannot write the token cache in {folder.parent}: {error.strerror}. Set TRUETUNE_CACHE to another folder."
-        ) from None
+        raise _cannot_write(folder.parent, error) from None
     if entry is None:
         raise BadInput(f"The token cache in {folder} was removed or damaged while it was written.")
     return entry
+
+
+def _cannot_write(folder: Path, error: OSError) -> BadInput:
+    return BadInput(
+        f"Cannot write the token cache in {folder}: {error.strerror}. Set TRUETUNE_CACHE to another folder."
+    )
+
+
+def _create(path: Path) -> IO[bytes]:
+    path.touch(_FILE_MODE)
+    return path.open("wb", 1 << 20)
 
 
 def _open(folder: Path) -> Entry | None:
@@ -101,11 +127,11 @@ def _checksum(path: Path) -> int:
 def _write(folder: Path, produce: Producer) -> None:
     aside = folder.with_suffix(".partial")
     shutil.rmtree(aside, ignore_errors=True)
-    aside.mkdir()
+    aside.mkdir(_FOLDER_MODE)
     try:
         summary: dict[str, Any] = {"format": FORMAT, "images": []}
         with ExitStack() as stack:
-            ids, labels, records, index = (stack.enter_context((aside / name).open("wb", 1 << 20)) for name in _ARRAYS)
+            ids, labels, records, index = (stack.enter_context(_create(aside / name)) for name in _ARRAYS)
             start = 0
             for source, row, sample in produce(summary):
                 tokens = sample.input_ids.astype("<i4", copy=False).tobytes()
@@ -120,7 +146,8 @@ def _write(folder: Path, produce: Producer) -> None:
                 start += len(sample)
         summary["images"] = {path: _stamp(path) for path in summary["images"]}
         summary["checksums"] = {name: _checksum(aside / name) for name in _ARRAYS}
-        (aside / _SUMMARY).write_text(json.dumps(summary))
+        with _create(aside / _SUMMARY) as file:
+            file.write(json.dumps(summary).encode())
         shutil.rmtree(folder, ignore_errors=True)
         aside.rename(folder)
     finally:

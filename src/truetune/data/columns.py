@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from truetune.data.prompt_template import fields
 from truetune.data.read.record import RowFault
@@ -19,6 +19,7 @@ _SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
     ("ShareGPT conversations", {"messages": ("conversations", "conversation")}),
     ("HellaSwag", {"prompt": ("ctx",), "endings": ("endings",), "label": ("label",)}),
     ("SQuAD", {"context": ("context",), "prompt": ("question",), "answers": ("answers",)}),
+    ("xLAM", {"prompt": ("query",), "answers": ("answers",), "tools": ("tools",)}),
     ("Alpaca", {"prompt": ("instruction",), "completion": _ANSWERS}),
     ("prompt and completion", {"prompt": ("prompt",), "completion": _ANSWERS}),
     ("question and answer", {"prompt": ("question", "query", "problem"), "completion": _ANSWERS}),
@@ -26,18 +27,15 @@ _SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
     ("plain text", {"text": ("text",)}),
 )
 # Columns that belong to a shape when they are there, by the role that they accompany.
-_OPTIONAL = {
-    "input_ids": {
-        "labels": ("labels",),
-        "attention_mask": ("attention_mask",),
-        "mask": ("completion_mask", "assistant_masks", "loss_mask"),
-    },
+_OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
+    "input_ids": {"labels": ("labels",)},
     "messages": {
         "system": ("system", "system_prompt"),
         "tools": ("tools", "functions"),
         "images": IMAGES,
         "args": ("chat_template_kwargs",),
     },
+    "answers": {"system": ("system", "system_prompt")},
     "completion": {
         "system": ("system", "system_prompt"),
         "tools": ("tools",),
@@ -48,6 +46,7 @@ _OPTIONAL = {
         "args": ("chat_template_kwargs",),
     },
 }
+_NAMED = "the named columns"
 _NEEDED = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})
 
 
@@ -61,6 +60,11 @@ class Reading:
     paths: Mapping[str, tuple[str, ...]]  # for each role: its column as written, then any keys within it
     columns: tuple[str, ...]
     unused: tuple[str, ...]
+    template: str | None = None  # which makes the prompt
+
+    @property
+    def is_named(self) -> bool:
+        return self.shape == _NAMED
 
     @cached_property
     def description(self) -> str:
@@ -72,22 +76,40 @@ def normalised(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
+@lru_cache(4096)
+def snake_case(name: str) -> str:
+    """As `normalised`, and lossMask becomes loss_mask."""
+    return normalised(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))
+
+
 class Columns:
     """Of one source."""
 
     def __init__(self, origin: Origin, takes_images: bool = False) -> None:
         self._columns, self._template = origin.columns, origin.prompt_template
         self._takes_images = takes_images
+        self._is_inherited = "columns" in origin.inherited or (
+            "prompt_template" in origin.inherited and not origin.columns
+        )
+
+    def _uses_keys(self, names: tuple[str, ...]) -> bool:
+        """Keys that come from the training source do not hold for a row that lacks their columns and has a shape."""
+        if self._is_inherited and _candidates(names):
+            try:
+                self._named(names)
+            except ShapeFault:
+                return False
+        return bool(self._columns or self._template)
 
     def is_header(self, names: Sequence[str]) -> bool:
         try:
-            return bool(self._named(tuple(names)) if self._columns or self._template else _candidates(tuple(names)))
+            return bool(self._named(tuple(names)) if self._uses_keys(tuple(names)) else _candidates(tuple(names)))
         except ShapeFault:
             return False
 
     def reading(self, names: tuple[str, ...]) -> Reading:
-        if self._columns or self._template:
-            return self._named(names)
+        if self._uses_keys(names):
+            return replace(self._named(names), template=self._template)
         found = _candidates(names)
         if not found:
             raise ShapeFault(
@@ -103,7 +125,7 @@ class Columns:
 
     def unanswered(self, row: Mapping[str, object], reading: Reading) -> str | None:
         """The column of a null reply, if the row was read in another shape only for that."""
-        for other in [] if self._columns or self._template else _candidates(tuple(row)):
+        for other in [] if reading.is_named else _candidates(tuple(row)):
             prompt, answer = other.paths.get("prompt"), other.paths.get("completion") or other.paths.get("answers")
             if prompt and answer and prompt[0] in reading.unused and row[answer[0]] is None:
                 return answer[0]
@@ -136,12 +158,10 @@ class Columns:
         images = [name for name in names if normalised(name) in IMAGES and (name,) not in paths.values()]
         if images and "images" not in paths and roles & {"messages", "completion"}:
             if not self._takes_images:
-                found = _reading(
-                    "the named columns", paths, tuple(n for n in names if n not in images), "messages" in roles
-                )
+                found = _reading(_NAMED, paths, tuple(n for n in names if n not in images), "messages" in roles)
                 return replace(found, columns=names, unused=(*found.unused, *images))
             paths["images"] = (images[0],)
-        return _reading("the named columns", paths, names, with_optional="completion" not in roles)
+        return _reading(_NAMED, paths, names, with_optional="completion" not in roles)
 
 
 def _candidates(names: tuple[str, ...]) -> list[Reading]:
@@ -167,7 +187,7 @@ def _reading(shape: str, paths: dict[str, tuple[str, ...]], names: tuple[str, ..
 
 def _as_columns(reading: Reading) -> list[tuple[str, tuple[str, ...]]]:
     """The reading as data.columns would spell it, as far as it can."""
-    hidden = ("attention_mask", "mask", "args", "history", "endings", "label")
+    hidden = ("args", "history", "endings", "label")
     return [(role.replace("answers", "completion"), path) for role, path in reading.paths.items() if role not in hidden]
 
 

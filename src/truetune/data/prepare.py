@@ -12,9 +12,10 @@ import numpy as np
 from truetune.data import cache
 from truetune.data.chat.choice import chosen_templates, plain_template
 from truetune.data.habits import Habits
-from truetune.data.order import derive_seed, permutation
+from truetune.data.holdout import hold_out
 from truetune.data.read.folders import as_files
 from truetune.data.read.formats import content_digest
+from truetune.data.read.inheritance import like_training
 from truetune.data.read.sources import Origin, origins
 from truetune.data.render import Renderer
 from truetune.data.samples import Sample, Samples, name_rows
@@ -37,9 +38,11 @@ class Contents:
 
     @staticmethod
     def of(data: Data) -> "Contents":
+        for_training = origins(data, "train")
+        for_validation = [like_training(origin, for_training) for origin in origins(data, "validation")]
         train, validation = (
-            [(file, content_digest(file)) for origin in origins(data, purpose) for file in as_files(origin)]
-            for purpose in ("train", "validation")
+            [(file, content_digest(file)) for origin in sources for file in as_files(origin)]
+            for sources in (for_training, for_validation)
         )
         template = None if data.chat_template in (None, "plain") else _digest(chosen_templates(data, None))
         return Contents(train, validation, template)
@@ -137,7 +140,7 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
             summary["accounts"] = [vars(account) for account in made]
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
 
-        readings = [[vars(replace(origin, purpose="", label=None)), digest] for origin, digest in sources]
+        readings = [[vars(replace(origin, label=None)), digest] for origin, digest in sources]
         homes = [str(origin.folder.absolute()) for origin in found if renderer.sight]
         arrays, summary = cache.cached(cache.key(options, readings, homes), produce)
         summaries.append(summary)
@@ -153,7 +156,7 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
 
     train, validation = load(contents.train), None
     if isinstance(data.validation, float):
-        train, validation = _hold_out(train, data.validation, recipe.seed)
+        train, validation = hold_out(train, data.validation, recipe.seed)
     elif contents.validation:
         validation = load(contents.validation)
     repeated = validation and validation.select(np.isin(validation.index["digest"], train.index["digest"]))
@@ -164,18 +167,6 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
     return Dataset(
         train, validation, stop_ids, target_ids, template, accounts, repeated or None, summaries[0]["habits"]
     )
-
-
-def _hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
-    """Split by row, so that the samples of one chat stay on one side. A single document is split by piece."""
-    rows, row_of_sample = np.unique((samples.index["source"] << 40) + samples.index["row"], return_inverse=True)
-    if len(rows) == 1 and (samples.lengths - samples.targets == 1).all():
-        rows = row_of_sample = np.arange(len(samples))
-    held = max(1, round(fraction * len(rows)))
-    if held >= len(rows):
-        raise BadInput(f"data.validation: {fraction} of {count(len(rows), 'row')} leaves nothing to train on.")
-    chosen = np.isin(row_of_sample, permutation(len(rows), derive_seed(seed, "validation"))[:held])
-    return samples.select(~chosen), samples.select(chosen)
 
 
 def _shortened(lines: list[str]) -> list[str]:

@@ -1,18 +1,22 @@
 """From a row to the example that it holds. Each row is read by its own columns, so one file may mix shapes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from truetune.data import tokenised
 from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
 from truetune.data.columns import IMAGES, Columns, Reading, ShapeFault, normalised
+from truetune.data.feedback import Verdicts
 from truetune.data.images import marks
+from truetune.data.padding import Padding
 from truetune.data.prompt_template import fill
 from truetune.data.read.record import Empty, Passage, RowFault
 from truetune.data.read.sources import Origin
-from truetune.data.samples import IGNORE, Sample
-from truetune.data.values import as_structure, as_text, is_absent, kind
+from truetune.data.replies import require_no_preference, require_no_reply_aside
+from truetune.data.samples import Sample
+from truetune.data.values import as_chat, as_structure, as_text, is_absent, is_broken_chat, kind
+from truetune.errors import some
 
 
 class Continuation(NamedTuple):
@@ -29,12 +33,15 @@ Example = Chat | Continuation | Passage | Sample
 class Shapes:
     """Turns the rows of one source into examples."""
 
-    def __init__(self, origin: Origin, has_template: bool, wants_none: bool, takes_images: bool) -> None:
-        """`wants_none`: the recipe asks for no chat template."""
-        self.columns, self._template = Columns(origin, takes_images), origin.prompt_template
+    def __init__(
+        self, origin: Origin, has_template: bool, wants_none: bool, takes_images: bool, tokenizer: Any
+    ) -> None:
+        """`wants_none`: the recipe asks for no chat template. `tokenizer` is None for a model without one."""
+        self.columns = Columns(origin, takes_images)
         self._takes_images, self._folder = takes_images, origin.folder
         self._has_template, self._wants_none = has_template, wants_none
-        self._system, self._is_apart = origin.system_prompt, origin.is_apart
+        self._system, self._is_apart, self._inherited = origin.system_prompt, origin.is_apart, origin.inherited
+        self._verdicts, self._padding = Verdicts(origin, self.columns.is_header), Padding(tokenizer)
         self._readings: dict[tuple[str, ...], Reading] = {}
 
     def read(self, row: Any) -> tuple[Reading, Example]:
@@ -42,55 +49,71 @@ class Shapes:
             row = {"messages": row}
         if not isinstance(row, dict):
             raise RowFault(f"a row must be an object, not {kind(row)}")
-        # Where shapes were stored together, each row has the others' columns as nulls.
-        names = tuple(name for name, value in row.items() if value is not None)
-        if (reading := self._readings.get(names)) is None:
-            reading = self.columns.reading(names if self.columns.is_header(names) else tuple(row))
-            if len(self._readings) < 1000 and reading.columns == names:
-                self._readings[names] = reading
-        if reading.unused and len(names) < len(row) and (column := self.columns.unanswered(row, reading)):
-            raise Empty(f"the reply is empty or null (the column {column})")
+        try:
+            reading = self._reading(row)
+        except ShapeFault:
+            require_no_preference(row, None)
+            raise
+        require_no_preference(row, reading)
+        self._verdicts.require_wanted(row, reading)
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
-        example = self._example(reading, values)
-        if (
-            self._takes_images
-            and (idle := [n for n in reading.unused if normalised(n) in IMAGES and row[n]])
-            and "images" not in values
-        ):
+        example = self._example(row, reading, values)
+        idle_images = [name for name in reading.unused if normalised(name) in IMAGES and row[name]]
+        if self._takes_images and idle_images and "images" not in values:
             raise RowFault(
-                f"its column {idle[0]} would not be used: images need a prompt. For "
+                f"its column {idle_images[0]} would not be used: images need a prompt. For "
                 f"captions, set data.prompt_template to {marks.MARKER} and name data.columns.completion"
             )
-        if self._system is not None and not isinstance(example, Chat):
+        if self._system is not None and not isinstance(example, Chat) and "system_prompt" not in self._inherited:
             raise ShapeFault("its source has a system_prompt, but it is no chat")
-        if self._is_apart and not isinstance(example, Continuation):
+        if self._is_apart and not isinstance(example, Continuation) and "is_apart" not in self._inherited:
             raise ShapeFault("its source has tokenise_apart, but it is no prompt and completion without a template")
         return reading, example
 
-    def _example(self, reading: Reading, values: dict[str, Any]) -> Example:
+    def _reading(self, row: dict[str, Any]) -> Reading:
+        # Where shapes were stored together, each row has the others' columns as nulls.
+        names = tuple(name for name, value in row.items() if value is not None)
+        reading = self._readings.get(names)
+        if reading is None:
+            reading = self.columns.reading(names if self.columns.is_header(names) else tuple(row))
+            if "input_ids" in reading.paths:
+                obeyed = {f"column {name}": (name,) for name in reading.unused if tokenised.is_read(name, row[name])}
+                unused = tuple(name for name in reading.unused if (name,) not in obeyed.values())
+                reading = replace(reading, paths={**reading.paths, **obeyed}, unused=unused)
+            if len(self._readings) < 1000 and reading.columns == names:
+                self._readings[names] = reading
+        unanswered = reading.unused and len(names) < len(row) and self.columns.unanswered(row, reading)
+        if unanswered:
+            raise Empty(f"the reply is empty or null (the column {unanswered})")
+        return reading
+
+    def _example(self, row: dict[str, Any], reading: Reading, values: dict[str, Any]) -> Example:
         def text(role: str) -> str:
-            return as_text(values.get(role), ".".join(reading.paths.get(role, (role,))))
+            return as_text(values.get(role), _column(reading, role))
 
         if "input_ids" in values:
-            return _tokenised(values)
+            return tokenised.read_tokenised(row, reading, values, self._padding)
         if "text" in values:
-            if not text("text").strip():
-                raise Empty("the text is empty or null")
-            return Passage(text("text"))
+            return _passage(text("text"), reading)
         if "endings" in values:
             return Continuation(text("prompt"), " " * (not self._is_apart) + _ending(values), self._is_apart)
         if "messages" in values:
-            messages = read_messages(values["messages"])
-        elif isinstance(values.get("prompt"), list):
-            messages = _split_chat(values["prompt"], values["completion"])
+            messages = read_messages(as_chat(values["messages"]) or values["messages"])
+            require_no_reply_aside(row, reading, messages)
         else:
-            prompt = self._prompt(reading, text)
-            completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
-            if self._is_joined(reading) and values.get("images") in (None, "", []):
-                if not completion.strip():
-                    raise Empty("the completion is empty or null")
-                return Continuation(prompt, completion, self._is_apart)
-            messages = [*_history(values.get("history")), Message("user", prompt), reply(completion, text("reasoning"))]
+            asked, answered = _chats(reading, values)
+            prompt = "" if asked else self._prompt(reading, text)
+            if answered:
+                replies = _replies(answered, reading, text("reasoning"))
+            else:
+                completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
+                if not asked and self._is_joined(reading) and values.get("images") in (None, "", []):
+                    if not completion.strip():
+                        raise Empty("the completion is empty or null")
+                    return Continuation(prompt, completion, self._is_apart)
+                replies = [reply(completion, text("reasoning"))]
+            context = _as_context(asked, reading, values) if asked else [Message("user", prompt)]
+            messages = [*_history(values.get("history")), *context, *replies]
         if system := text("system"):
             if messages and messages[0].role == "system" and messages[0].content != system:
                 raise RowFault("the chat has a system message, and the system column holds another")
@@ -112,13 +135,14 @@ class Shapes:
         is_chat = self._system is not None or reading.paths.keys() & {"system", "history", "tools", "reasoning"}
         if self._has_template or is_chat:
             return False
-        return self._wants_none or bool(self._template) or normalised(reading.paths["prompt"][-1]) == "prompt"
+        return self._wants_none or bool(reading.template) or normalised(reading.paths["prompt"][-1]) == "prompt"
 
     def _prompt(self, reading: Reading, text: Callable[[str], str]) -> str:
-        if self._template:
-            if (fields := [role for role in reading.paths if role[0] == "{"]) and not any(map(text, fields)):
+        if reading.template:
+            fields = [role for role in reading.paths if role[0] == "{"]
+            if fields and not any(map(text, fields)):
                 raise RowFault("every column that data.prompt_template names is empty or null")
-            return fill(self._template, lambda name: text(f"{{{name}}}"))
+            return fill(reading.template, lambda name: text(f"{{{name}}}"))
         if not text("prompt").strip():
             raise RowFault(f"the column {reading.paths['prompt'][0]} is empty or null")
         # A passage comes before its question; Alpaca's input comes after its instruction.
@@ -129,6 +153,8 @@ class Shapes:
 
 def _follow(row: dict[str, Any], path: tuple[str, ...]) -> Any:
     value = row[path[0]]
+    if isinstance(value, RowFault):  # a spreadsheet's cell that has no value
+        raise value
     for key in path[1:]:
         try:
             value = value[int(key)] if isinstance(value, list) else as_structure(value, dict, path[0])[key]
@@ -137,23 +163,86 @@ def _follow(row: dict[str, Any], path: tuple[str, ...]) -> Any:
     return value
 
 
-def _tokenised(values: dict[str, Any]) -> Sample:
-    lists = {role: as_structure(value, list, role) for role, value in values.items() if not is_absent(value)}
-    ids = lists.get("input_ids", [])
-    for role, numbers in lists.items():
-        if not set(map(type, numbers)) <= ({int} if role in ("input_ids", "labels") else {int, bool}):
-            raise RowFault(f"{role} must hold whole numbers only")
-        if len(numbers) != len(ids):
-            raise RowFault(f"it has {len(ids)} input_ids but {len(numbers)} values in {role}")
-    if not all(lists.get("attention_mask", ())):
-        raise RowFault("its attention_mask marks padding; store rows without padding")
-    labels = lists.get("labels", ids)
-    if "mask" in lists:
-        labels = [label if kept else IGNORE for label, kept in zip(labels, lists["mask"], strict=True)]
-    tokens = [*ids, *(label for label in labels if label != IGNORE)]
-    if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
-        raise RowFault(f"token id {min(tokens) if min(tokens) < 0 else max(tokens)} is outside the model's vocabulary")
-    return Sample(np.array(ids, np.int32), np.array(labels, np.int32))
+def _column(reading: Reading, role: str) -> str:
+    return ".".join(reading.paths.get(role, (role,)))
+
+
+def _passage(text: str, reading: Reading) -> Passage:
+    if not text.strip():
+        raise Empty("the text is empty or null")
+    if not reading.is_named and text.startswith("[") and as_chat(text):
+        column = _column(reading, "text")
+        raise ShapeFault(
+            f"its column {column} holds a chat. Set data.columns to {{messages: {column}}}, or to {{text: {column}}} "
+            "to train its brackets and all"
+        )
+    return Passage(text)
+
+
+def _chats(reading: Reading, values: dict[str, Any]) -> tuple[list[Any] | None, list[Any] | None]:
+    """The messages in the prompt and those in the completion. Each is None where it is plain text."""
+    prompt, completion = values.get("prompt"), values.get("completion")
+    asked, answered = as_chat(prompt), as_chat(completion) or _calls(values)
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        asked = prompt
+    if isinstance(prompt, str) and asked and not answered and _is_answering(asked[-1]):
+        asked = None  # a finished chat that the completion is about, as for a summary
+    if isinstance(completion, str) and answered and not asked:
+        # Unless it is a list of replies, it is a chat or a message that the prompt asks the model to write.
+        answered = answered if completion.lstrip().startswith("[") and _is_answering(answered[0]) else None
+    if is_broken_chat(prompt) or (asked and is_broken_chat(completion)):
+        column = _column(reading, "prompt" if is_broken_chat(prompt) else "completion")
+        raise RowFault(f"its column {column} begins like a list of messages, but is not valid JSON")
+    if answered and not asked and not _is_answering(answered[0]):
+        column = _column(reading, "completion")
+        raise ShapeFault(f"its column {column} holds a whole chat. Set data.columns to {{messages: {column}}}")
+    if asked and answered and answered[: len(asked)] == asked:  # the completion is the whole chat
+        answered = answered[len(asked) :] or answered
+    return asked, answered
+
+
+def _role(message: Any) -> str:
+    return str(message.get("role") or message.get("from")).lower() if isinstance(message, dict) else ""
+
+
+def _is_answering(message: Any) -> bool:
+    return _role(message) in ("assistant", "gpt", "model", "bot", "function_call", "tool_call")
+
+
+def _calls(values: dict[str, Any]) -> list[Any] | None:
+    """A reply for a column that lists tool calls, as xLAM's `answers` does."""
+    listed = values.get("answers", values.get("completion"))
+    if isinstance(listed, str) and "answers" in values and listed.lstrip().startswith("["):
+        listed = as_structure(listed, list, "answers")
+    first = listed[0] if isinstance(listed, list) and listed else None
+    if isinstance(first, dict) and "text" not in first and first.keys() & {"name", "function"}:
+        return [{"role": "assistant", "tool_calls": listed}]
+    return None
+
+
+def _as_context(prompt: list[Any], reading: Reading, values: dict[str, Any]) -> list[Message]:
+    """A prompt that is itself a chat. Replies within it are context."""
+    try:
+        messages = read_messages([{**item, "weight": 0} if isinstance(item, dict) else item for item in prompt])
+    except RowFault as fault:
+        raise type(fault)(f"in {_column(reading, 'prompt')}, {fault}") from None
+    context = as_text(values.get("context"), _column(reading, "context")).strip()
+    if not any(context in message.content for message in messages):
+        raise RowFault(
+            f"its {_column(reading, 'prompt')} is a chat, so its column {_column(reading, 'context')} has no place. "
+            "Put that into a message, or name the other columns in data.columns"
+        )
+    return messages
+
+
+def _replies(completion: list[Any], reading: Reading, reasoning: str) -> list[Message]:
+    """A completion that is a chat. Reasoning from a column of its own belongs to the first reply."""
+    first, *others = read_messages(completion)
+    if reasoning.strip():
+        if first.role != "assistant" or first.reasoning not in ("", reasoning):
+            raise RowFault(f"its column {_column(reading, 'reasoning')} holds other reasoning than its reply does")
+        first = replace(first, reasoning=reasoning)
+    return [first, *others]
 
 
 def _ending(values: dict[str, Any]) -> str:
@@ -167,17 +256,13 @@ def _first_answer(answers: Any) -> str:
     """SQuAD's answers: a list of objects, or an object of lists. The others are variants, for scoring."""
     if isinstance(answers, str) and answers.lstrip().startswith(("{", "[")):
         answers = as_structure(answers, dict if answers.lstrip().startswith("{") else list, "answers")
-    options = answers.get("text") if isinstance(answers, dict) else answers
+    options = answers.get("text", answers) if isinstance(answers, dict) else answers
     if not options:
         raise Empty("the question has no answer")
     first = options[0] if isinstance(options, list) else options
+    if isinstance(first, dict) and "text" not in first:
+        raise RowFault(f"its answers hold neither text nor tool calls, but objects with {some(first) or 'no keys'}")
     return as_text(first.get("text") if isinstance(first, dict) else first, "the answer").strip()
-
-
-def _split_chat(prompt: list[Any], completion: Any) -> list[Message]:
-    """A prompt that is itself a chat. Replies within it are context."""
-    context = read_messages([{**item, "weight": 0} if isinstance(item, dict) else item for item in prompt])
-    return context + (read_messages(completion) if isinstance(completion, list) else [reply(as_text(completion, "it"))])
 
 
 def _history(value: Any) -> list[Message]:

@@ -101,6 +101,10 @@ def decoded(sample: Sample, tokenizer: Any) -> str:
 
 
 def _stretches(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
-    """The sample's text, in turns outside and inside its targets."""
+    """The sample's text, in turns outside and inside its targets. A target is shown as its label, which is trained."""
     groups = groupby(range(len(sample)), lambda place: bool(place > 0 and sample.labels[place] != IGNORE))
-    return [(decoded(replace(sample, input_ids=sample.input_ids[list(own)]), tokenizer), kind) for kind, own in groups]
+    stretches = []
+    for is_target, places in groups:
+        ids = (sample.labels if is_target else sample.input_ids)[list(places)]
+        stretches.append((decoded(replace(sample, input_ids=ids), tokenizer), is_target))
+    return stretches

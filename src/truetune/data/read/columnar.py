@@ -4,8 +4,7 @@ These formats give all rows one schema, and fill the gaps with nulls. A field th
 that was absent, so both are read as absent.
 """
 
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,21 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
+from truetune.data import cache
 from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record, RowFault
+from truetune.data.read.slices import choose_split, shuffled_slice
 from truetune.data.read.sources import Origin
 from truetune.data.read.text import open_bytes
-from truetune.errors import BadInput, brief, some
+from truetune.errors import BadInput, brief
 
 _BATCH_ROWS = 256
 
 
-def read_columnar(origin: Origin, note: Callable[[str], None]) -> Iterator[Record]:
+def read_columnar(origin: Origin) -> Iterator[Record]:
     if origin.format == "dataset":
         dataset = load_dataset(origin)
-        if dataset.info.builder_name in ("csv", "json") and not is_saved(origin):
-            note(
-                f"{origin.name} is read by `datasets`, which guesses types: 007 becomes 7, and a date a timestamp. "
-                "To read it as written, name its files."
-            )
+        if dataset.info.builder_name == "csv" and not is_saved(origin):  # its card has options for pandas' parser
+            dataset = load_dataset(origin, dataset.column_names)
         tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
         yield from _records(batch for table in tables for batch in table.to_batches())
         return
@@ -48,47 +46,46 @@ def read_columnar(origin: Origin, note: Callable[[str], None]) -> Iterator[Recor
             raise BadInput(f"{origin.name} cannot be read as {origin.format.title()}: {brief(error)}") from None
 
 
-def load_dataset(origin: Origin) -> Any:
-    """The split that `origin` names: by default the one called as its purpose is."""
+def load_dataset(origin: Origin, text_columns: Sequence[str] = ()) -> Any:
+    """The split that `origin` names, as `datasets` loads it. `text_columns` keeps it from guessing types in CSV."""
     if origin.shuffle_seed is not None:
-        return _shuffled(origin)
+        split, rows = shuffled_slice(origin)
+        whole = load_dataset(replace(origin, split=split, shuffle_seed=None), text_columns)
+        shuffled = whole.shuffle(origin.shuffle_seed, keep_in_memory=True)
+        return shuffled.select(range(len(whole))[rows], keep_in_memory=True)
     import datasets
 
     path, subset, split, purpose = origin.path, origin.subset, origin.split, origin.purpose
-    if (saved := is_saved(origin)) and subset:
+    saved = is_saved(origin)
+    if saved and subset:
         raise BadInput(f"data.{purpose}: {path} was written by save_to_disk, so it has no subsets.")
+    options: dict[str, Any] = {"split": split, "cache_dir": own_cache(origin)}
+    if text_columns:
+        features = datasets.Features({name: datasets.Value("string") for name in text_columns})
+        options |= {"features": features, "na_filter": False}
     try:
-        found = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset, split=split)
+        found = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset, **options)
     except Exception as error:
-        what = "cannot be loaded" if Path(path).exists() else "is no file or folder, and the hub did not supply it"
-        raise BadInput(f"data.{purpose}: {path} {what}: {brief(error.__cause__ or error)}") from None
+        raise cannot_load(origin, error) from None
     if not isinstance(found, dict):
         if saved and split:
             raise BadInput(f"data.{purpose}: {path} is a single split already. Remove `split`.")
         return found
-    return found[choose_split(origin, found)]
+    return found[choose_split(origin, found, Path(path).exists(), split)]
 
 
-def _shuffled(origin: Origin) -> Any:
-    """A slice is taken afterwards, so that slices under one seed are random and have no row in common."""
-    if not (parts := re.fullmatch(r"([^\[+]*)(?:\[(-?\d*):(-?\d*)\])?", (origin.split or "").replace(" ", ""))):
-        raise BadInput(f"data.{origin.purpose}: with shuffle_seed, a split is a name and rows, such as train[:1000].")
-    whole = load_dataset(replace(origin, split=parts[1] or None, shuffle_seed=None))
-    rows = range(len(whole))[slice(*(int(bound) if bound else None for bound in parts.groups()[1:]))]
-    return whole.shuffle(origin.shuffle_seed, keep_in_memory=True).select(rows, keep_in_memory=True)
+def own_cache(origin: Origin) -> str | None:
+    """Where `datasets` keeps its copy of a folder's data. Its usual cache can be read by other users."""
+    return str(cache.private_home() / "datasets") if Path(origin.path).exists() and not is_saved(origin) else None
+
+
+def cannot_load(origin: Origin, error: Exception) -> BadInput:
+    what = "cannot be loaded" if Path(origin.path).exists() else "is no file or folder, and the hub did not supply it"
+    return BadInput(f"data.{origin.purpose}: {origin.path} {what}: {brief(error.__cause__ or error)}")
 
 
 def is_saved(origin: Origin) -> bool:
     return any(Path(origin.path, name).exists() for name in ("state.json", "dataset_dict.json"))
-
-
-def choose_split(origin: Origin, splits: Collection[str]) -> str:
-    path, split, purpose = origin.path, origin.split, origin.purpose
-    if (split or purpose) in splits:
-        return split or purpose
-    if len(splits) == 1 and not split and Path(path).exists():
-        return next(iter(splits))
-    raise BadInput(f"data.{purpose}: {path} has the splits {some(splits, 10)}. Name one in data.{purpose}.split.")
 
 
 def _records(batches: Iterable[Any]) -> Iterator[Record]:

@@ -3,13 +3,14 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from truetune.data.read.record import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, RowFault
+from truetune.data.read.frames import frame_rows
+from truetune.data.read.record import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, IsHeader, Record, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.read.text import lines, open_text, require_decoded
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, count, some
 
 MAX_DOCUMENT_CHARACTERS = 256 << 20  # of one object that holds all rows, as SQuAD's files do
 _CHUNK = 1 << 20
@@ -69,7 +70,7 @@ def _checked(value: Any) -> Any:
     raise RowFault(TOO_DEEP)
 
 
-def read_json(origin: Origin, is_row: Callable[[Sequence[str]], bool], note: Callable[[str], None]) -> Iterator[Record]:
+def read_json(origin: Origin, is_row: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
     """The content decides between the two: people mix up the endings. `is_row` knows the keys of a row."""
     with open_text(origin) as file:
         start = file.read(_CHUNK).lstrip()
@@ -80,15 +81,20 @@ def read_json(origin: Origin, is_row: Callable[[Sequence[str]], bool], note: Cal
     # A first line that is broken does not make a document: its rows would be indented, or end in a comma.
     is_broken = len(first.strip()) > 1 and rest.lstrip("\n")[:1] == first[:1] and isinstance(second, dict | list)
     is_by_line = is_chat or is_broken or (rest.strip() and isinstance(value, dict | list))
+    rows = _Rows(is_row)
     with open_text(origin) as file:
         if is_by_line or (origin.format == "jsonl" and not opens_document):
             for number, text in lines(file, origin):
                 if isinstance(text, RowFault):
                     yield Record(text, number)
                 elif text.strip():
-                    yield from _rows(_attempt(parse, text.strip()), number)
+                    value = _attempt(parse, text.strip())
+                    yield from rows.of_frame(value, is_alone=False) or rows.of(value, number)
         else:
-            yield from _Document(file, origin).records(is_row, note)
+            yield from _Document(file, origin, rows).records(note)
+    if rows.without_questions:
+        places = rows.without_questions
+        note(f"{origin.name}: no row comes from {count(len(places), 'passage')} without a question: {some(places)}.")
 
 
 def _attempt(function: Any, argument: Any) -> Any:
@@ -98,51 +104,88 @@ def _attempt(function: Any, argument: Any) -> Any:
         return fault
 
 
-def _rows(value: Any, line: int | None) -> Iterator[Record]:
-    """An article in SQuAD's nested form is one record for each of its questions."""
-    if not (type(value) is dict and type(value.get("paragraphs")) is list):
-        yield Record(value, line)
-        return
-    for paragraph in value["paragraphs"]:
-        if not (isinstance(paragraph, dict) and isinstance(paragraph.get("qas"), list)):
-            yield Record(RowFault("a paragraph of this article has no list `qas`"), line)
-            continue
-        for question in paragraph["qas"]:
-            yield Record({"context": paragraph.get("context"), **question} if type(question) is dict else question)
+class _Rows:
+    """The rows in a JSON value, which is mostly one row."""
+
+    def __init__(self, is_row: IsHeader) -> None:
+        self.is_row = is_row
+        self.without_questions: list[str] = []
+        self._articles = 0
+
+    def of(self, value: Any, line: int | None) -> Iterator[Record]:
+        """An article in SQuAD's nested form is one record for each of its questions."""
+        if not (type(value) is dict and type(value.get("paragraphs")) is list) or self.is_row(list(value)):
+            yield Record(value, line)
+            return
+        self._articles += 1
+        article = f"article {self._articles}" + (f" ({str(value['title'])[:40]})" if value.get("title") else "")
+        if not value["paragraphs"]:
+            self.without_questions.append(article)
+        for number, paragraph in enumerate(value["paragraphs"], 1):
+            if not (isinstance(paragraph, dict) and isinstance(paragraph.get("qas"), list)):
+                yield Record(RowFault("a paragraph of this article has no list `qas`"), line)
+                continue
+            if not paragraph["qas"]:
+                self.without_questions.append(f"paragraph {number} of {article}")
+            for question in paragraph["qas"]:
+                yield Record({"context": paragraph.get("context"), **question} if type(question) is dict else question)
+
+    def of_frame(self, value: Any, is_alone: bool) -> Iterator[Record] | None:
+        """None unless the value is a whole table."""
+        rows = frame_rows(value, self.is_row, is_alone)
+        if rows is None:
+            return None
+        checked = _attempt(_checked, value)
+        if isinstance(checked, RowFault):  # an index that repeats would lose rows
+            return iter([Record(checked)])
+        return (Record(row if isinstance(row, RowFault) else _attempt(_sized, row)) for row in rows)
 
 
 class _Document:
     """Top-level values one after another. The items of a list are read one at a time, however long it is."""
 
-    def __init__(self, file: TextIO, origin: Origin) -> None:
-        self._file, self._origin = file, origin
+    def __init__(self, file: TextIO, origin: Origin, rows: _Rows) -> None:
+        self._file, self._origin, self._rows = file, origin, rows
         self._text, self._place, self._line = "", 0, 1
 
-    def records(self, is_row: Callable[[Sequence[str]], bool], note: Callable[[str], None]) -> Iterator[Record]:
+    def records(self, note: Callable[[str], None]) -> Iterator[Record]:
+        is_first = True
         while character := self._peek():
             if character == "[":
                 yield from self._items()
-                continue
-            line = self._line
-            value, size = self._value(MAX_DOCUMENT_CHARACTERS)
-            lists = [key for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
-            if len(lists) == 1 and not is_row(list(value)) and all(isinstance(item, dict) for item in value[lists[0]]):
-                if others := [key for key, other in value.items() if isinstance(other, list) and key not in lists]:
-                    raise self._error(f"it holds the lists {lists[0]} and {others[0]}. Give each its own file", line)
-                if shared := [key for key in value if key.lower() in _PROMPTS]:
-                    raise self._error(f"{shared[0]} stands beside the rows in {lists[0]}. Put it into each row", line)
-                if unread := [key for key in value if key not in (*lists, "version")]:
-                    note(f"{self._origin.name}: the rows are those in {lists[0]}. Not read: {some(unread)}.")
-                for item in value[lists[0]]:
-                    yield from _rows(_attempt(_sized, item), None)
             else:
-                yield from _rows(RowFault(TOO_LARGE) if size > MAX_ROW_CHARACTERS else _attempt(_checked, value), line)
+                line = self._line
+                value, size = self._value(MAX_DOCUMENT_CHARACTERS)
+                is_alone = is_first and not self._peek()
+                rows = self._rows.of_frame(value, is_alone) or self._wrapped(value, line, note)
+                if rows is None:
+                    row = RowFault(TOO_LARGE) if size > MAX_ROW_CHARACTERS else _attempt(_checked, value)
+                    rows = self._rows.of(row, line)
+                yield from rows
+            is_first = False
+
+    def _wrapped(self, value: Any, line: int, note: Callable[[str], None]) -> Iterator[Record] | None:
+        """None unless the value is an object around one list of rows."""
+        stated = self._origin.rows_key
+        if not isinstance(value, dict) or self._rows.is_row(list(value)):
+            return None
+        lists = [key for key in ([stated] if stated else _WRAPPERS) if isinstance(value.get(key), list)]
+        if len(lists) != 1 or not all(isinstance(item, dict) for item in value[lists[0]]):
+            return None
+        others = [key for key, other in value.items() if isinstance(other, list) and key not in lists]
+        if others and not stated:
+            raise self._error(f"it holds the lists {lists[0]} and {others[0]}. Give each its own file", line)
+        if shared := [key for key in value if key.lower() in _PROMPTS]:
+            raise self._error(f"{shared[0]} stands beside the rows in {lists[0]}. Put it into each row", line)
+        if unread := [key for key in value if key not in (*lists, "version", "schema")]:
+            note(f"{self._origin.name}: the rows are those in {lists[0]}. Not read: {some(unread)}.")
+        return (record for item in value[lists[0]] for record in self._rows.of(_attempt(_sized, item), None))
 
     def _items(self) -> Iterator[Record]:
         self._advance(self._place + 1)
         while self._peek() != "]":
             line = self._line
-            yield from _rows(_attempt(_checked, self._value(MAX_ROW_CHARACTERS)[0]), line)
+            yield from self._rows.of(_attempt(_checked, self._value(MAX_ROW_CHARACTERS)[0]), line)
             if self._peek() == ",":
                 self._advance(self._place + 1)
             elif self._peek() != "]":

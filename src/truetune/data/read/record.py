@@ -1,11 +1,14 @@
 """What every reader yields."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16 << 20
 MAX_NESTING = 64
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS >> 20} MiB"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
+
+IsHeader = Callable[[Sequence[str]], bool]  # whether a row with these columns can be read
 
 
 class RowFault(Exception):
@@ -18,6 +21,10 @@ class Overlong(RowFault):
 
 class Empty(RowFault):
     """A row has nothing to train on."""
+
+
+class Unusable(RowFault):
+    """A row shows that its source is of a kind that cannot be trained as it is. Leaving rows out is no cure."""
 
 
 class Record(NamedTuple):

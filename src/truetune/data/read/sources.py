@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from truetune.errors import BadInput, did_you_mean
 from truetune.recipe.schema import Data, DataSource
@@ -16,14 +17,28 @@ FORMATS = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "csv",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
     ".txt": "text",
     ".md": "text",
+    ".markdown": "text",
+    ".mdx": "text",
+    ".rst": "text",
 }
-TEXT_FORMATS = ("jsonl", "json", "csv", "text")
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*|[\w-]+")
+
+
+class Part(NamedTuple):
+    """One of the files from which a data set's rows are selected."""
+
+    split: str
+    path: str  # on this machine
+    format: str
+    name: str
+    digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,13 +53,19 @@ class Origin:
     prompt_template: str | None
     encoding: str | None
     purpose: str  # "train" or "validation"
-    note: str | None = None  # on how it came to be chosen
+    notes: tuple[str, ...] = ()  # on how it came to be chosen
     entry: int = 0  # which of the recipe's sources it is a part of. They share the limit.
     label: str | None = None  # of a validation set
     limit: int | None = None
     shuffle_seed: int | None = None
     system_prompt: str | None = None
     is_apart: bool = False
+    stated_format: str | None = None  # the recipe's `format`, which holds for files of any ending
+    inherited: tuple[str, ...] = ()  # the fields that come from training. They apply to the rows that they fit.
+    parts: tuple[Part, ...] = ()  # of a data set that our own readers read
+    is_listed: bool = False  # `datasets` finds the same files
+    rows_key: str | None = None  # where a data set's card says that the rows of a JSON file are
+    shown_as: str | None = None  # in the place of a path that leads into a cache
 
     @property
     def folder(self) -> Path:
@@ -54,7 +75,7 @@ class Origin:
     @property
     def name(self) -> str:
         part = "/".join(filter(None, (self.subset, self.split)))
-        return f"{self.path} ({part})" if part else self.path
+        return self.shown_as or (f"{self.path} ({part})" if part else self.path)
 
 
 def origins(data: Data, purpose: str) -> list[Origin]:
@@ -68,13 +89,14 @@ def origins(data: Data, purpose: str) -> list[Origin]:
         template, encoding = source.prompt_template or data.prompt_template, source.encoding or data.encoding
         _require_encoding(encoding)
         own = (entry, source.name, source.limit, source.shuffle_seed, source.system_prompt, source.tokenise_apart)
-        origin = Origin("", "", source.subset, source.split, columns, template, encoding, purpose, None, *own)
+        origin = Origin("", "", source.subset, source.split, columns, template, encoding, purpose, (), *own)
         names = [source.path] if isinstance(source.path, str) else source.path
         for path in (path for name in names for path in _expand(name, purpose)):
-            found.append(replace(origin, path=path, format=_format(path, purpose)))
-            if found[-1].format != "dataset" and (source.subset or source.split):
+            kind = _format(path, purpose, source.format)
+            found.append(replace(origin, path=path, format=kind, stated_format=source.format))
+            if kind not in ("dataset", "xlsx") and (source.subset or source.split):
                 raise BadInput(f"data.{purpose}: {path} is a single file, so it has no subsets or splits.")
-            if found[-1].format != "dataset" and source.shuffle_seed is not None:
+            if kind != "dataset" and source.shuffle_seed is not None:
                 raise BadInput(f"data.{purpose}: shuffle_seed is for a data set, and {path} is a single file.")
     return found
 
@@ -105,16 +127,22 @@ def format_of(name: str) -> str | None:
     return FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
 
 
-def _format(name: str, purpose: str) -> str:
+def format_inside(name: str) -> str | None:
+    """Also knows the ways of compressing that only `datasets` unpacks."""
+    return format_of(re.sub(r"\.(bz2|xz|zst)$", "", name))
+
+
+def _format(name: str, purpose: str, stated: str | None) -> str:
     if Path(name).is_dir() or not Path(name).exists():
         return "dataset"
     if not Path(name).is_file():
         raise BadInput(f"data.{purpose}: {name} is not a regular file. It has to be read more than once.")
-    if kind := format_of(name):
+    if kind := stated or format_of(name):
         return kind
     raise BadInput(
         f"data.{purpose}: the name of {name} does not say what it holds. It should end in {', '.join(FORMATS)}, "
-        "or one of these and .gz. Save a spreadsheet as CSV."
+        f"or one of these and .gz. Otherwise give its format, as in {{path: {name}, format: text}}: text, jsonl or "
+        "csv. Save any other spreadsheet as .xlsx or CSV."
     )
 
 

@@ -46,7 +46,7 @@ def open_text(origin: Origin) -> Iterator[TextIO]:
         if start.startswith(b"version https://git-lfs"):
             raise BadInput(f"{origin.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         if kind := _BINARY.get(start[:4]):
-            raise BadInput(f"{origin.name} is {kind}, not the text that its name promises.")
+            raise BadInput(f"{origin.name} is {kind}, and not text. Give it the ending of what it is.")
         yield io.TextIOWrapper(file, _encoding(start, origin.encoding), "surrogateescape")
 
 

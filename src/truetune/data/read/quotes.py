@@ -1,0 +1,53 @@
+"""What the quotation marks in a table mean, judged from its records as they were written."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from truetune.errors import BadInput
+
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_TSV_CELL = re.compile(rf"(?:^|(?<=\t))(?:({_QUOTED})(?=\t|$)|([^\t\n]++))")
+_THOUSANDS = re.compile(r"(?<![\w.])\d{1,3}(?:,\d{3})+\b")
+
+
+def is_unquoted_tsv(name: str, records: Iterable[tuple[int, str]]) -> bool:
+    """Whether the quotation marks of a TSV file are all text. `records` are its rows, each with its first line.
+
+    Many programs write TSV without quoting. Read that way, "Keep off" keeps its marks, and otherwise it loses them.
+    """
+    needs_quoting = cannot_be_quoted = None  # the first line that shows it
+    has_bare_mark = False
+    for line, text in records:
+        for quoted, bare in _TSV_CELL.findall(text) if '"' in text else ():
+            if re.search('["\t\n]', quoted[1:-1]):
+                needs_quoting = needs_quoting or line
+            if bare.startswith('"'):
+                cannot_be_quoted = cannot_be_quoted or line
+            has_bare_mark = has_bare_mark or '"' in bare
+        if needs_quoting and cannot_be_quoted:
+            raise BadInput(
+                f"{name} is written in two ways: line {needs_quoting} puts a cell in quotation marks, and on line "
+                f"{cannot_be_quoted} a cell begins with one that is text. Put that cell in two more, and double those "
+                "inside it."
+            )
+    return has_bare_mark and not needs_quoting
+
+
+def joins_rows(lines: Sequence[str], delimiter: str, widths: range, is_padded: bool) -> bool:
+    """Whether each line of a record would be a whole row by itself, as it is after a stray quotation mark.
+
+    `widths` are the numbers of cells that a row may have. `is_padded` says that a space follows each delimiter.
+    """
+    mark = re.escape(delimiter)
+    if widths.start < 2 or re.fullmatch(rf"{_QUOTED}(?:{mark} *{_QUOTED})*+\n?", "".join(lines)):
+        return False
+    # In prose a space follows a comma, and in a table it does not.
+    separator = re.compile(mark if is_padded or delimiter == "\t" else f"{mark}(?! )")
+
+    def is_row(line: str) -> bool:
+        cells = separator.split(line)
+        filled = [cell for cell in cells if cell.strip(' "\n')]
+        return len(cells) in widths and (len(filled) > 1 or delimiter == "\t")
+
+    first, *others = (line for line in lines if line.strip())
+    return is_row(first) and all(map(is_row, others)) and any(is_row(_THOUSANDS.sub("0", line)) for line in others)

@@ -1,0 +1,174 @@
+"""Excel workbooks. A cell is the text that the sheet shows, as it would be in a CSV file saved from it."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain, islice
+from typing import IO, Any
+
+import openpyxl
+from openpyxl.utils.cell import range_boundaries
+
+from truetune.data.read.cells import shown
+from truetune.data.read.header import HEADER_WITHIN, Line, column_name, find_header, require_distinct
+from truetune.data.read.layout import split_called
+from truetune.data.read.record import IsHeader, Record, RowFault
+from truetune.data.read.sources import Origin
+from truetune.data.read.text import open_bytes
+from truetune.errors import BadInput, brief, some
+
+MAX_UNPACKED_BYTES = 512 << 20
+_MAX_RATIO = 100  # of unpacked to packed size. Real workbooks reach about 20.
+_ALWAYS_FINE_BYTES = 16 << 20
+_MAX_ROWS = 1 << 20  # Excel's own limit
+_MAX_CELLS = 32 << 20  # counting the empty ones within a row, which cost time and no space
+_MERGED = re.compile(rb"<(?:\w+:)?mergeCell\s+ref=[\"']([A-Z]+\d+:[A-Z]+\d+)")
+
+Cells = list[str | RowFault]  # a cell that holds no value is a fault only if its column is used
+
+
+def read_workbook(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+    """The rows of each sheet that holds data, one sheet after another."""
+    with _opened(origin, with_values=True) as values, _opened(origin, with_values=False) as formulas:
+        sheets = [_Sheet(origin, sheet, formulas[sheet.title], is_header) for sheet in values.worksheets]
+        filled = [sheet for sheet in sheets if sheet.header.names]
+        chosen = _chosen(origin, filled)
+        others = [sheet.title for sheet in filled if sheet not in chosen]
+        if others and not (origin.subset or origin.split):
+            note(f"{origin.name}: these sheets are not read: {some(others)}. To read one, name it in `subset`.")
+        for sheet in chosen:
+            yield from sheet.records(note, is_only=len(chosen) == 1)
+
+
+def _chosen(origin: Origin, sheets: list["_Sheet"]) -> list["_Sheet"]:
+    titles = some((sheet.title for sheet in sheets), 10)
+    wanted = origin.subset or origin.split
+    if wanted:
+        found = [sheet for sheet in sheets if sheet.title.lower() == wanted.lower()]
+        if not found:
+            raise BadInput(f"data.{origin.purpose}: {origin.path} has no sheet {wanted}, only {titles}.")
+        return found
+    visible = [sheet for sheet in sheets if sheet.is_visible] or sheets
+    usable = [sheet for sheet in visible if sheet.has_known_columns] or visible[:1]
+    if len(usable) < 2 or not any(split_called(sheet.title) for sheet in usable):
+        return usable
+    found = [sheet for sheet in usable if split_called(sheet.title) == origin.purpose]
+    if not found:
+        raise BadInput(
+            f"data.{origin.purpose}: {origin.path} has the sheets {titles}. Name one in data.{origin.purpose}.subset."
+        )
+    return found
+
+
+@contextmanager
+def _opened(origin: Origin, with_values: bool) -> Iterator[Any]:
+    """openpyxl gives either a formula or its stored result, so a workbook is opened once for each."""
+    with open_bytes(origin.path) as file:
+        with _faults_of(origin), warnings.catch_warnings(action="ignore"):  # they are about styles and charts
+            _require_modest_size(origin, file)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=with_values, keep_links=False)
+        with closing(book):
+            yield book
+
+
+@contextmanager
+def _faults_of(origin: Origin) -> Iterator[None]:
+    """A damaged workbook raises errors of any type."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(
+            f"{origin.name} cannot be read as an Excel workbook: {brief(error.__cause__ or error)}. "
+            "Save it again as .xlsx without a password, or as CSV."
+        ) from None
+
+
+def _require_modest_size(origin: Origin, file: IO[bytes]) -> None:
+    """zipfile never unpacks more than the sizes that an archive declares."""
+    with zipfile.ZipFile(file) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+        packed = sum(member.compress_size for member in archive.infolist())
+    limit = min(MAX_UNPACKED_BYTES, max(_ALWAYS_FINE_BYTES, _MAX_RATIO * packed))
+    if unpacked > limit:
+        raise BadInput(
+            f"{origin.name} unpacks to {unpacked >> 20:,} MiB, and the limit for a workbook of its size is "
+            f"{limit >> 20:,} MiB. Save it as CSV."
+        )
+
+
+class _Sheet:
+    def __init__(self, origin: Origin, values: Any, formulas: Any, is_header: IsHeader) -> None:
+        self._origin, self._values, self._formulas = origin, values, formulas
+        self.title, self.is_visible = values.title, values.sheet_state == "visible"
+        for sheet in (values, formulas):
+            sheet.reset_dimensions()  # some programs declare too few rows
+        self._rest = self._rows()
+        self._top = list(islice(self._rest, HEADER_WITHIN))
+        lines = [Line(number, "", _names(cells)) for number, cells in self._top]
+        self.header = find_header(lines or [Line(1, "", [])], is_header)
+        self.has_known_columns = is_header(self.header.names)
+
+    def records(self, note: Callable[[str], None], is_only: bool) -> Iterator[Record]:
+        """Where a source has several sheets, its rows are counted through, so they have no line."""
+        header, place = self.header, f"{self._origin.name}, sheet {self.title}"
+        require_distinct(header, place)
+        if self._top[0][0] < header.number:
+            note(f"{place}: the header is in row {header.number}. What stands above it is not read.")
+        merged = self._merged_downwards()
+        above: dict[int, tuple[int, str | RowFault]] = {}  # by column: the last row of a merged cell, and its value
+        for number, cells in chain(self._top, self._rest):
+            if number <= header.number:
+                continue
+            if [name for name in _names(cells) if name] == header.names:
+                note(f"{place}: row {number} repeats the header, and is not read as a row.")
+                continue
+            cells += [""] * (len(header.cells) - len(cells))
+            for column, cell in enumerate(cells):
+                if (number, column) in merged:
+                    above[column] = merged[number, column], cell
+                elif column in above and number <= above[column][0]:
+                    cells[column] = above[column][1]
+            row = {column_name(header, column): cell for column, cell in enumerate(cells) if cell}
+            yield Record(dict.fromkeys(header.names, "") | row, number if is_only else None)
+
+    def _rows(self) -> Iterator[tuple[int, Cells]]:
+        """The rows that are not empty, with their numbers."""
+        rows = zip(self._values.iter_rows(), self._formulas.iter_rows(), strict=True)
+        seen = 0
+        with _faults_of(self._origin):
+            for number, (values, formulas) in enumerate(rows, 1):
+                seen += len(values)
+                if number > _MAX_ROWS or seen > _MAX_CELLS:
+                    raise BadInput(
+                        f"{self._origin.name}: the sheet {self.title} is larger than the limit of {_MAX_ROWS:,} rows "
+                        f"or {_MAX_CELLS:,} cells. Save it as CSV."
+                    )
+                cells = [self._cell(value, formula) for value, formula in zip(values, formulas, strict=True)]
+                if any(isinstance(cell, RowFault) or cell.strip() for cell in cells):
+                    yield number, cells
+
+    def _cell(self, cell: Any, formula: Any) -> str | RowFault:
+        if cell.data_type == "e":
+            return RowFault(f"cell {cell.coordinate} of the sheet {self.title} shows the error {cell.value}")
+        if cell.value is not None:
+            return shown(cell.value, cell.number_format)
+        if formula.data_type == "f" and cell.data_type != "str":  # the type of a result that is empty text
+            return RowFault(
+                f"cell {formula.coordinate} of the sheet {self.title} holds a formula that was never calculated. "
+                "Open the workbook in a spreadsheet program and save it"
+            )
+        return ""
+
+    def _merged_downwards(self) -> dict[tuple[int, int], int]:
+        """The last row of each merged cell, by its first row and its column. In read-only mode openpyxl skips them."""
+        with _faults_of(self._origin), self._values._get_source() as file:
+            ranges = [range_boundaries(found.decode()) for found in _MERGED.findall(file.read())]
+        return {(top, left - 1): bottom for left, top, _, bottom in ranges if bottom > top}
+
+
+def _names(cells: Cells) -> list[str]:
+    return [cell.strip() if isinstance(cell, str) else "" for cell in cells]

@@ -1,0 +1,244 @@
+"""Folders and data sets on the hub: no file is left out by a guess, and rows are read as written."""
+
+import bz2
+import hashlib
+import io
+import json
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import datasets
+import pytest
+from huggingface_hub import HfFileSystem, constants
+
+from tests.support import live
+from tests.support.data import load, texts
+from truetune import BadInput
+from truetune.data.prepare import Contents
+
+NAME, COMMIT = "some/set", "a" * 40
+
+
+def table(numbers):
+    return "question,answer\n" + "".join(f"q,{number:03}\n" for number in numbers)
+
+
+def answers(source):
+    return [reply.removesuffix("<|im_end|>") for _, reply in texts(source)]
+
+
+def folder(files):
+    """`files` maps names to contents. In a list of names, each file gets a content that fits its ending."""
+    if not isinstance(files, dict):
+        files = {name: '{"text": "a b"}' if ".json" in name else "a b" for name in files}
+    for name, content in files.items():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return "set"
+
+
+def files_read(source):
+    return [source["name"].removeprefix("set/") for source in load(source).sources]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "README.md dog-training.md ferns.md guide/dev/setup.md guide/moss.rst test/units.md training.md",
+        "a.txt b.txt train.txt",
+        "dev-notes.md testing-guide.md training-plan.md",
+        "instruction.md moss.md",
+        "cats.jsonl dog_training.jsonl unit_test_questions.jsonl",
+        "cooking_tips.jsonl testing_tips.jsonl training_tips.jsonl",
+        "a.jsonl b.jsonl c.json notes.txt",
+    ],
+)
+def test_a_folder_without_splits_is_read_whole(names):
+    assert files_read(folder([*names.split(), ".git/x.md", ".hidden.md"])) == names.split()
+    assert load("set").remarks() == []
+
+
+@pytest.mark.parametrize(
+    ("training", "others"),
+    [
+        ("train.jsonl", "test.jsonl README.md"),
+        ("Train.jsonl", "Test.jsonl"),
+        ("train_2.json train_sft.jsonl a_train.jsonl", "b_test.jsonl"),
+        ("train/a.md train/sub/test.md", "validation/c.md"),
+        ("wiki.train.txt", "wiki.valid.txt wiki.test.txt"),
+        ("data/train-00000-of-00001.jsonl", "data/extra-00000-of-00001.jsonl"),
+    ],
+)
+def test_a_folder_in_splits_gives_its_training_split(training, others):
+    assert files_read(folder([*training.split(), *others.split()])) == training.split()
+
+
+@pytest.mark.parametrize("names", ["data.jsonl test.jsonl", "bus.jsonl plane.jsonl train.jsonl"])
+def test_a_folder_that_may_or_may_not_be_in_splits_is_refused(names):
+    with pytest.raises(BadInput, match="it is not clear which files of set to read"):
+        load(folder(names.split()))
+
+
+def test_what_a_folder_of_documents_leaves_out_is_named():
+    files = {"a.md": "a b", "b.md": "a c", "code.py": "a = 1", "blank.md": "\n", "LICENSE.txt": "MIT"}
+    folder(files | {"meta.json": '{"theme": 1}', "cut.png": b"\x89PNG\0", "x.bin": b"\0\1"})
+    Path("set/again").symlink_to(".")
+    assert files_read("set") == ["a.md", "b.md"]
+    notes = " ".join(load("set").remarks())
+    assert all(name in notes for name in ("code.py", "blank.md", "LICENSE.txt", "meta.json", "cut.png", "`format`"))
+    assert files_read({"path": "set", "format": "text"}) == ["a.md", "b.md", "code.py", "meta.json"]
+
+
+def test_a_folder_of_unknown_endings_asks_for_the_format():
+    with pytest.raises(BadInput, match=r"(?s)holds no file that can be read.*`format`"):
+        load(folder(["a.log"]))
+
+
+def test_a_slice_of_documents_counts_every_document():
+    assert len(load({"path": folder(["a.md", "b.md", "training.md"]), "split": "train[1:]"}).train) == 2
+
+
+@pytest.mark.parametrize(
+    ("split", "seed"),
+    [("train[3:9]", None), ("train[-25%:]+test[:2]", None), ("all", None), ("train[2:-5]", 3), (None, 0)],
+)
+def test_slices_and_shuffles_select_what_datasets_would_but_as_written(split, seed):
+    folder({"train_1.csv": table(range(7)), "train_2.csv": table(range(7, 20)), "test.csv": table(range(20, 24))})
+    if seed is None:
+        expected = datasets.load_dataset("set", split=split)["answer"][:]
+    else:
+        expected = datasets.load_dataset("set", split="train").shuffle(seed)["answer"][
+            slice(2, -5) if split else slice(None)
+        ]
+    assert answers({"path": "set", "split": split, "shuffle_seed": seed}) == [f"{number:03}" for number in expected]
+
+
+def test_an_edit_that_datasets_cannot_see_is_not_hidden_by_the_cache():
+    for spelling in ("3.10", "3.1"):
+        folder({"train.jsonl": f'{{"question": "q", "answer": {spelling}}}'})
+        assert answers({"path": "set", "split": "train[:1]"}) == [spelling]
+
+
+def test_a_sliced_data_set_keeps_the_digest_that_runs_have_stored():
+    source = {"path": folder({"train.csv": table(range(5))}), "split": "train[:2]"}
+    (copy,) = datasets.load_dataset("set", split="train").cache_files
+    expected = hashlib.sha256(b"train[:2] 2" + hashlib.sha256(Path(copy["filename"]).read_bytes()).digest())
+    assert Contents.of(live.recipe("model", "", data__train=source).data).named[0][1] == expected.hexdigest()
+
+
+def test_compressed_files_and_archives_are_read_as_written():
+    assert answers(folder({"train.csv.bz2": bz2.compress(table([7]).encode())})) == ["007"]
+    Path("set/train.csv.bz2").unlink()
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("rows.csv", table([8]))
+    assert answers(folder({"train.zip": packed.getvalue()})) == ["008"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.files` as a data set."""
+
+    def do_GET(self):
+        path, files = unquote(urlparse(self.path).path), self.server.files
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        entries = [{"type": "file", "path": name, "size": len(own), "oid": "0"} for name, own in files.items()]
+        if name in files:
+            content = files[name].encode()
+            self.answer(200, content, {"ETag": hashlib.sha1(content).hexdigest()})
+        elif name or path.partition("/tree/")[2].partition("/")[2]:
+            self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
+        elif "/tree/" in path:
+            self.answer(200, json.dumps(entries).encode())
+        elif "/paths-info/" in path:
+            asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.answer(200, json.dumps([entry for entry in entries if entry["path"] in asked]).encode())
+        else:
+            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+
+    do_HEAD = do_POST = do_GET
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The files of a data set on loopback. Nothing else is contacted."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        of_the_client = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        of_datasets = {
+            "HF_ENDPOINT": address,
+            "HF_DATASETS_CACHE": tmp_path / "datasets",
+            "HF_HUB_OFFLINE": False,
+            "HF_UPDATE_DOWNLOAD_COUNTS": False,
+            "USE_PARQUET_EXPORT": False,
+        }
+        for module, settings in ((constants, of_the_client), (datasets.config, of_datasets)):
+            for key, value in settings.items():
+                monkeypatch.setattr(module, key, value)
+        HfFileSystem.clear_instance_cache()
+        yield server.files
+        server.shutdown()
+
+
+def card(**configs):
+    return f"---\nconfigs: {json.dumps([{'config_name': name, **keys} for name, keys in configs.items()])}\n---\n"
+
+
+def go_offline():
+    constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True  # the fixture puts them back
+
+
+def test_a_subset_on_the_hub_is_read_as_written_and_offline_too(hub, tmp_path):
+    hub |= {"a.csv": table([1]), "b.csv": table([7, 8]), "c.csv": table([9])}
+    hub["README.md"] = card(one={"data_files": "a.csv"}, two={"data_files": ["b.csv", "c.csv"]})
+    source = {"path": NAME, "subset": "two", "split": "train[1:]"}
+    data = live.recipe("model", "", data__train=source).data
+    online = Contents.of(data).named
+    assert (answers(source), load(source).train.rows()) == (["008", "009"], "some/set (two/train[1:]) rows 1-2")
+    go_offline()
+    assert (answers(source), Contents.of(data).named) == (["008", "009"], online)
+    next((tmp_path / "hub").rglob("c.csv")).unlink()
+    with pytest.raises(BadInput, match="hf download --repo-type dataset some/set"):
+        load(source)
+
+
+def test_json_on_the_hub_keeps_its_spelling_and_names_a_faulty_line(hub):
+    hub["train.jsonl"] = '{"question": "2024-02-01", "answer": 3.10}\n'
+    hub["test.jsonl"] = '{"question": "q", "answer": "a"}\n{"question"\n'
+    ((prompt, reply),) = texts(NAME)
+    assert ("2024-02-01<" in prompt, reply) == (True, "3.10<|im_end|>")
+    with pytest.raises(BadInput, match=r"row 2: not valid JSON.*\(test\.jsonl line 2\)"):
+        load({"path": NAME, "split": "test"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "q,007\n", {"names": ["question", "answer"]}),
+        ("a.json", '{"qa": [{"question": "q", "answer": "007"}], "tags": []}', {"field": "qa"}),
+    ],
+)
+def test_the_options_in_a_card_are_obeyed(hub, name, content, options):
+    hub |= {name: content, "README.md": card(default={"data_files": name, **options})}
+    assert answers(NAME) == ["007"]
