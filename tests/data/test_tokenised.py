@@ -130,3 +130,4 @@ def test_rows_that_were_made_for_another_trainer_are_refused_whatever_is_dropped
 def test_an_end_token_and_padding_that_is_no_target_are_fine(padding):
     rows = [{"input_ids": [40, END, 41, END]}, {"input_ids": [40, END, PAD, PAD], "labels": [40, END, X, X]}]
     assert load([*rows, {"input_ids": [7] * 4}], padding).train.targets.tolist() == [3, 1, 3]
+    assert len(load([{"input_ids": [END, END, 40, END, END]}], tiny.tokenizer(bos_token="<|im_end|>")).train) == 1

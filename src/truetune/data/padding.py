@@ -42,7 +42,8 @@ class Padding:
         last, run = int(ids[-1]), _run(ids[::-1])
         follows_the_end = run < len(ids) and int(ids[-run - 1]) == self._end
         if last == self._end:
-            return run - 1
+            is_between_texts = run == 2 and last == self._start  # one text ends, and the next begins
+            return 0 if is_between_texts else run - 1
         if last == self._pad and (self._only_pads or follows_the_end):
             return run
         if run > 1 and follows_the_end and (last in self._fillers or last == 0):
