@@ -52,7 +52,7 @@ def test_validation_rows_that_are_also_trained_are_reported():
 
 def test_a_fraction_is_held_out_by_row():
     split = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' }}"))
-    data = load([tiny.chat(f"{n}", "A", "b", "B") for n in range(10)], split, validation=0.3)
+    data = load([tiny.chat(f"{n}", "A", "b", "B") for n in range(10)], split, validation=0.3, allow_omissions=True)
     assert (len(data.train), len(data.validation)) == (14, 6)
     assert not set(data.train.index["row"]) & set(data.validation.index["row"])
 
@@ -64,7 +64,9 @@ def test_equal_samples_stay_on_one_side_of_a_fraction():
 
     # Each chat gives two samples, and shares its first with another chat.
     split = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' }}"))
-    data = load([tiny.chat(f"{n % 10}", "A", f"{n}", "B") for n in range(20)], split, validation=0.3)
+    data = load(
+        [tiny.chat(f"{n % 10}", "A", f"{n}", "B") for n in range(20)], split, validation=0.3, allow_omissions=True
+    )
     assert (len(data.validation), data.repeated) == (12, None)
     assert not set(data.train.index["row"]) & set(data.validation.index["row"])
 
