@@ -185,9 +185,17 @@ def test_patterns_match_whole_names(saved, peft, expected):
     assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).model.lora_layers == names
 
 
-def test_a_bare_name_matches_nothing_nested(bare):
+@pytest.mark.parametrize("targets", ["q_proj", ["q_proj", "v_proj"]])
+def test_a_bare_name_matches_nothing_nested(bare, targets):
     with pytest.raises(BadInput, match=r"lora\.targets selects no layer"):
-        squad(1), job_of(bare, peft__target_modules="q_proj")
+        squad(1), job_of(bare, peft__target_modules=targets)
+
+
+def test_only_automodels_own_patterns_may_match_nothing(bare):
+    squad(1)
+    recipe = convert("--lora.exclude", "^absent$", model=bare, peft__exclude_modules=["*vision*"])[0]
+    with pytest.raises(BadInput, match=r"lora\.exclude: \^absent\$ matches no"):
+        plan_job(recipe, torch.device("cpu"), live.Notes())
 
 
 @pytest.mark.parametrize(("experts", "shape"), [(1, (16, 500)), (6, (6, 500, 16))])

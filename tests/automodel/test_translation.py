@@ -66,10 +66,11 @@ def test_their_defaults_hold_where_ours_differ():
         ({"clip_grad_norm__max_norm": 0.5}, {"optimizer.clip_norm": 0.5}),
         ({"optimizer__target": "torch.optim.AdamW"}, {"optimizer.name": "adamw", "optimizer.weight_decay": 0.01}),
         ({"optimizer__betas": ["0.8", 0.9]}, {"optimizer.betas": [0.8, 0.9]}),
-        ({"model__torch_dtype": "torch.bfloat16"}, {"model.precision": "bf16", "export.dtype": "source"}),
+        ({"model__torch_dtype": "torch.bfloat16"}, {"model.precision": "bf16", "export.dtype": "auto"}),
         ({"model__torch_dtype": "float32"}, {"model.precision": "auto", "export.dtype": "fp32"}),
         ({"distributed__mp_policy__param_dtype": "float32"}, {"model.precision": "fp32"}),
-        ({"model__pretrained_model_name_or_path": "nvidia/x"}, {"model.trust_remote_code": True}),
+        ({"model__pretrained_model_name_or_path": "nvidia/x"}, {"model.trust_remote_code": False}),
+        ({"model__trust_remote_code": True}, {"model.trust_remote_code": True}),
         (
             {"model__rope_theta": "1e6", "model__config__vocab_size": 9},
             {"model.config": {"rope_theta": 1e6, "vocab_size": 9}},
@@ -245,8 +246,40 @@ def test_a_flag_that_removes_a_section_wins_over_the_check():
     assert convert("--validation_dataset", "null", is_rehearsal=True, **keys)[0].data.validation is None
 
 
-def test_trust_in_nvidia_does_not_pass_to_another_model():
-    assert not convert("--model.name", "other/x", model="nvidia/x")[0].model.trust_remote_code
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ([], {"model": "nvidia/x"}),
+        (["--model.name", "nvidia/x"], {}),
+        (["--model.pretrained_model_name_or_path", "nvidia/x"], {"model__config": CONFIG}),
+        ([], {"model": "nvidia/x", "dataset__tokenizer__trust_remote_code": True}),
+    ],
+)
+def test_no_name_is_consent_to_run_code(flags, keys):
+    recipe, notes = convert(*flags, **keys)
+    assert not recipe.model.trust_remote_code
+    assert "only if model.trust_remote_code is true" in notes
+    assert convert(*flags, "--model.trust_remote_code", "true", **keys)[0].model.trust_remote_code
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--seed", 1, "--seed", 2],
+        ["--step_scheduler.max_steps", 5, "--train.step_limit", 7],
+        ["--model.name", "a", "--model.pretrained_model_name_or_path", "b"],
+        ["--peft", "{dim: 4}", "--peft.dim", 8],
+    ],
+)
+def test_a_flag_is_not_given_twice_in_either_spelling(flags):
+    with pytest.raises(BadInput, match="is given twice"):
+        convert(*flags)
+
+
+def test_references_cannot_stand_for_a_huge_text(monkeypatch):
+    monkeypatch.setenv("LONG", "x" * 100_000)
+    with pytest.raises(BadInput, match="checkpoint_dir has references that stand for more than"):
+        convert(checkpoint__checkpoint_dir="$LONG/" * 100)
 
 
 def test_a_config_follows_the_model_that_a_flag_swaps():

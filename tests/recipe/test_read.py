@@ -1,11 +1,16 @@
 import datetime
+import io
+import json
 import subprocess
 import sys
 
 import pytest
 
+from tests.support import live
 from truetune import BadInput, Recipe
+from truetune.cli.convert import print_recipe
 from truetune.recipe import read, syntax
+from truetune.recipe.schema import Lora
 
 REQUIRED = ["--model.name", "m", "--data.train", "d.jsonl"]
 
@@ -153,6 +158,7 @@ def test_faults_of_env_and_slurm_are_named_without_secrets(key, value, message):
     [
         ("model: {name: m}\nseed: 1\nseed: 2\n", "line 3 is not valid YAML: the key seed is given twice"),
         ("model:\n\tname: m\n", "line 2 is not valid YAML"),
+        ("model:\n  name:\xa0m\n", "line 2 is not valid YAML: it has a no-break space"),
         ("- a\n", "must hold keys and values"),
         ("", "model.name is required"),
         (
@@ -180,7 +186,7 @@ def test_a_typo_or_a_missing_file_is_found_without_importing_torch(words):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 2
     assert "pydantic" in imported
-    assert not imported & {"torch", "transformers", "numpy"}
+    assert not imported & {"torch", "transformers", "numpy", "detect_secrets"}
     assert "Traceback" not in done.stderr
 
 
@@ -189,6 +195,7 @@ def test_a_typo_or_a_missing_file_is_found_without_importing_torch(words):
     [
         ("train.steps: 3", r"nest it: `train: \{steps: ...\}`"),
         ("seed: !!bool x", "is not YAML"),
+        ("lora: {targets: *_proj}", "needs quotes"),
         ("seed: 1\n---\nseed: 2", "expected a single document"),
         ("output: ~nobodyx/a", "output begins with the home folder of an unknown user"),
         ('output: "a\\0b"', "output holds a NUL character"),
@@ -204,6 +211,82 @@ def test_odd_values_get_a_message(tmp_path, text, message):
 def test_a_section_does_not_undo_its_keys():
     words = ["--model.name", "m", "--data.train", "d", "--lora.rank", "8", "--lora", "{}"]
     assert read.from_arguments(words).lora.rank == 8
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--data.train", "other.jsonl"],
+        ["--data.train.path", "other.jsonl"],
+        ["--seed=1", "--seed", "2"],
+        ["--train.batch-size", "4", "--train.batch_size", "8"],
+        ["--lora.rank", "8", "--lora", "{rank: 4}"],
+        ["--lora.rank", "8", "--lora", "null"],
+        ["--lora", "{rank: 4, rank: 8}"],
+        ["--env", "{A: 1}", "--env.A", "2"],
+        ["--env", "{A: 1, A: 2}"],
+        ["--trackers.wandb", "false", "--trackers.wandb.project", "p"],
+    ],
+)
+def test_a_key_with_two_values_is_refused(words):
+    with pytest.raises(BadInput, match="is given twice"):
+        flags(*words)
+
+
+def test_flags_that_agree_are_taken_in_any_order():
+    assert flags("--optimizer.lr", "1e-3", "--optimizer.lr=0.001", *REQUIRED).optimizer.lr == 0.001
+    assert flags("--lora.rank", "8", "--lora", "{alpha: 3}").lora == Lora(rank=8, alpha=3)
+    assert read.from_arguments(["--data.train.split", "test", *REQUIRED]).data.train.split == "test"
+    assert flags("--data.prompt_template", "{a, a}").data.prompt_template == "{a, a}"
+
+
+@pytest.mark.parametrize(
+    "words", ["data --show 1 --show=2", "train --nproc 1 --nproc-per-node 2", "report a --out b --out c"]
+)
+def test_an_option_with_two_values_is_refused(words, capsys):
+    assert live.invoke(*words.split())[0] == 2
+    assert "is given twice" in capsys.readouterr().err
+
+
+QUOTED = {
+    "seed": "7",
+    "model": {"name": "2026", "trust_remote_code": "false"},
+    "data": {"train": {"path": "d", "limit": "1e3", "split": "007"}, "validation": "0.1", "packing": "True"},
+    "lora": {"rank": "8", "targets": "0"},
+    "optimizer": {"lr": "0.001", "eps": "1e-6", "betas": ["0.8", ".9"], "warmup_steps": "10"},
+    "trackers": {"wandb": "false"},
+}
+
+
+@pytest.mark.parametrize("text", [syntax.dump(QUOTED), json.dumps(QUOTED), json.dumps(QUOTED, indent="\t"), None])
+def test_quoted_numbers_and_booleans_are_read_where_the_key_takes_no_text(tmp_path, text):
+    assert (from_text(tmp_path, text) if text else read.from_tree(QUOTED)) == Recipe(
+        seed=7,
+        model={"name": "2026"},
+        data={"train": {"path": "d", "limit": 1000, "split": "007"}, "validation": 0.1, "packing": True},
+        lora={"rank": 8, "targets": ["0"]},
+        optimizer={"lr": 0.001, "eps": 1e-6, "betas": (0.8, 0.9), "warmup_steps": 10},
+    )
+
+
+def test_quotes_change_neither_the_rules_nor_a_path(tmp_path):
+    assert Recipe(model={"name": "m"}, data={"train": "d"}, optimizer={"lr": "1e-3"}).optimizer.lr == 0.001
+    for key, text in {"optimizer.lr": "'1,5'", "lora.rank": "'2.5'", "seed": "'true'", "data.shuffle": "'0'"}.items():
+        with pytest.raises(BadInput, match=f"{key} must be"):
+            flags(f"--{key}", text)
+    (tmp_path / "0.1").mkdir()
+    assert flags("--data.validation", "'0.1'").data.validation == "0.1"
+
+
+def test_convert_prints_utf_8_in_any_locale(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    print_recipe(recipe := flags("--output", "é"))
+    assert read.from_tree(syntax.load(stream.buffer.getvalue())) == recipe
+
+
+def test_an_emoji_survives_json(tmp_path):
+    tree = {"model": {"name": "m"}, "data": {"train": "d", "prompt_template": "\U0001f600 {q}"}}
+    assert from_text(tmp_path, json.dumps(tree)) == read.from_tree(tree)
 
 
 def test_a_quoted_value_is_read_as_yaml():

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import truetune
+from truetune.cli.repeats import require_single_values
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import tell
@@ -268,4 +269,14 @@ def main() -> None:
     words = sys.argv[1:]
     recipes = [word for word in words if word.endswith((".yaml", ".yml"))]
     is_recipe = bool(recipes) and (words[0] in recipes or words[0].startswith("-"))  # as in `automodel recipe.yaml`
-    app(["train"] * is_recipe + words, prog_name="truetune")
+    words = ["train"] * is_recipe + words
+    commands: Any = typer.main.get_command(app)
+    try:
+        if words and words[0] in commands.commands:
+            require_single_values(commands.commands[words[0]], words[1:])
+    except BadInput as error:
+        from truetune.observe.terminal import show_error
+
+        show_error(str(error))
+        sys.exit(error.exit_code)
+    app(words, prog_name="truetune")

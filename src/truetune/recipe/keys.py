@@ -4,12 +4,15 @@ import datetime
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from truetune.errors import did_you_mean
+from truetune.recipe import secrets
+from truetune.recipe.scalars import alternatives
 from truetune.recipe.schema import DataSource, Recipe, Role, Section
 
 # What other trainers call our keys.
@@ -49,6 +52,8 @@ KINDS = {
     datetime.date: "a date such as 2026-01-31",
     types.NoneType: "null",
 }
+NEVER_SHOWN = ("env", "slurm.setup", "slurm.directives", "slurm.srun_options", "trackers.mlflow.uri")  # in an error
+_MOST_FAILURES = 200
 _BOUNDS = {
     "greater_than": "greater than",
     "greater_than_equal": "at least",
@@ -57,16 +62,9 @@ _BOUNDS = {
 }
 
 
-def alternatives(annotation: Any) -> Iterator[Any]:
-    """The members of a union, without their constraints."""
-    origin = typing.get_origin(annotation)
-    if origin is Annotated:
-        yield from alternatives(typing.get_args(annotation)[0])
-    elif origin in (typing.Union, types.UnionType):
-        for member in typing.get_args(annotation):
-            yield from alternatives(member)
-    else:
-        yield annotation
+def origin(kind: Any) -> Any:
+    """Return `list` for `list[str]`, and a plain type as it is."""
+    return typing.get_origin(kind) or kind
 
 
 def _section(annotation: Any) -> type[Section] | None:
@@ -75,9 +73,10 @@ def _section(annotation: Any) -> type[Section] | None:
     )
 
 
-def annotations(section: type[Section] = Recipe, prefix: str = "") -> dict[str, Any]:
+@cache
+def annotations(section: type[Section] = Recipe, prefix: str = "") -> Mapping[str, Any]:
     """The type of every dotted key, sections included."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         found[prefix + name] = field.annotation
         if inner := _section(field.annotation):
@@ -87,7 +86,7 @@ def annotations(section: type[Section] = Recipe, prefix: str = "") -> dict[str, 
 
 def unknown(key: str) -> str:
     """The message for a key that the schema lacks."""
-    known = annotations()
+    known, key = annotations(), secrets.only_the_key(key)
     section, _, name = key.rpartition(".")
     if key in known:
         return f"{key} is how a flag is spelt. In a file, nest it: `{section}: {{{name}: ...}}`."
@@ -106,12 +105,20 @@ def unknown(key: str) -> str:
     return f"{key} is not a recipe key.{hint}"
 
 
+def cannot_set(key: str, outer: str) -> str:
+    """Return the message for a key whose section `outer` holds a value."""
+    key, outer = secrets.only_the_key(key), secrets.only_the_key(outer)
+    if _section(annotations().get(outer)) not in (None, DataSource):
+        return f"Cannot set {key}: {outer} is a section, but it was given a value. Set only its keys."
+    return f"Cannot set {key}: {outer} is a value, not a section."
+
+
 def explain(error: ValidationError) -> dict[str, str]:
     """One sentence for each key that failed validation."""
     known = annotations()
     failures: dict[str, list[Mapping[str, Any]]] = {}
     messages = {}
-    for failure in error.errors():
+    for failure in error.errors()[:_MOST_FAILURES]:
         path = [str(part) for part in failure["loc"]]
         if path[-1] == "[key]" and "columns" in path:
             roles = typing.get_args(Role)
@@ -142,6 +149,8 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
         if first["type"] == "value_error":
             return str(first["ctx"]["error"])
         return f"{key} is a section, not a value. Set its keys, such as {key}.{next(iter(section.model_fields))}."
+    if key == "env":
+        return "env must map each name to one value, such as `env: {NCCL_DEBUG: WARN}` or --env.NCCL_DEBUG WARN."
     for failure in failures:
         given = shown(failure["input"])
         if failure["type"] in _BOUNDS:
@@ -160,7 +169,10 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
         if typing.get_origin(kind) is Literal:
             words += typing.get_args(kind)
         else:
-            options.append("a mapping" if _section(kind) else KINDS[typing.get_origin(kind) or kind])
+            options.append("a mapping" if _section(kind) else KINDS[origin(kind)])
+    if key in NEVER_SHOWN:
+        wanted = "a list of texts" if "a list" in options else "text"
+        return f"{key} must be {wanted}. A text with a colon or a bracket in it needs quotes."
     hint = did_you_mean(first["input"], words) if isinstance(first["input"], str) else ""
     return f"{key} must be {' or '.join([*words, *options])}, not {shown(first['input'])}.{hint}"
 
@@ -171,4 +183,5 @@ def shown(value: object) -> str:
     if isinstance(value, dict):
         return "a mapping"
     text = {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else repr(value)
+    text = secrets.hidden(text)  # before it is cut
     return text if len(text) <= 60 else text[:57] + "..."

@@ -1,6 +1,5 @@
 """From a file and command-line overrides to a checked recipe."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from truetune.errors import BadInput, brief
-from truetune.recipe import arguments, keys, syntax
+from truetune.errors import BadInput
+from truetune.recipe import arguments, keys, limits, scalars, secrets, syntax
 from truetune.recipe.automodel import translate as automodel
 from truetune.recipe.automodel.model import NAME
 from truetune.recipe.rules import refuse_unusable
@@ -27,14 +26,26 @@ def _unheard(_: str) -> None:
 
 def from_arguments(words: Sequence[str], note: Note = _unheard, is_rehearsal: bool = False) -> Recipe:
     """Read `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`. `note` hears what a translation has to say."""
-    file, flags = arguments.split(words)
-    tree = _recipe_file(Path(file), note) if file else {}
-    is_theirs = automodel.is_automodel(tree)
-    overrides = {
-        key: arguments.their_value(text) if is_theirs and not automodel.is_ours(key) else arguments.our_value(key, text)
-        for key, text in flags.items()
-    }
-    return from_tree(tree, overrides, file or "", note, is_rehearsal)
+    with secrets.kept_out_of_errors():
+        file, flags = arguments.split(words)
+        tree = _recipe_file(Path(file), note) if file else {}
+        values = []
+        for key, text in flags:
+            is_theirs = automodel.is_automodel(tree) and not automodel.is_ours(key)
+            values.append((key, arguments.their_value(key, text) if is_theirs else arguments.our_value(key, text)))
+        repeats = arguments.repeats(values)
+        try:
+            recipe = from_tree(tree, arguments.overrides(values), file or "", note, is_rehearsal)
+        except BadInput as error:
+            raise BadInput("\n".join([*repeats, str(error)])) from None
+        if repeats:
+            raise BadInput("\n".join(repeats))
+        return recipe
+
+
+def stored(path: Path) -> Recipe:
+    """Read the recipe of a run that exists. The rules for starting one do not apply to it."""
+    return _validated(_recipe_file(path, _unheard), {}, lambda _: f"{path}: ")
 
 
 def from_file(
@@ -58,19 +69,21 @@ def yaml_file(path: Path, kind: str, example: str, note: Note = _unheard) -> dic
         hint = " Data files go in --data.train." if kind == "recipe" else ""
         raise BadInput(f"{path} is larger than 1 MiB, so it is no {kind}.{hint}")
     try:
-        repeated: list[yaml.MarkedYAMLError] = []
+        repeated: list[syntax.RepeatedKey] = []
         tree = syntax.load(text, kind == "suite", repeated)
         for twice in repeated:
             if not (isinstance(tree, dict) and automodel.is_automodel(tree)):
                 raise twice
             note(f"{path}: {twice.problem}. The last counts, as in Automodel.")
+    except limits.TooLarge as error:
+        raise BadInput(f"{path} is too large for a YAML {kind}. {error}") from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(
-            f"{path}{line} is not valid YAML: {', '.join(filter(None, (error.context, error.problem)))}."
-        ) from None
-    except Exception as error:  # a tag such as !!bool fails in its own way
-        raise BadInput(f"{path} is not YAML in UTF-8: {brief(error)}") from None
+        raise BadInput(f"{path}{line} is not valid YAML: {syntax.explain(error)}.") from None
+    except yaml.reader.ReaderError as error:
+        raise BadInput(f"{path} is not YAML in UTF-8: {error.reason}, at position {error.position}.") from None
+    except Exception:  # its message would quote the value
+        raise BadInput(f"{path} is not YAML: a value does not fit its tag, such as !!int or !!bool.") from None
     if not isinstance(tree, dict | None):
         raise BadInput(f"{path} must hold keys and values, such as {example}.")
     return tree or {}
@@ -84,15 +97,33 @@ def from_tree(
     is_rehearsal: bool = False,
 ) -> Recipe:
     """Check nested dictionaries, after applying dotted `overrides`. `origin` names the file in errors."""
-    overrides, prefix = overrides or {}, f"{origin}: " * bool(origin)
-    if not automodel.is_automodel(tree):
-        return _checked(tree, overrides, lambda _: prefix)
-    # What is trusted follows from the model's name, so the translation has to know it.
-    overrides = {f"model.{NAME}" if key == "model.name" else key: value for key, value in overrides.items()}
+    try:
+        tree, overrides = limits.written_out(tree), limits.written_out(overrides or {})
+    except limits.TooLarge as error:
+        raise BadInput(f"{origin or 'The recipe'} is too large. {error}") from None
+    prefix = f"{origin}: " * bool(origin)
+    with secrets.kept_out_of_errors():
+        if automodel.is_automodel(tree):
+            return _translated(tree, overrides, prefix, note, is_rehearsal)
+        return refuse_unusable(_validated(tree, overrides, lambda _: prefix))
+
+
+def _translated(
+    tree: Mapping[str, Any], overrides: Mapping[str, Any], prefix: str, note: Note, is_rehearsal: bool
+) -> Recipe:
+    # The config and the tokenizer follow from the model's name, so the translation has to know it.
+    name = f"model.{NAME}"
+    if "model.name" in overrides and overrides.get(name, overrides["model.name"]) != overrides["model.name"]:
+        raise BadInput(_in_two_spellings("model.name", name))
+    overrides = {name if key == "model.name" else key: value for key, value in overrides.items()}
     ours = {key: value for key, value in overrides.items() if automodel.is_ours(key)}
-    ledger = automodel.translate(tree, {key: overrides[key] for key in overrides if key not in ours}, is_rehearsal)
+    theirs = {key: value for key, value in overrides.items() if key not in ours}
+    ledger = automodel.translate(tree, theirs, is_rehearsal)
     if ledger.faults:
         raise BadInput("\n".join(prefix + fault for fault in dict.fromkeys(ledger.faults)))
+    for key, value in ours.items():
+        if ledger.origins.get(key) in theirs and ledger.values[key] != value:
+            raise BadInput(_in_two_spellings(key, ledger.origins[key]))
     for key in ours.keys() & {"data.train", "data.validation"}:
         ledger.differ(f"--{key} replaces the data set with its text format. To keep that, give the file as its path.")
     translated: dict[str, Any] = {}
@@ -100,29 +131,40 @@ def from_tree(
         _assign(translated, key, value)
 
     def place(key: str) -> str:
-        theirs = ledger.origins.get(key) or ledger.origins.get(key.rpartition(".")[0])
-        return prefix + (f"from {theirs}, " if theirs else "")
+        source = ledger.origins.get(key) or ledger.origins.get(key.rpartition(".")[0])
+        return prefix + (f"from {source}, " if source else "")
 
-    recipe = _checked(translated, ours, place)
+    recipe = refuse_unusable(_validated(translated, ours, place))
     for line in automodel.notes(ledger):
-        note(line)
+        note(secrets.hidden(line))
     return recipe
 
 
-def _checked(tree: Mapping[str, Any], overrides: Mapping[str, Any], place: Callable[[str], str]) -> Recipe:
-    merged = {key: copy.deepcopy(value) for key, value in tree.items()}
+def _in_two_spellings(ours: str, theirs: str) -> str:
+    return f"{ours} is given twice: by itself, and as Automodel's {theirs}. Give it once."
+
+
+def _validated(merged: dict[str, Any], overrides: Mapping[str, Any], place: Callable[[str], str]) -> Recipe:
+    """Apply the overrides to `merged`, which is changed, and check each key by itself."""
     for key, value in sorted(overrides.items(), key=lambda item: not isinstance(item[1], dict)):  # sections first
         _assign(merged, key, value)
+    if isinstance(merged.get("data"), dict) and "validation" in merged["data"]:
+        merged["data"]["validation"] = _quoted_fraction(merged["data"]["validation"])
     for name, field in Recipe.model_fields.items():
         # A section whose keys are all commented out reads as null. For `lora`, null has a meaning of its own.
         if merged.get(name) is None and (field.is_required() or field.default_factory or field.default == {}):
             merged[name] = {}
     try:
-        recipe = Recipe.model_validate(merged)
+        return Recipe.model_validate(merged)
     except ValidationError as error:
         lines = [("" if key in overrides else place(key)) + message for key, message in keys.explain(error).items()]
         raise BadInput("\n".join(lines)) from None
-    return refuse_unusable(recipe)
+
+
+def _quoted_fraction(value: Any) -> Any:
+    """data.validation also takes a path, but `'0.1'` is a fraction unless a file or folder has that name."""
+    number = scalars.as_scalar(value)
+    return number if isinstance(value, str) and isinstance(number, float) and not Path(value).exists() else value
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -136,5 +178,5 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
             tree[section] = {"path": tree[section]}  # --data.train NAME --data.train.split test
         tree = tree[section]
         if not isinstance(tree, dict):
-            raise BadInput(f"Cannot set {key}: {'.'.join(sections[:depth])} is a value, not a section.")
+            raise BadInput(keys.cannot_set(key, ".".join(sections[:depth])))
     tree[name] = value

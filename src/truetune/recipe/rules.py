@@ -1,20 +1,20 @@
 """What is wrong with a recipe although each key by itself is valid."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from truetune.errors import BadInput
-from truetune.recipe import variables
-from truetune.recipe.schema import DataSource, Recipe, exports_an_adapter
+from truetune.recipe import secrets, variables
+from truetune.recipe.schema import DataSource, Recipe, exports_an_adapter, flatten
 from truetune.recipe.values import slurm_seconds
+
+_FREE_TEXT = ("prompt_template", "system_prompt", "chat_template", "template_args")  # a prompt may show any example
 
 
 def refuse_unusable(recipe: Recipe) -> Recipe:
     """Refuse valid keys that would have no effect."""
-    faults, slurm = list(variables.faults(recipe.env)), recipe.slurm
-    for key in ("setup", "directives", "srun_options"):
-        faults += variables.secrets_in(f"slurm.{key}", getattr(slurm, key))
-    if (mlflow := recipe.trackers.mlflow) and variables.has_password(mlflow.uri or ""):
-        faults.append("trackers.mlflow.uri holds a password, and the recipe is stored. Use MLFLOW_TRACKING_URI.")
+    faults, slurm = [*variables.faults(recipe.env), *_secrets_outside_env(recipe)], recipe.slurm
     if any(re.match(r"--time[= ]|-t", directive) for directive in slurm.directives):
         faults.append("slurm.directives sets the time limit. Use slurm.time, which also decides when the job saves.")
     if recipe.train.validate_every and recipe.data.validation is None:
@@ -46,3 +46,33 @@ def refuse_unusable(recipe: Recipe) -> Recipe:
     if faults:
         raise BadInput("\n".join(faults))
     return recipe
+
+
+def _secrets_outside_env(recipe: Recipe) -> Iterator[str]:
+    """Yield a fault for each key that holds a secret, without quoting it."""
+    stored = "looks like a secret, and the recipe is stored with the run."
+    for key, value in flatten(recipe):
+        texts = list(_texts(key.rpartition(".")[2], value))
+        if key in ("slurm.setup", "slurm.directives", "slurm.srun_options"):
+            lines = texts if key == "slurm.setup" else [" ".join(texts)]  # an option's value may be the next item
+            for line in filter(secrets.has_secret, lines):
+                name = secrets.secret_assigned_in(line)
+                place = f"gives {secrets.hidden(name)} what" if name else "holds what"
+                yield f"{key} {place} {stored} Set it in your shell, from which the job inherits it."
+        elif key == "trackers.mlflow" and value and secrets.has_secret(value["uri"] or ""):
+            yield f"trackers.mlflow.uri holds what {stored} Set MLFLOW_TRACKING_URI in your shell instead."
+        elif key != "env" and any(map(secrets.has_token, texts)):
+            yield f"{key} holds what {stored} Remove it. The hub's token comes from HF_TOKEN in your shell."
+
+
+def _texts(name: str, value: Any) -> Iterator[str]:
+    if name in _FREE_TEXT:
+        return
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _texts(inner, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(name, item)

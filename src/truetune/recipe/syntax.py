@@ -1,53 +1,120 @@
-"""YAML with the scalars that people expect: `1e-5` is a number, while `no`, `010` and `1:30` are not booleans,
-octal or base 60. These are YAML 1.2's rules; PyYAML follows 1.1 unless told otherwise."""
+"""Reading and writing YAML, with the scalars of YAML 1.2. PyYAML follows 1.1 unless told otherwise."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]+(_[0-9]+)*",
-    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}
-_RESOLVERS = [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+from truetune.recipe import limits, scalars, secrets
+
+_TAG = "tag:yaml.org,2002:"
+_RESOLVERS = [(_TAG + tag, re.compile(f"(?:{pattern})$")) for tag, pattern in scalars.PATTERNS.items()]
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_NO_BREAK_SPACE = re.compile(r"([\w.]+:)?\xa0")  # in an indentation, or after a key
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_OF_THE_GRAMMAR = re.compile(r"'(<[a-z ]+>|[^\w\\]|\\[a-z])'")  # such as '<block end>', ':' and '\t'
+
+
+class RepeatedKey(yaml.MarkedYAMLError):
+    """A mapping has the same key twice."""
 
 
 class _Loader(yaml.SafeLoader):
+    """Measures the document while it is parsed, since PyYAML has no limit on what aliases stand for."""
+
     yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
-    has_inner_env = False
-    repeated: list[yaml.MarkedYAMLError] | None = None
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def __init__(self, text: str | bytes, has_inner_env: bool = False) -> None:
+        super().__init__(_without_tabs_of_json(text))
+        self.repeated: list[RepeatedKey] = []
+        self._has_inner_env = has_inner_env
+        self._size, self._depth = limits.Size(), 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # of each node that is complete
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        is_alias = self.check_event(yaml.AliasEvent)
+        before = self._size.values, self._size.characters
+        self._depth += 1
+        limits.require_depth(self._depth)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if not is_alias:
+            self._size.add(1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+            self._sizes[node] = self._size.values - before[0], self._size.characters - before[1]
+        elif node in self._sizes:
+            self._size.add(*self._sizes[node])
+        else:
+            raise limits.TooLarge("It has an alias inside its own anchor, so it has no end.")
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if node.style is None and _NO_BREAK_SPACE.match(node.value):
+            problem = "it has a no-break space, as in text from a web page. Type an ordinary space, or quote the text"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                is_top = len(self.constructed_objects) == 1
-                if key.value == "env_vars" or (key.value == "env" and (self.has_inner_env or is_top)):
-                    _keep_as_written(value)
-                if key.value in seen:
-                    problem = f"the key {key.value} is given twice"
-                    error = yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                    if self.repeated is None:
-                        raise error
-                    self.repeated.append(error)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        for place, (key, value) in enumerate(node.value):
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value == "env_vars" or (key.value == "env" and (self._has_inner_env or self._depth == 1)):
+                node.value[place] = key, _as_variables(value)
+            elif key.value.startswith(("env.", "ci.env_vars.")):  # among a suite's overrides
+                node.value[place] = key, _as_text(value)
+            if key.value in seen:
+                problem = f"the key {secrets.only_the_key(key.value)} is given twice"
+                self.repeated.append(RepeatedKey(problem=problem, problem_mark=key.start_mark))
+            seen.add(key.value)
+        return node
+
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON spells an emoji as two escapes, which PyYAML leaves as two characters."""
+        text = super().construct_scalar(node)
+        return _SURROGATE_PAIR.sub(lambda pair: pair[0].encode("utf-16", "surrogatepass").decode("utf-16"), text)
+
+    def construct(self, node: yaml.Node | None, repeated: list[RepeatedKey] | None = None) -> Any:
+        if repeated is not None:
+            repeated += self.repeated
+        elif self.repeated:
+            raise self.repeated[0]
+        return node and self.construct_document(node)
 
 
-def _keep_as_written(variables: yaml.Node | None) -> None:
-    """`8.10` and `007` are text to the environment."""
-    if not isinstance(variables, yaml.MappingNode):
-        return
-    for index, (key, value) in enumerate(variables.value):
-        if isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
-            variables.value[index] = key, yaml.ScalarNode("tag:yaml.org,2002:str", value.value)
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+def _without_tabs_of_json(text: str | bytes) -> str | bytes:
+    """JSON may be indented with tabs, which PyYAML refuses. It has none inside its strings."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return text.replace(b"\t", b" ") if isinstance(text, bytes) else text.replace("\t", " ")
+    return text
+
+
+def _as_variables(node: Any) -> Any:
+    """Return a mapping whose values stay as they were written: `8.10` and `007` are text to the environment."""
+    if not isinstance(node, yaml.MappingNode):
+        return node
+    pairs = []
+    for key, value in node.value:
+        if key.tag != _TAG + "merge":
+            pairs.append((key, _as_text(value)))
+        elif isinstance(value, yaml.SequenceNode):
+            pairs.append((key, yaml.SequenceNode(value.tag, [_as_variables(item) for item in value.value])))
+        else:
+            pairs.append((key, _as_variables(value)))
+    return yaml.MappingNode(node.tag, pairs, node.start_mark, node.end_mark)
+
+
+def _as_text(node: yaml.Node) -> yaml.Node:
+    is_value = isinstance(node, yaml.ScalarNode) and node.tag in (_TAG + "bool", _TAG + "int", _TAG + "float")
+    return yaml.ScalarNode(_TAG + "str", node.value) if is_value else node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -58,20 +125,28 @@ for _tag, _pattern in _RESOLVERS:
     _Dumper.add_implicit_resolver(_tag, _pattern, None)
 
 
-def load(text: str | bytes, has_inner_env: bool = False, repeated: list[yaml.MarkedYAMLError] | None = None) -> Any:
+def load(text: str | bytes, has_inner_env: bool = False, repeated: list[RepeatedKey] | None = None) -> Any:
     """The values of a top-level `env` stay text, and with `has_inner_env` those of any.
 
     A key that is given twice is an error, which `repeated` collects instead. The last then counts.
     """
+    loader = _Loader(text, has_inner_env)
+    return loader.construct(loader.get_single_node(), repeated)
+
+
+def load_variables(text: str) -> Any:
+    """Read the value of `env` alone."""
     loader = _Loader(text)
-    loader.has_inner_env, loader.repeated = has_inner_env, repeated
-    return loader.get_single_data()
+    return loader.construct(_as_variables(loader.get_single_node()))
 
 
-def as_variables(text: str) -> Any:
-    """The value of `env` alone."""
-    _keep_as_written(node := yaml.compose(text, _Loader))
-    return node and _Loader("").construct_document(node)
+def explain(error: yaml.MarkedYAMLError) -> str:
+    """Say what is wrong without quoting the file, whose text may be a secret."""
+    text = ", ".join(filter(None, (error.context, error.problem)))
+    text = _QUOTED.sub(lambda quoted: quoted[0] if _OF_THE_GRAMMAR.fullmatch(quoted[0]) else "(not shown)", text)
+    if re.search(r"\b(alias|anchor|tag)\b", text) and not isinstance(error, RepeatedKey):
+        return f"{text}. A text that begins with *, & or ! needs quotes"
+    return text
 
 
 def dump(tree: Any) -> str:

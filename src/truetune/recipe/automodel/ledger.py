@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truetune.errors import did_you_mean
+from truetune.recipe import limits, secrets
 from truetune.recipe.keys import KINDS, shown
 
 # $NAME, ${NAME} and ${NAME,default}
 VARIABLE = re.compile(
-    r"\$(?P<bare>[A-Za-z_]\w*)|\$\{(?:oc\.env:)?\s*(?P<name>[A-Za-z_]\w*)\s*(?:,(?P<default>[^}]*))?\}"
+    r"\$(?P<bare>[A-Za-z_]\w*)|\$\{(?:oc\.env:)?\s*(?P<name>[A-Za-z_]\w*)\s*(?:,(?P<default>[^}]{0,4096}))?\}"
 )
 _WORDS = {"none": None, "true": True, "false": False}
 _OLD_FLAGS = {"yes": True, "on": True, "no": False, "off": False}  # of YAML 1.1
@@ -30,6 +31,7 @@ class Ledger:
     idle: dict[str, list[str]] = field(default_factory=dict)  # keys without effect, by reason
     differences: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    expansions: limits.Size = field(default_factory=limits.Size)  # what references to the environment stand for
 
     def differ(self, text: str) -> None:
         """On purpose. It is said once."""
@@ -75,9 +77,12 @@ class Keys:
         """As Automodel reads it: text is expanded, and then read as a Python literal. Null gives the default."""
         written = self.as_written(name)
         try:
-            text = _expanded(written)
+            text = _expanded(written, self.ledger.expansions)
         except KeyError as missing:
             self.refuse(name, f"refers to {missing.args[0]}, which is not set in the environment")
+            return default
+        except limits.TooLarge:
+            self.refuse(name, f"has references that stand for more than {limits.MOST_CHARACTERS:,} characters")
             return default
         value: Any = text if kind is dict and isinstance(text, dict) else _literal(text)
         if kind is str and isinstance(text, str | int | float) and not isinstance(value, bool | None):
@@ -95,7 +100,7 @@ class Keys:
             value = kind(value) if kind is float or value == int(value) else value
         if value is None or kind is object or type(value) is kind:
             return default if value is None else value
-        self.refuse(name, f"must be {KINDS[kind]}, not {shown(value)}")
+        self.refuse(name, f"must be {KINDS[kind]}, not {self._shown(name, value, kind)}")
         return default
 
     def texts(self, name: str) -> list[str]:
@@ -104,7 +109,7 @@ class Keys:
         items = value if isinstance(value, list) else [value]
         if all(type(item) in (str, int) and item != "" for item in items):
             return [str(item) for item in items]
-        self.refuse(name, f"must be text or a list of texts, not {shown(value)}")
+        self.refuse(name, f"must be text or a list of texts, not {self._shown(name, value)}")
         return []
 
     def count(self, name: str, default: Any = None, least: int = 1) -> Any:
@@ -119,8 +124,17 @@ class Keys:
             return default
         known = {str(option).lower(): meaning for option, meaning in options.items()}
         if str(value).lower() not in known:
-            self.refuse(name, f"is {shown(value)}, and truetune takes {', '.join(known)}")
+            self.refuse(name, f"is {self._shown(name, value)}, and truetune takes {', '.join(known)}")
         return known.get(str(value).lower(), default)
+
+    def _shown(self, name: str, value: Any, wanted: type = object) -> str:
+        """Describe a wrong value. What stands for a section, or comes from the environment, may be a secret."""
+        written = self._values.get(name)
+        if isinstance(written, str) and wanted is not dict and VARIABLE.fullmatch(written):
+            return f"the value of {written.partition(',')[0]}{'}' * (',' in written)}"
+        if wanted is dict or "$" in str(written):
+            return KINDS.get(type(value), "this")
+        return shown(value)
 
     def put(self, ours: str, value: Any, name: str) -> None:
         """`name` is the key that it comes from. None leaves our default."""
@@ -130,7 +144,7 @@ class Keys:
     def ignore(self, reason: str, *names: str) -> None:
         """They have no effect on the result."""
         self._asked.update(names)
-        if present := [self._prefix + name for name in names if name in self._values]:
+        if present := [self._prefix + secrets.only_the_key(name) for name in names if name in self._values]:
             self.ledger.idle.setdefault(reason, []).extend(present)
 
     def ignore_rest(self, reason: str) -> None:
@@ -155,7 +169,7 @@ class Keys:
         """A fault for each key that nobody has read."""
         for name in self.unread():
             hint = did_you_mean(name, self._asked - self._values.keys())
-            yield f"{self._prefix}{name} is unknown to truetune, and may change the result.{hint}"
+            yield f"{self._prefix}{secrets.only_the_key(name)} is unknown to truetune, and may change the result.{hint}"
         for section in self._sections.values():
             yield from section.unknown()
 
@@ -163,13 +177,15 @@ class Keys:
         return did_you_mean(name, self._asked - self._values.keys())
 
 
-def _expanded(value: Any) -> Any:
+def _expanded(value: Any, size: limits.Size) -> Any:
     def replacement(match: re.Match[str]) -> str:
         name = match["bare"] or match["name"]
-        return os.environ[name] if name in os.environ or match["default"] is None else match["default"].strip()
+        text = os.environ[name] if name in os.environ or match["default"] is None else match["default"].strip()
+        size.add(0, len(text))
+        return text
 
     if isinstance(value, list):
-        return [_expanded(item) for item in value]
+        return [_expanded(item, size) for item in value]
     return VARIABLE.sub(replacement, value) if isinstance(value, str) else value
 
 

@@ -24,7 +24,8 @@ _BACKEND = (
     *("enable_deepep", "enable_hf_state_dict_adapter", "enable_fsdp_optimizations", "fake_gate_noise"),
     *("dsv4_sparse_attn", "dsv4_indexer", "dsv4_sinkhorn"),
 )
-_OF_LOADING = ("revision", "token", "subfolder", "device_map", "variant", "gguf_file", "local_files_only")
+_OF_LOGGING_IN = ("token", "hf_token", "use_auth_token")
+_OF_LOADING = ("revision", "subfolder", "device_map", "variant", "gguf_file", "local_files_only")
 
 
 def translate_model(model: Keys, has_adapter: bool) -> None:
@@ -46,8 +47,9 @@ def translate_model(model: Keys, has_adapter: bool) -> None:
         model.put("model.init", "random", "_target_")
     trusted = model.take("trust_remote_code", bool, config.take("trust_remote_code", bool))
     if trusted is None and str(name).startswith("nvidia/"):
-        trusted = True
-        model.ledger.differ(f"The code of {name} may run, as Automodel trusts nvidia/. Set model.trust_remote_code.")
+        model.ledger.differ(
+            f"Unlike Automodel, truetune runs code from {name} only if model.trust_remote_code is true."
+        )
     model.put("model.trust_remote_code", trusted, "trust_remote_code")
 
     # A model that is loaded in fp32 has master weights there, and is computed in bf16 all the same.
@@ -67,6 +69,8 @@ def translate_model(model: Keys, has_adapter: bool) -> None:
                 section.put("train.balancing_loss", section.take(key, float), key)
             elif key in ("quantization_config", "load_in_4bit", "load_in_8bit"):
                 section.require_off(key, "training on quantised weights", None if "config" in key else False)
+            elif key in _OF_LOGGING_IN:
+                section.refuse(key, "would be stored with the run. Remove it, and set HF_TOKEN in your shell")
             elif key in _OF_LOADING:
                 section.refuse(key, "is not supported. Download the model as you want it, and name its folder")
             else:
@@ -113,12 +117,17 @@ def translate_peft(peft: Keys) -> None:
         name = "target_modules" if targets else "exclude_modules"
         peft.refuse(name, "is not alone. Give one of target_modules, exclude_modules and match_all_linear")
     # Our `*` is every linear layer with the head, and no routed expert.
-    peft.put("lora.targets", ["*"] if is_all or excluded else _patterns(targets or ["*_proj"]), "target_modules")
-    peft.put("lora.exclude", [_expression(pattern) for pattern in excluded] or None, "exclude_modules")
+    patterns = ["*"] if is_all or excluded else _patterns(targets or ["*_proj"])
+    exclusions = [_expression(pattern) for pattern in excluded]
+    peft.put("lora.targets", patterns, "target_modules")
+    peft.put("lora.exclude", exclusions or None, "exclude_modules")
+    # In Automodel an exclusion may match nothing, and so may a target as long as another one matches.
+    optional = [pattern for pattern in (*patterns, *exclusions) if pattern.startswith("^")]
+    peft.put("lora.optional", optional or None, "target_modules")
 
 
 def _patterns(patterns: list[str]) -> list[str]:
-    """A glob reads better, where it means the same. In a list, one may match nothing, which a glob must."""
+    """A single glob reads better than its regular expression, where it means the same."""
     is_glob = len(patterns) == 1 and re.fullmatch(r"\*\.?\w*proj", patterns[0])
     return patterns if is_glob else [_expression(pattern) for pattern in patterns]
 

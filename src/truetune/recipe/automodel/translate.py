@@ -1,10 +1,10 @@
 """From a whole Automodel recipe, with overrides in its spelling, to the keys of ours."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from truetune.errors import BadInput
+from truetune.recipe import secrets
 from truetune.recipe.automodel import cluster, reasons, steps
 from truetune.recipe.automodel.cluster import ROBUSTNESS
 from truetune.recipe.automodel.data import translate_data
@@ -15,8 +15,6 @@ from truetune.recipe.automodel.targets import kind_of
 from truetune.recipe.keys import annotations
 
 _PROGRAM = "TrainFinetuneRecipeForNextTokenPrediction"
-_MOST_VALUES = 100_000  # a few lines of YAML's aliases can stand for billions
-_DEEPEST = 32
 _IN_BOTH = (
     *("seed", "model", "model.trust_remote_code", "model.config", "checkpoint", "optimizer"),
     *("optimizer.lr", "optimizer.betas", "optimizer.eps", "optimizer.weight_decay"),
@@ -69,7 +67,8 @@ def translate(tree: Mapping[str, Any], overrides: Mapping[str, Any], is_rehearsa
     has_experts = "parallel.expert" in ledger.values or top.section("model").section("backend").has("dispatcher")
     if has_experts and "train.balancing_loss" not in ledger.values:
         ledger.differ(
-            "Experts get no balancing loss from the model's config. For one, give model.router_aux_loss_coef."
+            "Experts get a balancing loss only if the model's config switches it on, or if the recipe gives "
+            "model.router_aux_loss_coef."
         )
     _trackers(top)
     _other_sections(top, overrides)
@@ -128,11 +127,10 @@ def _other_sections(top: Keys, overrides: Mapping[str, Any]) -> None:
 def _overridden(
     tree: Mapping[str, Any], overrides: Mapping[str, Any], is_rehearsal: bool, ledger: Ledger
 ) -> dict[str, Any]:
-    budget = iter(range(_MOST_VALUES))
-    merged, overrides = _copied(dict(tree), budget), _copied(dict(overrides), budget)
+    merged = _copied(tree)
     names = [_at(merged, f"model.{place}{NAME}") for place in ("", "config.")]
     for key, value in overrides.items():
-        _assign(merged, key, copy.deepcopy(value))
+        _assign(merged, key, _copied(value))
     if is_rehearsal and isinstance(check := _at(merged, f"ci.{ROBUSTNESS}"), dict):
         own = dict(_dotted({key: check.pop(key) for key in list(check) if "." in key or isinstance(check[key], dict)}))
         own = {
@@ -141,7 +139,8 @@ def _overridden(
         for key, value in own.items():
             _assign(merged, key, value)
         if own:
-            ledger.differ(f"From ci.{ROBUSTNESS}: {', '.join(f'{key} {value}' for key, value in own.items())}")
+            settings = [_setting(key, value) for key, value in own.items()]
+            ledger.differ(f"From ci.{ROBUSTNESS}: {', '.join(settings)}")
     name = _at(merged, f"model.{NAME}")
     if names[0] and names[0] == names[1] == _at(merged, f"model.config.{NAME}") != name:
         merged["model"]["config"][NAME] = name
@@ -149,13 +148,17 @@ def _overridden(
     return merged
 
 
-def _copied(value: Any, budget: Iterator[int], depth: int = 0) -> Any:
-    """Aliases become copies, so that an override changes one place."""
-    if next(budget, None) is None or depth > _DEEPEST:
-        raise BadInput(f"The recipe has more than {_MOST_VALUES:,} values or {_DEEPEST} levels, counting its aliases.")
-    if isinstance(value, dict):
-        return {str(key): _copied(item, budget, depth + 1) for key, item in value.items()}
-    return [_copied(item, budget, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+def _setting(key: str, value: Any) -> str:
+    """Return the key with its value, unless that is a variable's or may be a secret."""
+    is_private = "env_vars" in key or secrets.is_secret_by_name(key, str(value)) or secrets.has_secret(str(value))
+    return secrets.only_the_key(key) if is_private else f"{key} {value}"
+
+
+def _copied(value: Any) -> Any:
+    """Return a copy whose keys are all text."""
+    if isinstance(value, Mapping):
+        return {str(key): _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
