@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -6,8 +8,10 @@ from tests.support import live, plain, tiny
 from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput
+from truetune.checkpoint import manifest
 from truetune.model.lora_targets import choose_layers
-from truetune.recipe.schema import Lora
+from truetune.recipe.schema import Lora, updated
+from truetune.training.later_export import rebuild
 
 
 def chosen(**keys):
@@ -41,12 +45,35 @@ def test_patterns_match_endings_and_globs():
         ({"targets": ["q_proj", "vproj"]}, r"lora.targets: vproj matches no linear layer.*Did you mean v_proj\?"),
         ({"targets": ["proj"]}, "proj matches no linear layer"),
         ({"exclude": ["fc1"]}, "lora.exclude: fc1 matches no"),
+        ({"targets": "q_proj,*.absent"}, r"\*\.absent matches no"),
+        ({"targets": ["all-linear", "^q_proj$"]}, "has to match the whole name"),
+        ({"targets": ["^.*q_proj", "^.*vproj"]}, r"lora.targets: \^\.\*vproj matches no"),
+        ({"targets": [r".*\.(q|v)_proj"]}, r"has to begin with \^"),
+        ({"exclude": "^mlp$"}, r"lora.exclude: \^mlp\$ matches no"),
+        ({"exclude": ["^a$", "^b$"], "optional": ["^a$"]}, r"lora.exclude: \^b\$ matches no"),
+        ({"targets": ["^a$"], "optional": ["^a$"]}, "selects no layer"),
         ({"targets": ["q_proj"], "exclude": ["*"]}, "removes every layer"),
     ],
 )
 def test_any_pattern_that_matches_nothing_is_refused(keys, message):
     with pytest.raises(BadInput, match=message):
         chosen(**keys)
+
+
+def test_a_pattern_that_reaches_nothing_adaptable_is_refused():
+    with pytest.raises(BadInput, match=r"\*out_proj matches only layers that peft cannot adapt"):
+        choose_layers(tiny.build("mamba"), Lora(targets=["in_proj", "*out_proj"]))
+    with pytest.raises(BadInput, match=r"up_proj matches only layers of parts that `vision` does not adapt"):
+        choose_layers(tiny.build("llama"), Lora(targets=["q_proj", "^.*up_proj"]), may_adapt=lambda n: "mlp" not in n)
+
+
+def test_a_run_goes_on_and_exports_with_the_patterns_that_it_began_with(saved, tokens):
+    keys = {"lora__targets": ["q_proj", "^absent$"], "output": "run", "train__steps": 2}
+    live.train_until(live.recipe(saved("llama"), tokens, lora__optional=["^absent$"], **keys), 1)
+    run = live.train(live.recipe(saved("llama"), tokens, **keys))
+    checkpoint = manifest.read(run, 2)
+    then = replace(checkpoint.manifest, recipe=updated(checkpoint.manifest.recipe, {"lora.optional": []}))
+    assert len(rebuild(run, replace(checkpoint, manifest=then))[0].lora_layers) == 2
 
 
 @pytest.mark.long

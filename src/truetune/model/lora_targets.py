@@ -17,7 +17,7 @@ from truetune.model.lora import inject
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
-from truetune.recipe.schema import ALL_LINEAR, Lora
+from truetune.recipe.schema import ALL_LINEAR, Lora, Recipe, updated
 
 
 def choose_layers(
@@ -27,19 +27,30 @@ def choose_layers(
     everything, stacks = structure.linear_layers(model), list(filter(may_adapt, structure.expert_stacks(model)))
     layers = {name: layer for name, layer in everything.items() if may_adapt(name)}
     explicit, broad = set[str](), set[str]()
+    matches: dict[str, set[str]] = {}
     for pattern in lora.targets:
         if pattern == ALL_LINEAR:
             broad |= {*stacks, *(name for name, layer in layers.items() if layer is not model.get_output_embeddings())}
-        else:
-            # Experts multiply the cost, so `down_proj` alone does not mean theirs.
-            reached = stacks if "experts" in pattern or pattern.startswith("^") else ()
-            found = _matching("lora.targets", pattern, layers, reached, note)
-            (broad if pattern[0] in "*^" else explicit).update(found)
+            continue
+        # Experts multiply the cost, so `down_proj` alone does not mean theirs.
+        reached = stacks if "experts" in pattern or pattern.startswith("^") else ()
+        matches[pattern] = _matching(pattern, layers, reached)
+        (broad if pattern[0] in "*^" else explicit).update(matches[pattern])
+        if matches[pattern]:
+            continue
+        if _matching(pattern, everything, ()) and pattern not in lora.optional:
+            raise BadInput(f"lora.targets: {pattern} matches only layers of parts that `vision` does not adapt.")
+        _unmatched("lora.targets", pattern, [*layers, *reached], lora, note)
     if not explicit | broad:
         raise BadInput(f"lora.targets selects no layer. {_layer_names(layers)}")
     unfit = _unfit(model, [n for n in layers if n in broad], [n for n in stacks if n in broad]) if broad else set()
-    # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
-    excluded = set().union(*(_matching("lora.exclude", pattern, everything, stacks, note) for pattern in lora.exclude))
+    excluded = set[str]()
+    for pattern in lora.exclude:
+        # Excluding the head from `all-linear` is a common precaution: it changes nothing, and is no mistake.
+        found = _matching(pattern, everything, structure.expert_stacks(model))
+        if not found:
+            _unmatched("lora.exclude", pattern, [*everything, *stacks], lora, note)
+        excluded |= found
     if not explicit | broad - unfit:
         raise BadInput(
             f"lora.targets selects only layers that peft cannot adapt in this model: {some(sorted(unfit), 3)}."
@@ -50,6 +61,9 @@ def choose_layers(
         if named := sorted(lost & explicit):
             raise BadInput(f"lora.targets: peft would rename and then drop the saved adapters of {some(named, 3)}.")
         chosen, unfit = chosen - lost, unfit | lost
+    for pattern, found in matches.items():
+        if found and found <= unfit - chosen and pattern not in lora.optional:
+            raise BadInput(f"lora.targets: {pattern} matches only layers that peft cannot adapt in this model.")
     if left_out := sorted({_short(name, chosen) for name in unfit - chosen - excluded}):
         subject = ALL_LINEAR if ALL_LINEAR in lora.targets else "LoRA"
         note(f"{subject} leaves out {some(left_out)}, which peft cannot adapt in this model.")
@@ -60,22 +74,38 @@ def choose_layers(
     return [name for name in (*layers, *stacks) if name in chosen]
 
 
-def _matching(
-    key: str, pattern: str, layers: Collection[str], stacks: Collection[str], note: Callable[[str], None]
-) -> set[str]:
-    """A glob is for the whole name, or for its end from a dot onwards, and has to match.
+def as_accepted(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """Make the patterns optional that the run has already been trained with, so that it can always go on."""
+    if not (recipe.lora and earlier and earlier.lora):
+        return recipe
+    names = [name for name in ("targets", "exclude") if getattr(recipe.lora, name) == getattr(earlier.lora, name)]
+    patterns = [pattern for name in names for pattern in getattr(recipe.lora, name) if pattern[0] in "*^"]
+    return updated(recipe, {"lora.optional": list(dict.fromkeys([*recipe.lora.optional, *patterns]))})
+
+
+def _matching(pattern: str, layers: Collection[str], stacks: Collection[str]) -> set[str]:
+    """A glob is for the whole name, or for its end from a dot onwards.
 
     A regular expression is for the whole name of a layer, or of the module that holds a stack.
     """
     if pattern.startswith("^"):
         modules = {name: name for name in layers} | {name: name.rpartition(".")[0] for name in stacks}
-        if not (found := {name for name, module in modules.items() if re.fullmatch(pattern, module)}):
-            note(f"{key}: {pattern} matches the whole name of no layer.")
-        return found
-    names = [*layers, *stacks]
-    if found := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}:
-        return found
-    hint = did_you_mean(pattern, [*(name.rpartition(".")[2] for name in names), ALL_LINEAR])
+        return {name for name, module in modules.items() if re.fullmatch(pattern, module)}
+    return {name for name in (*layers, *stacks) if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")}
+
+
+def _unmatched(key: str, pattern: str, names: Collection[str], lora: Lora, note: Callable[[str], None]) -> None:
+    """Refuse a pattern that matches nothing, unless the recipe says that it may."""
+    if pattern in lora.optional:
+        note(f"{key}: {pattern} matches the whole name of no layer.")
+        return
+    if pattern.startswith("^"):
+        hint = " A regular expression has to match the whole name."
+    elif re.search(r"\.\*|[\\|($]", pattern) and not pattern.startswith("*"):
+        hint = " If it is a regular expression, it has to begin with ^."
+    else:
+        endings = [name.rpartition(".")[2] for name in names]
+        hint = did_you_mean(pattern, [*endings, ALL_LINEAR] if key == "lora.targets" else endings)
     raise BadInput(f"{key}: {pattern} matches no linear layer of the model.{hint} {_layer_names(names)}")
 
 
