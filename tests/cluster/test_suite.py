@@ -13,7 +13,7 @@ from truetune import BadInput
 from truetune.cli.suite import run_suite
 from truetune.recipe import syntax
 from truetune.suite.entries import chosen, read_suite
-from truetune.suite.results import Result, write_junit
+from truetune.suite.results import Result, as_junit
 
 
 def suite_of(text):
@@ -52,6 +52,8 @@ def test_an_entry_goes_over_the_defaults_and_both_over_the_recipe():
         ("recipes: [{name: ../a, recipe: r}]", "entry 1, name may have"),
         ("recipes: [{name: a, recipe: r, override: {}}]", "Did you mean overrides"),
         ("recipes: [{name: a, recipe: r}, {name: A, recipe: r}]", "a is given twice"),
+        ("recipes: [{name: a, recipe: r, overrides: {train.steps: 1, train: {steps: 2}}}]", "steps is given twice"),
+        ("recipes: [{name: a, recipe: r, overrides: {env.A: b}, env: {A: c}}]", "env.A is given twice"),
     ],
 )
 def test_a_faulty_file_is_refused_with_the_place(text, message):
@@ -61,8 +63,26 @@ def test_a_faulty_file_is_refused_with_the_place(text, message):
 
 def test_any_output_gives_legal_xml():
     (entry,) = suite_of("recipes: [{name: a, recipe: r}]")
-    write_junit(Path("report.xml"), "s", [Result(entry, 1, 1, "<a>\x1b\udc80", "]]>\0\uffff&")])
+    Path("report.xml").write_text(as_junit("s", [Result(entry, 1, 1, "<a>\x1b\udc80", "]]>\0\uffff&")]))
     assert ElementTree.parse("report.xml").find(".//failure").get("message").startswith("<a>\\x1b")
+
+
+@pytest.mark.parametrize(
+    ("code", "log", "outcome"),
+    [
+        (0, "Rehearsed: 6 checks passed.", "pass"),
+        (0, "0: \x1b[33mRehearsed: 5 checks passed; 1 could not run.\x1b[0m", "pass"),
+        (0, "Comparing gradients with a plain loop", "failed"),
+        (0, "", "failed"),
+        (-11, "Comparing gradients with a plain loop", "failed"),
+        (3, "FAIL     the gradients   1   0\nerror: The rehearsal failed.", "check failed"),
+    ],
+)
+def test_an_entry_passes_only_if_its_checks_came_to_an_end(code, log, outcome):
+    (entry,) = suite_of("recipes: [{name: a, recipe: r}]")
+    Path("a.log").write_text(log + "\n")
+    Path("report.xml").write_text(as_junit("s", [result := Result.of(entry, code, 1, Path("a.log"))]))
+    assert (result.outcome, cases()["a"]) == (outcome, [outcome] * (outcome != "pass"))
 
 
 @pytest.fixture

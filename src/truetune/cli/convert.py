@@ -1,5 +1,6 @@
 """`truetune convert`."""
 
+from truetune.cli.outputs import print_file
 from truetune.recipe import syntax
 from truetune.recipe.schema import Recipe
 
@@ -7,4 +8,4 @@ from truetune.recipe.schema import Recipe
 def print_recipe(recipe: Recipe) -> None:
     """Only the keys that were given. YAML escapes control characters."""
     tree = recipe.model_dump(mode="json", exclude_unset=True)
-    print(syntax.dump({key: value for key, value in tree.items() if value != {} or key == "lora"}), end="")
+    print_file(syntax.dump({key: value for key, value in tree.items() if value != {} or key == "lora"}))

@@ -1,16 +1,23 @@
 """`truetune data`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from truetune.cli import token_files
+from truetune.cli.outputs import Output
 from truetune.data.read.sources import require_sources
-from truetune.errors import BadInput
 from truetune.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from truetune.data.samples import Samples
 
 
 def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     sources = require_sources(recipe.data)
-    if jsonl and any(jsonl.resolve() == Path(origin.path).resolve() for origin in sources):
-        raise BadInput(f"--jsonl would overwrite the data in {jsonl}.")
+    output = Output("--jsonl", jsonl.expanduser(), token_files.looks_like_one) if jsonl else None
+    if output:
+        output.require_no_input(Path(origin.path) for origin in sources if Path(origin.path).is_file())
+        output.require_free()
 
     from truetune.data.prepare import Contents
     from truetune.model.source import locate
@@ -18,8 +25,22 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     from truetune.observe.terminal import Terminal
     from truetune.training.inputs import Described, load_data, resolve_data
 
-    terminal, model = Terminal(), Described.of(locate(recipe.model.name), recipe)
-    data, plan = load_data(resolve_data(recipe, model.config), Contents.of(recipe.data), model, terminal)
+    terminal = Terminal(to_stderr=bool(output and output.is_stdout))
+    model, contents = Described.of(locate(recipe.model.name), recipe), Contents.of(recipe.data)
+    if output:  # only now are a folder's files known
+        output.require_no_input(Path(origin.path) for origin, _ in (*contents.train, *contents.validation))
+    data, plan = load_data(resolve_data(recipe, model.config), contents, model, terminal)
     preview.show(data, plan, model.tokenizer, samples, terminal)
-    if jsonl:
-        preview.write_jsonl(data.train, jsonl)
+    if output:
+        _write_tokens(data.train, output)
+
+
+def _write_tokens(samples: "Samples", output: Output) -> None:
+    from truetune.observe import preview
+
+    with output.replacing() as draft:
+        preview.write_jsonl(samples, draft)
+        if not (output.is_stream or token_files.may_replace(output.target, draft)):
+            raise output.taken()
+    if not output.is_stream:
+        token_files.remember(output.target)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from truetune.checkpoint import folder
 from truetune.checkpoint.run import SLURM
+from truetune.cli.outputs import print_file
 from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput, RunFailed
 from truetune.launch import environment
@@ -33,7 +34,7 @@ def submit_recipe(recipe: Recipe, is_dry: bool, accept_changes: bool) -> None:
     folder.require_ours(output)
     text = script.for_training(updated(recipe, {"output": str(output)}), output, accept_changes, is_dry)
     if is_dry:
-        print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text, end="")
+        print_file("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
         return
     _refuse_a_second_job(output)
     job = commands.submit(text, output / SLURM)

@@ -6,44 +6,68 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from truetune.checkpoint import seal
+from truetune.cli.outputs import Output
 from truetune.errors import BadInput, RunFailed, count
 from truetune.launch.slurm.commands import require_slurm
 from truetune.observe.terminal import Terminal
 from truetune.suite import runs
 from truetune.suite.entries import chosen, read_suite
-from truetune.suite.results import Result, show, write_junit
+from truetune.suite.results import Result, as_junit, show
 from truetune.training.signals import interrupting
 
 
 def run_suite(path: Path, only: Sequence[str], on_slurm: bool, out: Path | None, junit: Path | None) -> None:
-    entries, terminal = chosen(read_suite(path), only), Terminal()
+    everything = read_suite(path)
+    entries = chosen(everything, only)
     if on_slurm:
         require_slurm()
-    if junit and junit.is_dir():
-        raise BadInput(f"--junit names the folder {junit}. Name a file.")
-    out = _own_folder(out, junit)
-    junit = junit or out / "junit.xml"
+    if junit:
+        _require_free(_report_at(junit), [path, *(Path(entry.recipe).expanduser() for entry in everything)])
+    out = _own_folder(out)
+    report = _report_at(junit or out / "junit.xml")
+    terminal = Terminal(to_stderr=report.is_stdout)
     results = {entry.name: Result(entry, None, 0, "The suite ended before it did.") for entry in entries}
-    write_junit(junit, path.stem, list(results.values()))  # even a kill leaves a true report
+
+    def write_report(is_last: bool) -> None:
+        """A file is written after each entry, so that even a kill leaves a true report. A stream gets only the last."""
+        if is_last == report.is_stream:
+            report.write(as_junit(path.stem, list(results.values())))
+
+    write_report(is_last=False)
     try:
         with interrupting(), closing((runs.on_slurm if on_slurm else runs.locally)(entries, out, terminal)) as ended:
             for result in ended:
                 results[result.entry.name] = result
-                write_junit(junit, path.stem, list(results.values()))
+                write_report(is_last=False)
     finally:
         show(list(results.values()), terminal)
-        terminal.say(f"\nThe logs are in {out}, and the JUnit report is {junit}.")
+        terminal.say(f"\nThe logs are in {out}, and the JUnit report is {report.path}.")
+        write_report(is_last=True)
     if failed := sum(result.code != 0 for result in results.values()):
         raise RunFailed(f"{failed} of {count(len(entries), 'recipe')} did not pass.")
 
 
-def _own_folder(parent: Path | None, junit: Path | None) -> Path:
-    """A new one each time, so that nothing is overwritten."""
-    parent = (parent or Path("runs")).absolute()
+def _report_at(path: Path) -> Output:
+    return Output("--junit", path.expanduser(), seal.is_unedited)
+
+
+def _require_free(report: Output, inputs: Sequence[Path]) -> None:
+    _make_folder(report.path.parent)
+    report.require_no_input(path for path in inputs if path.is_file())
+    report.require_free()
+
+
+def _own_folder(parent: Path | None) -> Path:
+    """Make a new one each time, so that nothing is overwritten."""
+    name = time.strftime(f"suite-%Y%m%d-%H%M%S-{uuid.uuid4().hex[:8]}")
+    folder = (parent or Path("runs")).expanduser().absolute() / name
+    _make_folder(folder)
+    return folder
+
+
+def _make_folder(folder: Path) -> None:
     try:
-        for folder in (parent, *([junit.parent] if junit else [])):
-            folder.mkdir(parents=True, exist_ok=True)
-        (made := parent / time.strftime(f"suite-%Y%m%d-%H%M%S-{uuid.uuid4().hex[:8]}")).mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"Cannot write to {error.filename}: {error.strerror}.") from None
-    return made

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from truetune.errors import BadInput, did_you_mean, some
-from truetune.recipe import read
+from truetune.recipe import arguments, read, secrets
 from truetune.recipe.schema import Recipe, Section
 from truetune.recipe.values import Count, Patterns, Place, Variables
 
@@ -52,7 +52,7 @@ def read_suite(path: Path) -> list[Entry]:
         raise BadInput("\n".join(faults)) from None
     if twice := [name for name, times in Counter(entry.name.lower() for entry in suite.recipes).items() if times > 1]:
         raise BadInput(f"{path}: each entry needs a name of its own, but {some(twice)} is given twice.")
-    return [_with_defaults(entry, suite.defaults) for entry in suite.recipes]
+    return [_with_defaults(entry, suite.defaults, path) for entry in suite.recipes]
 
 
 def chosen(entries: Sequence[Entry], wanted: Sequence[str]) -> list[Entry]:
@@ -65,32 +65,40 @@ def chosen(entries: Sequence[Entry], wanted: Sequence[str]) -> list[Entry]:
     return [entry for entry in entries if not words or {entry.name, *entry.tags} & set(words)]
 
 
-def _with_defaults(entry: Entry, defaults: _Settings) -> Entry:
+def _with_defaults(entry: Entry, defaults: _Settings, path: Path) -> Entry:
+    common, own = _dotted(defaults, f"{path}: defaults"), _dotted(entry, f"{path}: {entry.name}")
     values = {
-        "overrides": _dotted(defaults.overrides) | _dotted(entry.overrides),
-        "env": defaults.env | entry.env,
+        "overrides": {key: value for key, value in common.items() if key not in own} | own,
+        "env": {name: value for name, value in defaults.env.items() if f"env.{name}" not in own} | entry.env,
         "nproc": entry.nproc or defaults.nproc,
         "time_limit_seconds": entry.time_limit_seconds or defaults.time_limit_seconds,
     }
     return entry.model_copy(update=values)
 
 
-def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _dotted(settings: _Settings, place: str) -> dict[str, Any]:
     """`train: {steps: 5}` means `train.steps: 5`, and leaves the section's other keys alone."""
-    found: dict[str, Any] = {}
-    for key, value in overrides.items():
+    found: list[tuple[str, Any]] = []
+    for key, value in settings.overrides.items():
         is_section = "." not in key and isinstance(value, dict) and bool(value)
-        found |= {f"{key}.{name}": inner for name, inner in value.items()} if is_section else {key: value}
-    return found
+        found += [(f"{key}.{name}", inner) for name, inner in value.items()] if is_section else [(key, value)]
+    variables = [(f"env.{name}", value) for name, value in settings.env.items()]
+    if faults := arguments.repeats([*found, *variables]):
+        raise BadInput(f"{place}: {faults[0]}")
+    return arguments.overrides(found)
 
 
 def _explain(failure: Mapping[str, Any]) -> str:
-    parts = list(failure["loc"])
+    parts = [part if isinstance(part, int) else secrets.only_the_key(part) for part in failure["loc"]]
     is_entry = len(parts) > 1 and parts[0] == "recipes"
-    place = ", ".join([f"entry {parts[1] + 1}", *map(str, parts[2:4])]) if is_entry else ".".join(map(str, parts[:3]))
+    place = (
+        ", ".join([f"entry {int(parts[1]) + 1}", *map(str, parts[2:4])]) if is_entry else ".".join(map(str, parts[:3]))
+    )
     if failure["type"] == "extra_forbidden":
         names = (Entry if is_entry else _Settings if len(parts) > 1 else _Suite).model_fields
-        return f"{place} is not a key.{did_you_mean(parts[-1], names) or ' The keys are ' + ', '.join(names) + '.'}"
+        return (
+            f"{place} is not a key.{did_you_mean(str(parts[-1]), names) or ' The keys are ' + ', '.join(names) + '.'}"
+        )
     if failure["type"] == "string_pattern_mismatch":
         return f"{place} may have up to 100 letters, digits and any of _.+-, and begins with a letter or digit."
     if failure["type"] == "model_type":

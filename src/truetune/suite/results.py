@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from truetune.checkpoint.durable import write_atomically
-from truetune.errors import BadInput, CheckFailed
+from truetune.checkpoint.seal import sealed
+from truetune.errors import BadInput, CheckFailed, RunFailed
 from truetune.observe.terminal import Terminal, printable
 from truetune.suite.entries import Entry
 
@@ -35,7 +35,10 @@ class Result:
     @staticmethod
     def of(entry: Entry, code: int, seconds: float, log: Path) -> "Result":
         output = _end_of(log)
-        said = re.findall(r"^Rehearsed: (.*)" if code == 0 else r"^error: (.*)", output, re.MULTILINE)
+        # srun may put a rank's label before a line, and a terminal's colours may surround it.
+        said = re.findall(r"Rehearsed: (\d+ checks? passed[^\x1b\n]*)" if code == 0 else r"(?m)^error: (.*)", output)
+        if code == 0 and not said:  # a model's own code or a wrapper of the cluster's can exit with 0 at any point
+            return Result(entry, RunFailed.exit_code, seconds, "It exited with 0 before its checks were done.", output)
         if code == TIMED_OUT:
             said = [f"It was ended after its {entry.seconds} seconds."]
         elif code == CheckFailed.exit_code:
@@ -51,7 +54,7 @@ def show(results: Sequence[Result], terminal: Terminal) -> None:
         terminal.say(line, None if result.code == 0 else "red")
 
 
-def write_junit(path: Path, name: str, results: Sequence[Result]) -> None:
+def as_junit(name: str, results: Sequence[Result]) -> str:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=_legal(name), tests=str(len(results)))
     for result in results:
@@ -64,7 +67,7 @@ def write_junit(path: Path, name: str, results: Sequence[Result]) -> None:
     suite.attrib |= {f"{kind}s": str(len(suite.findall(f"*/{kind}"))) for kind in ("failure", "error")}
     suite.attrib |= {"skipped": "0", "time": f"{sum(result.seconds for result in results):.3f}"}
     ElementTree.indent(root)
-    write_atomically(path, f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n')
+    return sealed(f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n')
 
 
 def _legal(text: str) -> str:

@@ -1,0 +1,122 @@
+"""Writing the file that an option names, without ever replacing one of the user's."""
+
+import io
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from truetune.checkpoint.durable import sync, writing
+from truetune.errors import BadInput
+
+_STDOUT, _STDERR = 1, 2
+
+
+def print_file(text: str) -> None:
+    """Print a recipe or a script in UTF-8, in which it will be read whatever the locale is."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    print(text, end="")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file may be new, empty or the command's own. A pipe or a device is written to as it is."""
+
+    option: str
+    path: Path
+    is_own: Callable[[Path], bool]  # whether the command wrote the file, and nobody has edited it
+
+    @property
+    def is_stdout(self) -> bool:
+        return self._descriptor() == _STDOUT
+
+    @property
+    def is_stream(self) -> bool:
+        return self._descriptor() is not None or self.path.is_fifo() or self.path.is_char_device()
+
+    @property
+    def target(self) -> Path:
+        """The file behind any links, which stay as they are."""
+        return Path(os.path.realpath(self.path))
+
+    def require_free(self) -> None:
+        """Refuse now what `replacing` would refuse after the work. Changes nothing."""
+        try:
+            if self.is_stream:
+                return
+            if self.path.is_dir():
+                raise BadInput(f"{self.option} names the folder {self.path}. Name a file.")
+            if self.target.is_symlink() or not self.target.parent.is_dir():
+                raise BadInput(f"{self.option}: cannot write {self.path}, since its folder does not exist.")
+            if self.path.exists() and not (self.path.is_file() and self._is_replaceable()):
+                raise self.taken()
+            if not all(os.access(path, os.W_OK) for path in (self.target, self.target.parent) if path.exists()):
+                raise BadInput(f"{self.option}: cannot write {self.path}, since it or its folder is read-only.")
+        except OSError as error:
+            raise BadInput(f"{self.option}: cannot write {self.path}: {error.strerror}.") from None
+
+    def require_no_input(self, inputs: Iterable[Path]) -> None:
+        """Refuse a file that the command reads, under any name. `inputs` may hold folders."""
+        for path in inputs if os.path.isfile(self.path) else ():  # noqa: PTH113 (it takes a name of any length)
+            for file in path.rglob("*") if path.is_dir() else [path]:
+                if file.is_file() and file.samefile(self.path):
+                    raise BadInput(
+                        f"{self.option} would overwrite {file}, which this command reads. Name another file."
+                    )
+
+    def taken(self) -> BadInput:
+        return BadInput(
+            f"{self.option}: {self.path} exists, and this command did not write it as it is now. "
+            "Name another file, or remove that one."
+        )
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Yield a draft to fill. It takes the file's place only once it is complete."""
+        with writing(self.path):
+            if self.is_stream:
+                with tempfile.NamedTemporaryFile() as temporary:
+                    yield Path(temporary.name)
+                    self._send(Path(temporary.name))
+                return
+            draft = self.target.with_name(f".truetune-{uuid.uuid4().hex[:8]}.partial")
+            try:
+                draft.touch(exist_ok=False)
+                if self.target.exists():
+                    shutil.copymode(self.target, draft)  # a file from mktemp stays private
+                yield draft
+                sync(draft)
+                self.require_free()  # the work may have taken long
+                draft.replace(self.target)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def write(self, text: str) -> None:
+        with self.replacing() as draft:
+            draft.write_text(text, "utf-8")
+
+    def _is_replaceable(self) -> bool:
+        return self.path.stat().st_size == 0 or self.is_own(self.target)
+
+    def _descriptor(self) -> int | None:
+        """Return that of standard output or error, if the path leads there. The shell may have opened a file for it."""
+        for descriptor in (_STDOUT, _STDERR):
+            with suppress(OSError):
+                if os.path.samestat(self.path.stat(), os.fstat(descriptor)):
+                    return descriptor
+        return None
+
+    def _send(self, draft: Path) -> None:
+        descriptor = self._descriptor()
+        with (
+            suppress(BrokenPipeError),  # as when `head` has read enough
+            draft.open("rb") as source,
+            self.path.open("ab") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as stream,
+        ):
+            shutil.copyfileobj(source, stream)
