@@ -1,6 +1,7 @@
 """An impossible layout is refused before weights load, with others that work."""
 
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from truetune import BadInput
 from truetune.model import load
 from truetune.parallel import pipeline
 from truetune.parallel.layout import Layout, check_layout
-from truetune.recipe import read
+from truetune.recipe import read, syntax
 
 
 @pytest.mark.parametrize(
@@ -33,11 +34,10 @@ def test_what_does_not_divide_is_named_and_every_suggestion_works(kind, layout, 
         check_layout(layout, model := tiny.build(kind))
     suggestions = re.findall(r"^  (--.*)  \(", str(refusal.value), re.MULTILINE)
     assert suggestions
-    given = [
-        word for key, value in vars(layout).items() if key != "ranks" for word in (f"--parallel.{key}", str(value))
-    ]
+    given = {key: value for key, value in vars(layout).items() if key != "ranks"}
+    Path("r.yaml").write_text(syntax.dump({"model": {"name": "m"}, "data": {"train": "d"}, "parallel": given}))
     for flags in suggestions:
-        recipe = read.from_arguments(["--model.name", "m", "--data.train", "d", *given, *flags.split()])
+        recipe = read.from_arguments(["r.yaml", *flags.split()])
         check_layout(Layout.of(recipe.parallel, layout.ranks), model)
 
 

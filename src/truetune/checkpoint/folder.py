@@ -50,6 +50,7 @@ class Marker:
     steps: int
     finished: bool  # the export and the probes are those of the last step
     accepted: list[dict[str, Any]]  # for each resume with --accept-changes, its `step` and the `changes`
+    asked_warmup: int | str | None = None  # optimizer.warmup_steps before it was resolved
 
     @staticmethod
     def of(run: Run) -> "Marker | None":
@@ -59,7 +60,7 @@ class Marker:
         if not is_intact(content):
             raise BadInput(f"{run.path / MARKER} is damaged, or was not written by truetune.")
         parts = Recipe.model_validate(content["recipe"]), Identity(**content["identity"])
-        return Marker(*parts, *(content[key] for key in ("steps", "finished", "accepted")))
+        return Marker(*parts, content["steps"], content["finished"], content["accepted"], content.get("asked_warmup"))
 
     def write(self, run: Run) -> None:
         content = {"format": FORMAT, **asdict(self), "recipe": self.recipe.model_dump(mode="json")}

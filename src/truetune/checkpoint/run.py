@@ -50,7 +50,7 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         """With every value resolved."""
-        return read.from_file(self.path / RECIPE)
+        return read.stored(self.path / RECIPE)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from truetune.recipe.schema import Recipe, flatten
 _NOT_MATHS = (
     "output",
     "data.packing",
+    "lora.optional",
     "vision.fetch",
     "train.micro_batch_tokens",
     "train.validate_every",

@@ -49,6 +49,7 @@ lora.dropout: The share that is dropped
 lora.dropout_on: The adapter's input, as in peft, or its output
 lora.targets: "`all-linear` is every linear layer and routed expert that peft can adapt, except the output layer. Or patterns: a list, or text with commas."
 lora.exclude: Patterns to leave out
+lora.optional: Those patterns of `targets` and `exclude` that may match nothing, in a recipe for several models
 lora.init: "How A is drawn: as in peft, or Xavier normal. B starts at zero."
 lora.expert_rank: "`divided` gives routed experts the rank divided by the number of experts that a token uses"
 

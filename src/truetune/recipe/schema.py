@@ -10,10 +10,12 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from truetune.recipe.scalars import unquoted
 from truetune.recipe.values import (
     Auto,
     BelowOne,
@@ -40,7 +42,14 @@ ALL_LINEAR = "all-linear"
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _without_quotes(cls, value: object, info: ValidationInfo) -> object:
+        return unquoted(value, cls.model_fields[str(info.field_name)].annotation)
 
 
 class Model(Section):
@@ -113,6 +122,7 @@ class Lora(Section):
     dropout_on: Literal["input", "output"] = "input"
     targets: Annotated[LayerPatterns, Field(min_length=1)] = [ALL_LINEAR]
     exclude: LayerPatterns = []
+    optional: Patterns = []
     init: Literal["kaiming", "xavier"] = "kaiming"
     expert_rank: Literal["same", "divided"] = "same"
 

@@ -15,6 +15,7 @@ from truetune.checkpoint.run import Run
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset
 from truetune.errors import BadInput, some
+from truetune.model.lora_targets import as_accepted
 from truetune.model.source import locate, vocabulary
 from truetune.model.structure import Model
 from truetune.model.untrained import untrained_tokens
@@ -23,10 +24,10 @@ from truetune.observe.terminal import Terminal
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
 from truetune.parallel.mesh import world
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
+from truetune.training import schedule
 from truetune.training.blueprint import Blueprint, base_model, map_weights
 from truetune.training.inputs import Described, load_data, resolve_data
 from truetune.training.learning import Learning, treatments
-from truetune.training.schedule import require_consistent, warmup_steps
 
 DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
 
@@ -38,6 +39,7 @@ class Job:
     model: Blueprint
     data: Dataset
     plan: StepPlan
+    asked_warmup: int | str | None = None  # optimizer.warmup_steps before it was resolved
 
     @property
     def recipe(self) -> Recipe:
@@ -58,14 +60,15 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = base_model(recipe, model, device, terminal.note)
     check_layout(Layout.of(recipe.parallel, world()[1]), base)
-    recipe = with_defaults(resolve_data(recipe, config, earlier))
+    recipe = with_defaults(resolve_data(as_accepted(recipe, earlier), config, earlier))
     recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
     recipe, learning, data, plan = settle(recipe, contents, model, base, terminal)
-    warmup = warmup_steps(recipe.optimizer, plan.steps, earlier.optimizer if earlier else None)
-    recipe = updated(recipe, {"optimizer.warmup_steps": warmup})
-    require_consistent(recipe.optimizer)
-    if warmup > plan.steps:
-        terminal.note(f"The run ends at step {plan.steps}, before warm-up reaches optimizer.lr.")
+    so_far = schedule.Earlier(earlier.optimizer, marker.steps, marker.asked_warmup) if marker and earlier else None
+    asked_warmup = schedule.asked_warmup(recipe.optimizer, so_far)
+    recipe = updated(recipe, {"optimizer.warmup_steps": schedule.warmup_steps(recipe.optimizer, plan.steps, so_far)})
+    schedule.require_consistent(recipe.optimizer, plan.steps, so_far)
+    if remark := schedule.remark(recipe.optimizer, plan.steps):
+        terminal.note(remark)
 
     extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
     weights, fp32 = map_weights(recipe, model, base, terminal.note)
@@ -78,7 +81,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     blueprint = Blueprint(recipe, model, base, weights, fp32, learning, extras, data.habits, (plan.steps, plan.steps))
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
     identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
-    return Job(run, identity, blueprint, data, plan)
+    return Job(run, identity, blueprint, data, plan, asked_warmup)
 
 
 def settle(

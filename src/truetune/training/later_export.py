@@ -16,6 +16,7 @@ from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, some
+from truetune.model.lora_targets import as_accepted
 from truetune.model.mirror import Mirror
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
@@ -96,7 +97,7 @@ def rebuild(
     if then.template:
         described.tokenizer.chat_template = then.template
     base = base_model(recipe, described, own_device(), lambda _: None)
-    learning = Learning.choose(base, recipe, bool(described.sight))
+    learning = Learning.choose(base, as_accepted(recipe, recipe), bool(described.sight))
     extras = companions.gather(described.source, described.config, described.tokenizer, then.template, then.stop_ids)
     weights, fp32 = map_weights(recipe, described, base, lambda _: None)
     blueprint = Blueprint(

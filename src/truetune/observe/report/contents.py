@@ -53,6 +53,11 @@ class Contents:
         return "unverified" if self.marker.finished else self.ending.get("state", "unfinished")
 
     @property
+    def variables(self) -> dict[str, str]:
+        """The names of `env`. A report is passed around, so it has none of their values."""
+        return dict.fromkeys(self.marker.recipe.env, "(not shown)")
+
+    @property
     def done(self) -> int:
         return int(max((line["step"] for line in self.metrics), default=0))
 
@@ -93,4 +98,7 @@ def differences(runs: Sequence[Contents]) -> dict[str, list[str]]:
         recipe["(the base model's commit)"] = identity.revision
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key not in ("output", "lora"))
     shown = {key: [json.dumps(r[key], ensure_ascii=False) if key in r else "-" for r in recipes] for key in keys}
-    return {key: values for key, values in shown.items() if len(set(values)) > 1}
+    found = {key: values for key, values in shown.items() if len(set(values)) > 1}
+    if "env" in found:
+        found["env"] = [json.dumps(run.variables) for run in runs]
+    return found

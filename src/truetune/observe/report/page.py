@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import resources
+from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
+from truetune.checkpoint import owned, seal
 from truetune.checkpoint.durable import write_atomically, write_json
 from truetune.checkpoint.run import ENDING, FORMAT, MARKER, REPORT, Run
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, brief, some
@@ -36,7 +38,7 @@ _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
 def render(runs: Sequence[Contents]) -> str:
     """Of one run, or of several side by side."""
     try:
-        return _render(runs)
+        return seal.sealed(_render(runs))
     except (KeyError, TypeError, AttributeError, jinja2.UndefinedError) as error:
         raise BadInput(
             f"A file of {some(run.name for run in runs)} was not written by truetune: {brief(error)}"
@@ -50,16 +52,24 @@ def _render(runs: Sequence[Contents]) -> str:
         plots=list(_plots(runs)),
         frame=plots,
         differences=differences(runs),
-        recipes=[syntax.dump(as_written(run.marker.recipe)) for run in runs],
+        recipes=[syntax.dump(as_written(run.marker.recipe) | {"env": run.variables}) for run in runs],
     )
 
 
 def refresh(run: Run, note: Callable[[str], None]) -> None:
     """The run's own report, which is never a reason to fail."""
     try:
-        write_atomically(run.path / REPORT, render([Contents.of(run, run.path.name)]), is_shared=True)
+        text = render([Contents.of(run, run.path.name)])
+        keep_edits(run.path / REPORT, note)
+        write_atomically(run.path / REPORT, text, is_shared=True)
     except Exception as error:
         note(f"The report is not written. {_message(error)}")
+
+
+def keep_edits(path: Path, note: Callable[[str], None]) -> None:
+    """Move a run's report aside, unless it is known to be as truetune wrote it."""
+    if path.is_file() and not seal.is_unedited(path):
+        note(f"{path} is written anew. Its earlier text is kept in {owned.set_aside(path).name}.")
 
 
 def refreshing(run: Run, note: Callable[[str], None]) -> Callable[[], None]:
