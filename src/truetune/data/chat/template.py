@@ -1,19 +1,21 @@
 """Rendering with a stock chat template, and finding out by trial what it wants and how it ends a reply."""
 
+import copy
 import datetime
 import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from truetune.data.chat.incremental import IncrementalProgram, Passes
 from truetune.data.chat.messages import THINK, Call, Message
+from truetune.data.chat.sandbox import Program, parse
 from truetune.data.read.record import RowFault
 from truetune.errors import BadInput, brief
-from truetune.private.transformers import compile_template
 
 # Texts for trial chats, which no template writes by itself.
 ASKED, ANSWERED, THOUGHT = "Zqasked", "Zqanswered", "Zqthought"
@@ -22,6 +24,11 @@ ANSWER = Message("assistant", ANSWERED)
 _CALL = Message("assistant", "", calls=(Call("zqtool", {"zqkey": "zqvalue"}, "zqcall123"),))
 _RESULT = Message("tool", "Zqresult", others={"name": "zqtool", "tool_call_id": "zqcall123"})
 _TOOL = {"name": "zqtool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+
+# The arguments by which templates switch between their prompts for thinking and for answering at once.
+SWITCHES = ("enable_thinking", "thinking")
+OPEN_THOUGHT = re.compile(f"{THINK}\\s*$")
+_SHORT = 12  # messages, up to which a chat is rendered faster from its start
 
 Args = Mapping[str, Any]
 
@@ -51,9 +58,13 @@ class Template:
         self._constants = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": date.strftime}
         self.controls = token_pattern(token.content for token in tokenizer.added_tokens_decoder.values())
         try:
-            self._render = compile_template(text)
+            self._program = Program(parse(text))
+        except BadInput:
+            raise
         except Exception as error:
             raise BadInput(f"The chat template is not valid Jinja: {brief(error)}") from None
+        self.steps = 0  # that its renderings have taken
+        self._passes: dict[str, dict[int, Passes]] | None = None
         self._as_parts = self._as_json = False
         if not self._shows([QUESTION, ANSWER], ASKED, ANSWERED):
             self._as_parts = True  # templates for images take nothing else
@@ -75,10 +86,27 @@ class Template:
             "tools": tools,
             "add_generation_prompt": as_prompt,
         }
+        pieces: list[str] = []
         try:
-            return self._render(variables)
+            if self._passes is None or len(messages) <= _SHORT:
+                self.steps += self._program.run(variables, pieces)
+            else:
+                earlier = self._passes.setdefault(repr((args, as_prompt)), {})
+                self.steps += self._incremental.run(variables, pieces, earlier)
+        except BadInput:
+            raise
         except Exception as error:  # a template is a program, and fails in any way on a chat that it does not expect
             raise RowFault(f"the chat template refuses it: {' '.join(str(error).split())[:300]}") from None
+        return "".join(pieces)
+
+    def for_chat(self, length: int) -> "Template":
+        """Return a template for the renderings of one chat, which reuses what it has written for earlier messages."""
+        if length <= _SHORT:
+            return self
+        _ = self._incremental, self.takes_reasoning  # so that the copies do not each work these out
+        own = copy.copy(self)
+        own._passes = {}
+        return own
 
     def spell(self, message: Message) -> dict[str, Any]:
         """The message as this template wants it."""
@@ -103,6 +131,15 @@ class Template:
         """A reply that was sampled from a thinking model lacks the tag that its prompt gave."""
         return THINK + content if THINK not in content and "think>" in self.text else content
 
+    def opens_thought(self, args: Args) -> bool:
+        """Whether its prompt can end with the opening tag, so that a model writes only the closing one."""
+        modes = (args, {**dict.fromkeys(SWITCHES, True), **args})
+        return any(OPEN_THOUGHT.search(self.render([self.spell(QUESTION)], None, mode, True)) for mode in modes)
+
+    @cached_property
+    def _incremental(self) -> IncrementalProgram:
+        return IncrementalProgram(self.text)
+
     @cached_property
     def _writes_images(self) -> bool:
         """Whether it has a text of its own for an image part."""
@@ -116,6 +153,10 @@ class Template:
     @cached_property
     def writes_calls(self) -> bool:
         return self._shows([QUESTION, _CALL], "zqvalue")
+
+    @cached_property
+    def writes_text_beside_calls(self) -> bool:
+        return self._shows([QUESTION, replace(_CALL, content=ANSWERED)], ANSWERED)
 
     @cached_property
     def takes_reasoning(self) -> bool:
