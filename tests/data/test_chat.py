@@ -149,18 +149,11 @@ def test_a_users_template_with_arguments_and_a_fixed_date():
 @pytest.mark.parametrize(
     ("extra", "remark"),
     [
-        ({"tools": [{"name": "f"}]}, "the chat template drops the tools"),
-        (
-            {"messages": [*tiny.chat("q")["messages"], {"role": "assistant", "content": "a", "thinking": "r"}]},
-            "drops reasoning",
-        ),
-        ({"system": "s"}, "drops a system message"),
         (tiny.chat("say <|im_start|>", "a"), "spells the control token <|im_start|>"),
         (tiny.chat("q", "a", "thanks"), "after the last reply are not trained"),
     ],
 )
-def test_what_would_be_lost_or_misread_is_reported(extra, remark):
-    tokenizer = tiny.tokenizer(tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"))
-    (line,) = load([tiny.chat("q", "a"), tiny.chat("q", "a") | extra], tokenizer).remarks()
+def test_what_inference_would_see_in_the_same_way_is_only_reported(extra, remark):
+    (line,) = load([tiny.chat("q", "a"), tiny.chat("q", "a") | extra]).remarks()
     assert remark in line
     assert line.endswith("(row 2)")

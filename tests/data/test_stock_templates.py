@@ -3,6 +3,7 @@
 import datetime
 import importlib.util
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ import pytest
 from tests.support import tiny
 from tests.support.data import load, replies
 from truetune import BadInput
+from truetune.data.chat.messages import read_messages
+from truetune.data.chat.template import Template
+from truetune.data.read.record import RowFault
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem}
@@ -97,41 +101,64 @@ def inference_prompts(tokenizer, messages, tools):
 
 
 def obeys_the_rule(name, kind):
-    """False for a clear refusal. Anything wrong fails."""
+    """Return "whole", "omits" or "refused". Anything wrong fails."""
     tokenizer, messages, tools = tokenizer_for(name), CHATS[kind], TOOLS if kind == "tools" else None
     try:
-        data = load([{"messages": messages, "tools": tools}], tokenizer, date=datetime.date.today())
+        data = load(
+            [{"messages": messages, "tools": tools}], tokenizer, date=datetime.date.today(), allow_omissions=True
+        )
     except BadInput as error:
         assert "chat template" in str(error), name
-        return False
+        return "refused"
     trained = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
     found, remarks = replies(data.train), " ".join(data.remarks())
     assert len(found) == len(trained), name
+    lost = set()
     for number, (prompt, reply) in zip(trained, found, strict=True):
         message, before, text = messages[number], tokenizer.decode(prompt), tokenizer.decode(reply)
         stop = tokenizer.decode(reply[-1:])
         assert prompt in inference_prompts(tokenizer, messages[:number], tools), (name, before)
         assert text.count(message["content"] or "Oslo") == 1, (name, text)
         assert "Ask" not in text and text.count(stop) == 1, (name, text)
-        assert all(m["content"] in before for m in messages[:number]) or "drops a" in remarks, (name, before)
+        lost |= {"message" for m in messages[:number] if m["content"] not in before}
         if "tool_calls" in message:
             right = (family(CALL_STOPS, name) or family(STOPS, name), family(OTHER_CALL_STOPS, name))
             assert stop in right, (name, text)
-            assert "The weather." in before or "drops the tools" in remarks, (name, before)
+            lost |= {"tools"} if "The weather." not in before else set()
         else:
             assert stop == family(STOPS, name), (name, text)
         if thought := message.get("reasoning_content"):
-            assert (thought in text.partition(message["content"])[0]) != ("drops reasoning" in remarks), (name, text)
+            lost |= {"reasoning"} if thought not in text.partition(message["content"])[0] else set()
         if re.search(r"<think>\s*$", before) or "<think>" in text:
             assert text.partition(message["content"] or "Oslo")[0].count("</think>") == 1, (name, text)
-    return True
+    assert lost == {what for what in ("message", "tools", "reasoning") if what in remarks}, (name, remarks)
+    return "omits" if lost else "whole"
 
 
 @pytest.mark.tiers(0, 1)
 @pytest.mark.parametrize(("kind", "share"), [("plain", 0.95), ("system", 0.95), ("reasoning", 0.95), ("tools", 0.7)])
 def test_nearly_all_obey_the_rule_and_the_rest_are_refused(kind, share):
     """Many templates have no tool calls at all."""
-    refused = [name for name in TEMPLATES if not obeys_the_rule(name, kind)]
-    print(f"{kind}: {len(TEMPLATES) - len(refused)} of {len(TEMPLATES)}; refused: {', '.join(refused)}")
+    results = {name: obeys_the_rule(name, kind) for name in TEMPLATES}
+    refused = [name for name, result in results.items() if result == "refused"]
+    print(f"{kind}: {dict(Counter(results.values()))}; refused: {', '.join(refused)}")
     assert len(TEMPLATES) > 90
     assert len(refused) <= (1 - share) * len(TEMPLATES), refused
+
+
+@pytest.mark.slow
+def test_reusing_the_earlier_turns_of_a_long_chat_changes_no_text():
+    def written(template, messages, as_prompt):
+        try:
+            return template.render(messages, TOOLS, {}, as_prompt)
+        except RowFault as fault:
+            return str(fault)
+
+    for name, text in TEMPLATES.items():
+        template = Template(text, tokenizer_for(name), datetime.date.today(), ())
+        between = CHATS["tools"] if template.writes_calls else CHATS["plain"]
+        chat = read_messages(CHATS["system"] + between * 3 + CHATS["reasoning"])
+        messages, reusing = [template.spell(message) for message in chat], template.for_chat(len(chat))
+        for length in range(13, len(chat) + 1):
+            arguments = messages[:length], chat[length - 1].role != "assistant"
+            assert written(reusing, *arguments) == written(template, *arguments), (name, length)

@@ -14,18 +14,20 @@ from typing import Any
 import numpy as np
 
 from truetune.data.chat import choice
-from truetune.data.chat.dropped import DroppedParts
 from truetune.data.chat.encode import Encoder, Encoding
+from truetune.data.chat.flags import FlagFault
 from truetune.data.chat.messages import Chat
+from truetune.data.chat.omissions import Omission, Omissions
 from truetune.data.chat.template import Template, token_pattern
-from truetune.data.chat.turns import Turn, turns
+from truetune.data.chat.turns import Turn, turns, with_sampled_reasoning
 from truetune.data.habits import Habits
 from truetune.data.images.expand import Expansion
 from truetune.data.images.sight import Sight, lacks_its_start
+from truetune.data.lost_text import LostText, TextCheck
 from truetune.data.read.record import Overlong, Passage, RowFault
 from truetune.data.samples import IGNORE, Sample
 from truetune.data.shapes import Continuation, Example
-from truetune.errors import BadInput
+from truetune.errors import BadInput, brief
 from truetune.recipe.schema import Data
 
 _MOST_THREADS = 16
@@ -40,7 +42,7 @@ class Renderer:
         self._stop_ids = sorted(stop_ids)
         self.templates = choice.chosen_templates(data, tokenizer, sight.template if sight else None)
         choice.require_known_args(data, self.templates)
-        self._compiled: dict[str, tuple[Template, DroppedParts]] = {}
+        self._compiled: dict[str, tuple[Template, Omissions]] = {}
         self.used_plain_template, self.habits = False, Habits()
         self.image_paths: set[str] = set()  # those that rows have named, whether or not they were of use
         self._far_too_long = max(8 * data.max_length, 20_000) if data.max_length else math.inf  # characters
@@ -53,6 +55,7 @@ class Renderer:
             data.chat_template == choice.NONE,
             data.template_args,
             data.train_on,
+            data.allow_omissions,
             self._stop_ids,
         ]
         if self.sight:
@@ -102,7 +105,7 @@ class Renderer:
     ) -> tuple[dict[int, Rendered | RowFault], dict[int, list[Turn]]]:
         """Each image is one placeholder still. Also the turns of each."""
         results: dict[int, Rendered | RowFault] = {}
-        started: dict[int, tuple[Encoding, int, set[str]]] = {}
+        started: dict[int, tuple[Encoding, list[str], set[str]]] = {}
         found: dict[int, list[Turn]] = {}
         texts: list[str] = []
         for number, example in enumerate(examples):
@@ -119,12 +122,24 @@ class Renderer:
             except UnicodeEncodeError:
                 results[number] = RowFault("it holds half of a surrogate pair, which is no character")
             else:
-                started[number] = encoding, len(wanted), remarks
+                started[number] = encoding, wanted, remarks
                 texts += wanted
-        encoded = iter(self._encoder.encode_all(texts) if texts else ())
-        for number, (encoding, size, remarks) in started.items():
+        try:
+            encoded = iter(self._encoder.encode_all(texts) if texts else ())
+        except Exception as error:  # some tokenizers raise where others give an unknown token
+            if len(started) == 1:
+                return results | dict.fromkeys(started, LostText(f"the tokenizer fails on it: {brief(error)}")), found
+            for number in started:
+                results[number] = self._encode_all([examples[number]])[0][0]
+            return results, found
+        if texts:
+            self._text_check.learn(texts)
+        for number, (encoding, wanted, remarks) in started.items():
+            ids = [next(encoded) for _ in wanted]
             try:
-                encoding.send([next(encoded) for _ in range(size)])
+                for text, own in zip(wanted, ids, strict=True):
+                    self._text_check.require_kept(text, own)
+                encoding.send(ids)
             except StopIteration as done:
                 results[number] = done.value, remarks
             except RowFault as fault:
@@ -141,30 +156,51 @@ class Renderer:
         if isinstance(example, Continuation):
             self._refuse_if_far_too_long(example.prompt + example.completion, is_only_sample=True)
             return self._encoder.continuation(*example), self._spelt(example[:2]), []
-        messages = example.messages
-        if self._data.train_on == "all" and any(m.role == "assistant" and not m.is_trained for m in messages):
-            raise RowFault("a reply has a weight of 0, but data.train_on is all")
-        template, dropped = self._template(bool(example.tools))
+        return self._start_chat(example)
+
+    def _start_chat(self, chat: Chat) -> tuple[Encoding, set[str], list[Turn]]:
+        data = self._data
+        self._require_obeyed(chat)
+        template, omissions = self._template(bool(chat.tools))
+        chat = with_sampled_reasoning(template, chat, data.template_args)
+        messages = chat.messages
         if sum(len(m.content) + len(m.reasoning) for m in messages) > self._far_too_long:
-            (last,) = turns(template, example, self._data.template_args, last_only=True)
-            is_only = self._data.train_on != "replies" or sum(m.is_trained for m in messages) == 1
-            self._refuse_if_far_too_long(last.prompt + last.reply, is_only)
-        found = list(turns(template, example, self._data.template_args, last_only=self._data.train_on != "replies"))
+            (last,) = turns(template, chat, data.template_args, last_only=True)
+            is_only = data.train_on != "replies" or sum(m.is_trained for m in messages) == 1
+            self._refuse_if_far_too_long(last.added + last.reply, is_only)
+        found = list(turns(template, chat, data.template_args, last_only=data.train_on != "replies"))
+        missing = omissions.of(chat, found)
+        if missing and not data.allow_omissions:
+            raise Omission(f"the chat template leaves out {' and '.join(sorted(missing))}")
         texts = [text for m in messages for text in (m.content, m.reasoning, *(str(c.arguments) for c in m.calls))]
-        remarks = self._spelt([*texts, str(example.tools or "")])
-        remarks |= {f"the chat template drops {what}" for what in dropped.of(example)}
-        if self._data.train_on == "all" and any(m.reasoning.strip() not in "".join(found[0][:2]) for m in messages):
-            remarks.add("the chat template drops reasoning")
-        remarks |= {
-            f"the chat template does not use {key}" for key in example.template_args if key not in template.text
-        }
+        remarks = self._spelt([*texts, str(chat.tools or "")])
+        remarks |= {f"the chat template leaves out {what}" for what in missing}
+        remarks |= {f"the chat template does not use {key}" for key in chat.template_args if key not in template.text}
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
-        opens = self.sight is not None and lacks_its_start(self.tokenizer, found[0].prompt)
+        opens = self.sight is not None and lacks_its_start(self.tokenizer, found[0].added)
         if self._piece_of_an_image and any(self._piece_of_an_image in text for text in texts):
             raise RowFault(f"its text spells {self._piece_of_an_image}, an image marker, and it has no image for that")
-        self.habits.see_chat(example, found[-1].args)
+        self.habits.see_chat(chat, found[-1].args)
         return self._encoder.chat(found, opens), remarks, found
+
+    def _require_obeyed(self, chat: Chat) -> None:
+        """Refuse a chat that asks for something which the recipe or the rule for replies overrides."""
+        for key in choice.RESERVED:
+            if key != "add_generation_prompt" and chat.template_args.get(key):
+                raise RowFault(f"its chat_template_kwargs set {key}, which must be a column of its own")
+        trains_all = self._data.train_on == "all"
+        for number, message in enumerate(chat.messages, 1):
+            flag, is_reply = message.flag, message.role == "assistant"
+            if trains_all and flag and not flag.is_trained:
+                raise FlagFault(f"message {number}: its {flag.key} says not to train it, but data.train_on is all")
+            if trains_all and is_reply and not message.is_trained:
+                raise FlagFault(f"message {number}: the reply is only context, but data.train_on is all")
+            if not trains_all and not is_reply and flag and flag.is_trained:
+                raise FlagFault(
+                    f"message {number}: its {flag.key} asks to train a {message.role} message, "
+                    "which happens only where data.train_on is all"
+                )
 
     def _image_token(self) -> str:
         """For a template that does not write images."""
@@ -194,7 +230,7 @@ class Renderer:
             raise RowFault(f"its text spells the control token {found[0]}, which this tokenizer would escape")
         return {f"the text spells the control token {found[0]}, and is read as that token"} if found else set()
 
-    def _template(self, has_tools: bool) -> tuple[Template, DroppedParts]:
+    def _template(self, has_tools: bool) -> tuple[Template, Omissions]:
         name = "tool_use" if has_tools and "tool_use" in self.templates else "default"
         if name not in self._compiled:
             if self._data.chat_template == choice.NONE:
@@ -208,7 +244,7 @@ class Renderer:
             )
             self._compiled[name] = (
                 template,
-                DroppedParts(template, self._data.template_args, self._data.train_on != "replies"),
+                Omissions(template, self._data.template_args, self._data.train_on),
             )
             self.used_plain_template = not self.templates
         return self._compiled[name]
@@ -221,6 +257,10 @@ class Renderer:
     def _encoder(self) -> Encoder:
         added = self.tokenizer.added_tokens_decoder.values()
         return Encoder(self.tokenizer, token_pattern(token.content for token in added))
+
+    @cached_property
+    def _text_check(self) -> TextCheck:
+        return TextCheck(self.tokenizer, self._encoder.encode_all)
 
     @cached_property
     def _reserved(self) -> Any:

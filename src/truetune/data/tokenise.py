@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from truetune.data.chat.choice import NONE
+from truetune.data.chat.flags import FlagFault, check_columns
+from truetune.data.chat.messages import Chat
+from truetune.data.chat.omissions import Omission
+from truetune.data.chat.turns import TooLong
 from truetune.data.columns import ShapeFault
+from truetune.data.lost_text import LostText
 from truetune.data.read import formats
 from truetune.data.read.record import Empty, Overlong, Passage, RowFault
 from truetune.data.read.sources import Origin
@@ -23,6 +28,16 @@ _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 1 << 20
 _IMAGE_CHARACTERS = 1 << 15  # so that a batch holds a few dozen
 _MAX_KINDS = 200  # of remarks on one source
+
+_DROP = "To leave faulty rows out, set data.invalid to drop."
+_CURES: dict[type[RowFault], str] = {
+    Omission: "To train on what the template does write, set data.allow_omissions to true. "
+    "To keep everything, give a template that writes it in data.chat_template.",
+    FlagFault: "Only whole replies are trained or left out: a reply with `weight: 0` is context. "
+    "Say it that way, or remove or rename a key that is not meant for training.",
+    LostText: "Use a model whose tokenizer can write this text, or set data.invalid to drop to leave such rows out.",
+    TooLong: "Split such a chat into shorter ones, or set data.train_on to last.",
+}
 
 _Row = tuple[int, int | None, Example | RowFault]  # its number, its line and its content
 
@@ -93,6 +108,8 @@ class Tokeniser:
                     reading, example = shapes.read(example)
                     how = "; no chat template" if isinstance(example, Continuation) else ""
                     account.shapes[reading.description + how] += 1
+                    if reading.unused and isinstance(example, Chat | Continuation | Passage):
+                        check_columns(record.value, reading.unused, _trained(example))
                 except RowFault as fault:
                     example = fault
             account.rows += not isinstance(record.value, Passage)
@@ -131,7 +148,7 @@ class Tokeniser:
                 if self._data.invalid == "drop" or (self._data.invalid == "drop_empty" and isinstance(fault, Empty)):
                     account.remark(f"dropped: {fault}", row)
                 else:
-                    self._fault(place, fault, "To leave faulty rows out, set data.invalid to drop.")
+                    self._fault(place, fault, _CURES.get(type(fault), _DROP))
             else:
                 for remark in sorted(remarks):
                     account.remark(remark, row)
@@ -180,6 +197,11 @@ class Tokeniser:
 
     def _refusal(self, *last: str) -> BadInput:
         return BadInput("\n".join([*self._faults, *last, *self._cures]))
+
+
+def _trained(example: Chat | Continuation | Passage) -> list[bool]:
+    """Return for each message whether it is trained."""
+    return [message.is_trained for message in example.messages] if isinstance(example, Chat) else []
 
 
 def _size(example: Example | RowFault) -> int:

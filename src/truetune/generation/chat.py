@@ -119,7 +119,9 @@ class Conversation:
 
     def _inputs(self, messages: Sequence[Message]) -> dict[str, torch.Tensor]:
         if self._template is None:
-            return {"input_ids": self._tokenizer(messages[-1].content, return_tensors="pt")["input_ids"]}
+            text = messages[-1].content
+            opens = lacks_its_start(self._tokenizer, text)
+            return {"input_ids": self._tokenizer(text, add_special_tokens=opens, return_tensors="pt")["input_ids"]}
         spelt, args = [self._template.spell(message) for message in messages], self._prompting.template_args
         prompt = self._template.render(spelt, None, args, as_prompt=True)
         found = [files.find(value, Path(), may_fetch=False) for message in messages for _, value in message.images]

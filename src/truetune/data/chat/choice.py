@@ -8,7 +8,7 @@ from truetune.errors import BadInput, did_you_mean
 from truetune.recipe.schema import Data
 
 PLAIN, NONE = "plain", "none"
-_RESERVED = ("messages", "tools", "add_generation_prompt")
+RESERVED = ("messages", "tools", "add_generation_prompt")
 
 # Uses no token but the end of text, which every base model knows.
 _PLAIN = (
@@ -50,7 +50,7 @@ def plain_template(tokenizer: Any) -> str:
 def require_known_args(data: Data, templates: dict[str, str]) -> None:
     words = set(re.findall(r"[A-Za-z_]\w*", " ".join(templates.values())))
     for name in data.template_args:
-        if name in _RESERVED:
+        if name in RESERVED:
             raise BadInput(f"data.template_args cannot set {name}: it comes from the data.")
         if name not in words:
             raise BadInput(f"data.template_args: the chat template does not use {name}.{did_you_mean(name, words)}")

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from truetune.data.chat.turns import Turn
+from truetune.data.chat.turns import Turn, prompts, require_few_characters
 from truetune.data.read.record import RowFault
 from truetune.data.samples import IGNORE, Sample
 
+_BATCH_CHARACTERS = 1 << 22
 _SEAM_WITHIN = 200  # characters from a prompt's end
 
 # Asks for texts to be tokenised, so that those of many rows can go into one batch, and returns the row's samples.
@@ -27,6 +28,7 @@ class _Piece(NamedTuple):
     seam: str  # the prompt from its last control token on
     reply: str
     stop: str
+    length: int  # of the whole prompt
 
 
 class Encoder:
@@ -37,24 +39,33 @@ class Encoder:
         self._id = cache(tokenizer.convert_tokens_to_ids)
         self.stop_ids: set[int] = set()
 
-    def chat(self, turns: Iterable[Turn], opens: bool) -> Encoding:
+    def chat(self, turns: Sequence[Turn], opens: bool) -> Encoding:
         """One sample for as long as each prompt continues the sample before it, token for token.
 
         With `opens`, each begins with what the tokenizer puts before any text.
         """
         pieces = list(self._pieces(turns))
         encoded = yield [text for piece in pieces for text in (piece.anchor + piece.gap, piece.seam + piece.reply)]
+        gaps, joints = encoded[::2], encoded[1::2]
+        seams = [
+            gap if piece.seam == piece.anchor + piece.gap else self._encode_seam(piece.seam)
+            for piece, gap in zip(pieces, gaps, strict=True)
+        ]
+        # Where a reply's first token would merge with its prompt, later prompts have other tokens for that reply.
+        natural = [joint[: len(seam)] == seam for seam, joint in zip(seams, joints, strict=True)]
+        continued = [bool(piece.anchor) and natural[number - 1] for number, piece in enumerate(pieces)]
+        require_few_characters(sum(piece.length for piece, own in zip(pieces, continued, strict=True) if not own))
         samples: list[tuple[list[int], list[int]]] = []
-        text, is_natural = "", False
-        for piece, gap, joint in zip(pieces, encoded[::2], encoded[1::2], strict=True):
+        text = ""
+        for piece, gap, joint, seam, is_natural, continues in zip(
+            pieces, gaps, joints, seams, natural, continued, strict=True
+        ):
             text = (text if piece.anchor else "") + piece.gap
-            if piece.anchor and is_natural:
+            if continues:
                 prompt = gap[1:]
             else:
                 prompt = (self._start if opens else []) + (self._encode(text) if piece.anchor else gap)
                 samples.append(([], []))
-            seam = gap if piece.seam == piece.anchor + piece.gap else self._encode_seam(piece.seam)
-            is_natural = joint[: len(seam)] == seam
             reply = joint[len(seam) :] if is_natural else self._apart(seam, piece.reply, joint)
             if not reply or reply[-1] != self._id(piece.stop):
                 raise RowFault(f"the tokenizer does not keep {piece.stop} as one token at the end of the reply")
@@ -69,26 +80,31 @@ class Encoder:
         first, rest = yield [prompt, completion if is_apart else prompt + completion]
         if not is_apart:
             rest = rest[len(first) :] if rest[: len(first)] == first else self._apart(first, completion, rest)
-        ids = [*self._start, *first, *self._ended(rest)]
-        labels = [IGNORE] * (len(self._start) + len(first)) + self._ended(rest)
+        start = self._start_before(first or rest)
+        ids = [*start, *first, *self._ended(rest)]
+        labels = [IGNORE] * (len(start) + len(first)) + self._ended(rest)
         return [Sample(np.array(ids, np.int32), np.array(labels, np.int32))]
 
     def passage(self, text: str, is_first: bool, is_last: bool) -> Encoding:
         (body,) = yield [text]
-        start = self._start if is_first and body[: len(self._start)] != self._start else []
+        start = self._start_before(body) if is_first else []
         ids = np.array([*start, *(self._ended(body) if is_last else body)], np.int32)
         return [Sample(ids, ids)]
 
-    def _pieces(self, turns: Iterable[Turn]) -> Iterable[_Piece]:
-        before, stop = "", ""
-        for turn in turns:
-            continues = stop and turn.prompt.startswith(before) and self._is_anchor(stop)
-            tail = turn.prompt[-_SEAM_WITHIN:]
+    def _pieces(self, turns: Sequence[Turn]) -> Iterable[_Piece]:
+        stop = ""
+        for turn, prompt in zip(turns, prompts(turns), strict=True):
+            anchor = stop if turn.continues and self._is_anchor(stop) else ""
+            gap = turn.added if anchor else prompt
+            tail = prompt[-_SEAM_WITHIN:]
             anchors = [found.start() for found in self._controls.finditer(tail) if self._is_anchor(found[0])]
-            seam = tail[anchors[-1] :] if anchors else turn.prompt
-            gap = turn.prompt[len(before) :] if continues else turn.prompt
-            yield _Piece(stop if continues else "", gap, seam, turn.reply, turn.stop)
-            before, stop = turn.prompt + turn.reply, turn.stop
+            seam = tail[anchors[-1] :] if anchors else anchor + gap
+            yield _Piece(anchor, gap, seam, turn.reply, turn.stop, len(prompt))
+            stop = turn.stop
+
+    def _start_before(self, ids: list[int]) -> list[int]:
+        """Return what the tokenizer puts before a text, unless the text spells that itself."""
+        return [] if ids[: len(self._start)] == self._start else self._start
 
     def _apart(self, prompt: Sequence[int], reply: str, joint: Sequence[int]) -> list[int]:
         """The reply's tokens where, written together, its first would merge with the prompt's last.
@@ -117,7 +133,7 @@ class Encoder:
     def _start(self) -> list[int]:
         """What the tokenizer puts before any text."""
         whole, bare = list(self._tokenizer("a")["input_ids"]), self._encode("a")
-        return whole[: whole.index(bare[0])]
+        return whole[: whole.index(bare[0])] if bare else whole[:1]
 
     def _encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
@@ -127,4 +143,7 @@ class Encoder:
             return [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         backend.no_truncation()  # a tokenizer.json can carry either, and transformers would switch them off too
         backend.no_padding()
-        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        # An encoding takes many times the memory of its ids, so a long list of texts goes in several batches.
+        size = max(1, len(texts) * _BATCH_CHARACTERS // max(1, sum(map(len, texts))))
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
+        return [own.ids for batch in batches for own in backend.encode_batch_fast(batch, add_special_tokens=False)]

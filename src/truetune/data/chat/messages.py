@@ -1,13 +1,15 @@
 """Chats in one form, whichever dialect they were written in."""
 
 import json
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from truetune.data.chat import flags
+from truetune.data.chat.flags import Flag
 from truetune.data.read.record import Empty, RowFault
 from truetune.data.values import as_structure, as_text, is_absent
+from truetune.errors import some
 
 MAX_MESSAGES = 4000
 THINK, END_THINK = "<think>", "</think>"
@@ -22,9 +24,10 @@ _ROLES = {
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _IMAGE = ("image", "image_url", "url", "path", "bytes", "index")
-_WEIGHTS = ("weight", "train", "training", "loss")
-_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS, *_REASONING}
-_INLINE = re.compile(f"\\s*(?:{THINK})?(.*?){END_THINK}(.*)", re.DOTALL)
+_CONTENT = ("content", "value", "parts", "text")
+_CALLS = ("tool_calls", "function_call")
+_READ = frozenset({"role", "from", *_CONTENT, *_CALLS, *_REASONING})
+_TEXT = ("text", "value", "content")  # of a part
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,7 @@ class Message:
     inline: str | None = None  # the content as written, where the reasoning was part of it
     others: dict[str, Any] = field(default_factory=dict)  # such as `name`, for the template
     images: tuple[tuple[int, Any], ...] = ()  # where in the content each stands, and what the row says of it
+    flag: Flag | None = None  # what the row says about training it
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,23 +62,42 @@ class Chat:
         return sum(len(message.images) for message in self.messages)
 
 
-def read_messages(value: Any) -> list[Message]:
-    """OpenAI's messages or ShareGPT's conversations."""
+class _Content(NamedTuple):
+    text: str
+    reasoning: str = ""
+    images: tuple[tuple[int, Any], ...] = ()
+    flags: tuple[Flag | None, ...] = ()  # one for each part
+
+
+def read_messages(value: Any, is_context: bool = False) -> list[Message]:
+    """Read OpenAI's messages, ShareGPT's conversations or Gemini's contents. With `is_context`, none is trained."""
     items = as_structure(value, list, "the chat")
     if len(items) > MAX_MESSAGES:
         raise RowFault(f"the chat has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}")
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
         try:
-            message = _message(
-                as_structure(item, dict, "it"), is_followed_by_call=any(map(_is_call, items[number : number + 1]))
-            )
+            may_be_empty = is_context or any(map(_is_call, items[number : number + 1]))
+            message = _message(as_structure(item, dict, "it"), may_be_empty)
+            if is_context and message.role == "assistant":
+                message = _as_context(message)
+            if _is_call(item) and messages and messages[-1].role == "assistant":
+                message = _joined(messages.pop(), message)
         except RowFault as fault:
             raise type(fault)(f"message {number}: {fault}") from None
-        if _is_call(item) and messages and messages[-1].role == "assistant":  # one turn, written in several parts
-            message = replace(messages[-1], calls=messages.pop().calls + message.calls)
         messages.append(message)
     return messages
+
+
+def read_system(value: Any, what: str) -> str:
+    """Read a system prompt that is a text, a list of parts or a message."""
+    if not isinstance(value, dict | list):
+        return as_text(value, what)
+    item = value if isinstance(value, dict) else {"content": value}
+    message = _message({**item, "role": "system"}, may_be_empty=False)
+    if message.images or (message.flag and message.flag.is_trained):
+        raise RowFault(f"{what} holds more than text. Write it as the first message of the chat")
+    return message.content
 
 
 def read_tools(value: Any) -> list[Any] | None:
@@ -85,14 +108,37 @@ def read_tools(value: Any) -> list[Any] | None:
 
 def reply(content: str, reasoning: str = "", calls: tuple[Call, ...] = (), is_trained: bool = True) -> Message:
     """An assistant's message. Reasoning that is written into the content is moved to its own field."""
-    message = Message("assistant", content, reasoning, calls, is_trained)
-    if END_THINK in content and not reasoning and (found := _INLINE.fullmatch(content)):
-        message = replace(message, reasoning=found[1].strip("\n"), content=found[2].lstrip("\n"), inline=content)
-    if any(tag in text for tag in (THINK, END_THINK) for text in (message.reasoning, message.content)):
+    message = Message("assistant", content, reasoning if reasoning.strip() else "", calls, is_trained)
+    if END_THINK in content and not message.reasoning and _begins_with_reasoning(content):
+        message = split_reasoning(message)
+    may_mention = not (message.inline or message.reasoning)
+    tags = (THINK,) if may_mention else (THINK, END_THINK)
+    if any(tag in text for tag in tags for text in (message.reasoning, message.content)):
         raise RowFault(f"its {THINK} and {END_THINK} tags do not form one block at the start of the reply")
     if is_trained and not message.content.strip() and not calls:
         raise Empty("the reply is empty or null")
-    return message if message.reasoning.strip() or not message.reasoning else replace(message, reasoning="")
+    return message
+
+
+def split_reasoning(message: Message) -> Message:
+    """Take what stands before the closing tag in a reply's content as its reasoning."""
+    before, _, after = message.content.partition(END_THINK)
+    reasoning = before.lstrip().removeprefix(THINK).strip("\n")
+    return replace(
+        message, reasoning=reasoning if reasoning.strip() else "", content=after.lstrip("\n"), inline=message.content
+    )
+
+
+def _begins_with_reasoning(content: str) -> bool:
+    """A reply that was sampled from a thinking model lacks the opening tag, but a reply may also mention the tag.
+
+    Sampled replies have it on a line of its own, with an empty line after it.
+    """
+    before, _, after = content.partition(END_THINK)
+    if before.lstrip().startswith(THINK):
+        return True
+    is_in_code = before.count("```") % 2 == 1
+    return before[-1:] in ("\n", "") and after.startswith("\n\n") and not is_in_code
 
 
 def _is_call(item: Any) -> bool:
@@ -100,35 +146,85 @@ def _is_call(item: Any) -> bool:
     return isinstance(item, dict) and str(item.get("role") or item.get("from")).strip().lower() in _CALL_ROLES
 
 
-def _message(item: dict[str, Any], is_followed_by_call: bool) -> Message:
+def _as_context(message: Message) -> Message:
+    if message.flag and message.flag.is_trained:
+        raise flags.FlagFault(f"its {message.flag.key} asks to train it, but it is a part of the prompt")
+    return replace(message, is_trained=False)
+
+
+def _joined(first: Message, call: Message) -> Message:
+    """Return one turn for a reply and a tool call that follows it."""
+    has_content = first.content.strip() or first.reasoning or first.calls
+    flag = flags.of_whole(None, [first.flag, call.flag] if has_content or first.flag else [call.flag], default=True)
+    joined = replace(first, calls=first.calls + call.calls, others=call.others | first.others, flag=flag)
+    if call.content or call.reasoning not in ("", first.reasoning):
+        content = "\n\n".join(filter(None, (first.content, call.content)))
+        reasoning = "\n\n".join(dict.fromkeys(filter(None, (first.reasoning, call.reasoning))))
+        joined = replace(joined, content=content, reasoning=reasoning, inline=None)
+    return replace(joined, is_trained=first.is_trained and call.is_trained)
+
+
+def _message(item: dict[str, Any], may_be_empty: bool) -> Message:
     written = item.get("role") or item.get("from")
     if not isinstance(written, str):
         raise RowFault(f"it has no role, only {', '.join(item) or 'nothing'}")
-    if (role := _ROLES.get(written := written.strip().lower())) is None:
+    written = written.strip().lower()
+    role = _ROLES.get(written)
+    if role is None:
         raise RowFault(f"the role {written[:40]!r} is unknown; use system, user, assistant or tool")
-    value = item["value"] if item.get("content") is None and "value" in item else item.get("content")
     others = {key: other for key, other in item.items() if key not in _READ and other is not None}
+    flag = flags.of_message(others) if others else None
+    value, calls, reasoning = _one_of(item, _CONTENT), _one_of(item, _CALLS), _one_of(item, _REASONING)
+    if others and not (calls or reasoning or may_be_empty) and item.keys().isdisjoint(_CONTENT):
+        raise RowFault(f"it has none of {', '.join(_CONTENT)}, but has {some(list(others), 8)}")
     if role != "assistant":
-        if role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
-            value = json.dumps(value, ensure_ascii=False, default=str)
-        if value is None:
-            raise RowFault(f"the {role} message is null")
-        content, _, images = _content(value)
-        return Message(role, content, others=others, images=images)
+        if calls or reasoning:
+            raise RowFault(f"it has {'tool calls' if calls else 'reasoning'}, but its role is {role}")
+        return _prompting_message(role, value, others, flag)
 
-    calls = item.get("tool_calls") or item.get("function_call")
-    if written in _CALL_ROLES:
+    if written in _CALL_ROLES and not calls:
         calls, value = value, ""
-    content, reasoning, images = _content(value)
-    if images:
+    content = _content(value)
+    if content.images:
         raise RowFault("a reply holds an image, which no model could be trained to write")
-    reasoning = next((as_text(item[key], key) for key in _REASONING if item.get(key)), reasoning)
-    weights = {key: item[key] for key in _WEIGHTS if item.get(key) is not None}
-    if wrong := [key for key, weight in weights.items() if weight not in (0, 1)]:
-        raise RowFault(f"its {wrong[0]} must be 0 or 1, not {weights[wrong[0]]!r}")
-    is_trained = all(weights.values())
-    message = reply(content, reasoning, _calls(calls) if calls else (), is_trained and not is_followed_by_call)
-    return replace(message, others=others, is_trained=is_trained) if others or is_followed_by_call else message
+    reasoning = as_text(reasoning or None, "its reasoning")
+    if reasoning and content.reasoning not in ("", reasoning):
+        raise RowFault("it has reasoning in a key, and other reasoning in its content")
+    flagged_calls = _calls(calls) if calls else []
+    flag = flags.of_whole(flag, [*content.flags, *(own for _, own in flagged_calls)], default=True)
+    is_trained = flag is None or flag.is_trained
+    message = reply(
+        content.text,
+        reasoning or content.reasoning,
+        tuple(call for call, _ in flagged_calls),
+        is_trained and not may_be_empty,
+    )
+    return (
+        replace(message, others=others, is_trained=is_trained, flag=flag) if others or flag or may_be_empty else message
+    )
+
+
+def _prompting_message(role: str, value: Any, others: dict[str, Any], flag: Flag | None) -> Message:
+    """Return a message of any role but the assistant's."""
+    if role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    if value is None:
+        raise RowFault(f"the {role} message is null")
+    content = _content(value)
+    if content.reasoning:
+        raise RowFault(f"it has reasoning, but its role is {role}")
+    flag = flags.of_whole(flag, content.flags, default=False)
+    return Message(role, content.text, others=others, images=content.images, flag=flag)
+
+
+def _one_of(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the value that an object has under any of several names."""
+    given = [key for key in keys if item.get(key) is not None]
+    if len(given) > 1:
+        given = [key for key in given if item[key] not in ("", [], {})] or given
+        if any(item[key] and item[key] != item[given[0]] for key in given):
+            raise RowFault(f"it has both {' and '.join(given)}, and they differ")
+    return item[given[0]] if given else None
 
 
 def _is_parts(value: Any) -> bool:
@@ -136,37 +232,49 @@ def _is_parts(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(type(p) is dict and p.get("type") in kinds for p in value)
 
 
-def _content(value: Any) -> tuple[str, str, tuple[tuple[int, Any], ...]]:
-    """The text, the reasoning and the images in a string or a list of parts."""
+def _content(value: Any) -> _Content:
+    """Read a string or a list of parts."""
     if not isinstance(value, list):
-        return as_text(value, "its content"), "", ()
-    content, reasoning, images = "", "", []
-    for part in value:
-        kind = part.get("type", "text") if isinstance(part, dict) else None
-        if isinstance(part, str):
-            content += part
-        elif kind in ("text", "input_text", "output_text") and "text" in part:
-            content += as_text(part["text"], "a part's text")
-        elif kind in ("thinking", "reasoning"):
-            reasoning += as_text(part.get(kind) or part.get("text"), "a part's reasoning")
-        elif kind in ("image", "image_url", "input_image"):
-            images.append((len(content), next((part[key] for key in _IMAGE if part.get(key) is not None), None)))
+        text = as_text(value, "its content")
+        return _Content(text, flags=(None,) if text.strip() else ())
+    text, reasoning, images, found = "", "", [], []
+    for written in value:
+        part = {"text": written} if isinstance(written, str) else as_structure(written, dict, "a content part")
+        kind = part.get("type") or "text"
+        found.append(flags.of_message(part, (*_TEXT, *_IMAGE, *_REASONING)))
+        if kind in ("image", "image_url", "input_image"):
+            images.append((len(text), next((part[key] for key in _IMAGE if part.get(key) is not None), None)))
+        elif kind in _REASONING or (kind == "text" and part.get("thought") is True):
+            reasoning += _text_of(part, (*_REASONING, *_TEXT))
+        elif kind in ("text", "input_text", "output_text"):
+            text += _text_of(part, _TEXT)
         else:
             raise RowFault(f"it has a content part of type {kind}, and only text and images can be trained")
-    return content, reasoning, tuple(images)
+    return _Content(text, reasoning, tuple(images), tuple(found))
 
 
-def _calls(value: Any) -> tuple[Call, ...]:
+def _text_of(part: dict[str, Any], keys: tuple[str, ...]) -> str:
+    given = [key for key, value in part.items() if value is not None]
+    if set(keys).isdisjoint(given):
+        raise RowFault(f"it has a content part without text, whose keys are: {some(given, 8) or 'none'}")
+    return as_text(_one_of(part, keys), "a part's text")
+
+
+def _calls(value: Any) -> list[tuple[Call, Flag | None]]:
     is_one = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
-    calls = []
-    for item in [value] if is_one else as_structure(value, list, "tool_calls"):
-        call = as_structure(item, dict, "a tool call")
-        function = as_structure(call.get("function", call), dict, "a tool call's function")
-        if not isinstance(name := function.get("name"), str) or not name:
-            raise RowFault("a tool call has no name")
-        arguments = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
-        if arguments is None and (odd := function.keys() - {"name", "id", "type", "index", *_ARGUMENTS}):
-            raise RowFault(f"the call of {name} has no arguments, but has {', '.join(sorted(odd))}")
-        arguments = {} if is_absent(arguments) else as_structure(arguments, dict, f"the arguments of {name}")
-        calls.append(Call(name, arguments, call.get("id")))
-    return tuple(calls)
+    return [_call(item) for item in ([value] if is_one else as_structure(value, list, "tool_calls"))]
+
+
+def _call(item: Any) -> tuple[Call, Flag | None]:
+    call = as_structure(item, dict, "a tool call")
+    function = as_structure(call.get("function", call), dict, "a tool call's function")
+    name = function.get("name")
+    if not isinstance(name, str) or not name:
+        raise RowFault("a tool call has no name")
+    flag = flags.agreed(flags.of_message(own, ("function", *_ARGUMENTS)) for own in (call, function))
+    arguments = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
+    odd = function.keys() - {"name", "id", "type", "index", *_ARGUMENTS, *([flag.key] if flag else [])}
+    if arguments is None and odd:
+        raise RowFault(f"the call of {name} has no arguments, but has {', '.join(sorted(odd))}")
+    arguments = {} if is_absent(arguments) else as_structure(arguments, dict, f"the arguments of {name}")
+    return Call(name, arguments, call.get("id")), flag

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truetune.data.chat.messages import Chat
-from truetune.data.chat.turns import Turn
+from truetune.data.chat.turns import Turn, prompts
 from truetune.data.images import files, patches
 from truetune.data.images.sight import Pictures, Sight
 from truetune.data.read.record import Empty, RowFault
@@ -29,17 +29,17 @@ class Expansion:
 
     def of(self, samples: Sequence[Sample], turns: Sequence[Turn]) -> list[Sample]:
         """Each run of targets is the reply of the next turn."""
-        rest = iter(turns)
-        found = [self._expanded(sample, [(run, next(rest)) for run in sample.replies]) for sample in samples]
+        rest = zip(turns, prompts(turns), strict=True)
+        found = [self._expanded(sample, [(run, *next(rest)) for run in sample.replies]) for sample in samples]
         if not (kept := [sample for sample in found if len(sample)]):
             raise Empty(f"its images leave no room for a reply within {self._cut:,} tokens, and are never cut")
         return kept
 
-    def _expanded(self, short: Sample, replies: Sequence[tuple[range, Turn]]) -> Sample:
+    def _expanded(self, short: Sample, replies: Sequence[tuple[range, Turn, str]]) -> Sample:
         sample, done, seen = short.head(0), 0, 0
-        for run, turn in replies:
+        for run, turn, prompt in replies:
             if turn.images > seen:
-                ids, _, inputs = self._sight.process(turn.prompt, self._images[: turn.images])
+                ids, _, inputs = self._sight.process(prompt, self._images[: turn.images])
                 if self._cut and len(ids) >= self._cut:
                     self._remarks.add(f"some replies dropped: their images end after {self._cut:,} tokens")
                     break
@@ -48,7 +48,7 @@ class Expansion:
                 tokens, own = int((ids == self._sight.token).sum()), self._files[: turn.images]
                 cost = patches.count(inputs, self._sight.config.vision_config, tokens, sum(f.size for f in own))
                 labels = np.pad(sample.labels, (0, len(ids) - len(sample)), constant_values=IGNORE)
-                sample = Sample(ids, labels, Pictures.of(self._sight, turn.prompt, own), cost)
+                sample = Sample(ids, labels, Pictures.of(self._sight, prompt, own), cost)
                 done, seen = run.start, turn.images
             ids, labels = (
                 np.concatenate([getattr(sample, key), getattr(short, key)[done : run.stop]])

@@ -1,0 +1,210 @@
+"""Keys that say what is trained, such as `weight: 0` or `masked: true`. Each is obeyed or refused, never ignored.
+
+Every trainer spells these keys in its own way, so a key is judged by the words in it and by its value.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from truetune.data.read.record import Empty, RowFault
+from truetune.data.values import is_absent
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_LOSS = _set("loss losses backprop")
+_MASK = _set("mask masks masking")
+_WEIGHT = _set("weight weights weighting")
+_TRAINING = _set("train trained trainable training learn learnable supervise supervised")
+_TOPICS = _LOSS | _MASK | _WEIGHT | _TRAINING | _set("masked unmasked untrained untrainable nontrainable")
+# On a message these are switches too. As columns they are often labels.
+_MESSAGE_TOPICS = _set("ignore ignored skip exclude excluded target label grad gradient")
+_NEGATIONS = _set(
+    "no not non dont never without skip ignore ignored exclude excluded disable disabled drop zero "
+    "masked untrained untrainable nontrainable"
+)
+_KINDS_OF_MASK = _LOSS | _TRAINING | _set("assistant response completion target label")  # in which 1 is a target
+# These leave a switch a switch.
+_NEUTRAL = _set(
+    "is be do should has have use used for in on of to from with this it me out include included apply enable enabled "
+    "compute calc calculate need needs require requires flag scale factor multiplier coef coeff coefficient value "
+    "sample example instance row message msg turn step token tokens per sft lm ce nll data importance "
+    "assistant response completion reply answer output target label grad gradient "
+    "keep ok good valid suitable eligible approved counts toward towards"
+)
+_PROMPTS = _set("input inputs prompt prompts user human system instruction question source")
+_PARTS = _set("eos eot end reasoning thinking think tool tools call calls function")
+_DETAILS = _set(
+    "detail details span spans range ranges offset offsets index indices role roles start only last first history "
+    "messages turns labels outputs responses completions replies class sampling seq sequence list char chars"
+)
+_VOCABULARY = _TOPICS | _NEGATIONS | _NEUTRAL | _PROMPTS | _PARTS | _DETAILS
+_MEASURES = _set("kg kgs g grams mg lb lbs pounds oz tons id number count date time year")
+_OTHER_MEANINGS = (("weight", "loss"), ("data", "loss"), ("training", "step"), ("train", "step"))
+_UNMISTAKABLE = re.compile(
+    r"(loss|train|training)_(mask|weight|scale)|^train_on(_|$)(?!time)|^roles?_to_train|trainable"
+)
+_PURPOSE = re.compile(r"_(for|to|in|from|towards?)_(train|training|loss)$")
+# The keys below these belong to a tool.
+_OF_TOOLS = _set("tools functions function arguments args parameters properties schema")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Flag(NamedTuple):
+    key: str
+    is_trained: bool
+
+
+class FlagFault(RowFault):
+    """A key says what to train in a way that cannot be obeyed."""
+
+
+def of_message(item: Mapping[str, Any], read: Iterable[str] = ()) -> Flag | None:
+    """Return what the keys of a message, a content part or a tool call say. Those in `read` hold its content."""
+    flags = []
+    for key in item.keys() - read:
+        value = item[key]
+        if _is_message_flag(str(key), value):
+            flags.append(_flag(str(key), value))
+        else:
+            flags += [_flag(*found) for found in _within(str(key), value)]
+    return agreed(flags)
+
+
+def agreed(flags: Iterable[Flag | None]) -> Flag | None:
+    """Return one of the flags of one message, which must all say the same."""
+    given = sorted(flag for flag in flags if flag)
+    for other in given:
+        if other.is_trained != given[0].is_trained:
+            keys = " and ".join(dict.fromkeys((given[0].key, other.key)))
+            raise FlagFault(f"its flags disagree about whether it is trained ({keys})")
+    return given[0] if given else None
+
+
+def of_whole(own: Flag | None, pieces: Sequence[Flag | None], default: bool) -> Flag | None:
+    """Return the flag of a message from its own and those of its pieces. A piece without one follows the message."""
+    flag = next(filter(None, pieces), None)
+    if flag is None:
+        return own
+    inherited = own.is_trained if own else default
+    if len({piece.is_trained if piece else inherited for piece in pieces}) > 1:
+        raise FlagFault(
+            f"the key {flag.key} leaves only a part of it to train, but a turn is trained whole or not at all"
+        )
+    return agreed([own, flag])
+
+
+def check_columns(row: Mapping[str, Any], unused: Iterable[str], trained: Sequence[bool]) -> None:
+    """Refuse a row if a column that is not read says what to train. `trained` tells that for each of its messages."""
+    for name in unused:
+        value = row.get(name)
+        for key, found in [(name, value)] if _is_column_flag(name, value) else _within(name, value):
+            if isinstance(found, list) and [_meaning(key, each) for each in found] == list(trained):
+                continue
+            flag = _flag(key, found)
+            if flag and not flag.is_trained:
+                raise Empty(f"its column {key} says that it is not to be trained")
+
+
+def _within(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the flags in an object such as `metadata`, each with its path."""
+    if not isinstance(value, dict) or path.rpartition(".")[2].lower() in _OF_TOOLS:
+        return
+    for key, inner in value.items():
+        number = _number(inner)
+        is_heavy = _words(str(key)) == ("weight",) and number is not None and number > 1  # of a thing, most likely
+        if _is_column_flag(str(key), inner) and not is_heavy:
+            yield f"{path}.{key}", inner
+        else:
+            yield from _within(f"{path}.{key}", inner)
+
+
+def _is_message_flag(key: str, value: Any) -> bool:
+    """A message has few keys, so any that names the topic counts, unless it is a measure or holds free text."""
+    words = _words(key)
+    if _TOPICS.isdisjoint(words):
+        return isinstance(value, bool) and not _MESSAGE_TOPICS.isdisjoint(words) and _VOCABULARY.issuperset(words)
+    if _is_blank(value):
+        return False
+    return _VOCABULARY.issuperset(words) or not (_is_free_text(value) or words[-1] in _MEASURES)
+
+
+def _is_column_flag(key: str, value: Any) -> bool:
+    """A column may be about anything, so `weight_kg` and `train_station` do not count."""
+    words = _words(key)
+    if _TOPICS.isdisjoint(words) or _is_blank(value) or words in _OTHER_MEANINGS:
+        return False
+    if _UNMISTAKABLE.search("_".join(words)):
+        return True
+    if _is_free_text(value):
+        return words == ("mask",) and value.lower() in _PROMPTS  # the role that is not trained
+    number = _number(value)
+    if _VOCABULARY.issuperset(words):
+        is_numbered = _TOPICS.intersection(words) <= _TRAINING and number is not None and not isinstance(value, bool)
+        # `train: 4711` and `train_index: 0` number something.
+        return not (is_numbered and ((number or 0) > 1 or not _DETAILS.isdisjoint(words)))
+    if number in (0, 1) and _PURPOSE.search("_".join(words)):
+        return True
+    if words[-1] in _MASK | _WEIGHT and isinstance(value, list):
+        return all(_number(each) is not None for each in value)
+    return words[-1] in _WEIGHT and number is not None and 0 <= number < 1
+
+
+def _flag(key: str, value: Any) -> Flag | None:
+    """Return None for a key that asks for what happens anyway, whatever the role."""
+    words = _words(key.rpartition(".")[2])
+    meaning = _meaning(key, value)
+    if meaning is None:
+        if _number(value) is not None and _meaning(key, True) is not None:
+            raise FlagFault(f"its {key} must be 0 or 1, not {value!r}")
+        raise FlagFault(f"its {key} says what to train, in a form that truetune cannot obey")
+    if _PROMPTS.isdisjoint(words) and _PARTS.isdisjoint(words):
+        return Flag(key, meaning)
+    if meaning != _PROMPTS.isdisjoint(words):
+        raise FlagFault(f"its {key} asks for other targets than whole replies")
+    return None
+
+
+def _meaning(key: str, value: Any) -> bool | None:
+    """Return whether the key asks for training, or None if that is not certain."""
+    words = _words(key.rpartition(".")[2])
+    number = _number(value)
+    if number not in (0, 1) or not _VOCABULARY.issuperset(words) or not _DETAILS.isdisjoint(words):
+        return None
+    is_negated = sum(word in _NEGATIONS for word in words) % 2 == 1
+    # A 1 in `loss_mask` trains, and `mask_loss: true` does not. A bare `mask: 1` has both meanings in the field.
+    if not _MASK.isdisjoint(words) and not (words[-1] in _MASK and _KINDS_OF_MASK.intersection(words)):
+        if not isinstance(value, bool):
+            return None
+        is_negated = not is_negated
+    return bool(number) != is_negated
+
+
+def _number(value: Any) -> float | None:
+    """Return a number or a truth value as a number, also where a table has made text of it."""
+    if isinstance(value, str) and value.strip().lower() in _TRUTHS:
+        return _TRUTHS[value.strip().lower()]
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _is_blank(value: Any) -> bool:
+    """Parquet fills the gaps in an object with nulls."""
+    if isinstance(value, dict):
+        return all(map(_is_blank, value.values()))
+    return is_absent(value) or value == []
+
+
+def _is_free_text(value: Any) -> bool:
+    return isinstance(value, str) and _number(value) is None and not value.lstrip().startswith("[")
+
+
+@lru_cache(4096)
+def _words(key: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key))

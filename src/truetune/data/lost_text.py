@@ -1,0 +1,77 @@
+"""Finds text that does not survive the tokenizer, because it becomes the unknown token or vanishes."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from truetune.data.read.record import RowFault
+
+_SHOWN = 8
+_SPACE_MARK, _REPLACEMENT = "\u2581", "\ufffd"
+
+
+class LostText(RowFault):
+    """The tokenizer cannot write a row's text."""
+
+
+class TextCheck:
+    """Decoding every row would double the time. So each character is tried once, and only suspect rows are decoded."""
+
+    def __init__(self, tokenizer: Any, encode: Callable[[list[str]], list[list[int]]]) -> None:
+        self._tokenizer, self._encode = tokenizer, encode
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._normalizer = backend.normalizer if backend else None
+        self._unknown = str(tokenizer.unk_token or (backend and getattr(backend.model, "unk_token", None)) or "")
+        self._unknown_id = tokenizer.convert_tokens_to_ids(self._unknown) if self._unknown else None
+        self._tried: set[str] = set()
+        self._suspects: set[str] = set()
+
+    def learn(self, texts: Sequence[str]) -> None:
+        """Try the characters of `texts` that are new. Call this before `require_kept`."""
+        for character in set("".join(texts)) - self._tried:
+            self._tried.add(character)
+            try:
+                is_suspect = bool(self._lost(character, self._encode([character])[0]))
+            except Exception:  # a tokenizer of whole words may raise for a letter
+                is_suspect = True
+            if is_suspect:
+                self._suspects.add(character)
+
+    def require_kept(self, text: str, ids: list[int]) -> None:
+        # A word can be unknown although each of its letters is known. A text may also spell the token itself.
+        is_unknown = self._unknown_id is not None and ids.count(self._unknown_id) > text.count(self._unknown)
+        if not is_unknown and (not self._suspects or self._suspects.isdisjoint(text)):
+            return
+        lost = self._lost(text, ids)
+        shown = f": {''.join(lost[:_SHOWN])!r}{' and more' if len(lost) > _SHOWN else ''}" if lost else ""
+        if is_unknown:
+            raise LostText(f"the tokenizer turns some of its text into {self._unknown}{shown}")
+        if lost:
+            raise LostText(f"the tokenizer loses some of its characters{shown}")
+
+    def _lost(self, text: str, ids: list[int]) -> list[str]:
+        """Return the characters that decoding does not give back, in any case or Unicode form."""
+        decoded = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        missing = Counter(_folded(text)) - Counter(_folded(decoded))
+        if not missing:
+            return []
+        candidates = [
+            character for character in dict.fromkeys(text) if not missing.keys().isdisjoint(_folded(character))
+        ]
+        return [character for character in candidates if not self._may_change(character, missing)]
+
+    def _may_change(self, character: str, missing: Counter[str]) -> bool:
+        """Spaces and invisible characters may go. So may the accents and punctuation that the normalizer rewrites."""
+        for part in missing.keys() & set(_folded(character)):
+            category = unicodedata.category(part)
+            if category[0] == "Z" or category in ("Cc", "Cf") or part == _SPACE_MARK:
+                continue
+            is_minor = category[0] in "MP" or category == "Sk" or part == _REPLACEMENT
+            if not (is_minor and self._normalizer and part not in _folded(self._normalizer.normalize_str(character))):
+                return False
+        return True
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
