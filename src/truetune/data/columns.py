@@ -30,7 +30,7 @@ _SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
 _OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
     "input_ids": {"labels": ("labels",)},
     "messages": {
-        "system": ("system", "system_prompt"),
+        "system": ("system", "system_prompt", "system_instruction", "systeminstruction"),
         "tools": ("tools", "functions"),
         "images": IMAGES,
         "args": ("chat_template_kwargs",),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from truetune.data import tokenised
-from truetune.data.chat.messages import Chat, Message, read_messages, read_tools, reply
+from truetune.data.chat.messages import Chat, Message, read_messages, read_system, read_tools, reply
 from truetune.data.columns import IMAGES, Columns, Reading, ShapeFault, normalised
 from truetune.data.feedback import Verdicts
 from truetune.data.images import marks
@@ -114,7 +114,8 @@ class Shapes:
                 replies = [reply(completion, text("reasoning"))]
             context = _as_context(asked, reading, values) if asked else [Message("user", prompt)]
             messages = [*_history(values.get("history")), *context, *replies]
-        if system := text("system"):
+        system = read_system(values.get("system"), "the system prompt")
+        if system:
             if messages and messages[0].role == "system" and messages[0].content != system:
                 raise RowFault("the chat has a system message, and the system column holds another")
             messages = messages if messages and messages[0].role == "system" else [Message("system", system), *messages]
@@ -223,7 +224,7 @@ def _calls(values: dict[str, Any]) -> list[Any] | None:
 def _as_context(prompt: list[Any], reading: Reading, values: dict[str, Any]) -> list[Message]:
     """A prompt that is itself a chat. Replies within it are context."""
     try:
-        messages = read_messages([{**item, "weight": 0} if isinstance(item, dict) else item for item in prompt])
+        messages = read_messages(prompt, is_context=True)
     except RowFault as fault:
         raise type(fault)(f"in {_column(reading, 'prompt')}, {fault}") from None
     context = as_text(values.get("context"), _column(reading, "context")).strip()

@@ -14,11 +14,12 @@ from truetune.data.chat.turns import TooLong
 from truetune.data.columns import ShapeFault
 from truetune.data.lost_text import LostText
 from truetune.data.read import formats
-from truetune.data.read.record import Empty, Overlong, Passage, RowFault
+from truetune.data.read.record import Empty, Overlong, Passage, RowFault, Unusable
 from truetune.data.read.sources import Origin
 from truetune.data.render import Renderer
 from truetune.data.samples import IGNORE, Sample
 from truetune.data.shapes import Continuation, Example, Shapes
+from truetune.data.tokenised import Packed
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Data
 
@@ -93,7 +94,8 @@ class Tokeniser:
     def _batches(self, origin: Origin, account: Account, room: int | None) -> Iterator[list[_Row]]:
         """`room` is how many rows the limit leaves."""
         renderer = self._renderer
-        shapes = Shapes(origin, bool(renderer.templates), self._data.chat_template == NONE, bool(renderer.sight))
+        wants_none = self._data.chat_template == NONE
+        shapes = Shapes(origin, bool(renderer.templates), wants_none, bool(renderer.sight), renderer.tokenizer)
         batch: list[_Row] = []
         size = 0
         for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
@@ -128,6 +130,8 @@ class Tokeniser:
                 if isinstance(result, RowFault):
                     raise result
                 samples, remarks = result
+                if isinstance(example, Packed):
+                    samples = example.trained(remarks)
                 kept = (
                     self._pieces(samples[0], example)
                     if isinstance(example, Passage)
@@ -135,6 +139,8 @@ class Tokeniser:
                 )
                 for sample in kept:
                     self._require_trainable(sample)
+            except Unusable as fault:
+                raise BadInput(f"{place}: {fault}") from None
             except Overlong as fault:
                 if self._data.overlong == "drop":
                     account.remark(f"dropped: longer than {self._data.max_length:,} tokens", row)

@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -159,6 +159,6 @@ def experts_implementations(model: Any) -> set[str | None]:
     return {getattr(own, "_experts_implementation", None) for own in (model.config, model.config.get_text_config())}
 
 
-def compile_template(text: str) -> Callable[..., str]:
-    """A chat template in the sandbox that `apply_chat_template` uses. That method cannot be told what day it is."""
-    return _compile_jinja_template(text).render
+def template_environment() -> Any:
+    """Return a copy of the Jinja sandbox in which `apply_chat_template` compiles and runs chat templates."""
+    return _compile_jinja_template("").environment.overlay()
