@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from transformers import AutoTokenizer
 
+from tests.support import live
 from truetune import BadInput
 from truetune.checkpoint import companions
 from truetune.model.remote.files import code_files
@@ -198,4 +199,21 @@ def test_a_model_that_was_never_fetched_is_named_with_the_cause(hub):
         locate(NAME)
     go_offline()
     with pytest.raises(BadInput, match=f"run `hf download {NAME}`"):
+        locate(NAME)
+
+
+def test_an_adapter_in_the_repository_is_refused(hub, tokens):
+    hub.files["adapter_config.json"] = json.dumps({"base_model_name_or_path": "some/base"}).encode()
+    with pytest.raises(BadInput, match=f"beside the model.*hf download {NAME} --local-dir model"):
+        live.first_step(live.recipe(NAME, tokens))
+    go_offline()
+    (locate(NAME).folder / "adapter_config.json").unlink()  # the list of files still has it
+    assert locate(NAME).is_known_to_have("adapter_config.json")
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_repository_with_only_an_adapter_names_its_base(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    hub.files = {"adapter_config.json": json.dumps({"base_model_name_or_path": "some/base"}).encode()}
+    with pytest.raises(BadInput, match=r"holds an adapter, and no model.*name its base model, some/base"):
         locate(NAME)

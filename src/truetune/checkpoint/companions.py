@@ -1,15 +1,25 @@
 """The export's files other than weights. They are the source's own, edited only where training changed a fact."""
 
+import json
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
+from transformers import AutoTokenizer
+
 from truetune.checkpoint.durable import write_json
+from truetune.errors import BadInput
 from truetune.model.quantised import without_quantisation
 from truetune.model.remote.files import code_files
 from truetune.model.source import Source
+from truetune.standalone.measure import describe_tokenizer
+
+_SETTINGS = "tokenizer_config.json"
+_TRIAL_TEXT = "It's 12345 naïve  words.\n\n\tЖи, 好!"
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Companions:
     template: str | None  # in the place of the source's
     stop_ids: list[int]
     new_stop_ids: list[int]  # those at which the source does not stop
+    tokenizer_class: Any = None  # that of training, if the tokenizer's own files do not name it
 
     def write(self, folder: Path, config: dict[str, Any] | None) -> None:
         for name, path in self.files.items():
@@ -34,6 +45,23 @@ class Companions:
             (folder / "chat_template.jinja").write_text(self.template, "utf-8")
         if config:
             write_json(folder / "config.json", config)
+        if self.tokenizer_class and type(_plain_tokenizer(folder)) is not self.tokenizer_class:
+            _name_tokenizer_class(folder, self.tokenizer_class)
+
+    def require_same_tokenizer(self, tokenizer: Any) -> None:
+        """Refuse a tokenizer that transformers would load differently beside this model's config."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.write(Path(folder), self.config)
+            loaded = _plain_tokenizer(Path(folder))
+        if loaded is None or type(loaded) is type(tokenizer):
+            return
+        found, expected = (describe_tokenizer(own, [_TRIAL_TEXT]) for own in (loaded, tokenizer))
+        if any(found[key] != expected[key] for key in ("vocabulary", "encodings")):
+            raise BadInput(
+                f"model.tokenizer: beside a {self.config.get('model_type')} model, transformers loads these files as "
+                f"a {type(loaded).__name__}, which gives other tokens. The export could not carry this tokenizer. "
+                "Use one that was made for this type of model."
+            )
 
 
 def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> Companions:
@@ -69,7 +97,36 @@ def gather(source: Source, config: Any, tokenizer: Any, template: str | None, st
                     **(edited.get(name) or source.read_json(name)),
                     "eos_token": tokenizer.convert_ids_to_tokens(new[0]),
                 }
-    return Companions(sources, files, edited, raw, template, stops, new)
+    for section in sections:
+        if "return_dict" in section:
+            section["return_dict"] = True  # as in training, see `return_outputs_by_name`
+    return Companions(sources, files, edited, raw, template, stops, new, _unnamed_class(source, tokenizer))
+
+
+def _unnamed_class(source: Source, tokenizer: Any) -> Any:
+    """Return the tokenizer's class if transformers chose it by the model's type or name, which an export may lack."""
+    kind = type(tokenizer)
+    if not kind.__module__.startswith("transformers."):
+        return None
+    named = str(source.read_json(_SETTINGS).get("tokenizer_class"))
+    is_named = named.removesuffix("Fast") == kind.__name__ or getattr(transformers, named, None) is kind
+    return None if is_named else kind
+
+
+def _plain_tokenizer(folder: Path) -> Any:
+    """Return the tokenizer that transformers loads from the folder, or None if that fails."""
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:
+        return None
+
+
+def _name_tokenizer_class(folder: Path, kind: Any) -> None:
+    path = folder / _SETTINGS
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    # transformers 4 knows the generic class only under this name.
+    name = "PreTrainedTokenizerFast" if kind is transformers.PreTrainedTokenizerFast else kind.__name__
+    write_json(path, settings | {"tokenizer_class": name})
 
 
 def typed(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -17,6 +17,10 @@ from truetune.errors import BadInput, brief
 _IF_CACHED = "Try again later. If the model is in the cache, HF_HUB_OFFLINE=1 does without the hub."
 
 
+class NoSuchFile(BadInput):
+    """The hub, or offline its cache, has no such file under the model's name."""
+
+
 class NotCached(Exception):
     """Offline mode is on, and the cache lacks a file that the model has or may have."""
 
@@ -65,8 +69,9 @@ def snapshot(repository: str, revision: str | None, key: str, first: str) -> Pat
                 f"Where the hub can be reached, run `hf download {repository}{pinned}`."
             )
         else:
-            problem = f"is not a folder, and the hub did not supply it: {_cause(error)}"
-        raise BadInput(f"{key}: {repository} {problem}") from None
+            cause = _cause(error)
+            raise BadInput(f"{key}: {repository} is not a folder, and the hub did not supply it: {cause}") from None
+        raise NoSuchFile(f"{key}: {repository} {problem}") from None
 
 
 def fetch(repository: str, commit: str, name: str) -> Path | None:

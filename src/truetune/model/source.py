@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from truetune.errors import BadInput, brief, some
-from truetune.model import hub, spare
+from truetune.model import adapter_advice, hub, spare
+from truetune.model.adapter_advice import ADAPTER_CONFIG
 from truetune.model.quantised import Quantisation
+from truetune.model.vocabulary import reading_fault, require_vocabulary
 
 TRUST = "Read it, and if you trust it, set model.trust_remote_code to true."
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -63,6 +65,15 @@ class Source:
                 raise BadInput(missing.advice(self.folder)) from None
             self.skipped.add(name)
             return None
+
+    def is_known_to_have(self, name: str) -> bool:
+        """Tell whether the model has a file. Offline, one of which the cache knows nothing counts as absent."""
+        if self.revision is None:
+            return (self.folder / name).is_file()
+        try:
+            return hub.fetch(self.name, self.revision, name) is not None
+        except hub.NotCached as missing:
+            return missing.exists
 
     def remarks(self) -> list[str]:
         """Return a note on the files that the run has gone without so far, because it is offline."""
@@ -125,6 +136,7 @@ class Source:
             raise BadInput(f"transformers refuses the config.json of {self.name}: {brief(error)}") from None
         for section in sections:
             vars(section).pop("quantization_config", None)
+        return_outputs_by_name(config)
         return config
 
     def tokenizer(self, config: Any, own_class: Any = None) -> Any:
@@ -139,7 +151,11 @@ class Source:
         tokenizer = self._load_tokenizer(config, own_class)
         unread = [name for name in tokenizer.vocab_files_names.values() if not (self.folder / name).is_file()]
         fetched = [name for name in unread if self.revision and self.file(name)]
-        return self._load_tokenizer(config, own_class) if fetched else tokenizer
+        if fetched:
+            tokenizer = self._load_tokenizer(config, own_class)
+        if own_class is None:  # a model's own code may keep its vocabulary anywhere
+            require_vocabulary(tokenizer, self.name, self.file)
+        return tokenizer
 
     def _load_tokenizer(self, config: Any, own_class: Any) -> Any:
         try:
@@ -151,7 +167,8 @@ class Source:
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise BadInput(f"The tokenizer of {self.name} needs its own code. {TRUST}") from None
-            raise BadInput(f"Cannot load the tokenizer of {self.name}: {brief(error)}") from None
+            cause = ("tiktoken" in str(error) and reading_fault(self.folder)) or brief(error)
+            raise BadInput(f"Cannot load the tokenizer of {self.name}: {cause}") from None
 
     def stop_ids(self, config: Any) -> list[int]:
         """Where `generate` stops. It reads the model's config only when there is no generation config."""
@@ -164,7 +181,7 @@ class Source:
 
     def adapter_base(self) -> "Source | None":
         """None for a whole model."""
-        if not (adapter := self.read_json("adapter_config.json")):
+        if not (adapter := self.read_json(ADAPTER_CONFIG)):
             return None
         return locate(str(adapter.get("base_model_name_or_path")), adapter.get("revision"), key="The adapter's base")
 
@@ -189,12 +206,36 @@ def locate(name: str, revision: str | None = None, key: str = "model.name", firs
     if os.path.isdir(folder):  # noqa: PTH112 (pathlib raises on a very long name)
         if (folder / first).is_file():
             return Source(str(folder.resolve()), folder.resolve(), None)
-        kind = "holds an adapter; name its base model" if (folder / "adapter_config.json").exists() else "is no model"
-        raise BadInput(f"{key}: the folder {name} has no {first}. It {kind}.")
+        if first == "config.json" and (folder / ADAPTER_CONFIG).is_file():
+            raise _only_an_adapter(Source(str(folder), folder, None), key)
+        raise BadInput(f"{key}: the folder {name} has no {first}. It is no model.")
     if os.path.exists(folder):  # noqa: PTH110
         raise BadInput(f"{key}: {name} is a file. Name the model's folder.")
-    snapshot = hub.snapshot(name, revision, key, first)
+    try:
+        snapshot = hub.snapshot(name, revision, key, first)
+    except hub.NoSuchFile as refusal:
+        if first != "config.json":
+            raise
+        try:
+            snapshot = hub.snapshot(name, revision, key, ADAPTER_CONFIG)
+        except BadInput:
+            raise refusal from None
+        raise _only_an_adapter(Source(name, snapshot, snapshot.name), key) from None
     return Source(name, snapshot, snapshot.name)
+
+
+def _only_an_adapter(source: Source, key: str) -> BadInput:
+    base = str(source.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE")
+    return BadInput(f"{key}: {adapter_advice.only_an_adapter(source.name, base)}")
+
+
+def return_outputs_by_name(config: Any) -> None:
+    """Switch `return_dict` on in all parts. Without it most models fail on the tuples of their own inner modules."""
+    config.return_dict = True
+    for key in config.sub_configs:
+        section = getattr(config, key, None)
+        if isinstance(section, PreTrainedConfig):
+            return_outputs_by_name(section)
 
 
 def pad_token(config: Any) -> int:

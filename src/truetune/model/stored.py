@@ -1,7 +1,9 @@
 """Tensors on disk, read a part at a time."""
 
 import os
+import pickle
 import weakref
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,15 +67,20 @@ class _Slices:
 
 
 def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
-    """Reads the headers only."""
+    """Reads the headers only. A file in the format of torch before 1.6 cannot be mapped, so it is read whole."""
     tensors: dict[str, Stored] = {}
     for path in files:
         try:
             if path.suffix == ".safetensors":
                 tensors.update(_File(path).tensors())
             else:
-                state = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+                state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
                 tensors |= {name: Stored.of(tensor) for name, tensor in state.items()}
         except Exception as error:
+            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+                raise BadInput(
+                    f"{path} holds Python objects beside its tensors, and loading those could run code. "
+                    "Save the model's state_dict alone, best as model.safetensors."
+                ) from None
             raise BadInput(f"Cannot read the weights in {path}; is the file complete? {brief(error)}") from None
     return tensors

@@ -103,6 +103,6 @@ def logits_at(model: Any, inputs: Sequence[Sequence[Any]], device: torch.device)
     for input_ids, positions, images, *_ in inputs:
         options = {"logits_to_keep": positions.to(device)} if can_select else {}
         options |= {key: value.to(device) for key, value in images.items()}
-        logits = model(input_ids=input_ids[None].to(device), use_cache=False, **options).logits[0]
+        logits = model(input_ids=input_ids[None].to(device), use_cache=False, return_dict=True, **options).logits[0]
         found.append(logits if len(logits) == len(positions) else logits[positions])  # some ignore the option
     return torch.cat(found).float()

@@ -17,7 +17,7 @@ from truetune.model.remote.files import code_files
 from truetune.model.remote.shipped.configuration_compat import DEFAULTS
 from truetune.model.remote.staging import CONFIG, MODEL, TOKENIZER, Staged
 from truetune.model.skeleton import skeleton
-from truetune.model.source import Source
+from truetune.model.source import Source, return_outputs_by_name
 from truetune.private import transformers as private_transformers
 
 
@@ -70,6 +70,7 @@ def _config(source: Source, staged: Staged) -> Any:
     kinds, layers = getattr(config, "layer_types", None), getattr(config, "num_hidden_layers", None)
     if isinstance(kinds, list | tuple) and isinstance(layers, int) and len(kinds) != layers:
         raise BadInput(f"{source.name} has {len(kinds)} layer_types for num_hidden_layers of {layers}.")
+    return_outputs_by_name(config)
     return config
 
 

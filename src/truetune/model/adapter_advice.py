@@ -1,0 +1,33 @@
+"""What to tell a user who names an adapter where a whole model is needed."""
+
+ADAPTER_CONFIG = "adapter_config.json"
+_MERGE = (
+    "  from peft import PeftModel\n"
+    "  from transformers import AutoModelForCausalLM\n"
+    "  # For a model that takes images, use AutoModelForImageTextToText, and save its processor beside it too.\n"
+    "  base = AutoModelForCausalLM.from_pretrained({base!r}, dtype='float32')\n"
+    "  PeftModel.from_pretrained(base, {adapter!r}).merge_and_unload().save_pretrained('merged')\n"
+)
+
+
+def only_an_adapter(name: str, base: str) -> str:
+    """Advise on a folder or repository that holds an adapter for the model `base`, and no model."""
+    return (
+        f"{name} holds an adapter, and no model. To go without the adapter, name its base model, {base}. "
+        "To start from both, merge them with `truetune export RUN --merge --out merged` if truetune trained the "
+        f"adapter, and otherwise with\n{_MERGE.format(base=base, adapter=name)}"
+        f"Then set model.name to merged. If that has no tokenizer, set model.tokenizer to {base}."
+    )
+
+
+def beside_a_model(name: str, is_on_hub: bool) -> str:
+    """Advise on a folder or repository that holds a model and an adapter."""
+    folder = "model" if is_on_hub else name
+    download = f"Run `hf download {name} --local-dir {folder}`. " if is_on_hub else ""
+    return (
+        f"{name} holds an adapter ({ADAPTER_CONFIG}) beside the model. transformers loads both, but training would "
+        f"start from the model alone. {download}Move the adapter_* files out of {folder}, into a new folder named "
+        f"adapter. With model.name set to {folder}, training then goes without the adapter. To start from both, run\n"
+        f"{_MERGE.format(base=folder, adapter='adapter')}"
+        f"Then set model.name to merged, and model.tokenizer to {folder}."
+    )
