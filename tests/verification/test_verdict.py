@@ -83,10 +83,10 @@ def test_damage_to_the_reference_is_not_blamed_on_the_export(runs, tmp_path, nam
 
 def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     copy = shutil.copytree(runs["full"].export, tmp_path / "copy")
-    edit_json(copy / "config.json", lambda config: config.update(max_position_embeddings=9999, use_cache=False))
+    edit_json(copy / "config.json", lambda config: config.update(initializer_range=0.5, use_cache=False))
     with live.stranger_in_process():
         truetune.verify(runs["full"], export=copy)
-    assert "max_position_embeddings in config.json is 9999, not 256. That" in capsys.readouterr().out
+    assert "initializer_range in config.json is 0.5, not 0.02. That" in capsys.readouterr().out
 
 
 @pytest.mark.tiers(2)

@@ -1,4 +1,7 @@
-"""Loading with plain transformers and peft, also a model that does not fit in memory."""
+"""Loading with plain transformers and peft, also a model that does not fit in memory.
+
+Whatever changes the loaded model here must also be in the code that checkpoint/usage.py prints for users.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +18,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.integrations import hub_kernels
 
 from . import host
-from .measure import describe_settings
 
 _USABLE_SHARE = 0.6  # of the free memory, for weights
 _PART_ELEMENTS = 1 << 24
@@ -77,8 +79,12 @@ def without_hub_kernels() -> Iterator[None]:
 
 def keep_soft_cap(model: Any) -> None:
     """Use eager attention if the model caps its scores. transformers 5.17 chooses SDPA, which drops the cap."""
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None:
+    if caps_attention(model.config):
         model.set_attn_implementation("eager")
+
+
+def caps_attention(config: Any) -> bool:
+    return getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
 
 
 @contextmanager
@@ -112,14 +118,23 @@ def stored_types(export: Path) -> dict[str, str]:
     return {name: file.get_slice(name).get_dtype() for file in files for name in file.keys()}  # noqa: SIM118
 
 
-def load(export: Path, trust: bool, sees: bool, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any]]:
-    """The model in fp32, and how loading it went. While an adapter's base loads, a file in `out` names that."""
+def load(export: Path, trust: bool, sees: bool, where: dict[str, Any], out: Path) -> tuple[Any, dict[str, Any], Any]:
+    """Return the model in fp32, how loading it went, and an adapter's config.
+
+    While an adapter's base loads, a file in `out` names that.
+    """
     options = {"output_loading_info": True, "sees": sees, **where}
     if not (export / "adapter_config.json").exists():
-        declared = AutoConfig.from_pretrained(export, trust_remote_code=trust).dtype
+        whole = AutoConfig.from_pretrained(export, trust_remote_code=trust)  # the model may keep only a part of it
         model, info = pretrained(export, trust, **options)
-        declared = declared and str(declared).removeprefix("torch.")
-        return model.eval(), {"missing": sorted(info["missing_keys"]), "unbound": [], "type": declared, "adapter": {}}
+        declared = whole.dtype if type(model.config) is type(whole) else whole.get_text_config().dtype or whole.dtype
+        found = {
+            "missing": sorted(info["missing_keys"]),
+            "unbound": [],
+            "type": declared and str(declared).removeprefix("torch."),
+            "architectures": [whole.architectures, [type(model).__name__]],
+        }
+        return model.eval(), found, None
 
     from peft import PeftConfig, PeftModel
 
@@ -133,12 +148,13 @@ def load(export: Path, trust: bool, sees: bool, where: dict[str, Any], out: Path
     bound = {name.replace(".default.", "."): name for name, _ in adapted.named_parameters() if ".lora_" in name}
     if "max_memory" in where:
         _reach_offloaded(adapted, {name: stored[key] for key, name in bound.items() if key in stored})
-    return adapted.get_base_model().eval(), {
+    found = {
         "missing": sorted([*info["missing_keys"], *(bound.keys() - stored)]),
         "unbound": sorted(stored.keys() - bound - dict(adapted.named_parameters(remove_duplicate=False)).keys()),
         "type": None,
-        "adapter": describe_settings(config.to_dict()),
+        "architectures": [model.config.architectures, [type(model).__name__]],
     }
+    return adapted.get_base_model().eval(), found, config
 
 
 def _reach_offloaded(model: Any, adapters: Mapping[str, torch.Tensor]) -> None:

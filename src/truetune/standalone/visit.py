@@ -12,12 +12,13 @@ from accelerate.utils import align_module_device
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from . import config_changes
 from .close_calls import CloseCalls
+from .config_reads import recorded_reads
 from .images import process
 from .loading import Rounding, fetch_early, input_device, load, placement, stored_types
 from .measure import (
     describe_logits,
-    describe_settings,
     describe_tensor,
     describe_tokenizer,
     logits_at,
@@ -40,12 +41,20 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None, gpu_roo
     if "max_memory" in where:
         (out / "offloading").touch()
     trust = bool(request["code"])
-    model, found = load(export, trust, request.get("sees", False), where, out)
+    model, found, adapter = load(export, trust, request.get("sees", False), where, out)
     found |= describe_model(model, request["base_dtype"], set(request["fp32"])) | {"stored_types": stored_types(export)}
     device = input_device(model)
     fetch_early(model)
-    with full_precision(), bounded_attention(model), watched(model) as sketches, CloseCalls(request["close_calls"]):
+    with (
+        full_precision(),
+        bounded_attention(model),
+        watched(model) as sketches,
+        CloseCalls(request["close_calls"]),
+        recorded_reads() as read,
+    ):
         logits = logits_at(model, inputs, device)
+    changes = config_changes.of_adapter(adapter, request["adapter"]) if adapter and request["adapter"] else []
+    changes += config_changes.of_model(model, request["config"], read)
     if logits.shape[-1] == request["vocabulary"]:
         save_file({"log_probabilities": describe_logits(logits, stored["tokens"])}, out / "found.safetensors")
 
@@ -56,12 +65,11 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None, gpu_roo
     tokenizer = request["tokenizer"] and AutoTokenizer.from_pretrained(export, trust_remote_code=trust)
     found |= {
         "modules": {name: value.tolist() for name, value in sketches.items()},
-        "config": describe_settings(model.config.to_dict()),
+        "config_changes": changes,
         "processor": processed,
         "transformers": transformers.__version__,
         "stop_ids": stop_ids(generation),
         "other_stop_ids": stop_ids(model.config.get_text_config(), tokenizer),
-        "architectures": [getattr(model.config, "architectures", None), [type(model).__name__]],
         "tokenizer": request["tokenizer"] and describe_tokenizer(tokenizer, request["texts"]),
     }
     (out / "found.json").write_text(json.dumps(found))

@@ -11,12 +11,6 @@ from truetune.model.noise import NOISE_FACTOR
 
 Findings = Mapping[str, Any]
 
-# Settings that loading changes, that other checks cover, or that say nothing about the model.
-_BOOKKEEPING = {
-    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"),
-    *("eos_token_id", "bos_token_id", "pad_token_id"),
-    *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"),
-}
 _ROUNDED = 0.02  # a relative change that rounding to a 16-bit type stays below
 
 
@@ -36,13 +30,12 @@ def differing_tensors(expected: Findings, found: Findings) -> list[str]:
     return [name for name in names if _digest(expected["tensors"].get(name)) != _digest(held.get(name))]
 
 
-def differing_settings(expected: Findings, found: Findings) -> list[str]:
-    """Of those that both know. A later transformers may add or drop others."""
+def differing_settings(found: Findings, matters: bool) -> list[str]:
+    """Name the changed fields of the configs with both values: those that can change an output, or the others."""
     return [
-        f"{key} in {file} is {found[side][key]}, not {value}"
-        for side, file in (("adapter", "adapter_config.json"), ("config", "config.json"))
-        for key, value in expected[side].items()
-        if key.rpartition(".")[2] not in _BOOKKEEPING and found[side].get(key, value) != value
+        f"{change['key']} in {change['file']} is {change['found'] or 'unset'}, not {change['trained'] or 'unset'}"
+        for change in found["config_changes"]
+        if change["matters"] == matters
     ]
 
 
@@ -82,12 +75,14 @@ def _first_difference(expected: Findings, found: Findings) -> str | None:
 
 
 def _causes(expected: Findings, found: Findings) -> Iterator[tuple[str, str]]:
-    held, settings = found["buffers"] | found["tensors"], differing_settings(expected, found)
+    held, settings = found["buffers"] | found["tensors"], differing_settings(found, matters=True)
     differing = differing_tensors(expected, found)
     unexplained = [name for name in differing if name in held and name in expected["tensors"]]
     is_other_shape = len(unexplained) < len(differing)
     if faults := processor_faults(expected, found):
         yield "processor", some(faults)
+    if is_other_shape:  # an adapter's choice of layers shows only here
+        settings += differing_settings(found, matters=False)
     if settings and is_other_shape:
         yield "config", some(settings, 3)
 

@@ -44,7 +44,7 @@ def judge(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | 
             observed = load(logits.read_bytes())["log_probabilities"] if logits.exists() else torch.tensor(math.nan)
             checks += [*_model_checks(expected, found, recorded, observed), *_text_checks(expected, found)]
             if all(check.passed for check in checks):
-                report["other_settings"] = diagnosis.differing_settings(expected, found)
+                report["other_settings"] = diagnosis.differing_settings(found, matters=False)
             else:
                 report["diagnosis"] = diagnosis.diagnose(expected, found)
     cost = recorded["rounding"].nan_to_num(torch.finfo(torch.float32).max, posinf=torch.finfo(torch.float32).max)
@@ -108,6 +108,7 @@ def _model_checks(
     if expected["architectures"] and named not in (expected["architectures"], own):
         problems.append(f"servers would build {named}, as config.json says, and not {expected['architectures']}")
     narrower = [found["type"]] * diagnosis.declares_a_narrower_type(expected, found)
+    settings = diagnosis.differing_settings(found, matters=True)
     exact = f"all {len(expected['tensors'])} hold the trained values, bit for bit"
     # KL grows with the square of an error.
     kl, limits = divergence(recorded["log_probabilities"], observed), NOISE_FACTOR**2 * recorded["noise"]
@@ -121,6 +122,7 @@ def _model_checks(
         _none_of("tensors", diagnosis.differing_tensors(expected, found), exact, "these differ: {}"),
         *[kept] * bool(expected["fp32"]),
         _none_of("declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}"),
+        _none_of("config", settings, "every field that the model reads is as in training", "{}"),
         Check("logits (max KL)", kl.max().item(), limits.max().item(), f"largest {where}"),
         Check("logits (mean KL)", kl.mean().item(), limits.mean().item(), f"mean {where}"),
     ]
