@@ -97,6 +97,8 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
     # Padding needs no mask, since no token of a causal model sees what comes after it.
     options |= {"position_ids": batch.position_ids} if paths.packed else {}
     options |= batch.images
+    if structure.returns_router_logits(model):  # unasked, it would compute an aux_loss over a rank's part of a row
+        options.setdefault("output_router_logits", False)
     by_position = paths.by_position or paths.across is not None
     with ExitStack() as stack:
         if by_position:  # looking waits for the device, and misreads a part of a row or a borrowed beginning

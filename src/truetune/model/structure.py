@@ -127,6 +127,12 @@ def experts_per_token(config: Any) -> int | None:
     return next((value for value in values if isinstance(value, int)), None)
 
 
+def returns_router_logits(model: Model) -> bool:
+    """Tell whether the model's config switches on its routers' logits, and with them any balancing loss."""
+    sections = (model.config, model.config.get_text_config())
+    return any(getattr(section, "output_router_logits", False) for section in sections)
+
+
 def layer_configs(config: Any) -> list[Any]:
     """One for each layer. Where layers differ, transformers refuses to answer for the whole."""
     text = config.get_text_config()
