@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,19 @@ import torch
 
 from truetune.checkpoint.companions import Companions
 from truetune.checkpoint.export import DTYPES
+from truetune.checkpoint.usage import Base, Usage, globs
 from truetune.errors import BadInput, count, some
-from truetune.model import audit, fp32, quantised, structure, vision
+from truetune.model import adapter_advice, audit, fp32, quantised, structure, vision
 from truetune.model.balance import Balance
 from truetune.model.digests import file_digests
+from truetune.model.own_balance import own_weight
 from truetune.model.reach import blocks_read_from_outside
 from truetune.model.stored import open_weights
 from truetune.model.structure import Model
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap, untie
 from truetune.recipe.schema import Recipe, exports_an_adapter
+from truetune.standalone.loading import caps_attention
 from truetune.training.inputs import Described
 from truetune.training.learning import Learning
 
@@ -55,7 +58,10 @@ class Blueprint:
         """Whether the base model's name gives this model in plain transformers."""
         code = self.described.code
         is_misread = quantised.is_ragged(self.weights.stored) or bool(code and code.added)
-        return self.recipe.model.init == "pretrained" and not (is_misread or self.recipe.model.config)
+        raw = self.described.source.read_json("config.json")
+        sections = [raw, *(section for section in raw.values() if isinstance(section, dict))]
+        is_altered = self.recipe.model.config or not all(section.get("return_dict", True) for section in sections)
+        return self.recipe.model.init == "pretrained" and not (is_misread or is_altered)
 
     @property
     def has_own_base(self) -> bool:
@@ -85,6 +91,29 @@ class Blueprint:
             return tensor.to(self.dtype) if is_frozen else tensor
 
         return value
+
+    def usage(self, adapter_base: tuple[str, str | None] | None) -> Usage:
+        """Say how the export is loaded. `adapter_base` is the name and the revision that an adapter refers to."""
+        described, companions = self.described, self.companions
+        return Usage(
+            base=self._base_usage(*adapter_base) if adapter_base else None,
+            processor=described.sight.processor if described.sight else None,
+            has_tokenizer=described.tokenizer is not None,
+            has_code=described.code is not None,
+            has_generation_config="generation_config.json" in companions.files | companions.edited,
+            caps_attention=caps_attention(self.base.config),
+        )
+
+    def _base_usage(self, name: str, revision: str | None) -> Base:
+        weights, parameters = self.weights, dict(self.base.named_parameters(remove_duplicate=False))
+        is_packed = self.recipe.model.init == "pretrained" and not quantised.is_ragged(weights.stored)
+        base = Base(name if revision else None, revision, is_packed and bool(self.described.source.quantisation()))
+        narrowed = [key for key in parameters if key in weights and key not in self.fp32]
+        is_exact = all(weights.stored_dtype(key) == self.dtype and not weights.is_decoded(key) for key in narrowed)
+        if is_exact or self.dtype == torch.float32:
+            return base
+        kept = globs([key for key in self.fp32 if key in parameters], parameters)
+        return replace(base, rounded_to=str(self.dtype).removeprefix("torch."), unrounded=kept)
 
     def base_files(self) -> dict[str, str]:
         """The digests of a model in a folder. A commit on the hub needs none."""
@@ -123,9 +152,28 @@ def base_model(recipe: Recipe, described: Described, device: torch.device, note:
             structure.mark_as_no_unit(base.get_submodule(name))
     if recipe.train.balancing_loss and not structure.experts_per_token(base.config):
         raise BadInput(f"train.balancing_loss is set, but {recipe.model.name} is no mixture of experts.")
-    if not recipe.train.balancing_loss and getattr(base.config.get_text_config(), "output_router_logits", False):
-        note("The model's config asks for a balancing loss. There is none unless train.balancing_loss is set.")
     return base
+
+
+def require_whole_model(recipe: Recipe, described: Described, base: Model) -> None:
+    """Refuse to train where the skeleton `base` is only a part of what others load under the model's name."""
+    source = described.source
+    if recipe.model.init == "pretrained" and source.is_known_to_have(adapter_advice.ADAPTER_CONFIG):
+        raise BadInput(f"model.name: {adapter_advice.beside_a_model(source.name, source.revision is not None)}")
+    named, built = described.config.architectures, type(base).__name__
+    if exports_an_adapter(recipe) and type(base.config) is not type(described.config) and named and built not in named:
+        raise BadInput(
+            f"The config of {source.name} names {named[0]}, but without a processor for images only its language model "
+            f"can be trained, as a {built}. An adapter for that would bind to no layer of the {named[0]} that servers "
+            "build. Copy the processor's files (preprocessor_config.json or processor_config.json) from the original "
+            "model into its folder, or fine-tune in full."
+        )
+
+
+def balancing_weight(recipe: Recipe, base: Model, device: torch.device) -> float:
+    """Resolve train.balancing_loss. By default it is the weight that the model's own loss has."""
+    given = recipe.train.balancing_loss
+    return own_weight(base, device) if given is None else given
 
 
 def map_weights(
