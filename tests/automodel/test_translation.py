@@ -86,6 +86,8 @@ def test_their_defaults_hold_where_ours_differ():
         ),
         ({"distributed__pipeline__pp_schedule": "interleaved1f1b"}, {"parallel.virtual_stages": 1}),
         ({"model__router_aux_loss_coef": 0.01}, {"train.balancing_loss": 0.01, "model.config": {}}),
+        ({"model__force_hf": True}, {"train.balancing_loss": 0.0}),
+        ({"model__force_hf": False}, {"train.balancing_loss": None}),
         ({"dist_env__timeout_minutes": 20}, {"parallel.timeout_seconds": 1200}),
         (
             {"checkpoint": {"checkpoint_dir": "2026", "max_recent_checkpoints": 5}},

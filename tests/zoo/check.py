@@ -141,8 +141,9 @@ def _against_plain(step, run, recipe, rows):
             built = type(model)(model.config)
         for name, parameter in model.named_parameters():
             parameter.requires_grad = built.get_parameter(name).requires_grad
-    loss = plain.loss(model.train(), rows, recipe.train.balancing_loss)
-    assert math.isclose(step.loss + recipe.train.balancing_loss * step.balancing, loss, rel_tol=1e-5)
+    balance = recipe.train.balancing_loss or 0.0
+    loss = plain.loss(model.train(), rows, balance)
+    assert math.isclose(step.loss + balance * step.balancing, loss, rel_tol=1e-5)
     errors = plain.floored_errors(step.gradients, plain.gradients(model))
     assert not (wrong := {name: error for name, error in errors.items() if not error <= LIMIT}), wrong
     return max(errors.values())

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint.durable import write_atomically
+from truetune.checkpoint.usage import Usage
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe, as_written
@@ -15,37 +15,8 @@ CARD = "README.md"
 _OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
 _VERDICT = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.DOTALL | re.MULTILINE)
 # Any other key of the data may name a file or a column, or quote a prompt.
-_PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "allow_omissions", "shuffle")
+_PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "shuffle")
 _PATH_KEYS = ("model.name", "model.tokenizer")
-
-
-@dataclass(frozen=True)
-class Usage:
-    """How an export is loaded."""
-
-    is_adapter: bool
-    sees: bool
-    has_code: bool
-    base: str  # a hub id or a folder
-    revision: str | None
-
-    def lines(self, place: str) -> list[str]:
-        kind, words = (
-            ("AutoModelForImageTextToText", "processor") if self.sees else ("AutoModelForCausalLM", "tokenizer")
-        )
-        trust, reader = ", trust_remote_code=True" * self.has_code, f"Auto{words.title()}"
-        lines = [f"from transformers import {kind}, {reader}", f"{words} = {reader}.from_pretrained({place!r}{trust})"]
-        if not self.is_adapter:
-            return [*lines, f"model = {kind}.from_pretrained({place!r}{trust})"]
-        pinned = f", revision={self.revision!r}" if self.revision else ""
-        return [
-            "from peft import PeftModel",
-            f"{lines[0]}, GenerationConfig",
-            lines[1],
-            f"base = {kind}.from_pretrained({self.base!r}{pinned}{trust})",
-            f"base.generation_config = GenerationConfig.from_pretrained({place!r})",
-            f"model = PeftModel.from_pretrained(base, {place!r})",
-        ]
 
 
 def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:

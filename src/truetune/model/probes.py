@@ -97,7 +97,10 @@ class Probes:
             return None if torch.allclose(together, torch.cat(alone), rtol=1e-4) else "it would depend on the batch"
 
         if fault := self.gauge.attempt(compare):
-            raise BadInput(f"train.balancing_loss does not work with this model: {fault}.")
+            raise BadInput(
+                f"The balancing loss does not work with this model: {fault}. "
+                "Set train.balancing_loss to 0 to train without it."
+            )
 
     def across_thresholds(self, reach: Reach, paths: Paths) -> list[Sample]:
         """New samples for one micro-batch, of which the first is past every threshold that the data reaches."""

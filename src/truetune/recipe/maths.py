@@ -7,6 +7,7 @@ from truetune.recipe.schema import Recipe, flatten
 _NOT_MATHS = (
     "output",
     "data.packing",
+    "data.allow_omissions",  # where it changes the samples, their digest shows that
     "lora.optional",
     "vision.fetch",
     "train.micro_batch_tokens",

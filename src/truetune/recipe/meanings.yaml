@@ -28,11 +28,11 @@ data.shuffle: A new order in each epoch. `false` is file order.
 data.packing: Samples run end to end where a probe shows that to be exact, and else in padded batches. `true` makes the latter an error.
 data.date: For templates that print today's date. By default the day of the first start.
 
-source: An entry of `data.train` or `data.validation` that needs more than its path
+source: An entry of `data.train` or `data.validation` that needs more than its path. A validation source takes training's `columns`, `prompt_template`, `system_prompt` and `tokenise_apart` where it has none.
 source.path: A file, a glob, a folder or a hub id, or a list
 source.name: Of a validation source. Beside the loss over all, the metrics then have `validation_loss/NAME`.
-source.format: How its files are read, whatever their endings
-source.subset: Of a data set
+source.format: Reads files of any ending in that format
+source.subset: Of a data set, or a workbook's sheet
 source.split: Of a data set, by default `train` or `validation`. It may have a slice, such as `train[:1000]`.
 source.shuffle_seed: "`datasets` shuffles the split before its slice is taken. Rows are then numbered in that order."
 source.limit: Only the first so many rows are read

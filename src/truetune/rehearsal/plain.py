@@ -42,9 +42,8 @@ def gradients(model: Any, samples: Sequence[Sample], balance: Balance | None) ->
     for sample in samples:
         input_ids, labels = (torch.tensor(ids, device=model.device).long() for ids in (sample.input_ids, sample.labels))
         images = {key: value.to(model.device) for key, value in sample.image_inputs().items()}
-        output = model(
-            input_ids=input_ids[None], use_cache=False, **images, **({"output_router_logits": True} if balance else {})
-        )
+        options = {"output_router_logits": True} if balance else {}
+        output = model(input_ids=input_ids[None], use_cache=False, return_dict=True, **images, **options)
         # In fp32, the CPU's softmax over a real vocabulary is less exact than what is being checked.
         loss = functional.cross_entropy(output.logits[0, :-1].double(), labels[1:], reduction="sum")
         if balance:

@@ -50,17 +50,11 @@ def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror, chose
     return replace(common(blueprint), types=types, config=config, rounding=chosen.rounding, stored_fp32=files)
 
 
-def usage(blueprint: Blueprint, base: tuple[str, str | None] | None) -> card.Usage:
-    """`base` is an adapter's, with its revision."""
-    described = blueprint.described
-    return card.Usage(base is not None, bool(described.sight), bool(described.code), *(base or ("", None)))
-
-
 def _complete(
     folder: Path, blueprint: Blueprint, config: dict[str, Any] | None, base: tuple[str, str | None] | None
 ) -> None:
     blueprint.companions.write(folder, config)
-    card.write(folder, blueprint.recipe, usage(blueprint, base), blueprint.described.source.revision, blueprint.steps)
+    card.write(folder, blueprint.recipe, blueprint.usage(base), blueprint.described.source.revision, blueprint.steps)
     Prompting.of(blueprint.recipe, blueprint.habits).public().write(folder)
     verdict.mark_unverified(folder)
 

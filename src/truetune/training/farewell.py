@@ -11,7 +11,7 @@ from truetune.errors import RunFailed
 from truetune.generation.answers import Models, before_and_after
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import exports_an_adapter
-from truetune.training import exporting, finish, memory
+from truetune.training import finish, memory
 from truetune.training.job import Job
 
 
@@ -31,7 +31,7 @@ def record_answers(job: Job, device: torch.device, terminal: Terminal) -> None:
 
 
 def say_how_to_go_on(job: Job, terminal: Terminal) -> None:
-    usage = exporting.usage(job.model, finish.adapter_base(job) if exports_an_adapter(job.recipe) else None)
+    usage = job.model.usage(finish.adapter_base(job) if exports_an_adapter(job.recipe) else None)
     if (job.run.path / REPORT).exists():
         terminal.say(f"\nReport {job.run.path / REPORT}")
     terminal.say(f"Try    truetune chat {shlex.quote(str(job.recipe.output))}\nModel  {job.run.export}\n")

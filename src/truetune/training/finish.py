@@ -45,17 +45,8 @@ def _export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: T
             _forget_earlier_export(job.run, terminal)
             Prompting.of(job.recipe, model.habits).write(job.run.path)
     mesh.wait()
-    if is_adapter and model.companions.new_stop_ids and not model.has_own_base:
-        terminal.note(
-            f"The base model does not stop at token {model.companions.new_stop_ids[0]}, and peft ignores an adapter's "
-            "generation_config.json. Pass generation_config=GenerationConfig.from_pretrained(EXPORT) to generate."
-        )
     if is_adapter and lora.adapted_stacks(mirror.model):
         terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
-    if is_adapter and model.described.source.quantisation() and model.loads_plainly:
-        terminal.note(
-            "The adapter belongs on the dequantised base. Load that with dequantize=True in its quantization_config."
-        )
 
     with mirror.unchanged(), published(job.run.path / PROBES, mesh.is_leader) as folder:
         checks = [check_training(witness, mirror, model.dtype)]

@@ -21,7 +21,7 @@ from truetune.parallel import footprint, gpus, pace
 from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
-from truetune.training.blueprint import base_model
+from truetune.training.blueprint import base_model, require_whole_model
 from truetune.training.inputs import Described, resolve_data
 from truetune.training.job import compute_precision, settle, with_defaults
 from truetune.training.sizing import Sizing
@@ -74,6 +74,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     contents = Contents.of(recipe.data)
     described = Described.of(locate(recipe.model.name), recipe)
     model = base_model(recipe, described, _CPU, terminal.note)
+    require_whole_model(recipe, described, model)
     check_layout(layout, model)
     layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()
     recipe = with_defaults(resolve_data(recipe, described.config))

@@ -25,7 +25,7 @@ from truetune.parallel.layout import SPLITTING, Layout, check_layout
 from truetune.parallel.mesh import world
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training import schedule
-from truetune.training.blueprint import Blueprint, base_model, map_weights
+from truetune.training.blueprint import Blueprint, balancing_weight, base_model, map_weights, require_whole_model
 from truetune.training.inputs import Described, load_data, resolve_data
 from truetune.training.learning import Learning, treatments
 
@@ -59,7 +59,9 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     model = Described.of(locate(recipe.model.name, revision), recipe)
     source, config, tokenizer = model.source, model.config, model.tokenizer
     base = base_model(recipe, model, device, terminal.note)
+    require_whole_model(recipe, model, base)
     check_layout(Layout.of(recipe.parallel, world()[1]), base)
+    recipe = updated(recipe, {"train.balancing_loss": balancing_weight(recipe, base, device)})
     recipe = with_defaults(resolve_data(as_accepted(recipe, earlier), config, earlier))
     recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
     recipe, learning, data, plan = settle(recipe, contents, model, base, terminal)
@@ -71,6 +73,8 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
         terminal.note(remark)
 
     extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
+    if source.words and not exports_an_adapter(recipe):
+        extras.require_same_tokenizer(tokenizer)
     weights, fp32 = map_weights(recipe, model, base, terminal.note)
     for remark in source.remarks():
         terminal.note(remark)

@@ -83,7 +83,7 @@ def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
     if rounding.loses_training(report["rounding"]):
         terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype auto` keeps it.")
     if others := report["other_settings"]:
-        terminal.note(f"{some(others, 3)}. That changes nothing on the probes, but may on other input.")
+        terminal.note(f"{some(others, 3)}. That changes nothing that the model computes.")
     terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
 
 

@@ -59,6 +59,9 @@ def translate_model(model: Keys, has_adapter: bool) -> None:
     model.put("export.dtype", "fp32" if loaded == "fp32" and not has_adapter else None, key)
     model.ignore("master weights and adapters are always fp32", *[key] * (loaded == "fp32" and has_adapter))
     _backend(model.section("backend"))
+    # Automodel takes only the logits from a model of transformers, so that model's own balancing loss is not trained.
+    if model.take("force_hf", bool) and not any(part.has("router_aux_loss_coef") for part in (model, config)):
+        model.put("train.balancing_loss", 0.0, "force_hf")
     _predicting_ahead(model, config)
     config.ignore(reasons.UNREAD, "name_or_path")
     for section in (config, model):  # as in transformers, all else is a value of the config

@@ -67,8 +67,8 @@ def translate(tree: Mapping[str, Any], overrides: Mapping[str, Any], is_rehearsa
     has_experts = "parallel.expert" in ledger.values or top.section("model").section("backend").has("dispatcher")
     if has_experts and "train.balancing_loss" not in ledger.values:
         ledger.differ(
-            "Experts get a balancing loss only if the model's config switches it on, or if the recipe gives "
-            "model.router_aux_loss_coef."
+            "Experts get the balancing loss of the model's config only if that sets output_router_logits. "
+            "For one in any case, give model.router_aux_loss_coef."
         )
     _trackers(top)
     _other_sections(top, overrides)
