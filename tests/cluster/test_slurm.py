@@ -191,6 +191,6 @@ def test_what_slurm_refuses_and_a_second_job_are_bad_input(cluster, tokens, tmp_
     words = [*stand_in(tmp_path, 0), "--data.train", tokens, "--output", "run"]
     done = live.command("submit", *words, "--slurm.partition", "absent")
     assert (done.returncode, "invalid partition" in done.stderr) == (2, True)
-    job = cluster.submit(*words, "--slurm.directives=--hold")
+    job = cluster.submit(*(word.replace("=--mem=1G", "=[--mem=1G, --hold]") for word in map(str, words)))
     done = live.command("submit", *words)
     assert (done.returncode, f"job {job} is queued or running" in done.stderr) == (2, True)

@@ -119,7 +119,7 @@ def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
     results = on_ranks(ranks, _step, recipe, clip, detail=True)
     step, validation, adapter_config = results[0]
     assert all((other.loss, other.norm, loss) == (step.loss, step.norm, validation) for other, loss, _ in results)
-    model, balance = load(recipe.model.name), recipe.train.balancing_loss
+    model, balance = load(recipe.model.name), recipe.train.balancing_loss or 0.0
     if adapter_config:
         model = plain.adapted(model, adapter_config, step.adapters)
     with torch.no_grad():

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.checkpoint.durable import write_atomically
-from truetune.checkpoint.usage import Usage
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe, as_written
+
+if TYPE_CHECKING:  # it needs torch, and a run folder is looked at before that is imported
+    from truetune.checkpoint.usage import Usage
 
 CARD = "README.md"
 _OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
@@ -19,7 +21,7 @@ _PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "shuffle")
 _PATH_KEYS = ("model.name", "model.tokenizer")
 
 
-def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:
+def write(folder: Path, recipe: Recipe, usage: "Usage", revision: str | None, steps: tuple[int, int]) -> None:
     """Write a card that can be published. `revision` is the base model's."""
     header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
     header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
