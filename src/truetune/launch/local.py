@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from truetune.errors import RunFailed, TruetuneError
+from truetune.launch.ranks import Interrupted
 from truetune.launch.worker import posted
 from truetune.observe.watch.ending import Diagnosed, with_signals
 from truetune.parallel.version import require_torch_for
@@ -52,7 +53,7 @@ def launch(work: Callable[[], T], ranks: int, on_cpu: bool = False) -> T:
         except ChildFailedError as error:
             raise _first_failure(mailbox, error) from None
         except SignalException as error:
-            raise RunFailed(f"Stopped by {error.sigval.name}, without saving.") from None
+            raise Interrupted(f"Stopped by {error.sigval.name}, without saving.") from None
         return posted(mailbox, "result")[0]
 
 
@@ -70,7 +71,7 @@ def _first_failure(mailbox: Path, error: ChildFailedError) -> TruetuneError:
     asked = (mailbox / "signal").read_text() if (mailbox / "signal").exists() else None
     killed = {rank: -f.exitcode for rank, f in sorted(error.failures.items()) if f.exitcode < 0 and rank not in reports}
     if asked and not reports and set(killed.values()) <= set(STOP_SIGNALS):
-        return RunFailed(f"Stopped by {asked} before there was anything to save.")
+        return Interrupted(f"Stopped by {asked} before there was anything to save.")
     first = min(reports.values(), key=lambda report: report[0])[1] if reports else None
     if isinstance(first, Diagnosed):
         return with_signals(first, {rank: signal.Signals(number).name for rank, number in killed.items()})

@@ -4,9 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, RunFailed, some
 
 T = TypeVar("T")
+
+
+class Interrupted(RunFailed):
+    """A signal ended the ranks, so their failure says nothing about their work."""
 
 
 def is_rank() -> bool:

@@ -16,6 +16,7 @@ import psutil
 from truetune.checkpoint.durable import aside
 from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.quiet import quiet_libraries
+from truetune.launch.ranks import Interrupted
 from truetune.observe.watch.ending import last_words
 
 _GRACE_SECONDS = 25  # for the watchdogs to reach a diagnosis
@@ -34,7 +35,7 @@ def main(mailbox: Path) -> None:
     except TruetuneError as error:
         failure = error
     except KeyboardInterrupt:
-        failure = RunFailed("Stopped by SIGINT, without saving.")
+        failure = Interrupted("Stopped by SIGINT, without saving.")
     except Exception:
         failure = RunFailed(f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}")
     if failure:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from truetune.errors import BadInput, count
+from truetune.errors import count
 from truetune.model import structure
 from truetune.model.structure import Model
+from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.schema import Parallel, fewest_ranks
 
 _KEYS = ("replicas", "tensor", "sequence", "pipeline", "virtual_stages", "context", "expert")
@@ -154,7 +155,7 @@ def possible_layouts(ranks: int, model: Model, most_tensor: int) -> list[Layout]
     return sorted((layout for layout in wanted if layout == Layout(ranks) or not _fault(layout, sizes)), key=str)
 
 
-def refusal(fault: str, layout: Layout, sizes: Sizes, without: str | None = None) -> BadInput:
+def refusal(fault: str, layout: Layout, sizes: Sizes, without: str | None = None) -> LayoutRefused:
     """`without` names a key that the model does not take at any size."""
     options = [other for other in _layouts(layout) if not (without and other != other.without(without))]
     options = sorted((other for other in options if not _fault(other, sizes)), key=lambda o: _distance(o, layout))
@@ -162,7 +163,8 @@ def refusal(fault: str, layout: Layout, sizes: Sizes, without: str | None = None
     unit = layout.fewest_ranks
     if not without and not _fault(replace(layout, ranks=unit), sizes):
         lines.append(f"or the same layout on a multiple of {count(unit, 'rank')}")
-    return BadInput(f"{fault}. On {count(layout.ranks, 'rank')}, try:" + "".join(f"\n  {line}" for line in lines))
+    advice = "".join(f"\n  {line}" for line in lines)
+    return LayoutRefused(f"{fault}. On {count(layout.ranks, 'rank')}, try:{advice}")
 
 
 def _fault(layout: Layout, sizes: Sizes) -> str | None:

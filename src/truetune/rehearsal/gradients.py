@@ -20,9 +20,10 @@ from truetune.model.noise import NOISE_FACTOR, noisy
 from truetune.observe.terminal import Terminal
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import Mesh
+from truetune.private import torch as private_torch
 from truetune.recipe.schema import updated
 from truetune.rehearsal import plain, twin
-from truetune.rehearsal.table import GRADIENTS, NotRun, Row
+from truetune.rehearsal.table import GRADIENTS, NotRun, Row, crashed
 from truetune.standalone.close_calls import CloseCalls
 from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
@@ -62,7 +63,7 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
         try:
             job = plan_job(updated(recipe, keys), mesh.device, Terminal(quiet=True))
             fault = None if len(structure.blocks(job.model.base)) == layers else "its config does not set its depth"
-        except BadInput as error:
+        except BadInput as error:  # the recipe was accepted, so it does not apply to fewer layers
             fault = str(error)
         if fault := mesh.agree(fault):
             return NotRun(GRADIENTS, f"the model is too large for the plain loop, and {subject} fails: {fault}")
@@ -135,7 +136,9 @@ def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.devi
                     name: _size(value - exact[name]) for name, value in plain.gradients(model, each, balance).items()
                 }
     except Exception as error:
-        return NotRun(GRADIENTS, f"the plain loop fails: {brief(error)}")
+        if private_torch.ran_out(error):
+            return NotRun(GRADIENTS, f"the plain loop does not fit in memory: {brief(error)}")
+        return crashed(GRADIENTS, "the plain loop", error)
     if odd := sorted(exact.keys() ^ found.gradients.keys()):
         return Check(GRADIENTS, len(odd), 0, f"only one of the two trains {odd[0]}")
 

@@ -9,14 +9,16 @@ import torch
 from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.run import Run
 from truetune.checkpoint.tensors import Reader
-from truetune.errors import BadInput, count, some
+from truetune.errors import BadInput, RunFailed, count, some
 from truetune.launch.local import launch
+from truetune.launch.ranks import Interrupted
 from truetune.observe.terminal import Terminal
 from truetune.observe.watch.watchdog import watched
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
+from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.schema import Parallel, Recipe, updated
-from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row
+from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row, crashed
 from truetune.standalone import host
 from truetune.standalone.measure import describe_tensor
 from truetune.training.assemble import Trainer
@@ -56,18 +58,23 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, wit
         try:
             work = partial(_reload_rank, updated(recipe, {"parallel": parallel}), checkpoint, witness)
             found, behaviour = launch(work, ranks, on_cpu)
-        except BadInput as error:
+        except LayoutRefused as error:
             return NotRun(name, f"the recipe is refused on {count(ranks, 'rank')}: {error}")
+        except Interrupted:
+            raise
+        except (BadInput, RunFailed) as error:
+            return crashed(name, f"the reload on {count(ranks, 'rank')}", error)
         return check_reload(name, expected, found, behaviour, f"{saved}, read by {ranks}")
 
-    if checkpoint.manifest.ranks > 1:
-        found, behaviour = (
-            _digests((name, reader.read(name)) for name in reader.headers),
-            check_rebuilt(witness, mirror, ""),
-        )
-        rows: list[Row] = [check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 1")]
-    else:
-        rows = [on_ranks(OTHER_LAYOUT, 2, recipe.parallel)]
+    def in_this_process() -> Row:
+        try:
+            found = _digests((name, reader.read(name)) for name in reader.headers)
+            behaviour = check_rebuilt(witness, mirror, "")
+        except Exception as error:
+            return crashed(OTHER_LAYOUT, "the reload in one process", error)
+        return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 1")
+
+    rows = [in_this_process() if checkpoint.manifest.ranks > 1 else on_ranks(OTHER_LAYOUT, 2, recipe.parallel)]
     if size := recipe.rehearsal.reload_tensor:
         parallel = Parallel(tensor=size, timeout_seconds=recipe.parallel.timeout_seconds)
         rows.append(on_ranks(f"a reload under tensor {size} passes", size, parallel))

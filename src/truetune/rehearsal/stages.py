@@ -4,7 +4,6 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -100,8 +99,8 @@ def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
     terminal.say("Loading the base model and the export in fresh processes")
     loaded: Row = NotRun(table.LOADED, "model.init is random, so nothing is loaded")
     if findings.source:
-        loaded = _as_row(table.LOADED, judge(findings.source, run.path.with_name("loaded")))
-    stranger = _as_row(table.STRANGER, judge(run.export, run.path / PROBES))
+        loaded = _judged(table.LOADED, findings.source, run.path.with_name("loaded"))
+    stranger = _judged(table.STRANGER, run.export, run.path / PROBES)
     terminal.say("Reloading on another layout")
     others = check_other_layouts(run, findings.checkpoint, findings.digests, findings.witness)
     return [loaded, findings.gradients, findings.reload, stranger, *others, findings.resume]
@@ -181,8 +180,12 @@ def _distance(job: Job, trainer: Trainer, end: Reader, halfway: Reader) -> float
     return mesh.collect(math.sqrt(apart / (way or 1)))[0]
 
 
-def _as_row(name: str, report: dict[str, Any]) -> Check:
-    """The first check that failed, or else the logits."""
+def _judged(name: str, model: Path, probes: Path) -> Check:
+    """Verify the model in that folder. Return the first check that failed, or else that of the logits."""
+    try:
+        report = judge(model, probes)
+    except RunFailed as error:
+        return table.crashed(name, "the verification", error)
     checks = sorted(report["checks"], key=lambda check: (check["passed"], check["name"] != "logits (mean KL)"))
     value, limit = (math.nan if checks[0][key] is None else checks[0][key] for key in ("value", "limit"))
     passed = "every tensor bit for bit, then the logits' mean KL"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truetune.errors import CheckFailed, count
+from truetune.errors import CheckFailed, TruetuneError, brief, count
 from truetune.observe.terminal import Terminal
 from truetune.verification.checks import Check
 
@@ -17,11 +17,19 @@ RESUME = "a resumed run equals the continuous one"
 
 @dataclass(frozen=True)
 class NotRun:
+    """A check that does not apply to this recipe, or does not fit on this machine."""
+
     name: str
     detail: str
 
 
 Row = Check | NotRun
+
+
+def crashed(name: str, what: str, error: Exception) -> Check:
+    """Return a failed check for one that ended with an exception. `what` names the part that raised it."""
+    cause = str(error) if isinstance(error, TruetuneError) else brief(error)
+    return Check(name, 1, 0, f"{what} crashed: {cause}")
 
 
 def show(rows: Sequence[Row], terminal: Terminal) -> None:

@@ -33,6 +33,7 @@ from truetune.parallel.mesh import Mesh
 from truetune.parallel.objective import Plan
 from truetune.parallel.placement import Placed, Settings, place
 from truetune.parallel.proof import Proof
+from truetune.parallel.refusal import LayoutRefused
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, updated
 from truetune.standalone.precision import full_precision
@@ -258,7 +259,7 @@ def _random_state(device: torch.device) -> torch.Tensor:
 def _require_every_block(config: Any) -> None:
     for key, value in config.get_text_config().to_dict().items():
         if "layerdrop" in key and "encoder" not in key and value:
-            raise BadInput(
+            raise LayoutRefused(
                 f"The model's config sets {key}, so ranks would skip different layers and wait for each other forever. "
                 "Train on one rank, or set it to 0 in a copy of the model."
             )

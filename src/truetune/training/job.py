@@ -23,6 +23,7 @@ from truetune.model.weights import WeightMap
 from truetune.observe.terminal import Terminal
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
 from truetune.parallel.mesh import world
+from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training import schedule
 from truetune.training.blueprint import Blueprint, balancing_weight, base_model, map_weights, require_whole_model
@@ -95,7 +96,7 @@ def settle(
     learning = None if model.sight else Learning.choose(base, recipe, False, terminal.note)
     data, plan = load_data(recipe, contents, model, terminal)
     if data.with_images and (axes := [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]):
-        raise BadInput(
+        raise LayoutRefused(
             f"parallel.{axes[0]} does not work with images. Set it to 1: data parallelism, with or without "
             "parallel.replicas, then shards the model over all ranks."
         )
