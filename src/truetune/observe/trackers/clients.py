@@ -4,7 +4,8 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -20,6 +21,10 @@ class Start:
     changes: list[str]  # those that this start has accepted
     id: str | None  # under which the tracker has the run already
     settings: Mapping[str, Any]  # the recipe, without what is private
+
+
+class SwitchedOff(Exception):
+    """The user has switched the tracker off outside the recipe. The message is a clause that says how."""
 
 
 class Client(Protocol):
@@ -53,6 +58,8 @@ class TensorBoard:
 
 class WandB:
     def __init__(self, options: Any, start: Start) -> None:
+        if options.mode is None and os.environ.get("WANDB_MODE") == "disabled":
+            raise SwitchedOff("WANDB_MODE is disabled")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -64,7 +71,7 @@ class WandB:
         given |= {"project": options.project, "dir": start.folder, "config": dict(start.settings)}
         self._run = wandb.init(**given, id=self.id, resume="allow", settings=settings, reinit="create_new")
         if self._run.disabled:
-            raise RuntimeError("it is disabled, or nobody is logged in")
+            raise RuntimeError("it is disabled, or nobody is logged in. Run `wandb login`, or set its mode to offline")
         if start.id is None:
             self.last = -1
         elif self._run.offline:
@@ -84,13 +91,18 @@ class MLflow:
     def __init__(self, options: Any, start: Start) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
-        from mlflow.entities import Metric, Param
+        from mlflow.entities import Metric
 
-        for name in ("mlflow", "alembic"):
-            logging.getLogger(name).setLevel(logging.ERROR)
         uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._client, self._metric = MlflowClient(uri or f"sqlite:///{start.folder / 'mlflow.db'}"), Metric
-        if start.id:
+        self._metric = Metric
+        with _only_errors_from("mlflow", "alembic"):  # they would announce each table of a new store
+            self._client = MlflowClient(uri or f"sqlite:///{start.folder / 'mlflow.db'}")
+            self._open(options, start)
+
+    def _open(self, options: Any, start: Start) -> None:
+        from mlflow.entities import Param
+
+        if start.id and self._has_run(start.id):
             self.id = start.id
             self._client.update_run(self.id, status="RUNNING")
             if start.changes:  # its parameters cannot be changed
@@ -105,12 +117,32 @@ class MLflow:
         )
         self._client.log_batch(self.id, params=[Param(key, str(value)[:500]) for key, value in start.settings.items()])
 
+    def _has_run(self, run_id: str) -> bool:
+        """A run that was deleted, or whose store was, is replaced by a new one with the whole curves."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self._client.get_run(run_id).info.lifecycle_stage == "active"
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return False
+            raise
+
     def log(self, step: int, values: Values) -> None:
         now = int(1000 * time.time())
         self._client.log_batch(self.id, [self._metric(key, value, now, step) for key, value in values.items()])
 
     def close(self, ending: Ending) -> None:
         self._client.set_terminated(self.id, "KILLED" if ending == "stopped" else ending.upper())
+
+
+@contextmanager
+def _only_errors_from(*names: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, names):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 CLIENTS: dict[str, Callable[[Any, Start], Client]] = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}
