@@ -10,12 +10,15 @@ from truetune.checkpoint import folder
 from truetune.checkpoint.run import REPORT, Run
 from truetune.data.read.sources import require_sources
 from truetune.launch import environment
+from truetune.launch.caller import python_state_kept
 from truetune.launch.ranks import on_ranks, require_nproc, tell
+from truetune.observe.trackers.packages import require_packages
 from truetune.recipe import read
 from truetune.recipe.rules import refuse_unusable
 from truetune.recipe.schema import Recipe
 
 
+@python_state_kept()
 def train(
     recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str],
     *,
@@ -27,6 +30,8 @@ def train(
     `nproc` is the number of ranks to start on this machine: by default one per GPU, or one. Under torchrun this
     process is one of the ranks, and only rank 0 waits for the verdict. `accept_changes` resumes although the data,
     the base model or the maths have changed.
+
+    The caller's random generators, environment variables and other process-wide settings are left as they were.
 
     Raises BadInput, RunFailed, CheckFailed or Stopped, where the command would exit with 2, 1, 3 or 75.
     """
@@ -41,6 +46,8 @@ def train(
     if recipe.output:
         folder.require_ours(Path(recipe.output).expanduser())
     with environment.applied(recipe.env) as late:
+        if "PYTHONPATH" not in late:  # or only the ranks can tell
+            require_packages(recipe.trackers)
         return on_ranks(partial(_train_rank, recipe, accept_changes), nproc, late)
 
 
@@ -50,6 +57,7 @@ def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:
     return run_rank(recipe, accept_changes)
 
 
+@python_state_kept()
 def verify(
     run: Run | str | os.PathLike[str], *, export: str | os.PathLike[str] | None = None, trust_remote_code: bool = False
 ) -> dict[str, Any]:

@@ -20,10 +20,13 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from truetune.errors import RunFailed, TruetuneError
+from truetune.launch.caller import python_state_kept
 from truetune.launch.ranks import Interrupted
 from truetune.launch.worker import posted
 from truetune.observe.watch.ending import Diagnosed, with_signals
+from truetune.parallel import gpus
 from truetune.parallel.version import require_torch_for
+from truetune.training import heap
 from truetune.training.signals import STOP_SIGNALS, handled
 
 T = TypeVar("T")
@@ -93,18 +96,9 @@ def _as_agent(ranks: int, on_cpu: bool) -> Iterator[None]:
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    environment = dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGQUIT)}
-    silenced = logging.root.manager.disable
-    os.environ.update(defaults | environment | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}))
-    logging.disable(logging.ERROR)
-    try:
+    with python_state_kept():
+        if ranks > 1 and (on_cpu or not gpus.count_usable()):
+            heap.ask_for_huge_pages()
+        os.environ.update(defaults | dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}))
+        logging.disable(logging.ERROR)
         yield
-    finally:
-        logging.disable(silenced)
-        for key in os.environ.keys() - environment.keys():
-            del os.environ[key]
-        os.environ.update(environment)
-        for number, handler in handlers.items():
-            if signal.getsignal(number) is not handler:
-                signal.signal(number, handler)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from truetune.errors import BadInput, RunFailed, some
+from truetune.launch.caller import torch_state_kept
 
 T = TypeVar("T")
 
@@ -44,11 +45,15 @@ def on_ranks(work: Callable[[], T], nproc: int | None, late: Sequence[str] = ())
             "importing torch, or set that in the environment of torchrun."
         )
     from truetune.parallel import gpus
+    from truetune.training import heap
 
     present = gpus.count_usable()  # also with `nproc`, so that a bad driver is refused before any rank starts
     ranks = nproc or present or 1
+    if is_rank() and not present and os.environ["WORLD_SIZE"] != "1":
+        heap.ask_for_huge_pages()
     if is_rank() or (ranks == 1 and not late):
-        return work()
+        with torch_state_kept(present):
+            return work()
     from truetune.launch.local import launch
 
     return launch(work, ranks)

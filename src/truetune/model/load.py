@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from truetune.data.order import derive_seed
 from truetune.errors import BadInput, some
 from truetune.model import audit, lora, structure
+from truetune.model.seeds import seed_generators
 from truetune.model.stored import Part
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_by_unit, substituted
@@ -69,7 +70,7 @@ def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tup
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
             stack.enter_context(substituted(slots, blank))
-            torch.manual_seed(derive_seed(seed, "init", number))
+            seed_generators(derive_seed(seed, "init", number), device)
             private_transformers.initialise(base, set(base.modules()) - in_blocks if unit is base else unit.modules())
             values = {slot.name: getattr(slot.module, slot.attribute) for slot in slots}
         if unset := [name for name, value in values.items() if value.isnan().any()]:

@@ -26,6 +26,8 @@ _BACKWARD_FACTOR = {"cpu": 1.0, "cuda": 1.5}  # a block's backward pass, over wh
 AUTO_SHARE = 0.9  # of a device's free memory, up to which `auto` trades memory for speed
 MARGIN = {"cpu": 0.1, "cuda": 0.05}  # of the same, which a run that fits leaves for fragmentation
 CHECKED_TOKENS = 8192  # of one sample, in the checks of a checkpoint and an export
+_CLEARLY_LESS = 0.85  # than a single rank needs, given the error of these estimates
+_NEGLIGIBLE_BYTES = 20e6
 _MASK_BYTES = 10  # for a query and a key, where a model builds its own masks: two in fp32, and the steps to them
 
 
@@ -223,6 +225,8 @@ def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, m
     def fits(knobs: Knobs) -> bool:
         return sum(footprint(demand, layout, knobs, kind).values()) <= AUTO_SHARE * memory
 
+    if wanted == "auto" and kind == "cpu" and _gathering_undoes_sharding(demand, layout):
+        wanted = True
     options = [
         Knobs(least, recompute, reshard)
         for recompute in (
@@ -235,6 +239,22 @@ def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, m
         return replace(knobs, tokens=train.micro_batch_tokens)
     most = bisect_left(range(1, enough + 1), True, key=lambda tokens: not fits(replace(knobs, tokens=tokens)))
     return replace(knobs, tokens=min(enough, max(most, work.longest)))
+
+
+def _gathering_undoes_sharding(demand: Demand, layout: Layout) -> bool:
+    """Return whether a CPU rank that keeps all weights gathered needs nearly as much as a single rank, or more.
+
+    That is so with LoRA, and with a large vocabulary. The ranks share a machine's memory, and a CPU takes far longer to
+    compute with a weight than to gather it again.
+    """
+
+    def for_weights(layout: Layout, reshard: bool) -> int:
+        sizes = footprint(demand, layout, Knobs(0, False, reshard), "cpu")
+        return sum(sizes.values()) - sizes["runtime"]
+
+    gathered = for_weights(layout, False)
+    is_worth_it = gathered - for_weights(layout, True) > _NEGLIGIBLE_BYTES
+    return is_worth_it and gathered > _CLEARLY_LESS * for_weights(Layout(), False)
 
 
 def _guessed_width(model: Model, block: nn.Module) -> float:

@@ -26,7 +26,7 @@ from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
 from truetune.rehearsal.reloads import Digests, check_other_layouts, check_reload, live_digests
 from truetune.rehearsal.table import NotRun, Row
-from truetune.training import exporting, finish, memory, phases
+from truetune.training import disk, exporting, finish, memory, phases
 from truetune.training.assemble import Trainer
 from truetune.training.introduction import introduce
 from truetune.training.job import Job, plan_job
@@ -61,11 +61,13 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     """The leader's `scratch` is used, and the leader gets the findings."""
     terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
     device = own_device()
+    memory.tune_for_loading(device)
     real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
     with join(recipe.parallel, device) as mesh, ExitStack() as stack:
         phases.require_one_job(real, mesh)
         scratch = mesh.collect(scratch)[0]
         job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
+        mesh.on_leader(lambda: disk.require_room(job, 0, mesh, terminal.note))
         stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
         stack.enter_context(memory.naming_the_cure(recipe, mesh.rank, real.data.longest))
         terminal.say(f"Rehearsing {STEPS} steps. The whole run has {real.plan.steps:,}.")

@@ -67,6 +67,7 @@ class Trainer:
 @full_precision()
 def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     memory.expand_segments(mesh.device)
+    memory.tune_for_loading(mesh.device)
     blueprint, train = job.model, job.data.train
     if mesh.size > 1:
         _require_every_block(blueprint.described.config)

@@ -1,7 +1,5 @@
 """What a run says of itself before its first step."""
 
-import shutil
-
 import torch
 
 from truetune.errors import count, some
@@ -51,11 +49,6 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
                 f"It was saved on {count(ranks, 'rank')}. The samples stay the same, and the result agrees to rounding "
                 "unless there is dropout, whose draws depend on the layout."
             )
-    elif mesh.is_leader:
-        # A weight and Adam's two moments in fp32. The oldest checkpoint goes only once the newest is there.
-        needed, free = 12 * trained * (recipe.checkpoint.keep + 1), shutil.disk_usage(job.run.path).free
-        if needed > free:
-            terminal.note(f"Checkpoints will need up to {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free.")
 
 
 def _gpu_line(trainer: Trainer) -> str:

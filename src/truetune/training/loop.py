@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from truetune.data.order import derive_seed
 from truetune.data.samples import Samples
 from truetune.errors import RunFailed
+from truetune.model.seeds import seed_generators
 from truetune.observe.record import Recorder
 from truetune.parallel.engine import Share
 from truetune.training.assemble import Trainer
@@ -57,7 +56,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     def forward_backward() -> tuple[Samples, Share, list[float]]:
         engine.mesh.activity.enter("data", step)
         samples, share = trainer.feed.take(step)
-        torch.manual_seed(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank))
+        seed_generators(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank), engine.mesh.device)
         return samples, share, engine.forward_backward(share.batches, int(samples.targets.sum())).tolist()
 
     samples, share, (loss, balancing) = trainer.savings.retried(forward_backward)

@@ -1,9 +1,7 @@
 """A rank's memory: how much it has, how it is given back, and what to do when it runs out."""
 
-import ctypes
 import gc
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,12 +9,13 @@ import torch
 
 from truetune.errors import RunFailed, brief
 from truetune.parallel.footprint import ENOUGH_TOKENS
+from truetune.parallel.mesh import world
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, Train
 from truetune.standalone import host
+from truetune.training import heap
 
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-_LARGE, _HUGE = 1 << 20, 32 << 20  # bytes; glibc takes no higher threshold
+_TRIAL_BYTES = 32 << 20
 
 
 def available(device: torch.device, neighbours: int | None = None) -> int:
@@ -32,43 +31,42 @@ def available(device: torch.device, neighbours: int | None = None) -> int:
 
 def expand_segments(device: torch.device) -> None:
     """Let CUDA's allocator grow its segments, unless the user has chosen. Rows vary in size, which leaves holes."""
-    if device.type != "cuda" or any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+    if device.type != "cuda" or _is_allocator_chosen():
         return
     private_torch.configure_allocator("expandable_segments:True")
     try:
-        torch.empty(_HUGE, dtype=torch.uint8, device=device)
+        torch.empty(_TRIAL_BYTES, dtype=torch.uint8, device=device)
     except RuntimeError:  # virtual GPUs may lack the driver calls for it
         private_torch.configure_allocator("expandable_segments:False")
 
 
-def tune_allocator(train: Train) -> None:
-    """By default glibc unmaps large blocks, and every activation pays for its pages anew: a sixth of a step.
+def stop_expanding_segments() -> None:
+    """Undo `expand_segments`, for a program that goes on after the run."""
+    if not _is_allocator_chosen():
+        private_torch.configure_allocator("expandable_segments:False")
 
-    Keeping them leaves holes in the heap. So the more the resolved settings save memory, the fewer are kept.
-    """
-    if train.activation_checkpointing:
-        _map_blocks(_LARGE)
-    else:
-        _map_blocks(_HUGE if int(train.micro_batch_tokens) < ENOUGH_TOKENS["cpu"] else None)
+
+def _is_allocator_chosen() -> bool:
+    return any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")))
+
+
+def tune_for_loading(device: torch.device) -> None:
+    """Set up the host's allocator before a rank builds its model."""
+    if device.type == "cpu" and world()[1] > 1:
+        heap.tune_for_shards()
+
+
+def tune_for_steps(device: torch.device, train: Train) -> None:
+    """Set up the host's allocator before a rank's first step. `train` has its memory settings resolved."""
+    if device.type == "cpu" and world()[1] == 1:
+        heap.tune_for_steps(train, ENOUGH_TOKENS["cpu"])
 
 
 def release() -> None:
     """For what comes after the steps, which repeats too little to gain from kept blocks."""
     gc.collect()
     torch.cuda.empty_cache()
-    _map_blocks(_LARGE, spare=_HUGE)
-    if _HAS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _map_blocks(smallest: int | None, spare: int = -1) -> None:
-    """Blocks from that size on go back to the system when they are freed. So does the heap's top beyond `spare`."""
-    if _HAS_GLIBC:
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, spare)
-        libc.mallopt(mmap_max, 1 << 20 if smallest else 0)
-        libc.mallopt(mmap_threshold, smallest or _HUGE)
+    heap.give_back()
 
 
 @contextmanager

@@ -28,8 +28,7 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
     mesh.activity.enter("loading", 0)
     trainer = assemble(job, mesh, terminal)
-    if mesh.device.type == "cpu":
-        memory.tune_allocator(trainer.recipe.train)
+    memory.tune_for_steps(mesh.device, trainer.recipe.train)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
         mesh.wait()
@@ -53,7 +52,7 @@ def train(
     """
     mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal, saves_last)
     mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
-    track = observe() if observe and mesh.is_leader else lambda _: None
+    track = _observe_on_leader(observe, mesh)
     is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
     if job.model.has_own_base and (is_stale or not start.checkpoint):
         finish.write_base(job, trainer, terminal)
@@ -81,6 +80,14 @@ def require_one_job(job: Job, mesh: Mesh) -> None:
     for rank, (others, identity) in enumerate(views):
         if others != views[0][0] or identity.changes_since(views[0][1]):
             raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
+
+
+def _observe_on_leader(observe: Callable[[], Record] | None, mesh: Mesh) -> Record:
+    """Return what takes this rank's lines of metrics. If a tracker cannot start, every rank raises."""
+    records: list[Record] = []
+    if observe:
+        mesh.on_leader(lambda: records.append(observe()))
+    return records[0] if records else lambda _: None
 
 
 def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:

@@ -19,7 +19,7 @@ from truetune.observe.watch.ending import Diagnosed
 from truetune.observe.watch.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
-from truetune.training import farewell, finish, memory, phases, signals, unfinished
+from truetune.training import disk, farewell, finish, memory, phases, signals, unfinished
 from truetune.training.introduction import introduce
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, find_start
@@ -31,6 +31,7 @@ from truetune.verification import verdict
 def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     terminal, request = Terminal(quiet=world()[0] != 0), signals.StopRequest()
     device = own_device()
+    memory.tune_for_loading(device)
     job = plan_job(recipe, device, terminal)
     gpu_room = None
     with ExitStack() as handlers, ExitStack() as stack:  # the handlers stay while a failure is diagnosed
@@ -38,6 +39,7 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
             phases.require_one_job(job, mesh)
             mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
+                mesh.on_leader(partial(disk.require_room, job, start.done, mesh, terminal.note))
                 observers = stack.enter_context(ExitStack())  # they end after a failure has been diagnosed
                 observe = partial(observers.enter_context, _observed(job, start, terminal))
                 publish = partial(page.record_ending, job.run, note=terminal.note)
@@ -49,8 +51,7 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                     gpu_room = _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
-                if mesh.is_leader:  # a tracker may have been added since
-                    stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
+                mesh.on_leader(partial(_track_finished_run, job, stack, terminal))
         if mesh.is_leader:
             mesh.activity.enter("verifying")
             with unfinished.naming_the_command(job, mesh):
@@ -58,6 +59,11 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     if mesh.is_leader:
         farewell.say_how_to_go_on(job, terminal)
     return job.run
+
+
+def _track_finished_run(job: Job, stack: ExitStack, terminal: Terminal) -> None:
+    """Send the curves to a tracker that has been added since."""
+    stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
 
 
 @contextmanager

@@ -1,0 +1,106 @@
+"""Leaves the process of a program that calls truetune as it was, whether the call succeeds or fails.
+
+truetune is not alone in changing such state. The trackers' clients, torch and a model's own code do so too.
+"""
+
+import csv
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def python_state_kept() -> Iterator[None]:
+    """Restore what the standard library holds for the whole process. This imports no torch."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(_logging_kept())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)
+        stack.callback(csv.field_size_limit, csv.field_size_limit())
+        with suppress(FileNotFoundError):  # the working directory may have been removed
+            stack.callback(_restore_directory, Path.cwd())
+        if threading.current_thread() is threading.main_thread():
+            stack.enter_context(_signal_handlers_kept())
+        yield
+
+
+@contextmanager
+def torch_state_kept(gpus: int) -> Iterator[None]:
+    """Restore the generators and settings of torch and numpy, with those of so many GPUs.
+
+    Meanwhile the default type is fp32 and gradients are on, as in a new process.
+    """
+    import numpy as np
+    import torch
+
+    from truetune.training import heap, memory
+
+    with ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        stack.enter_context(torch.random.fork_rng(range(gpus), device_type="cuda"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(_restore_threads, torch.get_num_threads())
+        stack.callback(heap.reset)
+        if gpus:
+            stack.enter_context(torch.cuda.device(torch.cuda.current_device()))
+            stack.callback(memory.stop_expanding_segments)
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def _restore_threads(number: int) -> None:
+    import torch
+
+    if torch.get_num_threads() != number:  # setting it also switches off MKL's own choice of threads
+        torch.set_num_threads(number)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+
+
+def _restore_directory(before: Path) -> None:
+    with suppress(OSError):  # it may have been removed since
+        os.chdir(before)
+
+
+@contextmanager
+def _signal_handlers_kept() -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if handler is not None and signal.getsignal(number) != handler:  # None is a handler from outside Python
+                signal.signal(number, handler)
+
+
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    """Restore the loggers that exist. A library that is imported meanwhile keeps its new ones as it sets them up."""
+    root = logging.root
+    loggers = [root, *(entry for entry in list(root.manager.loggerDict.values()) if isinstance(entry, logging.Logger))]
+    before = {logger: (logger.level, logger.disabled) for logger in loggers}
+    handlers, silenced = list(root.handlers), root.manager.disable
+    try:
+        yield
+    finally:
+        for logger, (level, disabled) in before.items():
+            logger.disabled = disabled
+            if logger.level != level:
+                logger.setLevel(level)
+        root.handlers[:] = handlers
+        logging.disable(silenced)

@@ -1,0 +1,81 @@
+"""Whether glibc's allocator keeps freed tensors for the next ones, or gives their memory back to the system.
+
+Memory that was given back costs a page fault for each page when it is needed again. Memory that is kept leaves holes
+in the heap. Another C library is left alone, and so is a glibc that the user has tuned.
+"""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+from truetune.recipe.schema import Train
+
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_USERS_VARIABLES = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_")
+_USERS_TUNABLES = ("glibc.malloc.mmap_", "glibc.malloc.trim_")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_SMALL, _LARGE, _HUGE = 128 << 10, 1 << 20, 32 << 20  # bytes; glibc takes no higher threshold
+_NEVER = -1
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+def tune_for_shards() -> None:
+    """Give back nearly every freed tensor. Several CPU ranks call this before they build the model.
+
+    They gather and reduce weights in short-lived buffers of many sizes. If those were kept, the holes between them
+    would take more memory than sharding saves.
+    """
+    _tune(_SMALL, spare=_HUGE)
+
+
+def ask_for_huge_pages() -> None:
+    """Have torch put large tensors on huge pages, which makes up for most of the page faults of `tune_for_shards`.
+
+    torch reads the variable at its first allocation, so this is for a process that has made none, or for its children.
+    """
+    with suppress(OSError):
+        if "[madvise]" in _HUGE_PAGES.read_text():  # else the kernel does so by itself, or never
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def tune_for_steps(train: Train, enough_tokens: int) -> None:
+    """Keep freed activations on a single CPU rank, which saves a sixth of a step.
+
+    The more the resolved settings save memory, the fewer are kept. `enough_tokens` is the size of a micro-batch that
+    has not been lowered for memory.
+    """
+    if train.activation_checkpointing:
+        _tune(_LARGE, spare=_NEVER)
+    elif int(train.micro_batch_tokens) < enough_tokens:
+        _tune(_HUGE, spare=_NEVER)
+    else:
+        _tune(None, spare=_NEVER)
+
+
+def give_back() -> None:
+    """Return what the heap has kept to the system, and keep no large blocks from here on."""
+    _tune(_LARGE, spare=_HUGE)
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def reset() -> None:
+    """Set the thresholds that glibc reaches by itself in a program with large arrays. It cannot report earlier ones."""
+    _tune(_HUGE, spare=2 * _HUGE)
+
+
+def _tune(smallest: int | None, spare: int) -> None:
+    """Have blocks of at least `smallest` bytes unmapped when they are freed, and the heap's top beyond `spare` too."""
+    if not _HAS_GLIBC or _is_tuned_by_the_user():
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, spare)
+    libc.mallopt(_M_MMAP_MAX, 1 << 20 if smallest else 0)
+    libc.mallopt(_M_MMAP_THRESHOLD, smallest or _HUGE)
+
+
+def _is_tuned_by_the_user() -> bool:
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    return any(name in os.environ for name in _USERS_VARIABLES) or any(name in tunables for name in _USERS_TUNABLES)
