@@ -10,7 +10,7 @@ from truetune.checkpoint import folder
 from truetune.checkpoint.run import REPORT, Run
 from truetune.data.read.sources import require_sources
 from truetune.launch import environment
-from truetune.launch.caller import python_state_kept
+from truetune.launch.caller import python_state_kept, torch_state_kept
 from truetune.launch.ranks import on_ranks, require_nproc, tell
 from truetune.observe.trackers.packages import require_packages
 from truetune.recipe import read
@@ -73,7 +73,8 @@ def verify(
 
     run, terminal = Run(Path(run)), Terminal()
     try:
-        return verdict.verify(run, terminal, None if export is None else Path(export), trust_remote_code)
+        with torch_state_kept(gpus=0):  # the model runs in another process
+            return verdict.verify(run, terminal, None if export is None else Path(export), trust_remote_code)
     finally:
         if export is None and (run.path / REPORT).exists():
             page.refresh(run, terminal.note)

@@ -7,13 +7,17 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import truetune
 from tests.support import live
-from truetune import BadInput
+from tests.support.ranks import on_ranks
+from truetune import BadInput, Run
 from truetune.checkpoint import folder
-from truetune.observe.trackers import clients, relay
+from truetune.observe.trackers import clients, packages, relay
+from truetune.training import loop
 
 
 def tensorboard_losses(run, place=None):
@@ -151,6 +155,11 @@ def test_mlflow_records_changes_and_endings(tmp_path):
     found = client.get_run(first.id)
     assert (found.info.status, found.data.tags["changed after step 2"]) == ("KILLED", "optimizer.lr")
 
+    client.delete_run(first.id)
+    for lost in (first.id, "0" * 32):
+        replacement = clients.MLflow(options, clients.Start(tmp_path, 2, [], lost, {}))
+        assert (replacement.id != lost, replacement.last) == (True, -1)
+
 
 @pytest.mark.long
 def test_changed_steps_get_a_new_run_and_a_finished_run_can_be_sent_later(saved, tokens):
@@ -177,17 +186,88 @@ def test_a_refused_start_leaves_no_file_of_a_tracker_in_the_way(saved, tokens):
     folder.require_ours(Path("run"))
 
 
-def test_no_failing_tracker_stops_training(saved, tokens, monkeypatch, capsys):
+@pytest.mark.parametrize("name", clients.CLIENTS)
+def test_a_missing_package_is_refused_before_anything_is_read(tokens, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(BadInput, match=rf"pip install 'truetune\[{name}\]'.*--trackers.{name} false"):
+        truetune.train(live.recipe("no-model", tokens, output="run", trackers={name: True}))
+    assert not Path("run").exists()
+
+
+def test_a_folder_of_logs_is_not_taken_for_the_package(tmp_path, monkeypatch):
+    (tmp_path / "wandb").mkdir()
+    recipe = live.recipe("m", "d", trackers__wandb=True)
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "wandb", raising=False)
+        patch.setattr(sys, "path", [str(tmp_path)])
+        with pytest.raises(BadInput, match="not installed"):
+            packages.require_packages(recipe.trackers)
+
+
+def refusal(recipe):
+    with mock.patch.object(loop, "take_step", side_effect=AssertionError), pytest.raises(BadInput) as error:
+        live.train(recipe)
+    return str(error.value)
+
+
+@pytest.mark.tiers(1, 1)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_tracker_that_cannot_start_is_refused_and_blocks_no_later_start(saved, tokens, tmp_path, ranks):
+    output = str(tmp_path / "run")
+    recipe = live.recipe(saved("llama"), tokens, output=output, trackers__tensorboard__folder=f"{tokens}/x")
+    assert all("trackers.tensorboard cannot start" in message for message in on_ranks(ranks, refusal, recipe))
+    assert live.train(live.recipe(saved("llama"), tokens, output=output, optimizer__lr=0.01)).verification["passed"]
+
+
+def track(client, done=0):
+    """Send one step to such a client in the place of wandb's, and return the notes."""
+    notes, recipe = [], live.recipe("m", "d", trackers__wandb=True)
+    with (
+        mock.patch.dict(clients.CLIENTS, wandb=client),
+        relay.tracking(Run("."), recipe, done, [], notes.append) as send,
+    ):
+        send({"step": done + 1, "loss": 1.0})
+    return notes
+
+
+def working(**behaviour):
+    return lambda *_: mock.Mock(id="known", last=-1, **behaviour)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (ImportError("No module named 'sqlalchemy'"), r"sqlalchemy.*truetune\[wandb\]"),
+        (SystemExit("nobody is logged in"), "cannot start.*nobody is logged in"),
+        (OSError("no answer from https://me:secret@localhost/x"), "from https://localhost/x"),
+    ],
+)
+def test_the_refusal_gives_the_clients_cause(error, expected):
+    with pytest.raises(BadInput, match=expected):
+        track(mock.Mock(side_effect=error))
+
+
+def test_a_hang_is_refused_at_the_start_and_costs_nothing_later(monkeypatch):
     ended = threading.Event()
-    monkeypatch.setitem(sys.modules, "mlflow", None)
-    monkeypatch.setitem(clients.CLIENTS, "wandb", lambda *_: ended.wait())
-    monkeypatch.setattr(relay, "CLOSING_SECONDS", 2)
-    trackers = {"mlflow": True, "wandb": True, "tensorboard": {"folder": f"{tokens}/x"}}
-    assert live.train(live.recipe(saved("llama"), tokens, trackers=trackers)).verification["passed"]
+    monkeypatch.setattr(relay, "CLOSING_SECONDS", 0.1)
+    (note,) = track(working(log=lambda *_: ended.wait()))
+    assert "still busy" in note
+    monkeypatch.setattr(relay, "OPENING_SECONDS", 0.1)
+    with pytest.raises(BadInput, match="has not answered"):
+        track(lambda *_: ended.wait() and working()())
     ended.set()
-    said = capsys.readouterr().out
-    assert all(said.count(f"The tracker {name} ") == 1 for name in trackers)
-    assert "truetune[mlflow]" in said
+
+
+def test_a_tracker_that_has_worked_for_the_run_stops_nothing():
+    (note,) = track(working(log=mock.Mock(side_effect=OSError("gone"))))
+    assert "has failed, and training goes on" in note
+    (note,) = track(mock.Mock(side_effect=OSError("gone")), done=1)
+    assert "cannot resume its run, and training goes on" in note
+
+
+def test_wandb_that_the_user_has_disabled_is_no_fault(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert track(clients.WandB) == ["The tracker wandb gets nothing, since WANDB_MODE is disabled."]
 
 
 def test_nothing_is_sent_unless_asked(saved, tokens, monkeypatch):

@@ -75,7 +75,7 @@ def _bounds(job: Job, done: int, mesh: Mesh) -> tuple[Writes, Writes]:
         export = widest_export = trained
     else:
         export = _whole_model(job, DTYPES.get(recipe.export.dtype))
-        widest_export = _whole_model(job, torch.float32) if str(recipe.export.dtype) == "auto" else export
+        widest_export = _whole_model(job, torch.float32) if recipe.export.dtype == "auto" else export
     if done == steps:
         saves = most_saves = 0
     elif every := recipe.checkpoint.every:

@@ -20,6 +20,8 @@ _SMALL, _LARGE, _HUGE = 128 << 10, 1 << 20, 32 << 20  # bytes; glibc takes no hi
 _NEVER = -1
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
+_is_tuned = False
+
 
 def tune_for_shards() -> None:
     """Give back nearly every freed tensor. Several CPU ranks call this before they build the model.
@@ -63,13 +65,18 @@ def give_back() -> None:
 
 def reset() -> None:
     """Set the thresholds that glibc reaches by itself in a program with large arrays. It cannot report earlier ones."""
-    _tune(_HUGE, spare=2 * _HUGE)
+    global _is_tuned
+    if _is_tuned:
+        _tune(_HUGE, spare=2 * _HUGE)
+    _is_tuned = False
 
 
 def _tune(smallest: int | None, spare: int) -> None:
     """Have blocks of at least `smallest` bytes unmapped when they are freed, and the heap's top beyond `spare` too."""
+    global _is_tuned
     if not _HAS_GLIBC or _is_tuned_by_the_user():
         return
+    _is_tuned = True
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, spare)
     libc.mallopt(_M_MMAP_MAX, 1 << 20 if smallest else 0)

@@ -1,0 +1,91 @@
+"""A program that calls truetune finds its process as it left it."""
+
+import csv
+import logging
+import os
+import random
+import signal
+import sys
+import warnings
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+
+import truetune
+from tests.support import live
+from tests.support.files import figures
+from truetune.training import loop
+from truetune.verification import verdict
+
+
+def process_state():
+    generators = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_available() else ())]
+    return {
+        "torch": [state.tolist() for state in generators],
+        "numpy": np.random.get_state()[1].tolist(),
+        "random": random.getstate(),
+        "environment": dict(os.environ),
+        "threads": torch.get_num_threads(),
+        "signals": [signal.getsignal(number) for number in signal.valid_signals()],
+        "type": torch.get_default_dtype(),
+        "gradients": torch.is_grad_enabled(),
+        "logging": (logging.root.level, list(logging.root.handlers), logging.getLogger("torch").level),
+        "warnings": list(warnings.filters),
+        "directory": os.getcwd(),  # noqa: PTH109
+        "excepthook": sys.excepthook,
+        "csv": csv.field_size_limit(),
+    }
+
+
+def meddle():
+    """What a model's own code or a tracker's client may do."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    os.environ["SET_DURING_THE_CALL"] = "1"
+    torch.set_num_threads(torch.get_num_threads() + 1)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    torch.set_default_dtype(torch.float64)
+    logging.root.addHandler(logging.NullHandler())
+    logging.getLogger("torch").setLevel(logging.CRITICAL)
+    warnings.simplefilter("ignore", BytesWarning)
+    os.chdir("..")
+    sys.excepthook = print
+    csv.field_size_limit(7)
+    raise truetune.RunFailed("on purpose")
+
+
+@pytest.mark.parametrize("_device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_run_neither_changes_nor_depends_on_the_callers_state(saved, tokens, _device):
+    runs = []
+    for seed, dtype, mode in [(123, torch.float32, nullcontext), (7, torch.float64, torch.no_grad)]:
+        recipe = live.recipe(saved("llama"), tokens, output=f"run-{seed}", lora__dropout=0.5, train__steps=2)
+        torch.manual_seed(seed)
+        torch.set_default_dtype(dtype)
+        try:
+            with mode(), live.stranger_in_process():
+                before = process_state()
+                runs.append(truetune.train(recipe, nproc=1))
+                assert process_state() == before
+        finally:
+            torch.set_default_dtype(torch.float32)
+    first, second = ([line["loss"] for line in figures(run)] for run in runs)
+    assert first == pytest.approx(second, rel=1e-5 if _device == "cuda" else 0, abs=0)
+
+
+def test_a_failed_run_restores_what_other_code_has_changed(saved, tokens, monkeypatch):
+    monkeypatch.setattr(loop, "take_step", lambda *_: meddle())
+    recipe, before = live.recipe(saved("llama"), tokens), process_state()
+    with pytest.raises(truetune.RunFailed, match="on purpose"):
+        truetune.train(recipe)
+    assert process_state() == before
+
+
+def test_a_failed_verification_does_so_too(monkeypatch):
+    monkeypatch.setattr(verdict, "verify", lambda *_: meddle())
+    before = process_state()
+    with pytest.raises(truetune.RunFailed, match="on purpose"):
+        truetune.verify("run")
+    assert process_state() == before

@@ -1,0 +1,112 @@
+"""A run that cannot fit on the disk is refused before it starts, and one that fits is not."""
+
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import live
+from tests.support.ranks import on_ranks
+from truetune import BadInput
+from truetune.checkpoint import durable
+from truetune.parallel.mesh import Mesh
+from truetune.training import disk, phases, saving
+from truetune.training.job import plan_job
+
+CPU = torch.device("cpu")
+WIDE = {"hidden_size": 256, "intermediate_size": 512}  # so that the files' own headers hardly count
+
+
+def free(size):
+    return mock.patch.object(shutil, "disk_usage", lambda _: mock.Mock(free=size))
+
+
+def used():
+    return sum(path.stat().st_size for path in Path("run").rglob("*") if path.is_file())
+
+
+def notes_with(size, recipe, done=0):
+    job, notes = plan_job(recipe, CPU, live.Notes()), []
+    job.run.path.mkdir(exist_ok=True)
+    with free(size):
+        disk.require_room(job, done, Mesh(CPU), notes.append)
+    return notes
+
+
+@pytest.mark.parametrize(
+    ("present", "saves", "keep", "needed"),
+    [
+        (0, 1, 2, 12 + 4),
+        (0, 2, 2, 24 + 4),
+        (0, 9, 2, 36),
+        (0, 9, 1, 24),
+        (0, 3, 9, 36 + 4),
+        (1, 9, 2, 24),
+        (2, 9, 2, 12),
+        (5, 9, 2, 12),
+        (2, 0, 2, 4),
+    ],
+)
+def test_the_need_counts_what_is_held_at_once(present, saves, keep, needed):
+    assert disk.Writes(checkpoint=12, export=4, base=0, present=present, saves=saves, keep=keep).needed == needed
+
+
+@pytest.mark.tiers(1, 2)
+@pytest.mark.parametrize(
+    ("keys", "done"),
+    [
+        ({"checkpoint__every": 1, "checkpoint__keep": 3}, 2),
+        ({"export__dtype": "bf16"}, 0),
+        ({"lora__rank": 128, "model__init": "random", "checkpoint__every": 2}, 0),
+    ],
+)
+def test_the_need_is_what_the_run_then_writes(saved, tokens, tmp_path, monkeypatch, keys, done):
+    keys = {"output": "run", "optimizer__schedule": "constant", "optimizer__warmup_steps": 0, **keys}
+    if done:  # it is extended, so it has an export already
+        live.train(live.recipe(saved("llama", **WIDE), tokens, train__steps=done, **keys))
+    shutil.copytree("run", tmp_path / "before") if done else (tmp_path / "before").mkdir()
+    recipe, before = live.recipe(saved("llama", **WIDE), tokens, train__steps=5, **keys), used()
+    sizes, sync = [], durable.sync
+
+    def measure(path):
+        if path.name.endswith(".partial") and path.is_dir():  # a folder is complete, and nothing has made way for it
+            sizes.append(used())
+        sync(path)
+
+    monkeypatch.setattr(durable, "sync", measure)
+    live.train(recipe)
+    shutil.rmtree("run")
+    (tmp_path / "before").rename("run")
+    notes_with(max(sizes) - before, recipe, done)
+    with pytest.raises(BadInput, match="this run needs"):
+        notes_with(0.9 * (max(sizes) - before), recipe, done)
+
+
+def refusal(recipe):
+    with free(1000), mock.patch.object(phases, "prepare", side_effect=AssertionError), pytest.raises(BadInput) as error:
+        live.train(recipe)
+    return str(error.value)
+
+
+@pytest.mark.tiers(1, 1)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_refusal_comes_before_loading_and_blocks_nothing(saved, tokens, tmp_path, ranks):
+    recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=4, checkpoint__every=1)
+    for message in on_ranks(ranks, refusal, recipe):
+        assert "whose disk has 0.001 MB free. It holds up to 3 checkpoints" in message
+        assert "--checkpoint.keep 1 (needs" in message
+        assert "--checkpoint.every 4, " in message
+    assert [path.name for path in Path("run").iterdir()] == [".lock"]
+
+
+def test_saves_by_the_clock_count_once_they_are_certain(saved, tokens, monkeypatch):
+    recipe = live.recipe(saved("llama"), tokens, output="run", train__steps=50)
+    weights = (saved("llama") / "model.safetensors").stat().st_size
+    (note,) = notes_with(5 * weights, recipe)
+    assert "may need" in note
+    assert notes_with(10 * weights, recipe) == []
+    monkeypatch.setattr(saving, "EVERY_SECONDS", 1e-9)
+    with pytest.raises(BadInput, match="3 checkpoints"):
+        notes_with(5 * weights, recipe)

@@ -1,0 +1,75 @@
+"""Sharding has to lower what a CPU rank's process needs. benchmarks/rank_memory.py measures whole runs."""
+
+import ctypes
+import platform
+import weakref
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tests.support import live, tiny
+from tests.support.ranks import on_ranks
+from truetune.model import structure
+from truetune.model.mirror import Mirror
+from truetune.model.probes import Probes, Reach
+from truetune.parallel.mesh import join, own_device
+from truetune.training import loop, phases
+from truetune.training.forecast import forecast
+from truetune.training.job import plan_job
+from truetune.training.resume import Start
+
+
+class HeapUse(ctypes.Structure):
+    """glibc's mallinfo2. Its first field is the size of the heap, without the blocks that are mapped by themselves."""
+
+    _fields_ = (("heap", ctypes.c_size_t), ("others", ctypes.c_size_t * 9))
+
+
+def heap_bytes():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapUse
+    return mallinfo().heap
+
+
+def growth_of_the_heap(recipe):
+    job = plan_job(recipe, own_device(), live.Notes())
+    with join(recipe.parallel, own_device()) as mesh:
+        before = heap_bytes()
+        loop.take_step(job, phases.prepare(job, mesh, Start(), live.Notes()), 1)
+        return heap_bytes() - before
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason=f"needs glibc 2.33, not {platform.libc_ver()}")
+def test_ranks_keep_no_freed_weights_in_the_heap(saved, tokens):
+    model = saved("llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=3)
+    weights = (model / "model.safetensors").stat().st_size
+    assert max(on_ranks(2, growth_of_the_heap, live.recipe(model, tokens, train__batch_size=2))) < weights
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "keys", "reshards"), [(512, {}, False), (512, {"lora__rank": 16}, True), (32_000, {}, True)]
+)
+def test_two_cpu_ranks_are_each_planned_less_than_one(tmp_path, tokens, vocabulary, keys, reshards):
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 12}
+    AutoConfig.for_model("llama", vocab_size=vocabulary, **sizes).save_pretrained(tmp_path / "model")
+    recipe = live.recipe(tmp_path / "model", tokens, **keys)
+    one, two = (forecast(recipe, world, "cpu", live.Notes()) for world in (1, 2))
+    assert two["memory"]["total"] < one["memory"]["total"]
+    assert two["keys"]["parallel.reshard_after_forward"] == reshards
+
+
+def test_the_probes_hold_no_earlier_blocks_weights():
+    model, lent, most = tiny.build("llama", num_hidden_layers=4), weakref.WeakSet(), []
+
+    def gathered(name):
+        value = structure.tensors(model)[name].detach().clone()
+        if name.endswith("up_proj.weight"):
+            lent.add(value.untyped_storage())
+            most.append(len(lent))
+        return value
+
+    mirror = Mirror(model, gathered, torch.device("cpu"))
+    paths = Probes(mirror, lambda fault: fault, pytest.fail).choose_paths(Reach(12, 24), "auto")
+    assert paths.head is not None
+    assert max(most) == 1
