@@ -41,6 +41,12 @@ def test_a_plain_loop_without_memory_does_not_fit(saved, tokens, tmp_path, monke
     assert isinstance(gradients.check_gradients(job, Mesh(CPU), tmp_path), table.NotRun)
 
 
+def test_an_exit_with_0_is_no_pass(saved, tokens, tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "plan_job", mock.Mock(side_effect=SystemExit(0)))
+    with pytest.raises(RunFailed, match=r"sys\.exit\(0\)"):
+        stages.on_each_rank(live.recipe(saved("llama"), tokens), tmp_path)
+
+
 def other_layout(findings, launch):
     with mock.patch.object(reloads, "launch", side_effect=launch):
         return reloads.check_other_layouts(findings.run, findings.checkpoint, findings.digests, findings.witness)[0]

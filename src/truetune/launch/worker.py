@@ -36,7 +36,7 @@ def main(mailbox: Path) -> None:
         failure = error
     except KeyboardInterrupt:
         failure = Interrupted("Stopped by SIGINT, without saving.")
-    except Exception:
+    except (Exception, SystemExit):  # a model's own code may exit, even with 0
         failure = RunFailed(f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}")
     if failure:
         _post(mailbox / f"{rank}.error", (time.time(), failure))

@@ -135,7 +135,7 @@ def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.devi
                 noise = {
                     name: _size(value - exact[name]) for name, value in plain.gradients(model, each, balance).items()
                 }
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if private_torch.ran_out(error):
             return NotRun(GRADIENTS, f"the plain loop does not fit in memory: {brief(error)}")
         return crashed(GRADIENTS, "the plain loop", error)

@@ -70,7 +70,7 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, wit
         try:
             found = _digests((name, reader.read(name)) for name in reader.headers)
             behaviour = check_rebuilt(witness, mirror, "")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return crashed(OTHER_LAYOUT, "the reload in one process", error)
         return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 1")
 

@@ -1,7 +1,8 @@
 """The rehearsal in order: what the ranks do together, and what one process does once they have made room."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -57,6 +58,16 @@ class Findings:
     resume: Row
 
 
+@contextmanager
+def _exit_is_a_failure() -> Iterator[None]:
+    """A model's own code may call `sys.exit`, which would end the rehearsal with any code that it likes."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RunFailed(f"Some code called sys.exit({error.code!r}) before the checks were done.") from None
+
+
+@_exit_is_a_failure()
 def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     """The leader's `scratch` is used, and the leader gets the findings."""
     terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
@@ -95,6 +106,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     return Findings(job.run, source, last, digests, witness, gradients, reload, resume) if mesh.is_leader else None
 
 
+@_exit_is_a_failure()
 def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
     run = findings.run
     memory.release()

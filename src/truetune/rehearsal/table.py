@@ -26,7 +26,7 @@ class NotRun:
 Row = Check | NotRun
 
 
-def crashed(name: str, what: str, error: Exception) -> Check:
+def crashed(name: str, what: str, error: BaseException) -> Check:
     """Return a failed check for one that ended with an exception. `what` names the part that raised it."""
     cause = str(error) if isinstance(error, TruetuneError) else brief(error)
     return Check(name, 1, 0, f"{what} crashed: {cause}")
