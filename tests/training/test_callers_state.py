@@ -34,7 +34,7 @@ def process_state():
         "logging": (logging.root.level, list(logging.root.handlers), logging.getLogger("torch").level),
         "warnings": list(warnings.filters),
         "directory": os.getcwd(),  # noqa: PTH109
-        "excepthook": sys.excepthook,
+        "hooks": (sys.excepthook, sys.exit),
         "csv": csv.field_size_limit(),
     }
 
@@ -52,7 +52,7 @@ def meddle():
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore", BytesWarning)
     os.chdir("..")
-    sys.excepthook = print
+    sys.excepthook = sys.exit = print
     csv.field_size_limit(7)
     raise truetune.RunFailed("on purpose")
 

@@ -25,6 +25,7 @@ def python_state_kept() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(setattr, sys, "excepthook", sys.excepthook)
+        stack.callback(setattr, sys, "exit", sys.exit)  # wandb wraps it
         stack.callback(csv.field_size_limit, csv.field_size_limit())
         with suppress(FileNotFoundError):  # the working directory may have been removed
             stack.callback(_restore_directory, Path.cwd())
