@@ -94,7 +94,10 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
             held, accumulates = _micro_batches(data.train, plan, layout, knobs.tokens, shares)
         sizes = footprint.footprint(demand, layout, knobs, kind, held)
         # In a step's first backward pass, gradients take the room that activations leave.
-        sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], sizes["activations"])
+        room = sizes["activations"]
+        if kind == "cpu" and layout.shards > 1:  # the last weights' shards come only as their whole gradients go
+            room += round(4 * demand.outside.trained / (layout.shards * layout.model_parts))
+        sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], room)
         if kind == "cuda" and not accumulates:  # but the checks may need that room
             sizes["checks"] = footprint.beyond_a_step(demand, layout, knobs, sizes)
         return {
