@@ -87,7 +87,7 @@ def main() -> None:
     table("Run", "Ranks", "Peak, MiB", "Planned", "Error", is_header=True)
     for case in [CASES[name] for name in names]:
         with tempfile.TemporaryDirectory() as scratch:
-            os.environ.update(TRUETUNE_CACHE=f"{scratch}/cache", CUDA_VISIBLE_DEVICES="")
+            os.environ.update(TRUETUNE_CACHE=f"{scratch}/cache", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
             keys = write_inputs(case, Path(scratch))
             for ranks in (1, 2):
                 peak, plan = measured(keys, ranks), planned(keys, ranks)
