@@ -1,5 +1,4 @@
 import math
-import re
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from tests.support import live, plain, tiny
 from tests.support.files import figures
 from tests.support.ranks import on_ranks
 from truetune import Run, RunFailed
-from truetune.recipe.schema import Optimizer
+from truetune.recipe.schema import Optimizer, flatten
 from truetune.training import loop
 from truetune.training.schedule import learning_rate
 
@@ -140,7 +139,7 @@ def test_schedules(schedule, expected):
 def test_the_stored_recipe_is_resolved_and_names_the_same_run(saved, chats, capsys):
     run = live.train(live.recipe(saved("llama"), chats, model__precision="auto", lora={}, data__validation=0.25))
     stored = Run(str(run.path)).recipe
-    assert re.findall(r"(\w+): auto", (run.path / "recipe.yaml").read_text()) == ["dtype"]  # each export chooses anew
+    assert [key for key, value in flatten(stored) if value == "auto" and "vision" not in key] == ["export.dtype"]
     assert (stored.optimizer.lr, stored.lora.alpha, stored.data.max_length) == (2e-4, 32, 256)
     assert live.train(stored) == run
     assert "has finished training already" in capsys.readouterr().out
