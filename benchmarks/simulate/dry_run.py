@@ -30,7 +30,19 @@ from truetune.model.kernels import check
 from truetune.model.probes import Probes
 from truetune.observe.terminal import Terminal
 from truetune.standalone import host, measure, visit
-from truetune.training import blueprint, compiling, export_type, exporting, farewell, finish, loop, phases, rank, saving
+from truetune.training import (
+    blueprint,
+    compiling,
+    disk,
+    export_type,
+    exporting,
+    farewell,
+    finish,
+    loop,
+    phases,
+    rank,
+    saving,
+)
 from truetune.verification import judge, reference, verdict
 
 state = simulated_cuda.state
@@ -147,6 +159,7 @@ def _leave_out_the_host(stack: ExitStack) -> None:
     replacements = [
         (blueprint, "file_digests", lambda *_: {}),
         (tensors.Writer, "save", _write_nothing),
+        (disk, "require_room", lambda *_: None),
         (owned, "_digest", lambda _: ""),
         (export_type, "share_kept", lambda *_: 1.0),
         (export, "write_shards", _stream_zeros),

@@ -265,6 +265,13 @@ def test_a_tracker_that_has_worked_for_the_run_stops_nothing():
     assert "cannot resume its run, and training goes on" in note
 
 
+def test_wandb_without_a_login_is_refused(wandb_runs, monkeypatch, tmp_path):
+    monkeypatch.delenv("WANDB_API_KEY")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with pytest.raises(BadInput, match=r"trackers\.wandb cannot start.*wandb login"):
+        track(clients.WandB)
+
+
 def test_wandb_that_the_user_has_disabled_is_no_fault(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     assert track(clients.WandB) == ["The tracker wandb gets nothing, since WANDB_MODE is disabled."]
@@ -279,5 +286,5 @@ def test_nothing_is_sent_unless_asked(saved, tokens, monkeypatch):
 
 
 def test_a_password_is_not_stored():
-    with pytest.raises(BadInput, match="holds a password"):
+    with pytest.raises(BadInput, match=r"trackers\.mlflow\.uri holds what looks like a secret"):
         live.recipe("m", "d", trackers__mlflow__uri="postgresql://me:secret@localhost/db")

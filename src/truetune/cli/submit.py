@@ -14,6 +14,7 @@ from truetune.errors import BadInput, RunFailed
 from truetune.launch import environment
 from truetune.launch.slurm import commands, request, script
 from truetune.observe.terminal import Terminal, printable
+from truetune.observe.trackers.packages import require_packages
 from truetune.recipe.schema import Recipe, fewest_ranks, updated
 from truetune.recipe.variables import known_before_the_job, resolved
 
@@ -27,6 +28,7 @@ def submit_recipe(recipe: Recipe, is_dry: bool, accept_changes: bool) -> None:
         Terminal(to_stderr=True).note("The job asks for no GPUs. If it needs some, set slurm.gpus_per_node.")
     is_lenient = is_dry or bool(recipe.slurm.setup)  # those lines may provide what is missing here
     _holds(lambda: require_sources(recipe.data), is_lenient and bool(recipe.output))
+    _holds(lambda: require_packages(recipe.trackers), is_lenient or "PYTHONPATH" in recipe.env)
     variables = known_before_the_job(recipe.env)
     has_variables = _holds(lambda: resolved(variables, os.environ), is_lenient)
     with environment.applied(variables if has_variables else {}):

@@ -151,6 +151,7 @@ class Probes:
         # What the model does next must not depend on anything that is trained, such as the norm of a weight.
         with self._mirror.running() as model, ExitStack() as stack:
             stack.enter_context(hooked(lambda _, __, output: known.expand_as(output).clone(), [layer]))
+            stack.enter_context(hooked(lambda _, __, output: _without_history(output), structure.blocks(model)))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: known))  # keeps none
             result = forward.logits(model, Paths(), collate([sample], self._mirror.device))[0]
@@ -197,6 +198,15 @@ class Probes:
         together = self.gauge.logits(paths, [case.sample for case in cases]).split([len(case.logits) for case in cases])
         what = "with images, a sample's logits would depend on the others in its batch"
         return next(filter(None, (case.excess(found, what) for case, found in zip(cases, together, strict=True))), None)
+
+
+def _without_history(output: Any) -> Any:
+    """Return a block's output with a new graph. The old one would keep the block's borrowed weights in memory."""
+    if type(output) is tuple:
+        return tuple(map(_without_history, output))
+    if isinstance(output, torch.Tensor) and output.requires_grad:
+        return output.detach().requires_grad_().clone()  # a leaf could not be changed in place
+    return output
 
 
 def _thresholds(config: Any, key: str = "") -> Iterator[int]:
