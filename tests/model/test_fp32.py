@@ -79,7 +79,7 @@ def test_whole_and_unrounded_in_bf16_on_two_ranks(tmp_path, tokens, kind):
     folder = in_bf16(model, tmp_path / kind, endings)
     keys = {"model__precision": "bf16", "output": str(tmp_path / "run"), "optimizer__lr": 1e-5}
     recipes = [
-        live.recipe(folder, tokens, parallel__reshard_after_forward=True, **keys),
+        live.recipe(folder, tokens, parallel__reshard_after_forward=True, export__dtype="source", **keys),
         live.recipe(folder, tokens, parallel__reshard_after_forward=False, lora__rank=2, **keys),
     ]
     looks, run = on_ranks(2, look_and_train, *recipes)[1]
