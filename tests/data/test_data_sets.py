@@ -242,3 +242,15 @@ def test_json_on_the_hub_keeps_its_spelling_and_names_a_faulty_line(hub):
 def test_the_options_in_a_card_are_obeyed(hub, name, content, options):
     hub |= {name: content, "README.md": card(default={"data_files": name, **options})}
     assert answers(NAME) == ["007"]
+
+
+def test_notes_and_statistics_leave_a_training_file_in_no_doubt():
+    assert files_read(folder({"train.csv": table([1]), "stats.json": '{"rows": 1}', "notes.txt": "a"})) == ["train.csv"]
+
+
+def test_a_cell_whose_lines_look_like_rows_is_believed_where_the_file_is_quoted_with_care():
+    careful = "question,answer\n" + 'q,"a\nb"\nq,"a ""b"""\n' * 3
+    assert answers(folder({"d.csv": careful + 'q,"x\na,b = b,a"\nq,"x\na,b"\n'}))[-1] == "x\na,b"
+    assert answers(folder({"d.csv": 'question,answer\nq,"x = 1\nprint(x,y)"\n'})) == ["x = 1\nprint(x,y)"]
+    with pytest.raises(BadInput, match="a quotation mark joins several rows"):
+        load(folder({"d.csv": careful + 'q,5" disk\nq,"x\na,b"\n'}))

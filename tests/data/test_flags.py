@@ -58,6 +58,8 @@ def listed(name, arguments=None, **keys):
         ("no_loss", 1, 0),
         ("exclude_from_training", True, False),
         ("skip", True, False),
+        ("ignore", 1, "0"),
+        ("metadata", json.dumps({"weight": 0}), json.dumps({"weight": 1})),
         ("metadata", {"weight": 0}, {"weight": 1}),
     ],
 )
@@ -96,7 +98,7 @@ def test_a_switch_is_obeyed_in_any_spelling_on_a_message_a_part_and_a_call(key, 
         (chat(said()) | {"weight": 0.5}, "weight must be 0 or 1"),
         (chat(said()) | {"loss_mask": [0, 0, 0, 1]}, "loss_mask says what to train"),
         (chat(said()) | {"cleared_for_training": False}, "cleared_for_training says what to train"),
-        (chat(said()) | {"mask": "User"}, "mask says what to train"),
+        (chat(said()) | {"mask": "System,Assistant"}, "mask says what to train"),
         (chat(said()) | {"train_on_inputs": True}, "train_on_inputs asks for other targets"),
         ({"prompt": "q", "completion": "a", "curriculum_weight": 0.2}, "curriculum_weight says what to train"),
         ({"text": "a b", "info": {"loss_weight": 3}}, "info.loss_weight must be 0 or 1"),
@@ -120,9 +122,13 @@ def test_harmless_keys_change_nothing():
     columns = {"weight_kg": 0.5, "train_station": "Oslo", "train_index": 0, "birth_weight": 3.2, "hair_loss": True}
     columns |= {"weight": "heavy", "training": None, "train_on_inputs": False, "label": "sport", "constraint": 0}
     columns |= {"parcel": {"weight": 12}, "loss_mask": [0, 1, 0, 1], "target": 0, "gradient": 0.1}
+    columns |= {"mask": "User,System"}
     rows = [
         chat(said()) | columns,
-        chat(said(id=7, weight_kg=0, training_set="v2", weight=None), user={"weight": 0, "masked": True}),
+        chat(
+            said(id=7, value=0.9, label=0, weight_kg=0, training_set="v2", weight=None),
+            user={"weight": 0, "masked": True},
+        ),
         chat(said([part("wr", weight=1), part("ong", train=None)])),
     ]
     assert targets(rows) == ["wrong", "right"] * 3
@@ -130,6 +136,22 @@ def test_harmless_keys_change_nothing():
     result = {"role": "tool", "content": {"weight": 0}}
     row = chat(said(None, tool_calls=[listed("f", {"weight": 0})]), result) | {"tools": tools}
     assert targets([row]) == ['[f]{"weight": 0}', "right"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat(said()) | {"Weight": 72.5},
+        chat(said()) | {"Weight": 0},
+        chat(said()) | {"label": False},
+        {"messages": chat(said())["messages"][:-1], "answer": "notes"},
+        {"input_ids": [40, 41], "edge_mask": [1, 0]},
+    ],
+)
+def test_a_column_that_means_something_else_can_be_ignored_as_the_error_says(row):
+    with pytest.raises(BadInput, match=r"list it in data\.ignore_columns"):
+        load([row])
+    assert len(load([row], ignore_columns=["weight", "label", "answer", "edge_mask"]).train) == 1
 
 
 def test_the_nulls_of_parquet_are_no_flags():

@@ -1,5 +1,6 @@
 """Every part of a row reaches its tokens as it was written, or the row is refused."""
 
+import json
 import string
 
 import pytest
@@ -179,3 +180,24 @@ def test_the_parts_of_other_dialects_are_read():
 def test_a_message_with_something_unread_is_refused_by_its_keys(message, fault):
     with pytest.raises(BadInput, match=fault):
         load([{"messages": [message, {"role": "assistant", "content": "a"}]}])
+
+
+def test_white_space_that_vanishes_between_words_is_lost_text():
+    tokenizer = letters(normalizer=normalizers.Replace("\t", ""))
+    with pytest.raises(BadInput, match=r"line 2: the tokenizer loses some of its characters: '\\t'"):
+        load([{"text": "a b"}, {"text": "a\tb"}], tokenizer)
+    assert load([{"text": "a\tb"}], letters(normalizer=normalizers.Replace("\t", " "))).train
+
+
+def test_tools_that_the_system_message_describes_are_not_left_out():
+    tools = [{"type": "function", "function": {"name": "read_kiln", "description": "Reads it.\nIn degrees."}}]
+    row = {"messages": replying()["messages"], "tools": tools}
+    assert load([row | {"system": f"<tools>{json.dumps(tools)}</tools>"}], letters()).train
+    with pytest.raises(BadInput, match="leaves out the tools"):
+        load([row | {"system": "Use read_kiln."}], letters())
+
+
+def test_instructions_that_the_template_does_not_use_are_left_out():
+    assert load([replying() | {"chat_template_kwargs": {"custom_instructions": ""}}], letters()).train
+    with pytest.raises(BadInput, match="leaves out the custom_instructions"):
+        load([replying() | {"chat_template_kwargs": {"custom_instructions": "Be brief."}}], letters())

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pandas
 import pytest
 import yaml
@@ -46,6 +47,8 @@ def advised_targets(source, message, tokenizer=None):
         ("is_rejected", False, True),
         ("feedback", "thumbs up", "thumbs down"),
         ("reward", 1, -1),
+        ("exclude", "", "yes"),
+        ("include", 1, 0),
     ],
 )
 def test_a_row_that_is_marked_as_unwanted_is_never_a_target(column, wanted, unwanted):
@@ -64,6 +67,11 @@ def test_a_row_that_is_marked_as_unwanted_is_never_a_target(column, wanted, unwa
         [{"prompt": "q", "completion": "a", "label": label, "id": 0} for label in ("maths", "negative")],
         [{"prompt": "q", "completion": "a", "label": label} for label in (0, 1, 2)],
         [{"prompt": "q", "completion": reply, "label": reply == "Yes"} for reply in ("Yes", "No")],
+        [{"prompt": "q", "completion": ("ham", "spam")[label], "label": label} for label in (0, 1, 0)],
+        [tiny.chat("q", ("no", "yes")[label]) | {"label": label} for label in (0, 1)],
+        [{"text": "a b", "Liked": liked} for liked in (0, 1)],
+        [{"question": "Who won?", "answer": "Ajax did.", "winner": "Ajax", "loser": "PSV"}],
+        [{"messages": [ASKED | {"liked": False}, GOOD], "meta": {"label": 0, "toxic": False}}],
         [{"text": "a b", "label": label} for label in (0, 1)],
         [{"prompt": "q", "completion": "a", "label": True}],
         [{"messages": [ASKED, GOOD], "prompt": "q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}],
@@ -116,6 +124,52 @@ def test_cells_that_hold_chats_are_read_as_chats(spell):
 @pytest.mark.parametrize("value", [[{"role": "admin", "name": "Al"}], [ASKED, GOOD], GOOD, [1, 2]])
 def test_json_that_the_model_is_to_write_stays_text(value):
     assert texts([{"prompt": "q", "completion": json.dumps(value)}]) == [exchange("q", json.dumps(value))]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ['{"from": "al@example.org", "content": "Hi"}', '[{"from": "USD", "value": "1"}]', '[{"role": "admin"},] Mend it'],
+)
+def test_json_that_is_no_chat_stays_text_in_a_prompt(prompt):
+    assert texts([{"prompt": prompt, "completion": "a"}]) == [exchange(prompt, "a")]
+
+
+def test_a_chat_that_numpy_wrote_into_a_cell_is_read():
+    cell = str(np.array(tiny.chat("} {", "it's\n {")["messages"]))
+    assert texts(as_csv([{"messages": cell}])) == [exchange("} {", "it's\n {")]
+
+
+def test_a_list_of_names_is_no_tool_call():
+    with pytest.raises(BadInput, match="completion must be text, not a list"):
+        load([{"prompt": "q", "completion": [{"name": "Al"}]}], EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": "q", "completion": reply, "label": reply == "Good"} for reply in ("Good", "Wrong")],
+        [{"prompt": "q", "completion": ("It is 5.", "It is 4.")[label], "label": label} for label in (1, 0, 1)],
+        [{"messages": [ASKED, BAD], "metadata": {"label": False}}],
+        [{"messages": [ASKED, BAD], "feedback": {"rating": "thumbs_down"}}],
+        [{"messages": [ASKED, BAD | {"rejected": True}]}],
+        [{"messages": [ASKED, BAD | {"feedback": {"vote": "dislike"}}]}],
+    ],
+)
+def test_a_verdict_counts_wherever_it_stands_and_whatever_the_reply_says(rows):
+    with pytest.raises(BadInput, match="marks it as unwanted"):
+        load(rows)
+
+
+def test_an_unwanted_reply_may_be_context():
+    row = {"messages": [ASKED, BAD | {"rejected": True, "weight": 0}, ASKED, GOOD]}
+    assert [reply for _, reply in texts([row])] == ["good<|im_end|>"]
+
+
+@pytest.mark.parametrize("mode", ["off", "On", True, "high"])
+def test_a_setting_in_the_reasoning_column_is_no_reasoning(mode):
+    rows = [{"input": prompt, "output": "good", "reasoning": mode} for prompt in ("q", [ASKED])]
+    assert texts(rows, EVERYTHING) == [exchange("q", "good")] * 2
+    assert "not used: reasoning" in load(rows, EVERYTHING).readings()[0]
 
 
 def test_beside_a_list_no_column_is_lost():

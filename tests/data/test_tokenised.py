@@ -131,3 +131,8 @@ def test_an_end_token_and_padding_that_is_no_target_are_fine(padding):
     rows = [{"input_ids": [40, END, 41, END]}, {"input_ids": [40, END, PAD, PAD], "labels": [40, END, X, X]}]
     assert load([*rows, {"input_ids": [7] * 4}], padding).train.targets.tolist() == [3, 1, 3]
     assert len(load([{"input_ids": [END, END, 40, END, END]}], tiny.tokenizer(bos_token="<|im_end|>")).train) == 1
+
+
+def test_segments_that_are_a_prompt_and_its_reply_stay_one_sample():
+    row = {"input_ids": IDS, "labels": [X, X, X, 50, 51], "segment_ids": [0, 0, 0, 1, 1]}
+    assert samples([row]) == [(IDS, [X, X, 50, 51])]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from truetune.data.prompt_template import fields
 from truetune.data.read.record import RowFault
@@ -46,6 +47,7 @@ _OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
         "args": ("chat_template_kwargs",),
     },
 }
+IF_HARMLESS = "If that column means something else, list it in data.ignore_columns"
 _NAMED = "the named columns"
 _NEEDED = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})
 
@@ -65,6 +67,11 @@ class Reading:
     @property
     def is_named(self) -> bool:
         return self.shape == _NAMED
+
+    def without(self, role: str) -> "Reading":
+        """Return the reading in which the column of this role is not used."""
+        paths = {other: path for other, path in self.paths.items() if other != role}
+        return replace(self, paths=paths, unused=(*self.unused, self.paths[role][0]))
 
     @cached_property
     def description(self) -> str:
@@ -88,9 +95,16 @@ class Columns:
     def __init__(self, origin: Origin, takes_images: bool = False) -> None:
         self._columns, self._template = origin.columns, origin.prompt_template
         self._takes_images = takes_images
+        self._ignored = {normalised(name) for name in origin.ignored}
         self._is_inherited = "columns" in origin.inherited or (
             "prompt_template" in origin.inherited and not origin.columns
         )
+
+    def visible(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row without the columns of data.ignore_columns."""
+        if not self._ignored:
+            return row
+        return {name: value for name, value in row.items() if normalised(name) not in self._ignored}
 
     def _uses_keys(self, names: tuple[str, ...]) -> bool:
         """Keys that come from the training source do not hold for a row that lacks their columns and has a shape."""

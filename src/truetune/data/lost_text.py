@@ -8,6 +8,7 @@ from typing import Any
 from truetune.data.read.record import RowFault
 
 _SHOWN = 8
+_SEPARATORS = " \n\t"
 _SPACE_MARK, _REPLACEMENT = "\u2581", "\ufffd"
 
 
@@ -26,13 +27,16 @@ class TextCheck:
         self._unknown_id = tokenizer.convert_tokens_to_ids(self._unknown) if self._unknown else None
         self._tried: set[str] = set()
         self._suspects: set[str] = set()
+        self._vanishing: set[str] = set()
 
     def learn(self, texts: Sequence[str]) -> None:
         """Try the characters of `texts` that are new. Call this before `require_kept`."""
         for character in set("".join(texts)) - self._tried:
             self._tried.add(character)
             try:
-                is_suspect = bool(self._lost(character, self._encode([character])[0]))
+                if character in _SEPARATORS and self._joins_words(character):
+                    self._vanishing.add(character)
+                is_suspect = character in self._vanishing or bool(self._lost(character, self._encode([character])[0]))
             except Exception:  # a tokenizer of whole words may raise for a letter
                 is_suspect = True
             if is_suspect:
@@ -43,12 +47,17 @@ class TextCheck:
         is_unknown = self._unknown_id is not None and ids.count(self._unknown_id) > text.count(self._unknown)
         if not is_unknown and (not self._suspects or self._suspects.isdisjoint(text)):
             return
-        lost = self._lost(text, ids)
+        lost = self._lost(text, ids) + sorted(self._vanishing.intersection(text))
         shown = f": {''.join(lost[:_SHOWN])!r}{' and more' if len(lost) > _SHOWN else ''}" if lost else ""
         if is_unknown:
             raise LostText(f"the tokenizer turns some of its text into {self._unknown}{shown}")
         if lost:
             raise LostText(f"the tokenizer loses some of its characters{shown}")
+
+    def _joins_words(self, separator: str) -> bool:
+        """White space may change its kind, but the words on its two sides must stay apart."""
+        apart, joined = self._encode([f"a{separator}b", "ab"])
+        return apart == joined and "ab" in self._tokenizer.decode(apart)
 
     def _lost(self, text: str, ids: list[int]) -> list[str]:
         """Return the characters that decoding does not give back, in any case or Unicode form."""

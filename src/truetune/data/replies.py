@@ -6,11 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from truetune.data.chat.messages import Message
-from truetune.data.columns import Reading, normalised, snake_case
+from truetune.data.chat.roles import is_reply
+from truetune.data.columns import IF_HARMLESS, Reading, normalised, snake_case
 from truetune.data.read.record import Unusable
-from truetune.data.values import as_chat, as_number, is_absent
+from truetune.data.values import as_chat, as_number, is_absent, is_mode, last_text
 
 _CHOSEN = re.compile(r"(?<!non_)(?<!not_)(?<![a-z])(chosen|preferred|winner|winning|accepted|better)(?![a-z])")
+_SURELY_CHOSEN = re.compile("chosen|preferred")
 _REJECTED = re.compile(r"(?<![a-z])(rejected|(dis|non_|not_|un)preferred|loser|losing|worse)(?![a-z])")
 _REPLY = re.compile(
     r"(?<![a-z])(answer|response|output|completion|solution|reply|target|ground_?truth|gold|reference|expected|ideal|"
@@ -37,8 +39,14 @@ def require_no_preference(row: Mapping[str, Any], reading: Reading | None) -> No
         if as_number(row[chosen[0]]) is not None:  # a vote or a number of something
             return
         trained = next(path for role, path in reading.paths.items() if role in _TRAINED)
-        is_chosen = trained[0] in chosen or _last_text(row[trained[0]]) == _last_text(row[chosen[0]])
-        if is_chosen or (reading.is_named and not _ends_in_a_prompt(row[trained[0]])):
+        reply = last_text(row[trained[0]])
+        if trained[0] in chosen or reply == last_text(row[chosen[0]]):
+            return
+        # Beside a question and its answer, a winner and a loser are most likely what the question is about.
+        is_a_topic = "completion" in reading.paths and not _SURELY_CHOSEN.search(snake_case(chosen[0]))
+        if is_a_topic and reply != last_text(row[rejected[0]]):
+            return
+        if reading.is_named and not _ends_in_a_prompt(row[trained[0]]):
             return
     raise Unusable(
         f"this is preference data, with the replies in {chosen[0]} and {rejected[0]}. To train on the chosen ones, set "
@@ -51,12 +59,12 @@ def require_no_reply_aside(row: Mapping[str, Any], reading: Reading, messages: S
     if not messages or messages[-1].role == "assistant":
         return
     for name in reading.unused:
-        is_reply = _REPLY.search(snake_case(name)) and not _ABOUT_A_REPLY.search(snake_case(name))
-        if is_reply and not is_absent(row[name]) and row[name] not in ([], {}):
+        names_a_reply = _REPLY.search(snake_case(name)) and not _ABOUT_A_REPLY.search(snake_case(name))
+        if names_a_reply and not is_absent(row[name]) and row[name] not in ([], {}):
             roles = {"prompt": ".".join(reading.paths["messages"]), "completion": name, **_companions(row)}
             raise Unusable(
                 f"its chat ends without a reply, and the column {name} seems to hold it. To train that, set "
-                f"data.columns to {_spelt(roles)}. If it holds something else, rename it"
+                f"data.columns to {_spelt(roles)}. {IF_HARMLESS}"
             )
 
 
@@ -71,19 +79,9 @@ def _holds_a_reply(value: Any) -> bool:
     return not is_absent(value) and not isinstance(value, bool) and value != []
 
 
-def _last_text(value: Any) -> Any:
-    chat = as_chat(value)
-    return chat[-1].get("content", chat[-1].get("value")) if chat and isinstance(chat[-1], dict) else value
-
-
-def _is_reply(message: Any) -> bool:
-    role = isinstance(message, dict) and (message.get("role") or message.get("from"))
-    return str(role).lower() not in ("user", "human", "system", "tool", "observation")
-
-
 def _ends_in_a_prompt(value: Any) -> bool:
     chat = as_chat(value)
-    return bool(chat and not _is_reply(chat[-1]))
+    return bool(chat and not is_reply(chat[-1]))
 
 
 def _columns_for(row: Mapping[str, Any], chosen: str, replies: Sequence[str]) -> str:
@@ -91,7 +89,7 @@ def _columns_for(row: Mapping[str, Any], chosen: str, replies: Sequence[str]) ->
     by_name = {normalised(name): name for name in row if name not in replies and not is_absent(row[name])}
     prompts = [by_name[name] for name in _PROMPTS if name in by_name]
     chat = as_chat(row[chosen])
-    if chat and not _is_reply(chat[0]):
+    if chat and not is_reply(chat[0]):
         return _spelt({"messages": chosen})
     if not prompts:
         return _spelt({"prompt": "COLUMN", "completion": chosen} if by_name else {"text": chosen})
@@ -107,7 +105,7 @@ def _columns_for(row: Mapping[str, Any], chosen: str, replies: Sequence[str]) ->
 def _companions(row: Mapping[str, Any]) -> dict[str, str]:
     """Beside a named prompt only named columns are read, so advice has to name these too."""
     roles = {"system_prompt": "system", "reasoning_content": "reasoning", "functions": "tools"}
-    found = {roles.get(normalised(name), normalised(name)): name for name in row}
+    found = {roles.get(normalised(name), normalised(name)): name for name in row if not is_mode(row[name])}
     return {role: found[role] for role in ("system", "reasoning", "tools") if role in found}
 
 

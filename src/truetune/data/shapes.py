@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from truetune.data import tokenised
 from truetune.data.chat.messages import Chat, Message, read_messages, read_system, read_tools, reply
+from truetune.data.chat.roles import is_reply
 from truetune.data.columns import IMAGES, Columns, Reading, ShapeFault, normalised
-from truetune.data.feedback import Verdicts
+from truetune.data.feedback import Verdicts, require_wanted_replies
 from truetune.data.images import marks
 from truetune.data.padding import Padding
 from truetune.data.prompt_template import fill
@@ -15,7 +16,7 @@ from truetune.data.read.record import Empty, Passage, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.replies import require_no_preference, require_no_reply_aside
 from truetune.data.samples import Sample
-from truetune.data.values import as_chat, as_structure, as_text, is_absent, is_broken_chat, kind
+from truetune.data.values import as_chat, as_structure, as_text, is_absent, is_broken_chat, is_mode, kind
 from truetune.errors import some
 
 
@@ -49,6 +50,7 @@ class Shapes:
             row = {"messages": row}
         if not isinstance(row, dict):
             raise RowFault(f"a row must be an object, not {kind(row)}")
+        row = self.columns.visible(row)
         try:
             reading = self._reading(row)
         except ShapeFault:
@@ -58,6 +60,8 @@ class Shapes:
         self._verdicts.require_wanted(row, reading)
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
         example = self._example(row, reading, values)
+        if isinstance(example, Chat):
+            require_wanted_replies(example.messages)
         idle_images = [name for name in reading.unused if normalised(name) in IMAGES and row[name]]
         if self._takes_images and idle_images and "images" not in values:
             raise RowFault(
@@ -85,6 +89,8 @@ class Shapes:
         unanswered = reading.unused and len(names) < len(row) and self.columns.unanswered(row, reading)
         if unanswered:
             raise Empty(f"the reply is empty or null (the column {unanswered})")
+        if "reasoning" in reading.paths and not reading.is_named and is_mode(row[reading.paths["reasoning"][0]]):
+            return reading.without("reasoning")  # it says whether the reply has any
         return reading
 
     def _example(self, row: dict[str, Any], reading: Reading, values: dict[str, Any]) -> Example:
@@ -98,7 +104,8 @@ class Shapes:
         if "endings" in values:
             return Continuation(text("prompt"), " " * (not self._is_apart) + _ending(values), self._is_apart)
         if "messages" in values:
-            messages = read_messages(as_chat(values["messages"]) or values["messages"])
+            cell = values["messages"]
+            messages = read_messages(cell if isinstance(cell, list) else as_chat(cell) or cell)
             require_no_reply_aside(row, reading, messages)
         else:
             asked, answered = _chats(reading, values)
@@ -186,28 +193,20 @@ def _chats(reading: Reading, values: dict[str, Any]) -> tuple[list[Any] | None, 
     asked, answered = as_chat(prompt), as_chat(completion) or _calls(values)
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
         asked = prompt
-    if isinstance(prompt, str) and asked and not answered and _is_answering(asked[-1]):
+    if isinstance(prompt, str) and asked and not answered and is_reply(asked[-1]):
         asked = None  # a finished chat that the completion is about, as for a summary
     if isinstance(completion, str) and answered and not asked:
         # Unless it is a list of replies, it is a chat or a message that the prompt asks the model to write.
-        answered = answered if completion.lstrip().startswith("[") and _is_answering(answered[0]) else None
+        answered = answered if completion.lstrip().startswith("[") and is_reply(answered[0]) else None
     if is_broken_chat(prompt) or (asked and is_broken_chat(completion)):
         column = _column(reading, "prompt" if is_broken_chat(prompt) else "completion")
         raise RowFault(f"its column {column} begins like a list of messages, but is not valid JSON")
-    if answered and not asked and not _is_answering(answered[0]):
+    if answered and not asked and not is_reply(answered[0]):
         column = _column(reading, "completion")
         raise ShapeFault(f"its column {column} holds a whole chat. Set data.columns to {{messages: {column}}}")
     if asked and answered and answered[: len(asked)] == asked:  # the completion is the whole chat
         answered = answered[len(asked) :] or answered
     return asked, answered
-
-
-def _role(message: Any) -> str:
-    return str(message.get("role") or message.get("from")).lower() if isinstance(message, dict) else ""
-
-
-def _is_answering(message: Any) -> bool:
-    return _role(message) in ("assistant", "gpt", "model", "bot", "function_call", "tool_call")
 
 
 def _calls(values: dict[str, Any]) -> list[Any] | None:
@@ -216,9 +215,11 @@ def _calls(values: dict[str, Any]) -> list[Any] | None:
     if isinstance(listed, str) and "answers" in values and listed.lstrip().startswith("["):
         listed = as_structure(listed, list, "answers")
     first = listed[0] if isinstance(listed, list) and listed else None
-    if isinstance(first, dict) and "text" not in first and first.keys() & {"name", "function"}:
-        return [{"role": "assistant", "tool_calls": listed}]
-    return None
+    if not isinstance(first, dict) or "text" in first or first.keys().isdisjoint(("name", "function")):
+        return None
+    # A list of people has names too.
+    is_call = values.get("tools") or not first.keys().isdisjoint(("function", "arguments", "parameters", "args"))
+    return [{"role": "assistant", "tool_calls": listed}] if is_call else None
 
 
 def _as_context(prompt: list[Any], reading: Reading, values: dict[str, Any]) -> list[Message]:

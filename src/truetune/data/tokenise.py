@@ -34,8 +34,7 @@ _DROP = "To leave faulty rows out, set data.invalid to drop."
 _CURES: dict[type[RowFault], str] = {
     Omission: "To train on what the template does write, set data.allow_omissions to true. "
     "To keep everything, give a template that writes it in data.chat_template.",
-    FlagFault: "Only whole replies are trained or left out: a reply with `weight: 0` is context. "
-    "Say it that way, or remove or rename a key that is not meant for training.",
+    FlagFault: "Only whole replies are trained or left out: a reply with `weight: 0` is context.",
     LostText: "Use a model whose tokenizer can write this text, or set data.invalid to drop to leave such rows out.",
     TooLong: "Split such a chat into shorter ones, or set data.train_on to last.",
 }

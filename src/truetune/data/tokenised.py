@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from truetune.data import boundaries
-from truetune.data.columns import Reading, snake_case
+from truetune.data.columns import IF_HARMLESS, Reading, snake_case
 from truetune.data.padding import Padding
 from truetune.data.read.record import Empty, RowFault, Unusable
 from truetune.data.samples import IGNORE, Sample
@@ -71,12 +71,19 @@ def read_tokenised(row: Mapping[str, Any], reading: Reading, values: Mapping[str
         for name, value in others.items()
         if boundaries.is_marker(snake_case(name)) and _is_list(value)
     }
+    if _marks_the_reply(markers.get("segment_ids"), labels):
+        del markers["segment_ids"]
     packed = Packed(np.array(ids, np.int32), np.array(labels, np.int32), starts=boundaries.starts(markers, len(ids)))
     parts = packed.parts()
     _require_unshifted(packed)
     for part in parts:
         padding.require_none(part)
     return packed if len(parts) > 1 else parts[0]
+
+
+def _marks_the_reply(segments: list[Any] | None, labels: list[int]) -> bool:
+    """As for BERT, segments 0 and 1 may be a prompt and its reply, which are one sample."""
+    return segments == [int(label != IGNORE) for label in labels]
 
 
 def _is_list(value: Any) -> bool:
@@ -160,7 +167,7 @@ def _require_harmless(name: str, value: Any, given: list[int], labels: list[int]
         return
     raise Unusable(
         f"its column {name} may say which tokens to train, in a way that is not known. If it holds labels, name it in "
-        "data.columns.labels. If a 1 in it is a target, call it loss_mask. Otherwise remove it"
+        f"data.columns.labels. If a 1 in it is a target, call it loss_mask. {IF_HARMLESS}"
     )
 
 

@@ -9,12 +9,17 @@ import re
 import warnings
 from typing import Any
 
+from truetune.data.chat.roles import ROLES, written_role
 from truetune.data.read.json_rows import Decimal, parse
 from truetune.data.read.record import RowFault
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _WRITTEN_CHAT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["']""", re.DOTALL)
-_CHAT_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+_LIST_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_KNOWN_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+# numpy writes no comma between the objects of an array. The strings are matched so that they are passed over.
+_NUMPY_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")|(?<=\})\s+(?=\{)""")
+_MODES = ("on", "off", "true", "false", "yes", "no", "none", "auto", "low", "medium", "high", "enabled", "disabled")
 _CONTENT_KEYS = ("content", "value", "parts", "tool_calls", "function_call")
 
 
@@ -62,22 +67,38 @@ def as_number(value: Any) -> float | None:
         return None
 
 
+def is_mode(value: Any) -> bool:
+    """Whether a cell holds a setting, such as `on` or `high`, and no text."""
+    return isinstance(value, bool) or (isinstance(value, str) and value.strip().lower() in _MODES)
+
+
 def as_chat(value: Any) -> list[Any] | None:
     """The messages in a cell, or None if it holds none. They may be written out as JSON, or as pandas does in CSV."""
-    if isinstance(value, str):
-        value = _literal(value) if _WRITTEN_CHAT.match(value) else None
+    value = _if_written(value)
     items = value if isinstance(value, list) else [value]
-    first = _literal(items[0]) if items and isinstance(items[0], str) and _WRITTEN_CHAT.match(items[0]) else None
-    return items if items and _is_message(first or items[0]) else None
+    first = _if_written(items[0]) if items else None
+    if not isinstance(first, dict) or first.keys().isdisjoint(_CONTENT_KEYS):
+        return None
+    # An email or a range has a `from` too.
+    has_role = "role" in first or ("from" in first and any(written_role(_if_written(i)) in ROLES for i in items))
+    return items if has_role else None
+
+
+def last_text(value: Any) -> Any:
+    """Return the content of a chat's last message. Any other value is returned as it is."""
+    chat = as_chat(value)
+    return chat[-1].get("content", chat[-1].get("value")) if chat and isinstance(chat[-1], dict) else value
 
 
 def is_broken_chat(value: Any) -> bool:
     """Whether a text opens like a list of messages, and then cannot be parsed."""
-    return isinstance(value, str) and bool(_CHAT_OPENING.match(value)) and _literal(value) is None
+    is_meant = isinstance(value, str) and _LIST_OPENING.match(value) and _KNOWN_ROLE.search(value)
+    return bool(is_meant) and _literal(value) is None
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value) and any(k in value for k in _CONTENT_KEYS)
+def _if_written(value: Any) -> Any:
+    """Parse a text that may spell messages."""
+    return _literal(value) if isinstance(value, str) and _WRITTEN_CHAT.match(value) else value
 
 
 def _literal(text: str) -> Any:
@@ -86,6 +107,7 @@ def _literal(text: str) -> Any:
         return parse(text)
     except RowFault:
         pass
+    text = _NUMPY_GAP.sub(lambda found: found[1] or ", ", text)
     try:
         with warnings.catch_warnings(action="ignore"):  # about unknown escapes
             return parse(json.dumps(ast.literal_eval(text.strip())))

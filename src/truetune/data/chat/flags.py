@@ -5,11 +5,14 @@ Every trainer spells these keys in its own way, so a key is judged by the words 
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from truetune.data.chat.roles import ROLES
+from truetune.data.columns import IF_HARMLESS
 from truetune.data.read.record import Empty, RowFault
-from truetune.data.values import is_absent
+from truetune.data.values import as_number, as_structure, is_absent
 
 
 def _set(words: str) -> frozenset[str]:
@@ -22,7 +25,8 @@ _WEIGHT = _set("weight weights weighting")
 _TRAINING = _set("train trained trainable training learn learnable supervise supervised")
 _TOPICS = _LOSS | _MASK | _WEIGHT | _TRAINING | _set("masked unmasked untrained untrainable nontrainable")
 # On a message these are switches too. As columns they are often labels.
-_MESSAGE_TOPICS = _set("ignore ignored skip exclude excluded target label grad gradient")
+_OMITTING = _set("ignore ignored skip exclude excluded")
+_MESSAGE_TOPICS = _OMITTING | _set("target label grad gradient")
 _NEGATIONS = _set(
     "no not non dont never without skip ignore ignored exclude excluded disable disabled drop zero "
     "masked untrained untrainable nontrainable"
@@ -51,7 +55,7 @@ _UNMISTAKABLE = re.compile(
 _PURPOSE = re.compile(r"_(for|to|in|from|towards?)_(train|training|loss)$")
 # The keys below these belong to a tool.
 _OF_TOOLS = _set("tools functions function arguments args parameters properties schema")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Flag(NamedTuple):
@@ -105,13 +109,19 @@ def check_columns(row: Mapping[str, Any], unused: Iterable[str], trained: Sequen
         for key, found in [(name, value)] if _is_column_flag(name, value) else _within(name, value):
             if isinstance(found, list) and [_meaning(key, each) for each in found] == list(trained):
                 continue
-            flag = _flag(key, found)
+            try:
+                flag = _flag(key, found)
+            except FlagFault as fault:
+                raise FlagFault(f"{fault}. {IF_HARMLESS}") from None
             if flag and not flag.is_trained:
-                raise Empty(f"its column {key} says that it is not to be trained")
+                raise Empty(f"its column {key} says that it is not to be trained. {IF_HARMLESS}")
 
 
 def _within(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the flags in an object such as `metadata`, each with its path."""
+    """Yield the flags in an object such as `metadata`, each with its path. In a table the object is JSON text."""
+    if isinstance(value, str) and value.startswith('{"'):
+        with suppress(RowFault):
+            value = as_structure(value, dict, path)
     if not isinstance(value, dict) or path.rpartition(".")[2].lower() in _OF_TOOLS:
         return
     for key, inner in value.items():
@@ -127,7 +137,10 @@ def _is_message_flag(key: str, value: Any) -> bool:
     """A message has few keys, so any that names the topic counts, unless it is a measure or holds free text."""
     words = _words(key)
     if _TOPICS.isdisjoint(words):
-        return isinstance(value, bool) and not _MESSAGE_TOPICS.isdisjoint(words) and _VOCABULARY.issuperset(words)
+        if _MESSAGE_TOPICS.isdisjoint(words) or not _VOCABULARY.issuperset(words):
+            return False
+        # A `label` of 0 may be a class, but a `skip` of 1 is a switch.
+        return isinstance(value, bool) or (not _OMITTING.isdisjoint(words) and _number(value) in (0, 1))
     if _is_blank(value):
         return False
     return _VOCABULARY.issuperset(words) or not (_is_free_text(value) or words[-1] in _MEASURES)
@@ -141,7 +154,8 @@ def _is_column_flag(key: str, value: Any) -> bool:
     if _UNMISTAKABLE.search("_".join(words)):
         return True
     if _is_free_text(value):
-        return words == ("mask",) and value.lower() in _PROMPTS  # the role that is not trained
+        # NeMo names the roles that are not trained. Only its usual ones are those that are context anyway.
+        return words == ("mask",) and any(ROLES.get(role) == "assistant" for role in _words(value))
     number = _number(value)
     if _VOCABULARY.issuperset(words):
         is_numbered = _TOPICS.intersection(words) <= _TRAINING and number is not None and not isinstance(value, bool)
@@ -186,12 +200,7 @@ def _meaning(key: str, value: Any) -> bool | None:
 
 def _number(value: Any) -> float | None:
     """Return a number or a truth value as a number, also where a table has made text of it."""
-    if isinstance(value, str) and value.strip().lower() in _TRUTHS:
-        return _TRUTHS[value.strip().lower()]
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
+    return as_number(_SWITCHES.get(value.strip().lower(), value) if isinstance(value, str) else value)
 
 
 def _is_blank(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from truetune.data.chat import flags
 from truetune.data.chat.flags import Flag
+from truetune.data.chat.roles import CALL_ROLES, ROLES, written_role
 from truetune.data.read.record import Empty, RowFault
 from truetune.data.values import as_structure, as_text, is_absent
 from truetune.errors import some
@@ -14,13 +15,6 @@ from truetune.errors import some
 MAX_MESSAGES = 4000
 THINK, END_THINK = "<think>", "</think>"
 
-_CALL_ROLES = ("function_call", "tool_call")
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", *_CALL_ROLES), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
-}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _IMAGE = ("image", "image_url", "url", "path", "bytes", "index")
@@ -143,7 +137,7 @@ def _begins_with_reasoning(content: str) -> bool:
 
 def _is_call(item: Any) -> bool:
     """Whether the message is a tool call under a role of its own."""
-    return isinstance(item, dict) and str(item.get("role") or item.get("from")).strip().lower() in _CALL_ROLES
+    return written_role(item) in CALL_ROLES
 
 
 def _as_context(message: Message) -> Message:
@@ -165,11 +159,10 @@ def _joined(first: Message, call: Message) -> Message:
 
 
 def _message(item: dict[str, Any], may_be_empty: bool) -> Message:
-    written = item.get("role") or item.get("from")
-    if not isinstance(written, str):
+    written = written_role(item)
+    if not written:
         raise RowFault(f"it has no role, only {', '.join(item) or 'nothing'}")
-    written = written.strip().lower()
-    role = _ROLES.get(written)
+    role = ROLES.get(written)
     if role is None:
         raise RowFault(f"the role {written[:40]!r} is unknown; use system, user, assistant or tool")
     others = {key: other for key, other in item.items() if key not in _READ and other is not None}
@@ -182,7 +175,7 @@ def _message(item: dict[str, Any], may_be_empty: bool) -> Message:
             raise RowFault(f"it has {'tool calls' if calls else 'reasoning'}, but its role is {role}")
         return _prompting_message(role, value, others, flag)
 
-    if written in _CALL_ROLES and not calls:
+    if written in CALL_ROLES and not calls:
         calls, value = value, ""
     content = _content(value)
     if content.images:
@@ -221,6 +214,8 @@ def _one_of(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
     """Return the value that an object has under any of several names."""
     given = [key for key in keys if item.get(key) is not None]
     if len(given) > 1:
+        if isinstance(item.get("value"), int | float):  # beside a content, it is a score
+            given = [key for key in given if key != "value"]
         given = [key for key in given if item[key] not in ("", [], {})] or given
         if any(item[key] and item[key] != item[given[0]] for key in given):
             raise RowFault(f"it has both {' and '.join(given)}, and they differ")

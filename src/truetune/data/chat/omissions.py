@@ -3,6 +3,7 @@
 Templates trim, escape and reformat what they write, so the search is made in a twin whose every text is a marker.
 """
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,10 +17,12 @@ from truetune.data.read.record import RowFault
 _REMEMBERED = 4096
 _REASONING = "a trained reply's reasoning"
 _BESIDE_A_CALL = "the text beside a tool call"
+_TOOLS = "the tools"
 _MANY_REPLIES = 48
 _MARKER = re.compile(r"zq(\d{1,9})qz", re.IGNORECASE)
 # Keys of a message that hold what a model would read or write, but reach the text only if the template knows them.
 _SUBSTANCE = re.compile(r"tools|functions|tool_?calls?|function_?calls?|thoughts?|think|refusal", re.IGNORECASE)
+_INSTRUCTIONS = re.compile("instructions?$|system(_prompt|_message)?$")
 
 
 class Omission(RowFault):
@@ -37,6 +40,8 @@ class Omissions:
         """Return what is missing from the chat's turns, `found`. Each is worded to follow "leaves out"."""
         messages = chat.messages[: found[-1].number + 1]
         missing = set(self._of_structure(Chat(messages, chat.tools, chat.template_args), found))
+        if _TOOLS in missing and _lists_its_tools(chat):
+            missing.remove(_TOOLS)
         for turn in found:
             # A later prompt may hold these too, but they are trained only in their own reply.
             message = messages[turn.number]
@@ -49,7 +54,8 @@ class Omissions:
                 if value and not isinstance(value, int) and _SUBSTANCE.fullmatch(key) and not self._reads(key):
                     missing.add(f"a message's {key}")
         for key, value in chat.template_args.items():
-            if value and isinstance(value, list | dict) and key not in self._template.text:
+            is_content = isinstance(value, list | dict) or (isinstance(value, str) and _INSTRUCTIONS.search(key))
+            if value and is_content and key not in self._template.text:
                 missing.add(f"the {key} in chat_template_kwargs")
         return missing
 
@@ -93,6 +99,19 @@ class Omissions:
         return frozenset(missing)
 
 
+def _lists_its_tools(chat: Chat) -> bool:
+    """Whether the system message describes every tool itself, as it does in Hermes' data."""
+    system = _words(chat.messages[0].content) if chat.messages[0].role == "system" else set()
+    # A tool that is written as JSON has its description in JSON's escapes.
+    spellings = ((text, json.dumps(text), repr(text)) for text in map(_described, chat.tools or ()))
+    return bool(system) and all(any(_words(text) <= system for text in own) for own in spellings)
+
+
+def _described(tool: dict[str, Any]) -> str:
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    return f"{function.get('name', '')} {function.get('description', '')}"
+
+
 def _outline(message: Message) -> tuple[Any, ...]:
     texts = (bool(message.content.strip()), END_THINK in message.content, bool(message.reasoning), bool(message.inline))
     return (message.role, *texts, len(message.calls), message.is_trained)
@@ -117,7 +136,7 @@ def _twin(message: Message, mark: Callable[[str], str]) -> Message:
 def _tool_twin(tool: dict[str, Any], mark: Callable[[str], str]) -> dict[str, Any]:
     if isinstance(tool.get("function"), dict):
         return {**tool, "function": _tool_twin(tool["function"], mark)}
-    return {**tool, "name": mark("the tools")}
+    return {**tool, "name": mark(_TOOLS)}
 
 
 def _of_texts(chat: Chat, found: Sequence[Turn]) -> frozenset[str]:
@@ -125,9 +144,7 @@ def _of_texts(chat: Chat, found: Sequence[Turn]) -> frozenset[str]:
     written = {word for turn in found for word in _words(turn.added + turn.reply)}
     parts = [(_named(message), message.content) for message in chat.messages]
     parts += [("a tool call", call.name) for message in chat.messages for call in message.calls]
-    for tool in chat.tools or ():
-        function = tool["function"] if isinstance(tool.get("function"), dict) else tool
-        parts.append(("the tools", f"{function.get('name', '')} {function.get('description', '')}"))
+    parts += [(_TOOLS, _described(tool)) for tool in chat.tools or ()]
     return frozenset(what for what, text in parts if 2 * len(_words(text) - written) > len(_words(text)))
 
 

@@ -87,6 +87,8 @@ class Program:
         """`tree` comes from `parse`, and is changed."""
         environment = _environment()
         self._template = environment.from_string(_Checks().visit(tree).set_environment(environment))
+        # Each rendering copies the globals, which takes a fifth of a short one while they are a ChainMap.
+        self._template.globals = dict(self._template.globals)
 
     def run(self, variables: Mapping[str, Any], pieces: list[str]) -> int:
         """Append each piece of text to `pieces` as soon as it is written, and return the number of steps taken."""

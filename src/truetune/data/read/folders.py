@@ -12,7 +12,7 @@ from truetune.data.read.layout import splits_of
 from truetune.data.read.listing import Listing, fetched, listing
 from truetune.data.read.slices import is_sliced, named_splits
 from truetune.data.read.sources import Origin, format_inside, format_of
-from truetune.data.read.survey import Survey, card_keys, survey
+from truetune.data.read.survey import Survey, card_keys, holds_rows, survey
 from truetune.errors import BadInput, some
 
 
@@ -100,9 +100,13 @@ def _require_plain_layout(origin: Origin, splits: dict[str, list[str]], found: S
     """Beside test.jsonl the other files may be the training data, and among many topics train.jsonl may be one."""
     named = [file for files in splits.values() for file in files]
     others = sorted(found.formats.keys() - set(named))
-    if not others or origin.split:
+    if origin.split:
         return
-    if ("train" not in splits and origin.purpose not in splits) or (len(splits) == 1 and len(others) > len(named)):
+    has_the_split = "train" in splits or origin.purpose in splits
+    if has_the_split and len(splits) == 1 and set(named).isdisjoint(found.documents):
+        # Beside rows, notes and statistics are no data.
+        others = [file for file in others if holds_rows(origin, file, found.formats[file])]
+    if others and (not has_the_split or (len(splits) == 1 and len(others) > len(named))):
         raise BadInput(
             f"data.{origin.purpose}: it is not clear which files of {origin.path} to read. The name of {some(named)} "
             f"says a split, and that of {some(others)} does not. Name the files in a list or with a glob."

@@ -7,6 +7,7 @@ from truetune.errors import BadInput
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _TSV_CELL = re.compile(rf"(?:^|(?<=\t))(?:({_QUOTED})(?=\t|$)|([^\t\n]++))")
+_BRACKETED = re.compile(r"\w\([^()\n]*\)|\[[^\[\]\n]*\]|\{[^{}\n]*\}")
 _THOUSANDS = re.compile(r"(?<![\w.])\d{1,3}(?:,\d{3})+\b")
 
 
@@ -16,21 +17,26 @@ def is_unquoted_tsv(name: str, records: Iterable[tuple[int, str]]) -> bool:
     Many programs write TSV without quoting. Read that way, "Keep off" keeps its marks, and otherwise it loses them.
     """
     needs_quoting = cannot_be_quoted = None  # the first line that shows it
-    has_bare_mark = False
+    has_mark = False
     for line, text in records:
         for quoted, bare in _TSV_CELL.findall(text) if '"' in text else ():
             if re.search('["\t\n]', quoted[1:-1]):
                 needs_quoting = needs_quoting or line
             if bare.startswith('"'):
                 cannot_be_quoted = cannot_be_quoted or line
-            has_bare_mark = has_bare_mark or '"' in bare
+            has_mark = has_mark or '"' in bare
         if needs_quoting and cannot_be_quoted:
             raise BadInput(
                 f"{name} is written in two ways: line {needs_quoting} puts a cell in quotation marks, and on line "
                 f"{cannot_be_quoted} a cell begins with one that is text. Put that cell in two more, and double those "
                 "inside it."
             )
-    return has_bare_mark and not needs_quoting
+    return has_mark and not needs_quoting
+
+
+def has_bare_mark(record: str, delimiter: str) -> bool:
+    """Whether a quotation mark stands in a cell that is not quoted."""
+    return '"' in re.sub(rf"(?:^|{re.escape(delimiter)}) *{_QUOTED}", "", record)
 
 
 def joins_rows(lines: Sequence[str], delimiter: str, widths: range, is_padded: bool) -> bool:
@@ -50,4 +56,6 @@ def joins_rows(lines: Sequence[str], delimiter: str, widths: range, is_padded: b
         return len(cells) in widths and (len(filled) > 1 or delimiter == "\t")
 
     first, *others = (line for line in lines if line.strip())
-    return is_row(first) and all(map(is_row, others)) and any(is_row(_THOUSANDS.sub("0", line)) for line in others)
+    # The commas of 1,000 and of f(x,y) are no sign of a row.
+    plain = (_BRACKETED.sub("0", _THOUSANDS.sub("0", line)) for line in others)
+    return is_row(first) and all(map(is_row, others)) and any(map(is_row, plain))

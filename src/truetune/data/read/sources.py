@@ -60,6 +60,7 @@ class Origin:
     shuffle_seed: int | None = None
     system_prompt: str | None = None
     is_apart: bool = False
+    ignored: tuple[str, ...] = ()  # columns that the recipe says not to read
     stated_format: str | None = None  # the recipe's `format`, which holds for files of any ending
     inherited: tuple[str, ...] = ()  # the fields that come from training. They apply to the rows that they fit.
     parts: tuple[Part, ...] = ()  # of a data set that our own readers read
@@ -90,6 +91,7 @@ def origins(data: Data, purpose: str) -> list[Origin]:
         _require_encoding(encoding)
         own = (entry, source.name, source.limit, source.shuffle_seed, source.system_prompt, source.tokenise_apart)
         origin = Origin("", "", source.subset, source.split, columns, template, encoding, purpose, (), *own)
+        origin = replace(origin, ignored=tuple(data.ignore_columns))
         names = [source.path] if isinstance(source.path, str) else source.path
         for path in (path for name in names for path in _expand(name, purpose)):
             kind = _format(path, purpose, source.format)

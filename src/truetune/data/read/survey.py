@@ -85,7 +85,7 @@ def survey(origin: Origin) -> Survey:
         for file in media:
             found.leave_out(file, "they are not text")
         for file, kind in list(found.formats.items()):
-            if kind != "text" and not _holds_rows(replace(origin, path=str(folder / file), format=kind)):
+            if kind != "text" and not holds_rows(origin, file, kind):
                 found.leave_out(file, "they are neither documents nor rows of a known shape")
     return found
 
@@ -146,10 +146,13 @@ def _is_blank(path: Path) -> bool:
     return path.stat().st_size < _SNIFFED_BYTES and not _start(path).removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _holds_rows(file: Origin) -> bool:
+def holds_rows(folder: Origin, name: str, kind: str) -> bool:
     """A file whose first row is faulty counts as holding rows, so that the fault is reported."""
+    if kind == "text":
+        return False
+    file = replace(folder, path=str(Path(folder.path, name)), format=kind, subset=None, split=None)
     is_header = Columns(file).is_header
-    for record in records(replace(file, subset=None, split=None), is_header, lambda _: None):
+    for record in records(file, is_header, lambda _: None):
         if isinstance(record.value, dict):
             return is_header(list(record.value))
         return isinstance(record.value, list | Exception)

@@ -4,17 +4,19 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 from truetune.data.read.header import HEADER_WITHIN, Line, column_name, find_header, require_distinct
-from truetune.data.read.quotes import is_unquoted_tsv, joins_rows
+from truetune.data.read.quotes import has_bare_mark, is_unquoted_tsv, joins_rows
 from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, IsHeader, Record, RowFault
 from truetune.data.read.sources import Origin
 from truetune.data.read.text import lines, open_text
 from truetune.errors import BadInput, count
 
 _DELIMITERS = ",;\t|"
+_PROOFS = 5  # of careful quoting, after which a cell that only looks like rows is believed
 _OVERSIZED = "\0\n"  # stands for a line that is too long to hold
 
 
@@ -91,6 +93,12 @@ class _Table:
                 yield record.line, text.replace("\t ", "\t") if self._is_padded else text
 
     def _records(self, is_unquoted: bool) -> Iterator[_Written]:
+        for record in self._parsed(is_unquoted):
+            if len(record.lines) > 1:
+                self._require_one_row(record)
+            yield record
+
+    def _parsed(self, is_unquoted: bool) -> Iterator[_Written]:
         taken: list[str] = []
 
         def texts() -> Iterator[str]:
@@ -117,21 +125,32 @@ class _Table:
                 cells = RowFault(f"a quotation mark is not closed or not doubled ({error})")
             if sum(map(len, taken)) > MAX_ROW_CHARACTERS or _OVERSIZED in taken:
                 cells = RowFault(TOO_LARGE)
-            record = _Written(line, taken.copy(), cells)
-            if len(taken) > 1:
-                self._require_one_row(record)
-            yield record
+            yield _Written(line, taken.copy(), cells)
             line += len(taken)
             taken.clear()
+
+    def _joins_rows(self, record: _Written) -> bool:
+        widths = range(self._width, len(self._header.cells) + 1)
+        return joins_rows(record.lines, self._delimiter, widths, self._is_padded)
+
+    @cached_property
+    def _is_quoted_with_care(self) -> bool:
+        """Whether a program wrote the file, which leaves no stray marks. It shows in the cells that need quoting."""
+        proofs = 0
+        with suppress(BadInput):
+            for record in self._parsed(is_unquoted=False):
+                if isinstance(record.cells, RowFault) or has_bare_mark("".join(record.lines), self._delimiter):
+                    return False
+                has_lines = len(record.lines) > 1 and not self._joins_rows(record)
+                proofs += has_lines or any('"' in cell for cell in record.cells)
+        return proofs >= _PROOFS
 
     def _require_one_row(self, record: _Written) -> None:
         """A doubtful record of several lines is never just dropped: nobody knows how many rows it has swallowed."""
         cure = "Put a cell that begins with a quotation mark in two more, and double those inside it."
         if isinstance(record.cells, RowFault):
             cause = str(record.cells)
-        elif joins_rows(
-            record.lines, self._delimiter, range(self._width, len(self._header.cells) + 1), self._is_padded
-        ):
+        elif self._joins_rows(record) and not self._is_quoted_with_care:
             cause = "a quotation mark joins several rows"
             cure += " If these lines really are one row, put each of its cells in quotation marks."
         elif not self._fits(record.cells) and any(cell.strip() for cell in record.cells):
