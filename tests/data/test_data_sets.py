@@ -51,6 +51,7 @@ def files_read(source):
         "a.txt b.txt train.txt",
         "dev-notes.md testing-guide.md training-plan.md",
         "instruction.md moss.md",
+        "index.md testing/c.md training/a.md training/b.md",
         "cats.jsonl dog_training.jsonl unit_test_questions.jsonl",
         "cooking_tips.jsonl testing_tips.jsonl training_tips.jsonl",
         "a.jsonl b.jsonl c.json notes.txt",
@@ -254,3 +255,8 @@ def test_a_cell_whose_lines_look_like_rows_is_believed_where_the_file_is_quoted_
     assert answers(folder({"d.csv": 'question,answer\nq,"x = 1\nprint(x,y)"\n'})) == ["x = 1\nprint(x,y)"]
     with pytest.raises(BadInput, match="a quotation mark joins several rows"):
         load(folder({"d.csv": careful + 'q,5" disk\nq,"x\na,b"\n'}))
+
+
+def test_a_file_that_is_left_out_for_a_word_that_may_be_its_topic_is_named():
+    assert files_read(folder(["dog_training.jsonl", "hair_testing.jsonl"])) == ["dog_training.jsonl"]
+    assert "another split: set/hair_testing.jsonl" in load("set").remarks()[0]

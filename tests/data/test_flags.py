@@ -122,7 +122,7 @@ def test_harmless_keys_change_nothing():
     columns = {"weight_kg": 0.5, "train_station": "Oslo", "train_index": 0, "birth_weight": 3.2, "hair_loss": True}
     columns |= {"weight": "heavy", "training": None, "train_on_inputs": False, "label": "sport", "constraint": 0}
     columns |= {"parcel": {"weight": 12}, "loss_mask": [0, 1, 0, 1], "target": 0, "gradient": 0.1}
-    columns |= {"mask": "User,System"}
+    columns |= {"mask": "User,System", "loss": 1.73, "nll_loss": 0.3}
     rows = [
         chat(said()) | columns,
         chat(

@@ -201,3 +201,10 @@ def test_instructions_that_the_template_does_not_use_are_left_out():
     assert load([replying() | {"chat_template_kwargs": {"custom_instructions": ""}}], letters()).train
     with pytest.raises(BadInput, match="leaves out the custom_instructions"):
         load([replying() | {"chat_template_kwargs": {"custom_instructions": "Be brief."}}], letters())
+
+
+@pytest.mark.parametrize("key", ["functionCall", "image", "inline_data"])
+def test_a_part_without_a_type_loses_nothing_beside_its_text(key):
+    with pytest.raises(BadInput, match=f"whose {key} would be lost"):
+        load([replying(content=[{"text": "a", key: {"name": "f"}}])])
+    assert load([replying(content=[{"text": "a", key: None}])]).train

@@ -189,3 +189,13 @@ def test_xlams_answers_are_tool_calls():
         assert (prompt.startswith('[{"name": "read"}]'), reply) == (True, json.dumps(calls[0]) + "<|im_end|>")
     with pytest.raises(BadInput, match="neither text nor tool calls, but objects with value"):
         load([row | {"answers": [{"value": 1}]}], EVERYTHING)
+
+
+@pytest.mark.parametrize("log", [{"choices": [{"message": GOOD}]}, {"response": {"choices": [{"message": GOOD}]}}])
+def test_the_advice_for_a_logged_response_leads_to_its_message(log):
+    assert advised_targets([{"messages": HISTORY, **log}], "seems to hold it") == ["good"]
+
+
+def test_the_tools_and_the_history_that_pandas_wrote_are_read():
+    rows = [{"instruction": "q", "output": "good", "history": [["a", "b"]], "tools": [{"name": "f", "strict": True}]}]
+    assert texts(as_csv(rows), EVERYTHING) == texts(rows, EVERYTHING)

@@ -136,3 +136,18 @@ def test_an_end_token_and_padding_that_is_no_target_are_fine(padding):
 def test_segments_that_are_a_prompt_and_its_reply_stay_one_sample():
     row = {"input_ids": IDS, "labels": [X, X, X, 50, 51], "segment_ids": [0, 0, 0, 1, 1]}
     assert samples([row]) == [(IDS, [X, X, 50, 51])]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"labels": [0, 0, 0, 1, 1]}, "labels hold 0 or 1 in the place of other tokens"),
+        ({"labels": [0, 0, 0, 50, 51]}, "labels hold 0 or 1 in the place of other tokens"),
+        ({"response_length": 2}, "response_length marks a prompt"),
+        ({"prompt_ids": IDS[:3]}, "prompt_ids marks a prompt"),
+        ({"exclude_from_training": True}, "exclude_from_training says that it is not to be trained"),
+    ],
+)
+def test_other_ways_to_spare_tokens_are_not_overlooked(columns, message):
+    with pytest.raises(BadInput, match=message):
+        load([{"input_ids": IDS, **columns}])

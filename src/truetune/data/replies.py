@@ -60,12 +60,21 @@ def require_no_reply_aside(row: Mapping[str, Any], reading: Reading, messages: S
         return
     for name in reading.unused:
         names_a_reply = _REPLY.search(snake_case(name)) and not _ABOUT_A_REPLY.search(snake_case(name))
-        if names_a_reply and not is_absent(row[name]) and row[name] not in ([], {}):
-            roles = {"prompt": ".".join(reading.paths["messages"]), "completion": name, **_companions(row)}
+        logged = _logged_reply(name, row[name])
+        if logged or (names_a_reply and not is_absent(row[name]) and row[name] not in ([], {})):
+            roles = {"prompt": ".".join(reading.paths["messages"]), "completion": logged or name, **_companions(row)}
             raise Unusable(
                 f"its chat ends without a reply, and the column {name} seems to hold it. To train that, set "
                 f"data.columns to {_spelt(roles)}. {IF_HARMLESS}"
             )
+
+
+def _logged_reply(path: str, value: Any) -> str | None:
+    """Return the path to the message in a logged response of OpenAI's API."""
+    if isinstance(value, dict) and "choices" in value:
+        return _logged_reply(f"{path}.choices", value["choices"])
+    first = value[0] if isinstance(value, list) and value else None
+    return f"{path}.0.message" if isinstance(first, dict) and is_reply(first.get("message")) else None
 
 
 @lru_cache(1024)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from truetune.data import tokenised
+from truetune.data.chat.flags import check_columns
 from truetune.data.chat.messages import Chat, Message, read_messages, read_system, read_tools, reply
 from truetune.data.chat.roles import is_reply
 from truetune.data.columns import IMAGES, Columns, Reading, ShapeFault, normalised
@@ -60,8 +61,10 @@ class Shapes:
         self._verdicts.require_wanted(row, reading)
         values = {role: _follow(row, path) for role, path in reading.paths.items()}
         example = self._example(row, reading, values)
-        if isinstance(example, Chat):
-            require_wanted_replies(example.messages)
+        messages = example.messages if isinstance(example, Chat) else ()
+        require_wanted_replies(messages)
+        unused = tokenised.about_the_row(row, reading.unused) if isinstance(example, Sample) else reading.unused
+        check_columns(row, unused, [message.is_trained for message in messages])
         idle_images = [name for name in reading.unused if normalised(name) in IMAGES and row[name]]
         if self._takes_images and idle_images and "images" not in values:
             raise RowFault(

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from truetune.data.chat.choice import NONE
-from truetune.data.chat.flags import FlagFault, check_columns
-from truetune.data.chat.messages import Chat
+from truetune.data.chat.flags import FlagFault
 from truetune.data.chat.omissions import Omission
 from truetune.data.chat.turns import TooLong
 from truetune.data.columns import ShapeFault
@@ -109,8 +108,6 @@ class Tokeniser:
                     reading, example = shapes.read(example)
                     how = "; no chat template" if isinstance(example, Continuation) else ""
                     account.shapes[reading.description + how] += 1
-                    if reading.unused and isinstance(example, Chat | Continuation | Passage):
-                        check_columns(record.value, reading.unused, _trained(example))
                 except RowFault as fault:
                     example = fault
             account.rows += not isinstance(record.value, Passage)
@@ -202,11 +199,6 @@ class Tokeniser:
 
     def _refusal(self, *last: str) -> BadInput:
         return BadInput("\n".join([*self._faults, *last, *self._cures]))
-
-
-def _trained(example: Chat | Continuation | Passage) -> list[bool]:
-    """Return for each message whether it is trained."""
-    return [message.is_trained for message in example.messages] if isinstance(example, Chat) else []
 
 
 def _size(example: Example | RowFault) -> int:

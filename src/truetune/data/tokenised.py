@@ -22,8 +22,10 @@ _TARGET_MASK = re.compile(
 )
 _ABOUT_TARGETS = re.compile(r"mask|loss|weight|train|label|target|ignore|supervis")
 _HARMLESS = re.compile(r"special_tokens_mask|(labels?|targets?)_(names?|texts?)")
-_ROW_WEIGHT = re.compile(r"((sample|example|row|loss)_)?weights?|loss_scale|(is_|do_)?(train|trainable)")
-_PROMPT_LENGTH = re.compile(r"(prompt|source|prefix|context)_(len|length)|(answer|response|completion)_start(_idx)?")
+_PROMPT_LENGTH = re.compile(
+    r"(prompt|source|prefix|context)_(len|length)|(answer|response|completion)_(start(_idx)?|len|length)"
+)
+_PROMPT_IDS = re.compile(r"(prompt|source|prefix|context)(_input|_token)?_(ids|tokens)")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ def is_read(name: str, value: Any) -> bool:
     )
 
 
+def about_the_row(row: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """Return those columns that hold one value for the whole row. They are judged as in rows of any other shape."""
+    return [name for name in names if not _is_list(row[name])]
+
+
 def read_tokenised(row: Mapping[str, Any], reading: Reading, values: Mapping[str, Any], padding: Padding) -> Sample:
     """`values` holds the columns that have a role."""
     ids = [] if is_absent(values["input_ids"]) else _numbers(values["input_ids"], "input_ids")
@@ -76,6 +83,7 @@ def read_tokenised(row: Mapping[str, Any], reading: Reading, values: Mapping[str
     packed = Packed(np.array(ids, np.int32), np.array(labels, np.int32), starts=boundaries.starts(markers, len(ids)))
     parts = packed.parts()
     _require_unshifted(packed)
+    _require_no_filler(packed)
     for part in parts:
         padding.require_none(part)
     return packed if len(parts) > 1 else parts[0]
@@ -146,13 +154,12 @@ def _require_whole_weight(name: str, value: Any) -> None:
 def _require_harmless(name: str, value: Any, given: list[int], labels: list[int]) -> None:
     """Refuses any other column that may say what to train. `given` are the labels before the masks."""
     plain = snake_case(name)
-    if not _is_list(value):
-        if _ROW_WEIGHT.fullmatch(plain) and as_number(value) is not None:
-            _require_whole_weight(name, value)
-        if _PROMPT_LENGTH.fullmatch(plain) and (as_number(value) or 0) > 1 and IGNORE not in labels:
-            raise Unusable(f"its {name} marks a prompt, but every token is a target. Give it labels or a loss_mask")
-        return
-    if not _ABOUT_TARGETS.search(plain) or _HARMLESS.fullmatch(plain):
+    is_length = _PROMPT_LENGTH.fullmatch(plain) and 1 < (as_number(value) or 0) < len(labels)
+    if (is_length or (_PROMPT_IDS.fullmatch(plain) and _is_list(value) and value)) and IGNORE not in labels:
+        raise Unusable(
+            f"its {name} marks a prompt, but every token is a target. Give it labels or a loss_mask. {IF_HARMLESS}"
+        )
+    if not _is_list(value) or not _ABOUT_TARGETS.search(plain) or _HARMLESS.fullmatch(plain):
         return
     try:
         entries = as_structure(value, list, name)
@@ -187,3 +194,13 @@ def _require_unshifted(sample: Sample) -> None:
                 f"its labels are shifted already: each is the id of the {which} token. Training shifts them itself, "
                 "as transformers does, so store each label in the place of its own token"
             )
+
+
+def _require_no_filler(sample: Sample) -> None:
+    """Refuse labels that are a mask, or in which 0 stands for a token that is no target."""
+    others = sample.labels[(sample.labels != sample.input_ids) & (sample.labels != IGNORE)]
+    if len(others) > 1 and others.max() <= 1:
+        raise Unusable(
+            f"its labels hold 0 or 1 in the place of other tokens, so the model would learn to write those ids. "
+            f"Give a token that is no target the label {IGNORE}, or call a mask loss_mask"
+        )

@@ -46,7 +46,9 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_structure(value: Any, expected: type, what: str) -> Any:
-    """A list or an object, which may be written out as a JSON string."""
+    """A list or an object, which may be written out as a JSON string. A list may also be in Python's spelling."""
+    if isinstance(value, str) and value.startswith(("[{'", "[['")):
+        value = _literal(value) or value
     if isinstance(value, str):
         try:
             value = parse(value)

@@ -48,6 +48,7 @@ _DETAILS = _set(
 )
 _VOCABULARY = _TOPICS | _NEGATIONS | _NEUTRAL | _PROMPTS | _PARTS | _DETAILS
 _MEASURES = _set("kg kgs g grams mg lb lbs pounds oz tons id number count date time year")
+_MEASURED_LOSS = _set("loss nll ce lm value")  # as data filters write it
 _OTHER_MEANINGS = (("weight", "loss"), ("data", "loss"), ("training", "step"), ("train", "step"))
 _UNMISTAKABLE = re.compile(
     r"(loss|train|training)_(mask|weight|scale)|^train_on(_|$)(?!time)|^roles?_to_train|trainable"
@@ -157,6 +158,8 @@ def _is_column_flag(key: str, value: Any) -> bool:
         # NeMo names the roles that are not trained. Only its usual ones are those that are context anyway.
         return words == ("mask",) and any(ROLES.get(role) == "assistant" for role in _words(value))
     number = _number(value)
+    if _MEASURED_LOSS.issuperset(words) and number not in (None, 0, 1):
+        return False
     if _VOCABULARY.issuperset(words):
         is_numbered = _TOPICS.intersection(words) <= _TRAINING and number is not None and not isinstance(value, bool)
         # `train: 4711` and `train_index: 0` number something.

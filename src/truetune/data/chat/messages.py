@@ -1,6 +1,7 @@
 """Chats in one form, whichever dialect they were written in."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ _CONTENT = ("content", "value", "parts", "text")
 _CALLS = ("tool_calls", "function_call")
 _READ = frozenset({"role", "from", *_CONTENT, *_CALLS, *_REASONING})
 _TEXT = ("text", "value", "content")  # of a part
+_BESIDE_TEXT = re.compile(
+    r"image(_?url)?|(inline|file)_?data|(function|tool)_?(call|use|response|result)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,6 +240,10 @@ def _content(value: Any) -> _Content:
     for written in value:
         part = {"text": written} if isinstance(written, str) else as_structure(written, dict, "a content part")
         kind = part.get("type") or "text"
+        if not part.get("type") and any(part.get(key) for key in _TEXT):
+            for key in part:
+                if part[key] and _BESIDE_TEXT.fullmatch(str(key)):
+                    raise RowFault(f"it has a content part without a type, whose {key} would be lost beside its text")
         found.append(flags.of_message(part, (*_TEXT, *_IMAGE, *_REASONING)))
         if kind in ("image", "image_url", "input_image"):
             images.append((len(text), next((part[key] for key in _IMAGE if part.get(key) is not None), None)))

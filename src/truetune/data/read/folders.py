@@ -8,7 +8,7 @@ from pathlib import Path
 
 from truetune.data.read.columnar import is_saved
 from truetune.data.read.formats import file_digest
-from truetune.data.read.layout import splits_of
+from truetune.data.read.layout import may_be_a_topic, splits_of
 from truetune.data.read.listing import Listing, fetched, listing
 from truetune.data.read.slices import is_sliced, named_splits
 from truetune.data.read.sources import Origin, format_inside, format_of
@@ -50,6 +50,9 @@ def _of_folder(origin: Origin) -> list[Origin]:
     if not origin.subset:
         for file in sorted(found.formats.keys() - {file for files in splits.values() for file in files}):
             found.leave_out(file, "they belong to no split")
+        if not (has_card or origin.split) and origin.purpose == "train" and any(map(may_be_a_topic, found.formats)):
+            for file in sorted(found.formats.keys() - set(chosen)):
+                found.leave_out(file, "their names say another split")
         origin = replace(origin, notes=(*origin.notes, *found.notes(origin.path)))
 
     is_packed = any(format_inside(file) and not format_of(file) for file in chosen)

@@ -34,6 +34,12 @@ def split_called(name: str) -> str | None:
     return next((mark.split for mark in _marks(name) if not mark.rest), None)
 
 
+def may_be_a_topic(file: str) -> bool:
+    """Whether the split's word in a name may instead say what the file is about, as in dog_training.jsonl."""
+    mark = _file_mark(file, is_prose=False)
+    return bool(mark and mark.rest and mark.word in _ALSO_TOPICS)
+
+
 def splits_of(files: Sequence[str], documents: Collection[str]) -> dict[str, list[str]]:
     """The files of each split. A folder that has no splits is all `train`.
 
@@ -67,7 +73,9 @@ def _is_layout(marks: list[_Mark], unmarked: int, is_prose: bool) -> bool:
     if len(splits) == 1 and not unmarked:  # nothing is left out
         return True
     if is_prose:
-        return has_pair and unmarked < len(marks)
+        # A handbook may have the folders training/ and testing/ among its others.
+        is_meant = not unmarked or any(mark.word == "train" for mark in marks)
+        return has_pair and is_meant and unmarked < len(marks)
     if not unmarked or has_pair:
         return True
     return any(not mark.rest and mark.word not in _ALSO_TOPICS for mark in marks)
