@@ -8,6 +8,7 @@ _NOT_MATHS = (
     "output",
     "data.packing",
     "data.allow_omissions",  # where it changes the samples, their digest shows that
+    "data.ignore_columns",  # likewise
     "lora.optional",
     "vision.fetch",
     "train.micro_batch_tokens",

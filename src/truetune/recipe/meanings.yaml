@@ -15,6 +15,7 @@ data: What is trained on
 data.train: A file, a glob, a data set's folder or hub id, a source as a mapping, or a list of these
 data.validation: The same, or the fraction of the training rows to hold out
 data.columns: "Your column for each role, such as `{prompt: question, completion: answer}`. Detected when empty."
+data.ignore_columns: Columns that are never read. Name one here if it only looks like a flag, a verdict or a reply.
 data.prompt_template: Builds the prompt from columns in braces. `{{` and `}}` are literal braces.
 data.encoding: Of text files that are not UTF-8 or UTF-16, such as `cp1252`
 data.chat_template: Jinja text, a Jinja file, `plain` or `none`, in the place of the model's. The export carries it.

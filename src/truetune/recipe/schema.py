@@ -101,6 +101,7 @@ class Data(Section):
     train: Sources
     validation: Sources | Fraction | None = None
     columns: dict[Role, Text] = {}
+    ignore_columns: list[Text] = []
     prompt_template: Text | None = None
     encoding: Text | None = None
     chat_template: Place | None = None
