@@ -65,6 +65,11 @@ def test_a_token_is_known_by_its_form_under_any_name_without_a_network(token, mo
         ("HTTPS_PROXY", "me:hunter2@proxy.invalid:3128"),
         ("EXTRA_ARGS", "--api-key hunter2"),
         ("THING", BODY),
+        ("HF_TOKENS", "hf" + "_x,hf" + "_y"),
+        ("SETTINGS", '{"api_key": "hunter2"}'),
+        ("DB_PASSWORD", "*hunter2"),
+        ("THING", "hf" + "_" + "x" * 20),
+        ("THING", "/tmp/" + HUB),
     ],
 )
 def test_a_secret_is_known_by_its_name_and_value_together(name, value):
@@ -123,6 +128,15 @@ def test_harmless_values_are_taken():
         "REPO": "ssh://git@host.invalid:22/lab/code.git",
         "HF_TOKEN": "${MINE}",
         "AUTHORIZATION": "Bearer ${MINE}",
+        "WANDB_PROJECT": "Llama3p1x8BInstructV2Sft2025Q3",
+        "TRIAL": "Qwen2p5Coder7BInstructLoRAr16",
+        "NUM_PASS": "2",
+        "FILE_PAT": "*.jsonl",
+        "TOKEN_BUDGET": "1000000000",
+        "PROMPT_KEY": "conversations[0]",
+        "SIG": "SIGUSR1",
+        "CACHE": "/scratch/hf_huggingfacehubcachedir",
+        "FORM": "http://host.invalid:8080?mail=me@host.invalid",
     }
     setup = [
         'export HF_TOKEN="$(cat ~/token)" MAX_TOKENS=4096',
@@ -136,6 +150,21 @@ def test_harmless_values_are_taken():
     options = ["--container-image=docker://ubuntu:24.04@sha256:" + HEX, "--container-env=HF_TOKEN", "--export=ALL"]
     keys = {"env": variables, "slurm": {"setup": setup, "srun_options": options}, "data.prompt_template": HUB + "{q}"}
     assert read.from_tree(BASE, keys).env == variables
+
+
+@pytest.mark.parametrize("key", ["output", "model.name", "data.train"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hf_TinyLlamaChatInstructV1",
+        "runs/lora_r8_alpha16_" + HEX,
+        "sweep-r8_lr1e-4_20260101T120000123456Z",
+        "/models/hf_Meta-Llama-3-8B-InstructQuantizedVersion",
+        f"hf_cache-{HEX}/a.parquet",
+    ],
+)
+def test_a_path_that_begins_like_a_token_is_taken(key, name):
+    assert name in read.from_tree(BASE, {key: name}).model_dump_json()
 
 
 OURS, THEIRS = syntax.dump(BASE), syntax.dump(automodel.LEAST)
