@@ -56,6 +56,13 @@ def test_a_file_of_the_users_is_kept_under_any_name(write, capsys):
     assert capsys.readouterr().err.count("error: ") == 7
 
 
+def test_nobody_is_advised_to_remove_a_file_of_the_data(data, chats, capsys):
+    Path("ds").mkdir()
+    shutil.copy(chats, "ds/train.jsonl")
+    assert data("ds/train.jsonl", train="ds")[0] == 2
+    assert "ds/train.jsonl, which this command reads" in capsys.readouterr().err
+
+
 def test_its_own_output_is_replaced_until_it_is_edited(write):
     assert write("out")
     first = Path("out").read_text()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from truetune.cli import token_files
 from truetune.cli.outputs import Output
 from truetune.data.read.sources import require_sources
+from truetune.errors import BadInput
 from truetune.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -16,8 +17,7 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     sources = require_sources(recipe.data)
     output = Output("--jsonl", jsonl.expanduser(), token_files.looks_like_one) if jsonl else None
     if output:
-        output.require_no_input(Path(origin.path) for origin in sources if Path(origin.path).is_file())
-        output.require_free()
+        _require_free(output, [Path(origin.path) for origin in sources])
 
     from truetune.data.prepare import Contents
     from truetune.model.source import locate
@@ -33,6 +33,16 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     preview.show(data, plan, model.tokenizer, samples, terminal)
     if output:
         _write_tokens(data.train, output)
+
+
+def _require_free(output: Output, sources: list[Path]) -> None:
+    """Refuse a file of the user's. One in a folder of the data is named as data, so that nobody removes it."""
+    output.require_no_input(path for path in sources if path.is_file())
+    try:
+        output.require_free()
+    except BadInput:
+        output.require_no_input(path for path in sources if path.is_dir())
+        raise
 
 
 def _write_tokens(samples: "Samples", output: Output) -> None:

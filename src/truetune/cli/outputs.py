@@ -73,7 +73,7 @@ class Output:
     def taken(self) -> BadInput:
         return BadInput(
             f"{self.option}: {self.path} exists, and this command did not write it as it is now. "
-            "Name another file, or remove that one."
+            "Name another file. If it is an earlier output that you no longer need, remove it."
         )
 
     @contextmanager
