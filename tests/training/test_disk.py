@@ -84,6 +84,13 @@ def test_the_need_is_what_the_run_then_writes(saved, tokens, tmp_path, monkeypat
         notes_with(0.9 * (max(sizes) - before), recipe, done)
 
 
+def test_a_disk_that_reports_no_size_is_not_taken_for_full(saved, tokens):
+    job = plan_job(live.recipe(saved("llama"), tokens, output="run"), CPU, live.Notes())
+    job.run.path.mkdir()
+    with mock.patch.object(shutil, "disk_usage", lambda _: mock.Mock(total=0, free=0)):
+        disk.require_room(job, 0, Mesh(CPU), pytest.fail)
+
+
 def refusal(recipe):
     with free(1000), mock.patch.object(phases, "prepare", side_effect=AssertionError), pytest.raises(BadInput) as error:
         live.train(recipe)

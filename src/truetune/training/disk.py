@@ -135,9 +135,9 @@ def _shortfall(job: Job, writes: Writes) -> str | None:
     if checkpoints.is_dir() and not _is_on_one_disk(folder, checkpoints):
         needs = {checkpoints: writes.for_checkpoints - leftovers, folder: writes.base + writes.export}
     for place, needed in needs.items():
-        free = shutil.disk_usage(place).free
-        if needed > free:
-            return f"{_size(needed)} more in {place}, whose disk has {_size(free)} free. {_contents(writes)}"
+        usage = shutil.disk_usage(place)
+        if usage.total and needed > usage.free:  # a mounted bucket may report no size at all
+            return f"{_size(needed)} more in {place}, whose disk has {_size(usage.free)} free. {_contents(writes)}"
     return None
 
 
