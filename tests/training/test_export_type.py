@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.support import live, ranks
 from tests.support.files import edit_json, edit_tensors, weights
 from truetune.checkpoint.run import sealed
+from truetune.observe.rounding import describe
 from truetune.training.export_type import share_kept
 
 TINY, SMALL, LARGE = 1e-6, 2.4e-4, 0.02  # learning rates
@@ -91,6 +92,13 @@ def test_fp16_is_passed_over_if_the_activations_would_overflow_it(recipe, saved,
     assert list(json.loads((merged / "verification.json").read_text())["rounding"]["rejected"]) == ["bfloat16"]
 
 
+def test_a_tensor_that_loaders_widen_beside_fp16_is_not_rounded_to_the_sources_bf16(recipe, saved):
+    run = live.train(recipe(SMALL, saved("gpt_oss", torch.bfloat16), export__dtype="fp16"))
+    stored = weights(run.export)
+    assert {tensor.dtype for tensor in stored.values()} == {torch.float16, torch.float32}
+    assert stored["model.norm.weight"].dtype == torch.float32
+
+
 def test_an_unchanged_model_keeps_the_source_type(recipe):
     assert stored_type(live.train(recipe(0.0)).export) == torch.bfloat16
 
@@ -105,12 +113,19 @@ def test_the_share_falls_with_a_change_that_is_undone_and_with_one_that_is_burie
     assert share_kept(before, trained, before) == share_kept(before, trained, trained * torch.nan) == 0
 
 
-def test_a_checkpoint_from_when_source_was_the_default_exports_with_auto(recipe):
+def test_a_checkpoint_from_when_source_was_the_default_exports_with_auto(recipe, capsys):
     run = live.train(recipe(TINY, export__dtype="source", output="run"))
     path = run.path / "checkpoints/step-000002/manifest.json"
     path.write_text(json.dumps(sealed(edit_json(path, lambda content: content.pop("defaults")))))
     assert stored_type(live.export(run, "out")) == torch.float32
+    capsys.readouterr()
     assert live.train(recipe(TINY, output="run")).verification["passed"]  # its own command still finds it finished
+    assert "Rounding loses much of what was learned" in capsys.readouterr().out
+
+
+def test_a_share_just_below_the_limit_is_not_shown_as_the_limit():
+    rounding = {"dtype": "float16", "rejected": {"bfloat16": 0.9497}, "overflows_fp16": False}
+    assert "bf16 keeps only 94.9%" in describe(rounding)
 
 
 @pytest.mark.slow

@@ -28,9 +28,12 @@ def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[
     types, buffers = {}, dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in structure.tensors(model).items():
         if tensor.is_floating_point() and name in weights:
-            is_kept = dtype == "source" or name in buffers
-            is_kept = is_kept or private_transformers.needs_fp32(model, name, DTYPES[dtype])
-            types[name] = weights.stored_dtype(name) if is_kept else DTYPES[dtype]
+            if dtype == "source" or name in buffers:
+                types[name] = weights.stored_dtype(name)
+            elif private_transformers.needs_fp32(model, name, DTYPES[dtype]):  # loaders will not round it either
+                types[name] = torch.float32
+            else:
+                types[name] = DTYPES[dtype]
     types |= dict.fromkeys(fp32, torch.float32)
     for group in structure.ties(model):
         types |= dict.fromkeys(group, next(types[name] for name in group if name in types))

@@ -1,5 +1,6 @@
 """What an export's type costs, in words for the terminal and the report."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ def describe(rounding: Mapping[str, Any]) -> str | None:
     """Return one line about the `rounding` of verification.json, or None if nothing was rounded or rejected."""
     name = _NAMES.get(rounding.get("dtype", ""), "the export's type")
     if rejected := rounding.get("rejected"):
+        rejected = {other: math.floor(1000 * share) / 1000 for other, share in rejected.items()}  # 94.97% is not 95.0%
         reasons = [f"{_NAMES.get(other, other)} keeps only {share:.1%}" for other, share in rejected.items()]
         reasons[0] += " of the learned change"
         reasons += ["fp16 could overflow"] * rounding["overflows_fp16"]
@@ -25,5 +27,5 @@ def describe(rounding: Mapping[str, Any]) -> str | None:
 
 
 def loses_training(rounding: Mapping[str, Any]) -> bool:
-    """Return whether the type, which the user has chosen, keeps too little."""
+    """Return whether a type that `auto` has not chosen keeps too little."""
     return rounding["survives"] is not None and rounding["survives"] < ENOUGH

@@ -125,6 +125,7 @@ def _conclude(
 ) -> None:
     if has_passed := verdict.has_passed(job.run):
         terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
+        verdict.note_lost_training(job.run.verification, terminal)  # its type may not be the one that `auto` chooses
         if (job.run.path / ANSWERS).exists() or not (job.run.path / REPORT).exists():  # else they were interrupted
             return
 

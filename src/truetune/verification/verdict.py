@@ -80,11 +80,15 @@ def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
         terminal.say(f"  {sentence}")
     if (loss := report.get("validation_loss")) is not None:
         terminal.say(f"  The export's own validation loss is {loss:.4g}.")
-    if rounding.loses_training(report["rounding"]):
-        terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype auto` keeps it.")
+    note_lost_training(report, terminal)
     if others := report["other_settings"]:
         terminal.note(f"{some(others, 3)}. That changes nothing that the model computes.")
     terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
+
+
+def note_lost_training(report: dict[str, Any], terminal: Terminal) -> None:
+    if rounding.loses_training(report["rounding"]):
+        terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype auto` keeps it.")
 
 
 def explanation(report: dict[str, Any]) -> str:
