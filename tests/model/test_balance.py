@@ -1,5 +1,6 @@
 """The balancing loss is transformers' own for each sample alone, on every layout."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.support.ranks import on_ranks
 from tests.zoo import models
 from truetune import BadInput
 from truetune.checkpoint.folder import default_output
+from truetune.checkpoint.run import sealed
 from truetune.model.own_balance import own_weight
 from truetune.model.skeleton import skeleton
 
@@ -116,6 +118,20 @@ def test_the_run_records_it_and_one_that_trained_without_it_is_asked(saved, toke
     edit_json(Path(source, "config.json"), lambda config: config.update(SWITCHED_ON))
     with pytest.raises(BadInput, match=r"train\.balancing_loss: 0\.0 there, 0\.3 here"):
         live.train(live.recipe(source, tokens, **keys))
+
+
+def test_a_run_from_when_the_default_was_0_goes_on_as_it_began(saved, tokens, capsys):
+    def recipe(**keys):
+        return live.recipe(saved("mixtral", **SWITCHED_ON), tokens, output="run", train__steps=2, **keys)
+
+    live.train_until(recipe(train__balancing_loss=0), 1)
+    with pytest.raises(BadInput, match=r"train\.balancing_loss: 0\.0 there, 0\.3 here"):  # here 0 was a choice
+        live.train(recipe())
+    marker = Path("run/run.json")
+    marker.write_text(json.dumps(sealed(edit_json(marker, lambda content: content.pop("predates_own_balance")))))
+    for _ in ("resumed", "found finished"):
+        assert live.train(recipe()).recipe.train.balancing_loss == 0
+        assert "began without the balancing loss" in capsys.readouterr().out
 
 
 def test_0_names_the_same_run_folder_as_the_default(tokens):

@@ -23,7 +23,7 @@ def planned(recipe):
         ({"schedule": "wsd", "cooldown_steps": 1000}, "cooldown_steps is 1,000, but the run has 10 steps"),
         ({"schedule": "wsd", "cooldown_steps": 8, "warmup_steps": 3}, "leaves 7 after warm-up"),
         ({"schedule": "wsd", "cooldown_steps": 8, "decay_steps": 6, "min_lr": 1e-5}, "decay_steps is 6, which leaves"),
-        ({"warmup_steps": 11}, "would never reach optimizer.lr"),
+        ({"schedule": "wsd", "cooldown_steps": 2, "warmup_steps": 11}, "leaves 0 after warm-up"),
         ({"warmup_steps": 5, "decay_steps": 5}, "must be above the 5 steps of warm-up"),
         ({"decay_steps": 9}, "a rate of 0"),
     ],
@@ -50,11 +50,26 @@ def test_a_schedule_that_fits_reaches_its_peak(saved, tokens, keys):
     assert max(rates) == pytest.approx(1e-3)
 
 
+def test_only_a_trial_of_a_given_length_may_end_within_its_warm_up(saved, tokens):
+    def notes(**keys):
+        terminal = live.Notes()
+        plan_job(
+            live.recipe(saved("llama"), tokens, optimizer__warmup_steps=100, **keys), torch.device("cpu"), terminal
+        )
+        return terminal.notes
+
+    for keys in ({"train__steps": 2}, {"train__epochs": 9, "train__step_limit": 2}):
+        assert "The run ends at step 2, before warm-up reaches optimizer.lr." in notes(**keys)
+    for keys in ({}, {"train__step_limit": 500}):
+        with pytest.raises(BadInput, match="would never reach"):
+            notes(**keys)
+
+
 def test_a_run_that_has_begun_is_not_refused(saved, tokens):
     optimizer = recipe(saved, tokens, 4, warmup_steps=9).optimizer
-    schedule.require_consistent(optimizer, 4, schedule.Earlier(optimizer, 4, None))
+    schedule.require_consistent(optimizer, 4, schedule.Earlier(optimizer, 4, None), is_length_given=False)
     with pytest.raises(BadInput, match="would never reach"):
-        schedule.require_consistent(optimizer, 5, schedule.Earlier(optimizer, 4, None))
+        schedule.require_consistent(optimizer, 5, schedule.Earlier(optimizer, 4, None), is_length_given=False)
 
 
 def test_a_changed_warm_up_is_a_change_and_an_unchanged_one_holds(saved, tokens):

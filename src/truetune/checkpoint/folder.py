@@ -51,6 +51,7 @@ class Marker:
     finished: bool  # the export and the probes are those of the last step
     accepted: list[dict[str, Any]]  # for each resume with --accept-changes, its `step` and the `changes`
     asked_warmup: int | str | None = None  # optimizer.warmup_steps before it was resolved
+    predates_own_balance: bool = False  # it began when a balancing loss was trained only if the recipe gave one
 
     @staticmethod
     def of(run: Run) -> "Marker | None":
@@ -60,7 +61,14 @@ class Marker:
         if not is_intact(content):
             raise BadInput(f"{run.path / MARKER} is damaged, or was not written by truetune.")
         parts = Recipe.model_validate(content["recipe"]), Identity(**content["identity"])
-        return Marker(*parts, content["steps"], content["finished"], content["accepted"], content.get("asked_warmup"))
+        return Marker(
+            *parts,
+            steps=content["steps"],
+            finished=content["finished"],
+            accepted=content["accepted"],
+            asked_warmup=content.get("asked_warmup"),
+            predates_own_balance=content.get("predates_own_balance", True),
+        )
 
     def write(self, run: Run) -> None:
         content = {"format": FORMAT, **asdict(self), "recipe": self.recipe.model_dump(mode="json")}

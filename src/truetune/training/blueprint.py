@@ -170,10 +170,20 @@ def require_whole_model(recipe: Recipe, described: Described, base: Model) -> No
         )
 
 
-def balancing_weight(recipe: Recipe, base: Model, device: torch.device) -> float:
-    """Resolve train.balancing_loss. By default it is the weight that the model's own loss has."""
-    given = recipe.train.balancing_loss
-    return own_weight(base, device) if given is None else given
+def balancing_weight(
+    recipe: Recipe, base: Model, device: torch.device, began_without: bool, note: Callable[[str], None]
+) -> float:
+    """Resolve train.balancing_loss. By default it is the weight that the model's own loss has.
+
+    A run that `began_without`, because the default was 0 then, goes on as it began.
+    """
+    if recipe.train.balancing_loss is not None:
+        return recipe.train.balancing_loss
+    if not began_without:
+        return own_weight(base, device)
+    if structure.returns_router_logits(base):
+        note("This run began without the balancing loss that the model's config asks for. A new run would train it.")
+    return 0.0
 
 
 def map_weights(

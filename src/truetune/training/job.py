@@ -41,6 +41,7 @@ class Job:
     data: Dataset
     plan: StepPlan
     asked_warmup: int | str | None = None  # optimizer.warmup_steps before it was resolved
+    predates_own_balance: bool = False  # as in the run's marker
 
     @property
     def recipe(self) -> Recipe:
@@ -62,14 +63,17 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     base = base_model(recipe, model, device, terminal.note)
     require_whole_model(recipe, model, base)
     check_layout(Layout.of(recipe.parallel, world()[1]), base)
-    recipe = updated(recipe, {"train.balancing_loss": balancing_weight(recipe, base, device)})
+    predates_own_balance = bool(marker and earlier and marker.predates_own_balance and not earlier.train.balancing_loss)
+    weight = balancing_weight(recipe, base, device, predates_own_balance, terminal.note)
+    recipe = updated(recipe, {"train.balancing_loss": weight})
     recipe = with_defaults(resolve_data(as_accepted(recipe, earlier), config, earlier))
     recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
     recipe, learning, data, plan = settle(recipe, contents, model, base, terminal)
     so_far = schedule.Earlier(earlier.optimizer, marker.steps, marker.asked_warmup) if marker and earlier else None
     asked_warmup = schedule.asked_warmup(recipe.optimizer, so_far)
     recipe = updated(recipe, {"optimizer.warmup_steps": schedule.warmup_steps(recipe.optimizer, plan.steps, so_far)})
-    schedule.require_consistent(recipe.optimizer, plan.steps, so_far)
+    is_length_given = plan.steps in (recipe.train.steps, recipe.train.step_limit)
+    schedule.require_consistent(recipe.optimizer, plan.steps, so_far, is_length_given)
     if remark := schedule.remark(recipe.optimizer, plan.steps):
         terminal.note(remark)
 
@@ -86,7 +90,7 @@ def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
     blueprint = Blueprint(recipe, model, base, weights, fp32, learning, extras, data.habits, (plan.steps, plan.steps))
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
     identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
-    return Job(run, identity, blueprint, data, plan, asked_warmup)
+    return Job(run, identity, blueprint, data, plan, asked_warmup, predates_own_balance)
 
 
 def settle(

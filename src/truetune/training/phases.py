@@ -94,7 +94,9 @@ def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None
     earlier = Marker.of(job.run)
     accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
     accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
-    marker = Marker(trainer.recipe, job.identity, job.plan.steps, False, accepted, job.asked_warmup)
+    marker = Marker(
+        trainer.recipe, job.identity, job.plan.steps, False, accepted, job.asked_warmup, job.predates_own_balance
+    )
     folder.begin(job.run, marker, start.done, terminal.note)
     if not job.model.has_own_base:
         owned.remove_folder(job.run, BASE, terminal.note)  # of an earlier recipe

@@ -41,8 +41,11 @@ def asked_warmup(optimizer: Optimizer, earlier: Earlier | None) -> int | str | N
     return optimizer.warmup_steps
 
 
-def require_consistent(optimizer: Optimizer, steps: int, earlier: Earlier | None) -> None:
-    """Refuse a resolved schedule that would not give the rates that its keys describe."""
+def require_consistent(optimizer: Optimizer, steps: int, earlier: Earlier | None, is_length_given: bool) -> None:
+    """Refuse a resolved schedule that would not give the rates that its keys describe.
+
+    Where the recipe gives the number of steps, a run may end within its warm-up, as a short trial does.
+    """
     for key in ("start_lr", "min_lr"):
         if (getattr(optimizer, key) or 0) > (optimizer.lr or 0):
             raise BadInput(f"optimizer.{key} is {getattr(optimizer, key):g}, above optimizer.lr of {optimizer.lr:g}.")
@@ -53,15 +56,16 @@ def require_consistent(optimizer: Optimizer, steps: int, earlier: Earlier | None
         raise BadInput(
             f"optimizer.decay_steps counts from the start, so it must be above the {warmup} steps of warm-up."
         )
-    if warmup > end:
+    if warmup > end and not is_length_given:
         raise BadInput(
             f"optimizer.warmup_steps is {warmup:,}, but the run has {count(steps, 'step')}, so the rate would never "
             "reach optimizer.lr. Shorten the warm-up, give it as optimizer.warmup_fraction, or train for longer."
         )
-    if (optimizer.cooldown_steps or 0) > end - warmup:
+    left = max(0, end - warmup)
+    if (optimizer.cooldown_steps or 0) > left:
         length = f"optimizer.decay_steps is {end:,}" if optimizer.decay_steps else f"the run has {count(end, 'step')}"
         raise BadInput(
-            f"optimizer.cooldown_steps is {optimizer.cooldown_steps:,}, but {length}, which leaves {end - warmup:,} "
+            f"optimizer.cooldown_steps is {optimizer.cooldown_steps:,}, but {length}, which leaves {left:,} "
             "after warm-up. Shorten the cooldown, or remove the key to cool down for a fifth of those."
         )
     if steps > end and optimizer.lr and not learning_rate(optimizer, steps, steps):
