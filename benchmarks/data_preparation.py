@@ -23,13 +23,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def prepare_truetune(path: str) -> float:
     from truetune import Recipe
     from truetune.data.prepare import Contents
+    from truetune.model.info import Described
     from truetune.model.source import locate
     from truetune.observe.terminal import Terminal
-    from truetune.training.inputs import Described, load_data, resolve_data
+    from truetune.recipe.schema import updated
+    from truetune.training.inputs import data_settings, load_data
 
     recipe = Recipe(model={"name": MODEL}, data={"train": path})
     model = Described.of(locate(MODEL), recipe)
-    recipe = resolve_data(recipe, model.config)
+    recipe = updated(recipe, data_settings(recipe, model.config))
     started = time.perf_counter()
     load_data(recipe, Contents.of(recipe.data), model, Terminal(quiet=True))
     return time.perf_counter() - started

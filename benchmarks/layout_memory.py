@@ -26,10 +26,10 @@ from tests.layouts.matrix import layout_keys
 from tests.support import live, tiny
 from tests.support.ranks import on_ranks
 from truetune import Recipe
+from truetune.checkpoint import export
 from truetune.data.samples import Sample
 from truetune.model.values import local
 from truetune.parallel.engine import Engine
-from truetune.training import export_type, exporting
 
 _COMMON = {"hidden_size": 512, "num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 4}
 _COMMON |= {"head_dim": 64, "vocab_size": 4096, "max_position_embeddings": 512, "tie_word_embeddings": False}
@@ -97,8 +97,7 @@ def measure(recipe: Recipe, out: Path) -> list[int]:
     engine = trainer.engine
     with peak(found, "exporting", baseline):
         folder = Path(tempfile.mkdtemp(dir=out)) if engine.mesh.is_leader else None
-        chosen = export_type.choose(job.model, trainer.mirror, [], engine.mesh)  # fp32 needs no samples
-        exporting.write_model(folder, job.model, trainer.mirror, chosen)
+        export.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
     short, long = (kept_for_backward(engine, job.data.train[0], tokens) for tokens in (256, 512))
     trainer.optimizer.step()
     states = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]

@@ -23,7 +23,9 @@ import yaml
 from benchmarks.simulate import inputs
 from benchmarks.simulate.cases import CASES
 from truetune.checkpoint import export, owned, tensors
+from truetune.export import procedure
 from truetune.generation import answers
+from truetune.model import spec
 from truetune.model.compiled import Compiled
 from truetune.model.fused import fusion
 from truetune.model.kernels import check
@@ -31,7 +33,6 @@ from truetune.model.probes import Probes
 from truetune.observe.terminal import Terminal
 from truetune.standalone import host, measure, visit
 from truetune.training import (
-    blueprint,
     compiling,
     disk,
     export_type,
@@ -77,7 +78,7 @@ class Meter:
             "export": [(exporting, "write_adapter"), (exporting, "write_model")],
             "fp32 reference pass": [
                 (export_type, "choose"),
-                (finish, "check_training"),
+                (procedure, "check_training"),
                 (finish, "export_loss"),
                 (reference, "record"),
             ],
@@ -157,7 +158,7 @@ def _leave_out_the_host(stack: ExitStack) -> None:
     described = {"digest": "", "type": "bfloat16", "sketch": [0.0] * 4}
     is_finite = mock.Mock(isfinite=lambda _: True)
     replacements = [
-        (blueprint, "file_digests", lambda *_: {}),
+        (spec, "file_digests", lambda *_: {}),
         (tensors.Writer, "save", _write_nothing),
         (disk, "require_room", lambda *_: None),
         (owned, "_digest", lambda _: ""),

@@ -182,7 +182,7 @@ def test_patterns_match_whole_names(saved, peft, expected):
     names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     names = [name for name in names if re.fullmatch(expected, name)]
     names += [name for name, p in model.named_parameters() if p.ndim == 3 and expected == ".*"]
-    assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).model.lora_layers == names
+    assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).model.learning.layers == names
 
 
 @pytest.mark.parametrize("targets", ["q_proj", ["q_proj", "v_proj"]])
@@ -251,7 +251,7 @@ def test_the_rotary_base_changes_in_either_spelling(bare, keys, is_old):
 
 def test_the_default_pattern_leaves_out_what_peft_cannot_adapt(saved):
     squad(1)
-    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).model.lora_layers} == {
+    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).model.learning.layers} == {
         "in_proj",
         "x_proj",
         "dt_proj",

@@ -12,6 +12,7 @@ from tests.support import live, tiny, uneven
 from truetune.model.forward import Paths
 from truetune.model.head import Head
 from truetune.model.values import local
+from truetune.parallel.footprint import Knobs
 from truetune.parallel.layout import Layout
 from truetune.parallel.mesh import arrange
 from truetune.parallel.proof import first_plan
@@ -39,5 +40,5 @@ def assemble(example, rank, folder):
     job = plan_job(read.from_file(EXAMPLES / f"{example}.yaml", keys), cpu, live.Notes())
     mesh, (skeleton, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.model.build()
     plan = first_plan(job.model.base, skeleton, mesh, Paths(Head()), target_share=0.5)  # fake collectives prove nothing
-    placed = place_model(job.model, job.recipe, skeleton, plan, mesh)
+    placed = place_model(job.model, Knobs(tokens=1, recompute=True, reshard=True), skeleton, plan, mesh)
     return job.model.base.num_parameters(), sum(local(p).numel() for p in placed.objective.parameters())

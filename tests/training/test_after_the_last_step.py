@@ -13,14 +13,15 @@ from tests.support.files import figures, weight_bytes
 from tests.support.ranks import exit_codes
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest
-from truetune.training import exporting, finish, loop, saving
+from truetune.export import procedure
+from truetune.training import exporting, loop, saving
 from truetune.verification import judge
 
 PLACES = {
     "validation": (loop, "validate"),
     "checkpoint's check": (saving, "live_pass"),
     "export": (exporting, "write_model"),
-    "reference pass": (finish, "check_training"),
+    "reference pass": (procedure, "check_training"),
     "verifier": (judge, "_model_checks"),
 }
 

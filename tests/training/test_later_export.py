@@ -15,8 +15,8 @@ from tests.support.ranks import on_ranks
 from truetune import BadInput, CheckFailed
 from truetune.checkpoint import tensors
 from truetune.cli.export import export_checkpoint
-from truetune.model import lora
-from truetune.training import exporting, inputs
+from truetune.model import info, lora
+from truetune.training import exporting
 
 LEARN = {"optimizer__lr": 0.02, "optimizer__schedule": "constant", "train__steps": 3}
 
@@ -82,13 +82,13 @@ def test_a_wrong_merge_fails_and_is_kept_marked(saved, tokens, monkeypatch):
 
 def test_a_model_that_is_rebuilt_differently_fails_against_the_checkpoints_probes(saved, tokens, monkeypatch):
     run = live.train(live.recipe(saved("llama"), tokens, model__precision="bf16"))
-    skeleton = inputs.skeleton
+    skeleton = info.skeleton
 
     def of_another_release(config, _):
         config.rope_parameters["rope_theta"] *= 1.02
         return skeleton(config)
 
-    monkeypatch.setattr(inputs, "skeleton", of_another_release)
+    monkeypatch.setattr(info, "skeleton", of_another_release)
     with pytest.raises(CheckFailed, match="\n  checkpoint: "):
         live.export(run, "out")
 

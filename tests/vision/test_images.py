@@ -20,8 +20,10 @@ from tests.support import live, tiny, vision
 from truetune import BadInput, RunFailed
 from truetune.data.images import download, files
 from truetune.data.prepare import Contents
+from truetune.model.info import Described
 from truetune.model.source import locate
-from truetune.training.inputs import Described, load_data, resolve_data
+from truetune.recipe.schema import updated
+from truetune.training.inputs import data_settings, load_data
 
 
 @pytest.fixture
@@ -33,7 +35,9 @@ def load(saved):
         path = tiny.write_jsonl(Path("set/rows.jsonl"), rows) if isinstance(rows, list) else rows
         recipe = live.recipe(saved("llava"), path, **keys)
         model = Described.of(locate(recipe.model.name), recipe)
-        return load_data(resolve_data(recipe, model.config), Contents.of(recipe.data), model, live.Notes())[0]
+        return load_data(
+            updated(recipe, data_settings(recipe, model.config)), Contents.of(recipe.data), model, live.Notes()
+        )[0]
 
     return run
 

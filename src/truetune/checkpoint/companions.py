@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ import transformers
 from transformers import AutoTokenizer
 
 from truetune.checkpoint.durable import write_json
-from truetune.errors import BadInput
+from truetune.checkpoint.manifest import describe_file
+from truetune.errors import BadInput, some
 from truetune.model.quantised import without_quantisation
 from truetune.model.remote.files import code_files
 from truetune.model.source import Source
@@ -145,3 +146,22 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     key = "tie_word_embeddings"
     sections = {name: value for name, value in config.items() if isinstance(value, dict) and key in value}
     return {**config, **{name: {**section, key: False} for name, section in sections.items()}, key: False}
+
+
+def tokenizer_digests(source: Source, files: Companions) -> dict[str, str]:
+    """Return the digest of each file that comes from `model.tokenizer`. The base model's identity covers its own."""
+    if source.words is None:
+        return {}
+    own = {name: path for name, path in files.files.items() if path.is_relative_to(source.words.folder)}
+    return {name: describe_file(path)["sha256"] for name, path in own.items()}
+
+
+def tokenizer_changes(source: Source, files: Companions, before: Mapping[str, str]) -> list[str]:
+    """Return a clause that names the files of `model.tokenizer` whose digests differ from `before`, if any do."""
+    if not (source.words and before):
+        return []
+    now = tokenizer_digests(source, files)
+    # Offline, a hub model goes without the files that the cache lacks.
+    names = before.keys() & now.keys() if source.words.revision else before.keys() | now.keys()
+    edited = sorted(name for name in names if before.get(name) != now.get(name))
+    return [f"model.tokenizer has changed ({some(edited)} in {source.words.name})"] if edited else []

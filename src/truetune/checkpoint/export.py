@@ -15,11 +15,10 @@ from truetune.model import lora, structure
 from truetune.model.quantised import is_ragged
 from truetune.model.source import Source
 from truetune.model.structure import Model
-from truetune.model.values import Values
+from truetune.model.values import DTYPES, Values
 from truetune.model.weights import WeightMap
 from truetune.private import transformers as private_transformers
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Types = Mapping[str, torch.dtype]
 
 

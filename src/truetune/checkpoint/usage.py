@@ -1,11 +1,16 @@
 """The code that loads an export, as the summary and the card print it. It does what the verifier does."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from truetune.model import structure
+import torch
+
+from truetune.checkpoint.companions import Companions
+from truetune.model import quantised, structure
+from truetune.model.spec import Blueprint
+from truetune.standalone.loading import caps_attention
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,23 @@ class Base:
     rounded_to: str | None = None  # the type in which training held its weights, if that changed their values
     unrounded: Sequence[str] = ()  # globs for the weights that stayed in fp32
 
+    @staticmethod
+    def of(blueprint: Blueprint, name: str, revision: str | None) -> "Base":
+        """Describe the base model as training held it."""
+        weights = blueprint.weights
+        dtype = blueprint.dtype
+        is_packed = blueprint.recipe.model.init == "pretrained" and not quantised.is_ragged(weights.stored)
+        is_quantised = is_packed and bool(blueprint.described.source.quantisation())
+        base = Base(name if revision else None, revision, is_quantised)
+
+        parameters = dict(blueprint.base.named_parameters(remove_duplicate=False))
+        narrowed = [key for key in parameters if key in weights and key not in blueprint.fp32]
+        is_exact = all(weights.stored_dtype(key) == dtype and not weights.is_decoded(key) for key in narrowed)
+        if is_exact or dtype == torch.float32:
+            return base
+        kept = globs([key for key in blueprint.fp32 if key in parameters], parameters)
+        return replace(base, rounded_to=str(dtype).removeprefix("torch."), unrounded=kept)
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -29,6 +51,19 @@ class Usage:
     has_code: bool
     has_generation_config: bool
     caps_attention: bool
+
+    @staticmethod
+    def of(blueprint: Blueprint, files: Companions, adapter_base: tuple[str, str | None] | None) -> "Usage":
+        """Describe a model's export. `adapter_base` is the name and the revision that an adapter refers to."""
+        described = blueprint.described
+        return Usage(
+            base=Base.of(blueprint, *adapter_base) if adapter_base else None,
+            processor=described.sight.processor if described.sight else None,
+            has_tokenizer=described.tokenizer is not None,
+            has_code=described.code is not None,
+            has_generation_config="generation_config.json" in files.files | files.edited,
+            caps_attention=caps_attention(blueprint.base.config),
+        )
 
     @property
     def is_adapter(self) -> bool:

@@ -7,7 +7,7 @@ from truetune.cli import token_files
 from truetune.cli.outputs import Output
 from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput
-from truetune.recipe.schema import Recipe
+from truetune.recipe.schema import Recipe, updated
 
 if TYPE_CHECKING:
     from truetune.data.samples import Samples
@@ -20,16 +20,17 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
         _require_free(output, [Path(origin.path) for origin in sources])
 
     from truetune.data.prepare import Contents
+    from truetune.model.info import Described
     from truetune.model.source import locate
     from truetune.observe import preview
     from truetune.observe.terminal import Terminal
-    from truetune.training.inputs import Described, load_data, resolve_data
+    from truetune.training.inputs import data_settings, load_data
 
     terminal = Terminal(to_stderr=bool(output and output.is_stdout))
     model, contents = Described.of(locate(recipe.model.name), recipe), Contents.of(recipe.data)
     if output:  # only now are a folder's files known
         output.require_no_input(Path(origin.path) for origin, _ in (*contents.train, *contents.validation))
-    data, plan = load_data(resolve_data(recipe, model.config), contents, model, terminal)
+    data, plan = load_data(updated(recipe, data_settings(recipe, model.config)), contents, model, terminal)
     preview.show(data, plan, model.tokenizer, samples, terminal)
     if output:
         _write_tokens(data.train, output)

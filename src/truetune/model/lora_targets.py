@@ -17,7 +17,7 @@ from truetune.model.lora import inject
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
-from truetune.recipe.schema import ALL_LINEAR, Lora, Recipe, updated
+from truetune.recipe.schema import ALL_LINEAR, Lora, Recipe
 
 
 def choose_layers(
@@ -74,13 +74,13 @@ def choose_layers(
     return [name for name in (*layers, *stacks) if name in chosen]
 
 
-def as_accepted(recipe: Recipe, earlier: Recipe | None) -> Recipe:
-    """Make the patterns optional that the run has already been trained with, so that it can always go on."""
+def accepted_patterns(recipe: Recipe, earlier: Recipe | None) -> dict[str, list[str]]:
+    """Return lora.optional with the patterns that the run was already trained with, so that it can always go on."""
     if not (recipe.lora and earlier and earlier.lora):
-        return recipe
+        return {}
     names = [name for name in ("targets", "exclude") if getattr(recipe.lora, name) == getattr(earlier.lora, name)]
     patterns = [pattern for name in names for pattern in getattr(recipe.lora, name) if pattern[0] in "*^"]
-    return updated(recipe, {"lora.optional": list(dict.fromkeys([*recipe.lora.optional, *patterns]))})
+    return {"lora.optional": list(dict.fromkeys([*recipe.lora.optional, *patterns]))}
 
 
 def _matching(pattern: str, layers: Collection[str], stacks: Collection[str]) -> set[str]:

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from truetune.private import torch as private_torch
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Values = Callable[[str], torch.Tensor]  # by plain name
 
 

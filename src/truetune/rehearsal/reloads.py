@@ -47,9 +47,10 @@ def check_reload(name: str, expected: Digests, found: Digests, behaviour: Check,
 
 def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, witness: Witness) -> list[Row]:
     """What several ranks saved is read by this process, and what one saved by two. Call once the ranks have ended."""
-    reader, (blueprint, mirror, _, _) = Reader(checkpoint), rebuild(run, checkpoint)
+    reader = Reader(checkpoint)
+    rebuilt = rebuild(run, checkpoint)
     recipe, saved = checkpoint.manifest.recipe, f"saved on {count(checkpoint.manifest.ranks, 'rank')}"
-    needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *blueprint.base.parameters()))
+    needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *rebuilt.blueprint.base.parameters()))
 
     def on_ranks(name: str, ranks: int, parallel: Parallel) -> Row:
         on_cpu = torch.cuda.device_count() < ranks
@@ -69,7 +70,7 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, wit
     def in_this_process() -> Row:
         try:
             found = _digests((name, reader.read(name)) for name in reader.headers)
-            behaviour = check_rebuilt(witness, mirror, "")
+            behaviour = check_rebuilt(witness, rebuilt.mirror, "")
         except (Exception, SystemExit) as error:
             return crashed(OTHER_LAYOUT, "the reload in one process", error)
         return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 1")

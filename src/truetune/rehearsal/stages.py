@@ -129,7 +129,8 @@ def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
         data = replace(data, validation=data.validation.select(few))
     mesh.on_leader(lambda: output.mkdir(parents=True))
     require_shared(output, mesh)
-    return Job(Run(output), job.identity, replace(job.model, recipe=recipe), data, StepPlan(data.train.lengths, recipe))
+    model = replace(job.model, recipe=recipe)
+    return replace(job, run=Run(output), model=model, data=data, plan=StepPlan(data.train.lengths, recipe))
 
 
 def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, Witness]:
@@ -140,8 +141,8 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
         mirror = Mirror(job.model.base, trainer.mirror.values, mesh.device)
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
-        own = exporting.common(job.model)
-        exported = reference.Exported(stored, job.model.companions.config, dtype, fp32=own.fp32, code=own.code)
+        own = exporting.describe(job.model, job.files)
+        exported = reference.Exported(stored, job.files.config, dtype, fp32=own.fp32, code=own.code)
         masters = job.model.learning.whole(job.model.base) if dtype else ()
         exported = replace(exported, sight=own.sight, has_processor=False, fp32=[*own.fp32, *masters])
         loaded = observe(trainer.engine, trainer.mirror, job.data.train)

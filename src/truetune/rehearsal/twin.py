@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from truetune.model import structure
+from truetune.model.spec import Blueprint
 from truetune.standalone import host
 from truetune.training import memory
-from truetune.training.blueprint import Blueprint
 
 _USABLE_SHARE = 0.7
 

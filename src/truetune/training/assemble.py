@@ -21,6 +21,7 @@ from truetune.model.mirror import Mirror
 from truetune.model.mixed import MixedTypes
 from truetune.model.probes import SHARING_IS_OFF, Probes, Reach
 from truetune.model.reach import blocks_that_text_skips
+from truetune.model.spec import Blueprint
 from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
 from truetune.observe import devices
@@ -38,7 +39,6 @@ from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, updated
 from truetune.standalone.precision import full_precision
 from truetune.training import compiling, memory, shortage
-from truetune.training.blueprint import Blueprint
 from truetune.training.feed import Feed
 from truetune.training.job import Job
 from truetune.training.optimizer import adam
@@ -79,8 +79,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     fusion.loop_over_experts(model, mesh.device, blueprint.dtype)
     sizing = Sizing.of(model, blueprint.dtype, job.data, job.plan)
     knobs = _fitted(job.recipe, sizing, mesh, terminal.note)
-    recipe = updated(job.recipe, knobs.as_keys())
-    budget, longest = int(recipe.train.micro_batch_tokens), job.data.longest
+    recipe, budget, longest = job.recipe, knobs.tokens, job.data.longest
     most = max(int(samples.lengths.sum()) for samples in (train, job.data.validation) if samples)
     reach = Reach(longest, max(longest, min(budget, most)), _examples(job.data.with_images))
     is_auto = recipe.train.compile == "auto"
@@ -89,7 +88,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
     plan = _prove(job, skeleton, reach, mesh, terminal.note) if mesh.layout.splits_the_model else Plan()
     sometimes = blocks_that_text_skips(copy.deepcopy(blueprint.base), mesh.device) if reach.images else []
-    placed = place_model(blueprint, recipe, model, plan, mesh, compiled, sometimes)
+    placed = place_model(blueprint, knobs, model, plan, mesh, compiled, sometimes)
     objective = placed.objective
     _load(model, blueprint, _uncast(blueprint), mesh)
     mirror = Mirror(skeleton, live_values(model, mesh), mesh.device)
@@ -115,12 +114,13 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
         compiling.switch_on(compiled, engine, batches, blueprint.dtype, is_auto, terminal.note)
     optimizer = adam(engine.parameters, recipe.optimizer, mesh, terminal.note)
     chosen = {"data.packing": objective.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
+    resolved = updated(recipe, knobs.as_keys() | chosen)
     feed = Feed(train, job.plan, engine)
     peak = recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision)
     filled = sizing.work.filled(mesh.layout, knobs)
     planned = footprint.footprint(sizing.demand, mesh.layout, knobs, mesh.device.type, filled)
     return Trainer(
-        recipe=updated(recipe, chosen),
+        recipe=resolved,
         engine=engine,
         optimizer=optimizer,
         mirror=mirror,
@@ -128,7 +128,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
         flops=sizing.flops,
         peak_tflops=peak,
         adapter_config=adapter_config,
-        savings=shortage.Savings(engine, compiled, job.recipe.train, recipe.train, longest, terminal.note),
+        savings=shortage.Savings(engine, compiled, recipe.train, resolved.train, longest, terminal.note),
         planned=planned,
         verifier_room=footprint.verifier_room(sizing.demand, planned, knobs) if mesh.device.type == "cuda" else None,
     )
@@ -136,16 +136,18 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
 def place_model(
     blueprint: Blueprint,
-    recipe: Recipe,
+    knobs: footprint.Knobs,
     model: Model,
     plan: Plan,
     mesh: Mesh,
     compiled: Compiled | None = None,
     sometimes: Collection[str] = (),
 ) -> Placed:
-    """`recipe` has its memory settings resolved."""
-    recompute, reshard = bool(recipe.train.activation_checkpointing), bool(recipe.parallel.reshard_after_forward)
-    settings = Settings(blueprint.dtype, _uncast(blueprint), bool(recipe.lora), recompute, reshard, compiled, sometimes)
+    """Split and shard a meta model as the plan and the memory settings say."""
+    has_lora = bool(blueprint.recipe.lora)
+    settings = Settings(
+        blueprint.dtype, _uncast(blueprint), has_lora, knobs.recompute, knobs.reshard, compiled, sometimes
+    )
     return place(model, blueprint.balance, plan, mesh, settings)
 
 

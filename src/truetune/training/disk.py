@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from truetune.checkpoint import manifest
-from truetune.checkpoint.export import DTYPES
 from truetune.checkpoint.run import BASE, CHECKPOINTS
 from truetune.errors import BadInput, count
 from truetune.model.quantised import is_ragged
 from truetune.model.structure import Model
+from truetune.model.values import DTYPES
 from truetune.observe.devices import peak_of
 from truetune.observe.flops import count_flops
 from truetune.parallel.mesh import Mesh

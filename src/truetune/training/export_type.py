@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from truetune.checkpoint.export import DTYPES, Types, export_types, usual_type
+from truetune.checkpoint.export import Types, export_types, usual_type
 from truetune.model.mirror import Mirror
+from truetune.model.spec import Blueprint
+from truetune.model.values import DTYPES
 from truetune.observe.rounding import ENOUGH
 from truetune.parallel.mesh import Mesh
 from truetune.standalone import measure
-from truetune.training.blueprint import Blueprint
 from truetune.verification.checks import divergence
 from truetune.verification.reference import Rounding, type_name
 from truetune.verification.witness import Inputs, Probe

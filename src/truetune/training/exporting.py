@@ -1,95 +1,112 @@
-"""From a model's values to an export, and to the reference by which that is judged."""
+"""The formats of an export: a transformers folder, and a PEFT adapter."""
 
-import copy
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from truetune.checkpoint import card, companions, export
-from truetune.checkpoint.prompting import Prompting
-from truetune.model import lora, structure
-from truetune.model.mirror import Mirror
+from truetune.checkpoint.companions import Companions
+from truetune.checkpoint.run import BASE
+from truetune.checkpoint.usage import Usage
+from truetune.errors import BadInput
+from truetune.export.trained import TrainedModel, adapter_base
+from truetune.model import structure
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
-from truetune.model.structure import Model
-from truetune.model.weights import untie
-from truetune.training.blueprint import Blueprint
+from truetune.model.spec import Blueprint
+from truetune.parallel.mesh import Mesh
+from truetune.training import export_type
 from truetune.training.export_type import ExportType
 from truetune.verification import verdict
 from truetune.verification.reference import Exported
 
-
-@dataclass(frozen=True)
-class Adapter:
-    config: Any  # peft's
-    base: str
-    revision: str | None
+# Writes a model into a folder, and describes the result. Every rank must call it. Only rank 0 has a folder.
+Writer = Callable[[Path | None, TrainedModel, Mesh], Exported]
 
 
-def write_adapter(folder: Path | None, blueprint: Blueprint, mirror: Mirror, adapter: Adapter) -> Exported:
-    """Every rank calls; `folder` is None on all but the leader."""
-    export.write_adapter(folder, mirror.model, mirror.values, adapter.config, adapter.base, adapter.revision)
+def write_adapter(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Exported:
+    """Write the model's LoRA weights as a PEFT adapter in fp32."""
+    blueprint = model.blueprint
+    base, revision = mesh.on_leader(lambda: adapter_base(model.run, blueprint))
+    if base == blueprint.described.source.name and not blueprint.loads_plainly:
+        raise BadInput(f"{model.run.path / BASE} is gone, and the adapter needs it. Add --merge.")
+    export.write_adapter(folder, model.mirror.model, model.mirror.values, model.adapter_config, base, revision)
     if folder:
-        _complete(folder, blueprint, None, (adapter.base, adapter.revision))
-    base_dtype = None if blueprint.dtype == torch.float32 else blueprint.dtype
-    return replace(common(blueprint), base_dtype=base_dtype, adapter_config=adapter.config, base=adapter.base)
+        _write_other_files(folder, model, None, (base, revision))
+    return replace(
+        describe(blueprint, model.files),
+        base_dtype=None if blueprint.dtype == torch.float32 else blueprint.dtype,
+        adapter_config=model.adapter_config,
+        base=base,
+    )
 
 
-def write_model(folder: Path | None, blueprint: Blueprint, mirror: Mirror, chosen: ExportType) -> Exported:
-    """Every rank calls; `folder` is None on all but the leader. The mirror has no adapters."""
-    base, weights, types = blueprint.base, blueprint.weights, chosen.types
-    tied = {name for group in structure.ties(mirror.model) for name in group}
-    added = [name for group in structure.ties(base) for name in group if name not in tied and name not in weights]
-    export.write_weights(folder, base, mirror.values, weights, types, added)
-    config = _true_config(blueprint, mirror.model, chosen)
+def write_model(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Exported:
+    """Write a model without adapters as a transformers folder, in the dtype that `export.dtype` selects."""
+    blueprint = model.blueprint
+    weights = blueprint.weights
+    with model.mirror.unchanged():
+        chosen = export_type.choose(blueprint, model.mirror, model.witness.inputs, mesh)
+
+    # The source stores one tensor of each tie. Where merging has undone a tie, the export needs the others too.
+    still_tied = {name for group in structure.ties(model.mirror.model) for name in group}
+    once_tied = [name for group in structure.ties(blueprint.base) for name in group]
+    added = [name for name in once_tied if name not in still_tied and name not in weights]
+    export.write_weights(folder, blueprint.base, model.mirror.values, weights, chosen.types, added)
+
+    config = _true_config(model, chosen)
     if folder:
-        _complete(folder, blueprint, config, None)
-    files = sorted({key for link in weights.links if set(link.targets) & set(blueprint.fp32) for key in link.sources})
-    return replace(common(blueprint), types=types, config=config, rounding=chosen.rounding, stored_fp32=files)
+        _write_other_files(folder, model, config, None)
+    fp32_links = [link for link in weights.links if set(link.targets) & set(blueprint.fp32)]
+    return replace(
+        describe(blueprint, model.files),
+        types=chosen.types,
+        config=config,
+        rounding=chosen.rounding,
+        stored_fp32=sorted({key for link in fp32_links for key in link.sources}),
+    )
 
 
-def _complete(
-    folder: Path, blueprint: Blueprint, config: dict[str, Any] | None, base: tuple[str, str | None] | None
+def describe(blueprint: Blueprint, files: Companions) -> Exported:
+    """Return what the verifier has to know of an export in any format."""
+    described = blueprint.described
+    return Exported(
+        tokenizer=described.tokenizer,
+        stop_ids=files.stop_ids,
+        fp32=blueprint.fp32,
+        code=trust.digests(code_files(described.source)) if described.code else {},
+        sight=described.sight,
+        template=files.template,
+    )
+
+
+def _write_other_files(
+    folder: Path, model: TrainedModel, config: dict[str, Any] | None, base: tuple[str, str | None] | None
 ) -> None:
-    blueprint.companions.write(folder, config)
-    card.write(folder, blueprint.recipe, blueprint.usage(base), blueprint.described.source.revision, blueprint.steps)
-    Prompting.of(blueprint.recipe, blueprint.habits).public().write(folder)
+    blueprint = model.blueprint
+    usage = Usage.of(blueprint, model.files, base)
+    model.files.write(folder, config)
+    card.write(folder, blueprint.recipe, usage, blueprint.described.source.revision, (model.step, model.total_steps))
+    model.prompting.public().write(folder)
     verdict.mark_unverified(folder)
 
 
-def _true_config(blueprint: Blueprint, model: Model, chosen: ExportType) -> dict[str, Any]:
-    """Loaders believe the config: they round to its type, and put the embedding in the place of a tied output layer."""
-    config, usual = blueprint.companions.config, chosen.rounding.dtype
+def _true_config(model: TrainedModel, chosen: ExportType) -> dict[str, Any]:
+    """Return the source's config.json with the dtype and the ties that the exported weights really have.
+
+    Loaders believe the config: they round to its dtype, and use the embedding as a tied output layer.
+    """
+    config = model.files.config
     declared = config.get("dtype") or config.get("torch_dtype")
-    if chosen.name != "source" or declared not in (None, usual):
-        config = companions.typed(config, usual)
-    settings = (model.config, model.config.get_text_config())
-    if not structure.ties(model) and any(getattr(part, "tie_word_embeddings", False) for part in settings):
+    if chosen.name != "source" or declared not in (None, chosen.rounding.dtype):
+        config = companions.typed(config, chosen.rounding.dtype)
+    network = model.mirror.model
+    sections = (network.config, network.config.get_text_config())
+    if not structure.ties(network) and any(getattr(section, "tie_word_embeddings", False) for section in sections):
         config = companions.untied(config)
-        for part in settings:
-            part.tie_word_embeddings = False
+        for section in sections:
+            section.tie_word_embeddings = False
     return config
-
-
-def merged(blueprint: Blueprint, mirror: Mirror) -> Mirror:
-    """The same model without adapters. A tied weight that has one gets a tensor of its own."""
-    skeleton = copy.deepcopy(blueprint.base)
-    tied = {name for group in structure.ties(skeleton) for name in group}
-    for name in tied.intersection(lora.weight_name(*entry) for entry in lora.adapted_layers(mirror.model).items()):
-        untie(skeleton, name)
-    return Mirror(skeleton, lora.merged_values(mirror.model, mirror.values), mirror.device)
-
-
-def common(blueprint: Blueprint) -> Exported:
-    described = blueprint.described
-    code = trust.digests(code_files(described.source)) if described.code else {}
-    return Exported(
-        tokenizer=described.tokenizer,
-        stop_ids=blueprint.companions.stop_ids,
-        fp32=blueprint.fp32,
-        code=code,
-        sight=described.sight,
-        template=blueprint.companions.template,
-    )

@@ -7,7 +7,9 @@ import torch
 
 from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.run import ANSWERS, FORMAT, REPORT
+from truetune.checkpoint.usage import Usage
 from truetune.errors import RunFailed
+from truetune.export.trained import adapter_base
 from truetune.generation.answers import Models, before_and_after
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import exports_an_adapter
@@ -31,7 +33,8 @@ def record_answers(job: Job, device: torch.device, terminal: Terminal) -> None:
 
 
 def say_how_to_go_on(job: Job, terminal: Terminal) -> None:
-    usage = job.model.usage(finish.adapter_base(job) if exports_an_adapter(job.recipe) else None)
+    base = adapter_base(job.run, job.model) if exports_an_adapter(job.recipe) else None
+    usage = Usage.of(job.model, job.files, base)
     if (job.run.path / REPORT).exists():
         terminal.say(f"\nReport {job.run.path / REPORT}")
     terminal.say(f"Try    truetune chat {shlex.quote(str(job.recipe.output))}\nModel  {job.run.export}\n")

@@ -1,5 +1,7 @@
 """The end of training: the export, and the record by which it is judged."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,56 +11,55 @@ from truetune.checkpoint.durable import published, writing
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import ANSWERS, BASE, EXPORT, PROBES, VERIFICATION, Run
+from truetune.export.procedure import export_model
+from truetune.export.trained import TrainedModel
 from truetune.model import lora
 from truetune.model.mirror import Mirror
 from truetune.model.quantised import is_ragged, quantisation_settings
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import exports_an_adapter
-from truetune.training import export_type, exporting, shortage
+from truetune.training import shortage
 from truetune.training.assemble import Trainer
 from truetune.training.export_loss import export_loss
 from truetune.training.job import Job
-from truetune.verification import reference
-from truetune.verification.witness import Witness, check_training
+from truetune.verification.witness import Witness
 
 
 def export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal) -> None:
-    """The export comes first: whatever fails later, it is safe."""
-    work = partial(_export_and_record, job, trainer, witness, terminal)
-    shortage.on_host_if_short(work, trainer.mirror, trainer.engine.mesh, terminal.note)
-
-
-def _export_and_record(job: Job, trainer: Trainer, witness: Witness, terminal: Terminal, mirror: Mirror) -> None:
-    mesh, model = trainer.engine.mesh, job.model
+    """Export the live model into the run folder, and mark the run as finished. Every rank must call this."""
+    mesh = trainer.engine.mesh
+    prompting = Prompting.of(job.recipe, job.data.habits)
     is_adapter = exports_an_adapter(job.recipe)
+
+    @contextmanager
+    def export_folder() -> Iterator[Path | None]:
+        with owned.replaced_folder(job.run, EXPORT, mesh.is_leader, terminal.note) as folder:
+            yield folder
+            if folder:
+                _forget_earlier_export(job.run, terminal)
+                prompting.write(job.run.path)
+
+    def export_with(mirror: Mirror) -> None:
+        model = TrainedModel(
+            run=job.run,
+            blueprint=job.model,
+            mirror=mirror,
+            adapter_config=trainer.adapter_config,
+            witness=witness,
+            files=job.files,
+            prompting=prompting,
+            step=job.plan.steps,
+            total_steps=job.plan.steps,
+        )
+        probes = published(job.run.path / PROBES, mesh.is_leader)
+        merge = job.recipe.lora is not None and not is_adapter
+        export_model(model, mesh, export_folder(), probes, merge, loss_of=partial(export_loss, job, trainer.engine))
+
     mesh.activity.enter("exporting")
-    with owned.replaced_folder(job.run, EXPORT, mesh.is_leader, terminal.note) as folder:
-        if not is_adapter:
-            mirror = exporting.merged(model, mirror) if job.recipe.lora else mirror
-            with mirror.unchanged():
-                chosen = export_type.choose(model, mirror, witness.inputs, mesh)
-            exported = exporting.write_model(folder, model, mirror, chosen)
-        else:
-            adapter = exporting.Adapter(trainer.adapter_config, *adapter_base(job))
-            exported = exporting.write_adapter(folder, model, mirror, adapter)
-        if folder:
-            _forget_earlier_export(job.run, terminal)
-            Prompting.of(job.recipe, model.habits).write(job.run.path)
-    mesh.wait()
-    if is_adapter and lora.adapted_stacks(mirror.model):
+    shortage.on_host_if_short(export_with, trainer.mirror, mesh, terminal.note)
+    if is_adapter and lora.adapted_stacks(trainer.mirror.model):
         terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
-
-    with mirror.unchanged(), published(job.run.path / PROBES, mesh.is_leader) as folder:
-        checks = [check_training(witness, mirror, model.dtype)]
-        loss = export_loss(job, trainer.engine, mirror, exported.types)
-        reference.record(folder, mirror, witness.inputs, replace(exported, validation_loss=loss), checks)
     mesh.on_leader(lambda: replace(require_run(job.run), finished=True).write(job.run))
-
-
-def adapter_base(job: Job) -> tuple[str, str | None]:
-    """Its name and its revision."""
-    source = job.model.described.source
-    return (str(job.run.path / BASE), None) if job.model.has_own_base else (source.name, source.revision)
 
 
 def plain_base(job: Job) -> Path:
@@ -77,7 +78,7 @@ def write_base(job: Job, trainer: Trainer, terminal: Terminal) -> None:
             export.copy_weights(folder, source, model.weights)
         if folder:
             quantisation = {} if is_decoded else quantisation_settings(source.read_json("config.json"))
-            model.companions.write(folder, model.companions.config | quantisation)
+            job.files.write(folder, job.files.config | quantisation)
     trainer.engine.mesh.wait()
 
 

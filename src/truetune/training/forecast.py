@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from truetune.checkpoint.export import DTYPES
 from truetune.data import packing, sharing
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents
@@ -14,16 +13,18 @@ from truetune.data.samples import Samples
 from truetune.errors import BadInput, did_you_mean, some
 from truetune.model import structure
 from truetune.model.fused import fusion
+from truetune.model.info import Described
 from truetune.model.source import locate
+from truetune.model.spec import base_model, require_whole_model
+from truetune.model.values import DTYPES
 from truetune.observe.devices import DEVICES, peak_of
 from truetune.observe.terminal import Terminal
 from truetune.parallel import footprint, gpus, pace
 from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
-from truetune.training.blueprint import base_model, require_whole_model
-from truetune.training.inputs import Described, resolve_data
-from truetune.training.job import compute_precision, settle, with_defaults
+from truetune.training.inputs import data_settings
+from truetune.training.job import compute_precision, method_defaults, settle
 from truetune.training.sizing import Sizing
 
 _CPU = torch.device("cpu")
@@ -77,7 +78,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     require_whole_model(recipe, described, model)
     check_layout(layout, model)
     layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()
-    recipe = with_defaults(resolve_data(recipe, described.config))
+    recipe = updated(recipe, data_settings(recipe, described.config) | method_defaults(recipe))
     recipe, learning, data, plan = settle(recipe, contents, described, model, terminal)
     layouts = [other for other in layouts if not (data.with_images and other.splits_the_model)]
     learning.apply(model, recipe)

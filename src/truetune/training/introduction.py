@@ -15,7 +15,7 @@ from truetune.training.resume import Start
 
 
 def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
-    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.lora_layers
+    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.learning.layers
     trained = sum(parameter.numel() for parameter in trainer.mirror.model.parameters() if parameter.requires_grad)
     method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
     if job.model.described.sight:

@@ -9,15 +9,20 @@ import numpy as np
 import torch
 
 from truetune.checkpoint import companions, folder, manifest
+from truetune.checkpoint.companions import Companions
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import Run
 from truetune.data.order import StepPlan
 from truetune.data.prepare import Contents, Dataset
 from truetune.errors import BadInput, some
-from truetune.model.lora_targets import as_accepted
+from truetune.model.info import Described
+from truetune.model.learning import Learning, treatments
+from truetune.model.lora_targets import accepted_patterns
+from truetune.model.own_balance import own_weight
 from truetune.model.source import locate, vocabulary
-from truetune.model.structure import Model
+from truetune.model.spec import Blueprint, base_model, require_whole_model
+from truetune.model.structure import Model, returns_router_logits
 from truetune.model.untrained import untrained_tokens
 from truetune.model.weights import WeightMap
 from truetune.observe.terminal import Terminal
@@ -26,9 +31,7 @@ from truetune.parallel.mesh import world
 from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training import schedule
-from truetune.training.blueprint import Blueprint, balancing_weight, base_model, map_weights, require_whole_model
-from truetune.training.inputs import Described, load_data, resolve_data
-from truetune.training.learning import Learning, treatments
+from truetune.training.inputs import data_settings, load_data
 
 DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
 
@@ -38,68 +41,71 @@ class Job:
     run: Run
     identity: Identity
     model: Blueprint
+    files: Companions  # those that go into the export beside the weights
     data: Dataset
     plan: StepPlan
-    asked_warmup: int | str | None = None  # optimizer.warmup_steps before it was resolved
-    predates_own_balance: bool = False  # as in the run's marker
+    asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
+    predates_own_balance: bool  # as in the run's marker
 
     @property
     def recipe(self) -> Recipe:
-        """Its maths resolved."""
+        """Return the recipe with its training settings resolved. Its memory settings may still be `auto`."""
         return self.model.recipe
 
 
-def plan_job(recipe: Recipe, device: torch.device, terminal: Terminal) -> Job:
-    contents = Contents.of(recipe.data)
-    recipe = updated(recipe, {"output": recipe.output or folder.default_output(recipe, contents.digest)})
-    run = Run(Path(str(recipe.output)).expanduser())
+def plan_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
+    """Load the model's description and the data, and resolve every setting that affects the result."""
+    contents = Contents.of(given.data)
+    output = given.output or folder.default_output(given, contents.digest)
+    run = Run(Path(output).expanduser())
     folder.require_ours(run.path)
-    marker = Marker.of(run)
-    earlier = marker.recipe if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
-    is_same_name = marker and earlier and marker.identity.base == recipe.model.name
-    revision = marker.identity.revision if marker and is_same_name else None
-    model = Described.of(locate(recipe.model.name, revision), recipe)
-    source, config, tokenizer = model.source, model.config, model.tokenizer
-    base = base_model(recipe, model, device, terminal.note)
-    require_whole_model(recipe, model, base)
-    check_layout(Layout.of(recipe.parallel, world()[1]), base)
-    predates_own_balance = bool(marker and earlier and marker.predates_own_balance and not earlier.train.balancing_loss)
-    weight = balancing_weight(recipe, base, device, predates_own_balance, terminal.note)
-    recipe = updated(recipe, {"train.balancing_loss": weight})
-    recipe = with_defaults(resolve_data(as_accepted(recipe, earlier), config, earlier))
-    recipe = updated(recipe, {"model.precision": compute_precision(recipe, earlier, device)})
-    recipe, learning, data, plan = settle(recipe, contents, model, base, terminal)
-    so_far = schedule.Earlier(earlier.optimizer, marker.steps, marker.asked_warmup) if marker and earlier else None
-    asked_warmup = schedule.asked_warmup(recipe.optimizer, so_far)
-    recipe = updated(recipe, {"optimizer.warmup_steps": schedule.warmup_steps(recipe.optimizer, plan.steps, so_far)})
-    is_length_given = plan.steps in (recipe.train.steps, recipe.train.step_limit)
-    schedule.require_consistent(recipe.optimizer, plan.steps, so_far, is_length_given)
-    if remark := schedule.remark(recipe.optimizer, plan.steps):
-        terminal.note(remark)
+    begun = _marker_if_begun(run)
+    earlier = begun.recipe if begun else None
 
-    extras = companions.gather(source, config, tokenizer, data.template, data.stop_ids)
+    revision = begun.identity.revision if begun and begun.identity.base == given.model.name else None
+    described = Described.of(locate(given.model.name, revision), given)
+    base = base_model(given, described, device, terminal.note)
+    require_whole_model(given, described, base)
+    check_layout(Layout.of(given.parallel, world()[1]), base)
+
+    predates_own_balance = bool(begun and begun.predates_own_balance and not begun.recipe.train.balancing_loss)
+    settings = {
+        "output": output,
+        "train.balancing_loss": _balancing_weight(given, base, device, predates_own_balance, terminal),
+        "model.precision": compute_precision(given, earlier, device),
+        **accepted_patterns(given, earlier),
+        **data_settings(given, described.config, earlier),
+        **method_defaults(given),
+    }
+    recipe, learning, data, plan = settle(updated(given, settings), contents, described, base, terminal)
+    recipe, asked_warmup = _with_warmup(recipe, plan.steps, begun, terminal)
+
+    source = described.source
+    files = companions.gather(source, described.config, described.tokenizer, data.template, data.stop_ids)
     if source.words and not exports_an_adapter(recipe):
-        extras.require_same_tokenizer(tokenizer)
-    weights, fp32 = map_weights(recipe, model, base, terminal.note)
+        files.require_same_tokenizer(described.tokenizer)
+    blueprint = Blueprint.of(recipe, described, base, learning, terminal.note)
     for remark in source.remarks():
         terminal.note(remark)
     if not exports_an_adapter(recipe) or recipe.model.init == "random":
-        weights.require_reversible()
-    if tokenizer is not None and recipe.model.init == "pretrained":
-        _mind_untrained_tokens(base, weights, learning, data, tokenizer, terminal)
-    blueprint = Blueprint(recipe, model, base, weights, fp32, learning, extras, data.habits, (plan.steps, plan.steps))
+        blueprint.weights.require_reversible()
+    if described.tokenizer is not None and recipe.model.init == "pretrained":
+        _mind_untrained_tokens(base, blueprint.weights, learning, data, described.tokenizer, terminal)
+
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
-    identity = Identity(contents.named, samples, source.name, source.revision, blueprint.base_files())
-    return Job(run, identity, blueprint, data, plan, asked_warmup, predates_own_balance)
+    identity = Identity(contents.named, samples, source.name, source.revision, blueprint.file_digests(files.sources))
+    return Job(run, identity, blueprint, files, data, plan, asked_warmup, predates_own_balance)
 
 
 def settle(
-    recipe: Recipe, contents: Contents, model: Described, base: Model, terminal: Terminal
+    recipe: Recipe, contents: Contents, described: Described, base: Model, terminal: Terminal
 ) -> tuple[Recipe, Learning, Dataset, StepPlan]:
-    """What learns, and from what. For an image-text model the first depends on the second."""
-    learning = None if model.sight else Learning.choose(base, recipe, False, terminal.note)
-    data, plan = load_data(recipe, contents, model, terminal)
-    if data.with_images and (axes := [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]):
+    """Prepare the data, and choose the trainable parameters. For an image-text model, that resolves `vision`."""
+    # A text model's choice does not depend on the data, so a wrong LoRA pattern is found before tokenising.
+    learning = None if described.sight else Learning.choose(base, recipe, False, terminal.note)
+    data, plan = load_data(recipe, contents, described, terminal)
+    axes = [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]
+    if data.with_images and axes:
         raise LayoutRefused(
             f"parallel.{axes[0]} does not work with images. Set it to 1: data parallelism, with or without "
             "parallel.replicas, then shards the model over all ranks."
@@ -110,21 +116,62 @@ def settle(
     return recipe, learning, data, plan
 
 
-def with_defaults(recipe: Recipe) -> Recipe:
-    """Fill in the defaults that depend on the method."""
-    lr, is_small = recipe.optimizer.lr, recipe.lora and "trained" not in (recipe.vision.tower, recipe.vision.language)
-    values = {"optimizer.lr": DEFAULT_LR["lora" if is_small else "full"] if lr is None else lr}
+def method_defaults(recipe: Recipe) -> dict[str, float]:
+    """Return the learning rate and LoRA's alpha, whose defaults depend on what is trained."""
+    is_lora_only = recipe.lora and "trained" not in (recipe.vision.tower, recipe.vision.language)
+    default_lr = DEFAULT_LR["lora" if is_lora_only else "full"]
+    values = {"optimizer.lr": default_lr if recipe.optimizer.lr is None else recipe.optimizer.lr}
     if recipe.lora:
         values["lora.alpha"] = recipe.lora.alpha or 2.0 * recipe.lora.rank
-    return updated(recipe, values)
+    return values
 
 
 def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> str:
-    """What `auto` meant on the first machine holds for the run."""
+    """Return the value of model.precision. What `auto` meant on the first machine holds for the whole run."""
     if recipe.model.precision != "auto":
         return recipe.model.precision
+    if earlier:
+        return earlier.model.precision
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return earlier.model.precision if earlier else "bf16" if has_bf16 else "fp32"
+    return "bf16" if has_bf16 else "fp32"
+
+
+def _marker_if_begun(run: Run) -> Marker | None:
+    """Return the run's marker if it has a checkpoint or an export. Only then do its earlier settings count."""
+    marker = Marker.of(run)
+    return marker if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
+
+
+def _balancing_weight(
+    recipe: Recipe, base: Model, device: torch.device, began_without: bool, terminal: Terminal
+) -> float:
+    """Return the value of train.balancing_loss. By default it is the weight that the model's own loss has.
+
+    A run that `began_without`, because the default was 0 then, goes on as it began.
+    """
+    if recipe.train.balancing_loss is not None:
+        return recipe.train.balancing_loss
+    if not began_without:
+        return own_weight(base, device)
+    if returns_router_logits(base):
+        terminal.note(
+            "This run began without the balancing loss that the model's config asks for. A new run would train it."
+        )
+    return 0.0
+
+
+def _with_warmup(
+    recipe: Recipe, steps: int, begun: Marker | None, terminal: Terminal
+) -> tuple[Recipe, int | str | None]:
+    """Return the recipe with its warm-up resolved for that many steps, and the warm-up that the user asked for."""
+    earlier = schedule.Earlier(begun.recipe.optimizer, begun.steps, begun.asked_warmup) if begun else None
+    asked = schedule.asked_warmup(recipe.optimizer, earlier)
+    recipe = updated(recipe, {"optimizer.warmup_steps": schedule.warmup_steps(recipe.optimizer, steps, earlier)})
+    is_length_given = steps in (recipe.train.steps, recipe.train.step_limit)
+    schedule.require_consistent(recipe.optimizer, steps, earlier, is_length_given)
+    if remark := schedule.remark(recipe.optimizer, steps):
+        terminal.note(remark)
+    return recipe, asked
 
 
 def _mind_untrained_tokens(

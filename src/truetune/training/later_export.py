@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,27 +11,28 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truetune.checkpoint import companions, manifest
+from truetune.checkpoint.companions import Companions
 from truetune.checkpoint.durable import published, writing
 from truetune.checkpoint.folder import Marker, require_run
-from truetune.checkpoint.manifest import Checkpoint, Damaged
+from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
+from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, some
-from truetune.model.lora_targets import as_accepted
+from truetune.export.procedure import export_model
+from truetune.export.trained import TrainedModel
+from truetune.model.lora_targets import accepted_patterns
 from truetune.model.mirror import Mirror
 from truetune.model.remote import trust
 from truetune.model.remote.files import code_files
-from truetune.model.source import locate
+from truetune.model.source import Source, locate
+from truetune.model.spec import Blueprint, load_model
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
 from truetune.recipe.schema import exports_an_adapter, updated
-from truetune.training import export_type, exporting
-from truetune.training.blueprint import Blueprint, base_model, map_weights
-from truetune.training.inputs import Described
-from truetune.training.learning import Learning
 from truetune.training.resume import newest_whole
-from truetune.training.state import saved_values, stored_witness, tokenizer_changes
-from truetune.verification import reference, verdict
-from truetune.verification.witness import Witness, check_rebuilt, check_training
+from truetune.training.state import saved_values, stored_witness
+from truetune.verification import verdict
+from truetune.verification.witness import check_rebuilt
 
 
 def export_step(
@@ -46,81 +47,87 @@ def export_step(
     merge = merge or bool(recipe.lora and not exports_an_adapter(recipe))
     if recipe.lora and not merge and dtype not in (None, "auto", "source", "fp32"):
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
-    blueprint, mirror, adapter_config, witness = rebuild(run, checkpoint, dtype, trust_code)
-    for remark in blueprint.described.source.remarks():
+    model = rebuild(run, checkpoint, dtype, trust_code)
+    for remark in model.blueprint.described.source.remarks():
         terminal.note(remark)
-    terminal.say(f"Exporting step {checkpoint.manifest.step} of {run.path}")
-    if checkpoint.manifest.step != marker.steps and step is None:
+    terminal.say(f"Exporting step {model.step} of {run.path}")
+    if model.step != marker.steps and step is None:
         terminal.note(f"That is not the end of training, which is at step {marker.steps}.")
+    is_full_model = merge or not recipe.lora
+    if is_full_model:
+        model.blueprint.weights.require_reversible()
 
-    checks = [check_rebuilt(witness, mirror, "checkpoint"), check_training(witness, mirror, blueprint.dtype)]
-    if merge:
-        mirror = exporting.merged(blueprint, mirror)
-        checks.append(check_rebuilt(witness, mirror, "merge"))
-    if is_whole_model := merge or not recipe.lora:
-        blueprint.weights.require_reversible()
-    with _alone(out), published(out, replace=False) as folder:
-        if is_whole_model:
-            chosen = export_type.choose(blueprint, mirror, witness.inputs, Mesh(mirror.device))
-            exported = exporting.write_model(folder, blueprint, mirror, chosen)
-        else:
-            source = blueprint.described.source
-            adapter = exporting.Adapter(adapter_config, source.name, source.revision)
-            if not blueprint.loads_plainly:
-                raise BadInput(f"{run.path / BASE} is gone, and the adapter needs it. Add --merge.")
-            exported = exporting.write_adapter(folder, blueprint, mirror, adapter)
-    with tempfile.TemporaryDirectory() as probes:
-        reference.record(Path(probes), mirror, witness.inputs, exported, checks)
-        verdict.check(out, [Path(probes)], out / VERIFICATION, terminal)
-        if is_whole_model:
-            _keep_reference(run, marker, checkpoint, Path(probes), out, terminal)
+    checks = [check_rebuilt(model.witness, model.mirror, "checkpoint")]
+    with tempfile.TemporaryDirectory() as scratch:
+        probes = Path(scratch)
+        export_model(model, Mesh(model.mirror.device), _new_folder(out), nullcontext(probes), merge, checks)
+        verdict.check(out, [probes], out / VERIFICATION, terminal)
+        if is_full_model:
+            _keep_reference(run, marker, checkpoint, probes, out, terminal)
 
 
-def rebuild(
-    run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_code: bool = False
-) -> tuple[Blueprint, Mirror, Any, Witness]:
-    """The checkpoint's model, peft's config for it, and what it computed when it was live. Needs no data."""
-    then = checkpoint.manifest
-    recipe = updated(then.recipe, {"export.dtype": dtype or then.recipe.export.dtype})
-    if has_own_base := recipe.lora and (recipe.model.init == "random" or (run.path / BASE).is_dir()):
-        recipe = updated(recipe, {"model.init": "pretrained", "model.config": {}, "model.tokenizer": None})
-        source = locate(str(run.path / BASE))
-    else:
-        places = (then.identity.base, require_run(run).identity.base, recipe.model.name)
-        name = next((place for place in places if then.identity.revision or Path(place).is_dir()), None)
-        if name is None:
-            raise BadInput(f"The base model has left {places[0]}. Run the training command with its new place first.")
-        source = locate(name, then.identity.revision)
+def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_code: bool = False) -> TrainedModel:
+    """Return a checkpoint's model, whose tensors are read from the disk as they are used. This needs no data."""
+    saved = checkpoint.manifest
+    settings: dict[str, Any] = {"export.dtype": dtype or saved.recipe.export.dtype}
+    settings |= accepted_patterns(saved.recipe, saved.recipe)
+    has_own_base = saved.recipe.lora and (saved.recipe.model.init == "random" or (run.path / BASE).is_dir())
+    if has_own_base:  # that folder has these settings built in
+        settings |= {"model.init": "pretrained", "model.config": {}, "model.tokenizer": None}
+    recipe = updated(saved.recipe, settings)
+
+    source = locate(str(run.path / BASE)) if has_own_base else _find_base(run, saved)
     if recipe.model.trust_remote_code:
         trust.require(code_files(source), source.name, trust_code)
-    described = Described.of(source, recipe)
-    if then.template:
-        described.tokenizer.chat_template = then.template
-    base = base_model(recipe, described, own_device(), lambda _: None)
-    learning = Learning.choose(base, as_accepted(recipe, recipe), bool(described.sight))
-    extras = companions.gather(described.source, described.config, described.tokenizer, then.template, then.stop_ids)
-    weights, fp32 = map_weights(recipe, described, base, lambda _: None)
-    blueprint = Blueprint(
-        recipe, described, base, weights, fp32, learning, extras, then.habits, (then.step, then.steps)
-    )
-    now = replace(then.identity, base=described.source.name, base_files={} if has_own_base else blueprint.base_files())
-    if not has_own_base and (changes := now.base_changes_since(then.identity)):
-        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
-    if changes := tokenizer_changes(blueprint, checkpoint):
-        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}. Put back the files that it was trained with.")
+    blueprint = load_model(recipe, source, own_device())
+    described = blueprint.described
+    if saved.template:
+        described.tokenizer.chat_template = saved.template
+    files = companions.gather(described.source, described.config, described.tokenizer, saved.template, saved.stop_ids)
+    if not has_own_base:
+        _require_same_base(checkpoint, blueprint, files)
 
-    model, adapter_config = blueprint.build()
     witness = stored_witness(checkpoint, described.sight)
     if witness is None:
         raise BadInput(
             f"{checkpoint.path} was saved without a record of its outputs, so its export could not be verified. "
             "Run the training command, which goes on from it, or choose another --step."
         )
-    return blueprint, Mirror(model, saved_values(blueprint, checkpoint), own_device()), adapter_config, witness
+    model, adapter_config = blueprint.build()
+    return TrainedModel(
+        run=run,
+        blueprint=blueprint,
+        mirror=Mirror(model, saved_values(blueprint, checkpoint), own_device()),
+        adapter_config=adapter_config,
+        witness=witness,
+        files=files,
+        prompting=Prompting.of(recipe, saved.habits),
+        step=saved.step,
+        total_steps=saved.steps,
+    )
+
+
+def _find_base(run: Run, saved: Manifest) -> Source:
+    """Return the base model from the hub, or from the first of its known folders that still exists."""
+    for name in (saved.identity.base, require_run(run).identity.base, saved.recipe.model.name):
+        if saved.identity.revision or Path(name).is_dir():
+            return locate(name, saved.identity.revision)
+    raise BadInput(f"The base model has left {saved.identity.base}. Run the training command with its new place first.")
+
+
+def _require_same_base(checkpoint: Checkpoint, blueprint: Blueprint, files: Companions) -> None:
+    before = checkpoint.manifest.identity
+    source = blueprint.described.source
+    now = replace(before, base=source.name, base_files=blueprint.file_digests(files.sources))
+    if changes := now.base_changes_since(before):
+        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
+    if changes := companions.tokenizer_changes(source, files, checkpoint.manifest.tokenizer_files):
+        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}. Put back the files that it was trained with.")
 
 
 @contextmanager
-def _alone(out: Path) -> Iterator[None]:
+def _new_folder(out: Path) -> Iterator[Path | None]:
+    """Yield a folder that becomes `out` once it is complete, and keep other exports away from `out` meanwhile."""
     path = out.with_name(f".{out.name}.lock")
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +137,8 @@ def _alone(out: Path) -> Iterator[None]:
             raise BadInput(f"--out: another export is being written to {out}.") from None
     with lock:
         try:
-            yield
+            with published(out, replace=False) as folder:
+                yield folder
         finally:
             path.unlink(missing_ok=True)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from truetune.checkpoint import folder, manifest
+from truetune.checkpoint.companions import tokenizer_changes
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.manifest import Checkpoint, Damaged
@@ -17,7 +18,6 @@ from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe
 from truetune.training.job import Job
 from truetune.training.schedule import learning_rate
-from truetune.training.state import tokenizer_changes
 
 _LENGTH = ("train.steps", "train.epochs", "train.step_limit")
 _VISIBLE_WITHIN_SECONDS = 90  # network file systems remember for a while that a file was absent
@@ -66,7 +66,7 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
 
     then = checkpoint.manifest
     changes = _changes(then.recipe, then.identity, job, ignored=(*_LENGTH, "export.dtype"))
-    changes += tokenizer_changes(job.model, checkpoint)
+    changes += tokenizer_changes(job.model.described.source, job.files, then.tokenizer_files)
     changes += _other_rates(then.recipe, then.steps, job, then.step)
     if steps < then.step or (changes and steps == then.step):
         raise _refusal(

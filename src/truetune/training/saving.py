@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from truetune.checkpoint.companions import tokenizer_digests
 from truetune.checkpoint.manifest import Manifest
 from truetune.checkpoint.saver import Saver
 from truetune.errors import RunFailed, Stopped
@@ -16,7 +17,7 @@ from truetune.training import shortage
 from truetune.training.assemble import Trainer
 from truetune.training.job import Job
 from truetune.training.signals import StopRequest
-from truetune.training.state import state, tokenizer_digests
+from truetune.training.state import state
 from truetune.verification.witness import Witness, live_pass, with_reference
 
 EVERY_SECONDS = 600  # where the recipe gives no number of steps
@@ -27,7 +28,7 @@ class Checkpointer:
         self._saves_last = saves_last
         self.saver = Saver(job.run, trainer.engine.mesh)
         self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
-        self._tokenizer_files = tokenizer_digests(job.model)
+        self._tokenizer_files = tokenizer_digests(job.model.described.source, job.files)
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._last, self._is_lent = time.monotonic(), False
         trainer.optimizer.register_step_pre_hook(self._before_update)

@@ -16,13 +16,13 @@ from truetune.errors import BadInput, RunFailed, some
 from truetune.model import audit, structure
 from truetune.model.load import load_pretrained
 from truetune.model.source import locate
+from truetune.model.spec import Blueprint
 from truetune.model.stored import open_weights
 from truetune.model.values import Values
 from truetune.model.weights import WeightMap
 from truetune.parallel.gathered import Gathered
 from truetune.training import shortage
 from truetune.training.assemble import Trainer
-from truetune.training.blueprint import Blueprint
 from truetune.training.optimizer import MOMENTS, allocate_moments
 from truetune.verification.witness import Witness, check_rebuilt
 

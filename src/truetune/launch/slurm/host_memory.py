@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from truetune.launch.slurm import request
+from truetune.model.info import Described
+from truetune.model.learning import Learning, treatments
 from truetune.model.source import locate
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.forecast import forecast
-from truetune.training.inputs import Described
-from truetune.training.job import with_defaults
-from truetune.training.learning import Learning, treatments
+from truetune.training.job import method_defaults
 
 # Bytes of a process before it holds any tensor. The figure for CUDA's and NCCL's libraries is an allowance.
 _RUNTIME_ON_A_CPU = 1e9
@@ -33,7 +33,7 @@ class Parameters:
         """Count them on a skeleton. An image-text model is taken to train on images."""
         described = Described.of(locate(recipe.model.name), recipe)
         model = described.skeleton()
-        recipe = with_defaults(recipe)
+        recipe = updated(recipe, method_defaults(recipe))
         if described.sight:
             recipe = updated(recipe, treatments(model, recipe, has_images=True))
         Learning.choose(model, recipe, has_sight=bool(described.sight)).apply(model, recipe)

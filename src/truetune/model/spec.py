@@ -1,30 +1,28 @@
-"""The model's side of a run, without its weights: all that training and a later export have in common."""
+"""A recipe's model without its weights in memory. Training, `plan` and `export` all load it through here."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from truetune.checkpoint.companions import Companions
-from truetune.checkpoint.export import DTYPES
-from truetune.checkpoint.usage import Base, Usage, globs
 from truetune.errors import BadInput, count, some
 from truetune.model import adapter_advice, audit, fp32, quantised, structure, vision
 from truetune.model.balance import Balance
 from truetune.model.digests import file_digests
-from truetune.model.own_balance import own_weight
+from truetune.model.info import Described
+from truetune.model.learning import Learning
 from truetune.model.reach import blocks_read_from_outside
+from truetune.model.source import Source
 from truetune.model.stored import open_weights
 from truetune.model.structure import Model
-from truetune.model.values import Values
+from truetune.model.values import DTYPES, Values
 from truetune.model.weights import WeightMap, untie
 from truetune.recipe.schema import Recipe, exports_an_adapter
-from truetune.standalone.loading import caps_attention
-from truetune.training.inputs import Described
-from truetune.training.learning import Learning
+
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -35,13 +33,12 @@ class Blueprint:
     weights: WeightMap
     fp32: list[str]  # the tensors that are never rounded
     learning: Learning
-    companions: Companions
-    habits: dict[str, Any]  # of training's prompts
-    steps: tuple[int, int]  # those behind the export, and those of the whole run
 
-    @property
-    def lora_layers(self) -> list[str]:
-        return self.learning.layers
+    @staticmethod
+    def of(recipe: Recipe, described: Described, base: Model, learning: Learning, note: Note) -> "Blueprint":
+        """Match the meta model `base` with the stored tensors. A model on the hub is downloaded here."""
+        weights, kept = _map_weights(recipe, described, base, note)
+        return Blueprint(recipe, described, base, weights, kept, learning)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -92,40 +89,28 @@ class Blueprint:
 
         return value
 
-    def usage(self, adapter_base: tuple[str, str | None] | None) -> Usage:
-        """Say how the export is loaded. `adapter_base` is the name and the revision that an adapter refers to."""
-        described, companions = self.described, self.companions
-        return Usage(
-            base=self._base_usage(*adapter_base) if adapter_base else None,
-            processor=described.sight.processor if described.sight else None,
-            has_tokenizer=described.tokenizer is not None,
-            has_code=described.code is not None,
-            has_generation_config="generation_config.json" in companions.files | companions.edited,
-            caps_attention=caps_attention(self.base.config),
-        )
-
-    def _base_usage(self, name: str, revision: str | None) -> Base:
-        weights, parameters = self.weights, dict(self.base.named_parameters(remove_duplicate=False))
-        is_packed = self.recipe.model.init == "pretrained" and not quantised.is_ragged(weights.stored)
-        base = Base(name if revision else None, revision, is_packed and bool(self.described.source.quantisation()))
-        narrowed = [key for key in parameters if key in weights and key not in self.fp32]
-        is_exact = all(weights.stored_dtype(key) == self.dtype and not weights.is_decoded(key) for key in narrowed)
-        if is_exact or self.dtype == torch.float32:
-            return base
-        kept = globs([key for key in self.fp32 if key in parameters], parameters)
-        return replace(base, rounded_to=str(self.dtype).removeprefix("torch."), unrounded=kept)
-
-    def base_files(self) -> dict[str, str]:
-        """The digests of a model in a folder. A commit on the hub needs none."""
+    def file_digests(self, other_files: Collection[str]) -> dict[str, str]:
+        """Return the digests of a local model's config, weights and `other_files`. A commit on the hub needs none."""
         source = self.described.source
         if source.revision:
             return {}
         weights = source.weight_files() if self.recipe.model.init == "pretrained" else []
-        own = {source.folder / name for name in ("config.json", *self.companions.sources, *source.overlay)}
+        own = {source.folder / name for name in ("config.json", *other_files, *source.overlay)}
         return file_digests({*filter(Path.is_file, own), *weights}, source.folder)
 
 
-def base_model(recipe: Recipe, described: Described, device: torch.device, note: Callable[[str], None]) -> Model:
+def load_model(recipe: Recipe, source: Source, device: torch.device, note: Note = lambda _: None) -> Blueprint:
+    """Return the model of a resolved recipe. Its weights stay on the disk.
+
+    A new run takes the same three steps, and prepares its data between them, since its recipe depends on the data.
+    """
+    described = Described.of(source, recipe)
+    base = base_model(recipe, described, device, note)
+    learning = Learning.choose(base, recipe, bool(described.sight), note)
+    return Blueprint.of(recipe, described, base, learning, note)
+
+
+def base_model(recipe: Recipe, described: Described, device: torch.device, note: Note) -> Model:
     """A skeleton that plain transformers would load as we do."""
     base, code = described.skeleton(), described.code
     if described.sight and vision.tower(base) is None:
@@ -170,25 +155,7 @@ def require_whole_model(recipe: Recipe, described: Described, base: Model) -> No
         )
 
 
-def balancing_weight(
-    recipe: Recipe, base: Model, device: torch.device, began_without: bool, note: Callable[[str], None]
-) -> float:
-    """Resolve train.balancing_loss. By default it is the weight that the model's own loss has.
-
-    A run that `began_without`, because the default was 0 then, goes on as it began.
-    """
-    if recipe.train.balancing_loss is not None:
-        return recipe.train.balancing_loss
-    if not began_without:
-        return own_weight(base, device)
-    if structure.returns_router_logits(base):
-        note("This run began without the balancing loss that the model's config asks for. A new run would train it.")
-    return 0.0
-
-
-def map_weights(
-    recipe: Recipe, described: Described, base: Model, note: Callable[[str], None]
-) -> tuple[WeightMap, list[str]]:
+def _map_weights(recipe: Recipe, described: Described, base: Model, note: Note) -> tuple[WeightMap, list[str]]:
     """Also the tensors that stay in fp32. Unties in `base` what the stored values show to be apart."""
     source, kept = described.source, fp32.by_name(base, recipe.model.keep_fp32)
     if recipe.model.init == "random":
