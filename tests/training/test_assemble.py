@@ -9,9 +9,8 @@ from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import durable
-from truetune.model import load
+from truetune.model import info, load
 from truetune.model.mixed import MixedTypes
-from truetune.training import inputs
 
 
 def with_a_slow_disk(recipe):
@@ -56,13 +55,13 @@ def test_ranks_that_would_skip_different_layers_are_refused(saved, tokens, tmp_p
 
 
 def test_a_weight_that_the_model_freezes_is_exported_unrounded(saved, tokens, monkeypatch):
-    skeleton = inputs.skeleton
+    skeleton = info.skeleton
 
     def with_a_frozen_norm(config, _):
         (model := skeleton(config)).model.norm.weight.requires_grad = False
         return model
 
-    monkeypatch.setattr(inputs, "skeleton", with_a_frozen_norm)
+    monkeypatch.setattr(info, "skeleton", with_a_frozen_norm)
     run = live.train(live.recipe(saved("llama"), tokens, model__precision="bf16"))
     assert weights(run.export)["model.norm.weight"].equal(weights(saved("llama"))["model.norm.weight"])
 

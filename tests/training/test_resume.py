@@ -14,9 +14,9 @@ from tests.support.files import contents, edit_json, edit_tensors, figures, flip
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest
-from truetune.model import load
+from truetune.model import info, load
 from truetune.recipe.schema import updated
-from truetune.training import inputs, saving
+from truetune.training import saving
 
 
 @pytest.fixture
@@ -208,8 +208,8 @@ def test_a_read_error_that_may_pass_demotes_no_checkpoint(recipe, tmp_path):
 
 def test_code_that_has_changed_under_a_checkpoint_needs_consent(recipe, monkeypatch):
     live.train_until(recipe(), 3)
-    skeleton = inputs.skeleton
-    monkeypatch.setattr(inputs, "skeleton", lambda config, _: config.update({"rms_norm_eps": 1e-3}) or skeleton(config))
+    skeleton = info.skeleton
+    monkeypatch.setattr(info, "skeleton", lambda config, _: config.update({"rms_norm_eps": 1e-3}) or skeleton(config))
     with pytest.raises(BadInput, match="no longer computes what it did"):
         live.train(recipe())
     assert live.train_until(recipe(), 5, accept_changes=True)
