@@ -1,4 +1,3 @@
-import collections
 import functools
 import gc
 import importlib
@@ -29,21 +28,12 @@ import torch  # noqa: E402
 
 from tests.support import tiny, vision  # noqa: E402
 
+pytest_plugins = ["pytester", "tests.support.tiers"]
+
 
 def pytest_terminal_summary(terminalreporter):
     if card := cards.simulated():
         terminalreporter.write_line(f"The {card} was simulated on the CPU. This is no result from a GPU.")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """`tiers(usual, slow)` puts so many of a test's cases into `make test`, so many more into CI, and the rest last."""
-    seen = collections.Counter()
-    for item in items:
-        if (tiers := item.get_closest_marker("tiers")) and not item.get_closest_marker("long"):
-            seen[item.function] += 1
-            if seen[item.function] > tiers.args[0]:
-                item.add_marker("slow" if seen[item.function] <= sum(tiers.args) else "long")
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ def headers(folder):
     return {name: (t.shape, t.dtype) for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
 
 
-@pytest.mark.tiers(2)
+@pytest.mark.cases(usual=["llama-1", "gemma2-2"])
 @pytest.mark.parametrize(("kind", "ranks"), [("llama", 1), ("gemma2", 2), ("mixtral", 2)])
 def test_names_and_types_are_the_sources(saved, chats, tmp_path, kind, ranks):
     source = saved(kind, torch.bfloat16)

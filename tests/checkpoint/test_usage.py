@@ -53,7 +53,6 @@ def assert_verified(names, probes):
     assert divergence(recorded["log_probabilities"], found).max() <= NOISE_FACTOR**2 * recorded["noise"].max()
 
 
-@pytest.mark.tiers(6, 1)
 @pytest.mark.parametrize(
     ("kind", "dtype", "keys"),
     [
@@ -63,10 +62,17 @@ def assert_verified(names, probes):
         ("llama", BF16, LORA | {"model__config": {"rope_theta": 50.0}}),
         ("llama", torch.float32, LORA | {"model__precision": "bf16", "model__keep_fp32": ["*norm*", "0.mlp"]}),
         ("gemma2", torch.float32, {}),
-        ("llama", torch.float32, LORA | {"model__init": "random", "lora__targets": "all-linear,lm_head"}),
-        ("gemma2", torch.float16, LORA | {"model__precision": "bf16"}),
-        ("mixtral", BF16, LORA | {"model__precision": "bf16"}),
-        ("llama", BF16, {"model__config": {"rope_theta": 50.0}, "export__dtype": "fp16"}),
+        pytest.param(
+            "llama",
+            torch.float32,
+            LORA | {"model__init": "random", "lora__targets": "all-linear,lm_head"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("gemma2", torch.float16, LORA | {"model__precision": "bf16"}, marks=pytest.mark.long),
+        pytest.param("mixtral", BF16, LORA | {"model__precision": "bf16"}, marks=pytest.mark.long),
+        pytest.param(
+            "llama", BF16, {"model__config": {"rope_theta": 50.0}, "export__dtype": "fp16"}, marks=pytest.mark.long
+        ),
     ],
 )
 def test_the_card_s_code_gives_the_verified_model(saved, chats, tmp_path, kind, dtype, keys):
@@ -79,8 +85,7 @@ def test_the_card_s_code_gives_the_verified_model(saved, chats, tmp_path, kind, 
     assert str(tmp_path) not in card_code(run.export)
 
 
-@pytest.mark.tiers(1, 1)
-@pytest.mark.parametrize(("make", "precision"), [(fp8, "bf16"), (mxfp4, "fp32")])
+@pytest.mark.parametrize(("make", "precision"), [(fp8, "bf16"), pytest.param(mxfp4, "fp32", marks=pytest.mark.slow)])
 def test_an_adapter_s_quantised_base_is_decoded(tmp_path, tokens, make, precision):
     make(tmp_path / "model")
     run = live.train(live.recipe(tmp_path / "model", tokens, optimizer__lr=0.01, model__precision=precision, **LORA))
@@ -88,8 +93,7 @@ def test_an_adapter_s_quantised_base_is_decoded(tmp_path, tokens, make, precisio
     assert_verified(run_card(run.export), run.path / "probes")
 
 
-@pytest.mark.tiers(1, 1)
-@pytest.mark.parametrize("keys", [LORA, {}])
+@pytest.mark.parametrize("keys", [LORA, pytest.param({}, marks=pytest.mark.slow)])
 def test_own_code_without_a_tokenizer_or_a_stop_token(tmp_path, tokens, keys):
     remote.save(folder := tmp_path / "model", "plain tensor", {"config": {"eos_token_id": None}})
     for path in (*folder.glob("tokenizer*"), *folder.glob("*.jinja")):
@@ -100,8 +104,7 @@ def test_own_code_without_a_tokenizer_or_a_stop_token(tmp_path, tokens, keys):
     assert "tokenizer" not in names
 
 
-@pytest.mark.tiers(1, 1)
-@pytest.mark.parametrize(("kind", "keys"), [("qwen2_5_vl", LORA), ("llava", {})])
+@pytest.mark.parametrize(("kind", "keys"), [("qwen2_5_vl", LORA), pytest.param("llava", {}, marks=pytest.mark.slow)])
 def test_a_model_that_takes_images(saved, tmp_path, kind, keys):
     run = live.train(live.recipe(saved(kind), vision.chats(tmp_path, (1, 0))[0], optimizer__lr=0.01, **keys))
     assert_verified(run_card(run.export), run.path / "probes")

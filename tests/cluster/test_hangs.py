@@ -171,10 +171,13 @@ def test_a_crash_in_native_code_is_shown_with_its_stack(end_of):
     assert "in string_at" in ending.errors
 
 
-@pytest.mark.tiers(1)
 @pytest.mark.parametrize(
     "keys",
-    [{}, pytest.param({"parallel__pipeline": 2}, marks=pytest.mark.long), {"parallel__tensor": 2}],
+    [
+        {},
+        pytest.param({"parallel__pipeline": 2}, marks=pytest.mark.long),
+        pytest.param({"parallel__tensor": 2}, marks=pytest.mark.long),
+    ],
     ids=str,
 )
 def test_a_rank_stuck_in_python_is_named_with_its_line(end_of, keys):

@@ -135,7 +135,7 @@ def obeys_the_rule(name, kind):
     return "omits" if lost else "whole"
 
 
-@pytest.mark.tiers(0, 1)
+@pytest.mark.cases(slow=["plain-*"])
 @pytest.mark.parametrize(("kind", "share"), [("plain", 0.95), ("system", 0.95), ("reasoning", 0.95), ("tools", 0.7)])
 def test_nearly_all_obey_the_rule_and_the_rest_are_refused(kind, share):
     """Many templates have no tool calls at all."""

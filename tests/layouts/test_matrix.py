@@ -21,7 +21,7 @@ CASES = [
 ]
 
 
-@pytest.mark.tiers(1, 1)
+@pytest.mark.cases(usual=["2 tensor=2 deepseek_v3"], slow=["4 tensor=2 sequence=1 context=2 mixtral balance"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_gradients_are_the_plain_loops(case, tmp_path):
     assert matrix.check(case, tmp_path) <= matrix.LIMIT

@@ -132,8 +132,7 @@ def test_an_image_text_model_without_its_processor(tmp_path, chats):
     torch.testing.assert_close(served(ids).logits, AutoModelForCausalLM.from_pretrained(run.export)(ids).logits)
 
 
-@pytest.mark.tiers(1, 1)
-@pytest.mark.parametrize("named", ["LlamaTokenizerFast", None])
+@pytest.mark.parametrize("named", ["LlamaTokenizerFast", pytest.param(None, marks=pytest.mark.slow)])
 def test_an_adapter_names_the_tokenizer_class_of_training(chats, named):
     folder = qwen2(Path("model"))
     tiny.tokenizer().save_pretrained(folder)
@@ -172,8 +171,7 @@ def test_own_code_that_returns_tuples_unless_it_is_asked(tmp_path, tokens):
     assert live.train(live.recipe(tmp_path / "model", tokens, model__trust_remote_code=True)).verification["passed"]
 
 
-@pytest.mark.tiers(1, 1)
-@pytest.mark.parametrize("lora", [{}, None])
+@pytest.mark.parametrize("lora", [{}, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_config_that_switches_return_dict_off(folder, tokens, lora):
     edit(folder / "config.json", return_dict=False)
     assert live.train(live.recipe(folder, tokens, lora=lora)).verification["passed"]

@@ -37,7 +37,7 @@ def loaded(recipe):
         )
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["llama"])
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_each_rank_reads_only_its_slices_and_buffers_are_real(saved, tokens, kind):
     results = on_ranks(3, loaded, live.recipe(saved(kind), tokens))

@@ -100,7 +100,7 @@ def test_all_linear_works_everywhere_and_says_what_it_leaves_out(saved, tokens, 
     assert note in capsys.readouterr().out
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["mixtral-1"])
 @pytest.mark.parametrize(("kind", "ranks"), [("mixtral", 1), ("qwen2_moe", 2), ("gpt_oss", 2)])
 def test_adapters_on_routed_experts_bind_in_plain_peft_and_get_its_gradients(
     saved, tokens, rows, tmp_path, kind, ranks

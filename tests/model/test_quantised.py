@@ -48,7 +48,7 @@ def theirs(folder, settings, dtype):
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, dtype=dtype).state_dict()
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["mxfp4"])
 @pytest.mark.parametrize("make", [mxfp4, fp8])
 def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
     expected = theirs(folder := tmp_path / "model", make(folder), torch.float32)

@@ -210,7 +210,7 @@ def refusal(recipe):
     return str(error.value)
 
 
-@pytest.mark.tiers(1, 1)
+@pytest.mark.cases(usual=["1"], slow=["2"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_tracker_that_cannot_start_is_refused_and_blocks_no_later_start(saved, tokens, tmp_path, ranks):
     output = str(tmp_path / "run")

@@ -120,8 +120,11 @@ def rows_routed(recipe):
         return sum(seen)
 
 
-@pytest.mark.tiers(0, 1)
-@pytest.mark.parametrize("keys", [{}, {"lora__rank": 4, "train__activation_checkpointing": True}])
+@pytest.mark.cases(slow=["full"])
+@pytest.mark.parametrize(
+    "keys",
+    [pytest.param({}, id="full"), pytest.param({"lora__rank": 4, "train__activation_checkpointing": True}, id="lora")],
+)
 def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
     def lopsided(tensors):
         for name in [name for name in tensors if name.endswith("router.bias")]:

@@ -21,18 +21,9 @@ def assert_plain(step, folder, rows, limit=LIMIT):
     assert {name: error for name, error in errors.items() if not error <= limit} == {}
 
 
-USUAL = {("llama", 3), ("lfm2", 3)}
-
-
-@pytest.mark.tiers(3, 2)
-@pytest.mark.parametrize(
-    ("kind", "ranks"),
-    [
-        pytest.param(kind, ranks, marks=() if ranks == 1 or (kind, ranks) in USUAL else pytest.mark.long)
-        for kind in ("llama", "qwen3", "gpt2", "gemma2", "granite", "lfm2")
-        for ranks in (1, 2, 3)
-    ],
-)
+@pytest.mark.cases(usual=["llama-1", "llama-3", "qwen3-1"], slow=["gpt2-1", "gemma2-1"])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma2", "granite", "lfm2"])
 def test_full_and_lora_packed_and_unpacked(saved, tokens, rows, kind, ranks):
     recipes = [
         live.recipe(saved(kind), tokens, train__micro_batch_tokens=30, data__packing=packing, **method)
@@ -48,7 +39,7 @@ def test_full_and_lora_packed_and_unpacked(saved, tokens, rows, kind, ranks):
         assert_plain(step, saved(kind), rows)
 
 
-@pytest.mark.tiers(2)
+@pytest.mark.cases(usual=["mistral-1", "llama4_text-1"])
 @pytest.mark.parametrize(("kind", "ranks"), [("mistral", 1), ("llama4_text", 1), ("gpt_oss", 2), ("mixtral", 3)])
 def test_windows_chunks_sinks_and_experts_in_one_row(saved, tokens, rows, kind, ranks):
     step = on_ranks(ranks, live.first_step, live.recipe(saved(kind), tokens), detail=True)[0]
@@ -64,7 +55,7 @@ def test_a_loss_in_many_chunks(saved, tokens, rows, kind, monkeypatch):
     assert_plain(step, saved(kind), rows)
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["2-2"])
 @pytest.mark.parametrize(("ranks", "replicas"), [(2, 2), (4, 2)])
 def test_hsdp(saved, tokens, rows, ranks, replicas):
     keys = {"train__micro_batch_tokens": 14, "parallel__replicas": replicas}
@@ -74,7 +65,7 @@ def test_hsdp(saved, tokens, rows, ranks, replicas):
         assert_plain(step, saved("llama"), rows)
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["llama"])
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_fewer_samples_than_ranks(saved, tokens, rows, kind):
     keys = {"train__batch_size": 1, "data__shuffle": False}
@@ -84,7 +75,7 @@ def test_fewer_samples_than_ranks(saved, tokens, rows, kind):
         assert_plain(step, saved(kind), rows[:1])
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["1"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_activation_checkpointing_with_resharding(saved, tokens, rows, ranks):
     keys = {"train__activation_checkpointing": True, "parallel__reshard_after_forward": True}
@@ -105,7 +96,7 @@ def test_an_adapter_on_the_head_takes_the_full_logits(saved, tokens, rows):
     assert_plain(step, saved("llama"), rows)
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["1"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bf16_compute_agrees_to_its_own_rounding(saved, tokens, rows, ranks):
     recipes = [

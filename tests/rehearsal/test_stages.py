@@ -97,7 +97,7 @@ def failed(rows):
     return {name for name, row in rows.items() if not isinstance(row, table.NotRun) and not row.passed}
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["gemma2-*"])
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -112,15 +112,15 @@ def test_a_right_trainer_passes_all_six(rehearse, saved, kind, keys):
     assert 0 < rows[table.GRADIENTS].value < rows[table.GRADIENTS].limit < 1e-4
 
 
-@pytest.mark.tiers(0, 1)
+@pytest.mark.cases(slow=["averaged gradients"])
 @pytest.mark.parametrize(
     ("faults", "checks"),
     [
-        ([averaged_over_ranks], {table.GRADIENTS}),
-        ([garbage_buffer], {table.LOADED, table.GRADIENTS, table.STRANGER}),
-        ([lost_moment], {table.RELOAD, table.RESUME}),
-        ([lost_step_count], {table.RESUME}),
-        ([lost_step_count, unsteady_kernels], {table.RESUME}),
+        pytest.param([averaged_over_ranks], {table.GRADIENTS}, id="averaged gradients"),
+        pytest.param([garbage_buffer], {table.LOADED, table.GRADIENTS, table.STRANGER}, id="wrong buffer"),
+        pytest.param([lost_moment], {table.RELOAD, table.RESUME}, id="lost moment"),
+        pytest.param([lost_step_count], {table.RESUME}, id="lost step count"),
+        pytest.param([lost_step_count, unsteady_kernels], {table.RESUME}, id="lost step count under noise"),
     ],
 )
 def test_a_fault_fails_its_checks(rehearse, faults, checks):

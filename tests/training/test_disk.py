@@ -53,13 +53,12 @@ def test_the_need_counts_what_is_held_at_once(present, saves, keep, needed):
     assert disk.Writes(checkpoint=12, export=4, base=0, present=present, saves=saves, keep=keep).needed == needed
 
 
-@pytest.mark.tiers(1, 2)
 @pytest.mark.parametrize(
     ("keys", "done"),
     [
         ({"checkpoint__every": 1, "checkpoint__keep": 3}, 2),
-        ({"export__dtype": "bf16"}, 0),
-        ({"lora__rank": 128, "model__init": "random", "checkpoint__every": 2}, 0),
+        pytest.param({"export__dtype": "bf16"}, 0, marks=pytest.mark.slow),
+        pytest.param({"lora__rank": 128, "model__init": "random", "checkpoint__every": 2}, 0, marks=pytest.mark.slow),
     ],
 )
 def test_the_need_is_what_the_run_then_writes(saved, tokens, tmp_path, monkeypatch, keys, done):
@@ -97,7 +96,7 @@ def refusal(recipe):
     return str(error.value)
 
 
-@pytest.mark.tiers(1, 1)
+@pytest.mark.cases(usual=["1"], slow=["2"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_refusal_comes_before_loading_and_blocks_nothing(saved, tokens, tmp_path, ranks):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=4, checkpoint__every=1)

@@ -25,8 +25,15 @@ def logits(model):
     return model(input_ids=torch.arange(5, 60)[None]).logits.detach()
 
 
-@pytest.mark.tiers(1)
-@pytest.mark.parametrize("keys", [{}, {"lora": {}}, {"model__init": "random"}])
+@pytest.mark.cases(usual=["full"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        pytest.param({}, id="full"),
+        pytest.param({"lora": {}}, id="lora"),
+        pytest.param({"model__init": "random"}, id="random"),
+    ],
+)
 def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tmp_path, keys):
     def recipe(steps):
         own = {"train__steps": steps, "output": str(tmp_path / str(steps)), "data__chat_template": "plain"}
@@ -42,7 +49,7 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
         truetune.verify(long, export=out)
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["gpt2-*"])
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [

@@ -40,14 +40,14 @@ def interrupted_and_not(broken, whole):
     return message, live.train(broken), live.train(whole)
 
 
-@pytest.mark.tiers(2)
+@pytest.mark.cases(usual=["dropout-1", "dropout-2"])
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     ("kind", "changes", "keys"),
     [
-        ("gpt2", {"resid_pdrop": 0.2, "attn_pdrop": 0.1}, {}),
-        ("llama", {}, {"lora__dropout": 0.3, "model__precision": "bf16"}),
-        ("lfm2_moe", {}, {"model__init": "random"}),
+        pytest.param("gpt2", {"resid_pdrop": 0.2, "attn_pdrop": 0.1}, {}, id="dropout"),
+        pytest.param("llama", {}, {"lora__dropout": 0.3, "model__precision": "bf16"}, id="lora dropout"),
+        pytest.param("lfm2_moe", {}, {"model__init": "random"}, id="random"),
     ],
 )
 def test_a_resumed_run_is_bit_identical(recipe, saved, ranks, kind, changes, keys):
@@ -59,8 +59,7 @@ def test_a_resumed_run_is_bit_identical(recipe, saved, ranks, kind, changes, key
     assert [line["step"] for line in resumed.metrics] == list(range(8))
 
 
-@pytest.mark.tiers(1)
-@pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.parametrize("lora", [None, pytest.param({}, marks=pytest.mark.long)])
 def test_a_run_resumes_on_any_layout(recipe, lora):
     on_ranks(3, live.train_until, recipe(lora=lora), 1)
     on_ranks(4, live.train_until, recipe(lora=lora, parallel__replicas=2), 2)
@@ -112,7 +111,7 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(recipe):
         live.train(recipe(train__steps=9), accept_changes=True)
 
 
-@pytest.mark.tiers(2)
+@pytest.mark.cases(usual=["*weight_decay*", "*seed*"])
 @pytest.mark.parametrize(
     ("change", "keys", "message"),
     [
@@ -153,7 +152,7 @@ def test_moving_the_run_the_model_and_the_data_changes_nothing(recipe, saved, to
     assert figures(live.train(recipe("moved", **keys))) == figures(live.train(recipe("whole")))
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["*__1_0.distcp does not match its checksum"])
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -166,7 +166,15 @@ def trained(saved, tmp_path_factory):
     return functools.cache(lambda *setup: train(saved, tmp_path_factory.mktemp("planted"), *setup))
 
 
-@pytest.mark.tiers(22, 150)
+@pytest.mark.cases(
+    usual=[
+        "dense fp32 full: *",
+        "dense fp32 LoRA: a tensor left untrained",
+        "dense fp32 LoRA: a tensor 1% too large",
+        "dense fp32 LoRA: one value off by one bit",
+    ],
+    slow=["dense *", "MoE *", "hybrid fp32 full: *"],
+)
 @pytest.mark.parametrize(
     ("setup", "fault"),
     [pytest.param(s, f, id=f"{' '.join(s)}: {f.name}") for s in SETUPS for f in FAULTS if applies(f, *s)],
@@ -191,9 +199,9 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
     assert "tensor" not in fault.cause or re.search("[kv]_proj|experts", found["causes"][0]["detail"])
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["2-dense fp32 full"])
 @pytest.mark.parametrize("setup", SETUPS, ids=" ".join)
-@pytest.mark.parametrize("seeds", [2, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [2, 20])
 def test_no_false_alarm_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup, seeds):
     monkeypatch.setattr(visit, "logits_at", sdpa_kernel(SDPBackend.MATH)(visit.logits_at))
     distances = []

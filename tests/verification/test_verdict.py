@@ -89,16 +89,21 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     assert "initializer_range in config.json is 0.5, not 0.02. That" in capsys.readouterr().out
 
 
-@pytest.mark.tiers(2)
+@pytest.mark.cases(usual=["dense", "MoE"])
 @pytest.mark.parametrize(
     ("kind", "dtype", "keys"),
     [
-        ("llama", torch.bfloat16, {}),
-        ("mixtral", torch.bfloat16, {}),
-        ("jamba", torch.float32, {"lora": {}}),
-        ("llama4_text", torch.float32, {}),
-        ("llama", torch.float32, {"lora": {}, "model__precision": "bf16"}),
-        ("mixtral", torch.float32, {"lora__targets": "all-linear,experts.*", "model__precision": "bf16"}),
+        pytest.param("llama", torch.bfloat16, {}, id="dense"),
+        pytest.param("mixtral", torch.bfloat16, {}, id="MoE"),
+        pytest.param("jamba", torch.float32, {"lora": {}}, id="hybrid LoRA"),
+        pytest.param("llama4_text", torch.float32, {}, id="chunked attention"),
+        pytest.param("llama", torch.float32, {"lora": {}, "model__precision": "bf16"}, id="dense LoRA"),
+        pytest.param(
+            "mixtral",
+            torch.float32,
+            {"lora__targets": "all-linear,experts.*", "model__precision": "bf16"},
+            id="MoE LoRA",
+        ),
     ],
 )
 def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
@@ -209,7 +214,7 @@ def verdicts(*recipes):
     return [live.train(recipe) for recipe in recipes]
 
 
-@pytest.mark.tiers(1)
+@pytest.mark.cases(usual=["1"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bf16_training_from_an_fp32_source_passes_with_sharp_limits(saved, tokens, tmp_path, ranks):
     recipes = [

@@ -49,7 +49,7 @@ def assert_plain(folder, data, step):
     assert max(plain.floored_errors(step.gradients, gradients).values()) < 2e-5
 
 
-@pytest.mark.tiers(3, 3)
+@pytest.mark.cases(usual=["gemma3-1", "qwen3_vl-1", "qwen2_5_vl-1"], slow=["llava-1", "idefics3-1", "gemma3-2"])
 @pytest.mark.parametrize(("kind", "ranks"), [(kind, ranks) for ranks in (1, 2) for kind in reversed(vision.KINDS)])
 def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
     """One at a time on two ranks, some micro-batches have images on one rank only."""
@@ -63,11 +63,11 @@ def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
         assert_plain(saved(kind), data, step)
 
 
-@pytest.mark.tiers(0, 1)
+@pytest.mark.cases(slow=["frozen encoder"])
 @pytest.mark.parametrize(
     ("keys", "learning"),
     [
-        ({"data__packing": False}, {"merger", "language_model", "lm_head"}),
+        pytest.param({"data__packing": False}, {"merger", "language_model", "lm_head"}, id="frozen encoder"),
         ({"vision__language": "frozen"}, {"merger"}),
         (LORA | {"vision__projector": "trained"}, {"merger", "language_model"}),
         (

@@ -52,7 +52,16 @@ def assert_gradients(step, reference, rows):
     assert max(plain.relative_errors(step.gradients, plain.gradients(reference)).values()) < 1e-4
 
 
-@pytest.mark.tiers(6)
+@pytest.mark.cases(
+    usual=[
+        "transitive imports",
+        "from . import",
+        "own layer types",
+        "own attention",
+        "ties as a list",
+        "undeclared ties",
+    ]
+)
 @pytest.mark.parametrize("quirk", remote.QUIRKS)
 def test_each_quirk_is_repaired_and_needs_its_repair(tmp_path, tokens, rows, capsys, quirk):
     reference = remote.save(folder := tmp_path / "model", quirk)
