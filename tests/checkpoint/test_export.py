@@ -89,7 +89,6 @@ def test_plain_peft_gives_the_adapters_validation_loss(saved, tokens, rows, kind
 def test_a_model_without_a_tokenizer_trains_from_random_weights(tokens, tmp_path):
     tiny.build("mixtral").config.save_pretrained(tmp_path / "bare")
     run = live.train(live.recipe(tmp_path / "bare", tokens, model__init="random"))
-    assert run.verification["passed"]
     assert "tokenizer" not in [check["name"] for check in run.verification["checks"]]
 
 

@@ -100,13 +100,15 @@ def test_a_full_disk_keeps_the_last_good_checkpoint_and_every_rank_says_so(recip
     for message in on_ranks(ranks, on_a_disk_that_fills, recipe(checkpoint__keep=1, train__steps=9), 4):
         assert "No space left on device. The checkpoint of step 2 is kept." in message
     assert [path.name for path in Path("out/checkpoints").iterdir()] == ["step-000002"]
-    assert live.train(recipe(train__steps=9)).verification["passed"]
+    run = live.train(recipe(train__steps=9))
+    assert [line["step"] for line in run.metrics] == list(range(1, 10))
 
 
 def test_the_export_is_written_even_if_the_last_checkpoint_is_not(recipe):
     assert "The export is written" in on_a_disk_that_fills(recipe(), 6)
     assert (Run("out").export / "UNVERIFIED.txt").exists()
-    assert live.train(recipe()).verification["passed"]
+    live.train(recipe())
+    assert not (Run("out").export / "UNVERIFIED.txt").exists()
 
 
 def test_room_is_checked_first(recipe, monkeypatch):

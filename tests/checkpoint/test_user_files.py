@@ -47,7 +47,6 @@ def test_extending_a_run_keeps_all_that_the_user_added_or_edited(recipe, tmp_pat
     assert kept(run) == {new: before[old] for old, new in moved.items()}
     assert (run.path / "earlier-export-1/link").is_symlink()
     assert f"have moved to {run.path / 'earlier-export-1'}: README.md" in capsys.readouterr().out
-    assert run.verification["passed"]
     assert not (run.export / "model.gguf").exists()  # it is of the earlier step
 
 

@@ -286,7 +286,6 @@ def test_a_slow_rank_is_reported_once_and_ends_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), train__steps=20)
     (note,) = on_ranks(3, notes_with_a_delay, recipe, 0.5)[0]
     assert note.startswith("rank 1 on ")
-    assert Run(tmp_path / "run").verification["passed"]
     assert not Path(tmp_path / "run/watch").exists()
     assert diagnosed(tmp_path / "run") == "no hang or failure is recorded for this run; training has finished\n"
 
@@ -316,7 +315,7 @@ def train_with_slow_work(recipe):
 @pytest.mark.long
 def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
-    assert on_ranks(2, train_with_slow_work, recipe)[0].verification["passed"]
+    on_ranks(2, train_with_slow_work, recipe)
 
 
 def train_with_the_lock_held(recipe):
@@ -333,4 +332,4 @@ def train_with_the_lock_held(recipe):
 @pytest.mark.long
 def test_loading_that_holds_python_s_lock_trips_nothing(saved, tokens, tmp_path):
     recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "run"), parallel__timeout_seconds=1)
-    assert on_ranks(2, train_with_the_lock_held, recipe)[0].verification["passed"]
+    on_ranks(2, train_with_the_lock_held, recipe)

@@ -108,14 +108,14 @@ def cases(seed=0):
 
 
 def check(case, folder):
-    """Returns the worst relative error of a gradient."""
+    """Assert that the case matches the plain loop, and return the worst relative error of a gradient."""
     model = tiny.save(folder / "model", case.kind, **SIZES.get(case.kind, _DEEP))
     rows = tiny.related_rows(LENGTHS)
     return compare(case.recipe(model, tiny.write_jsonl(folder / "rows.jsonl", rows)), case.ranks, rows)[0]
 
 
 def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
-    """Also returns rank 0's step."""
+    """Assert that a step matches the plain loop. Return the worst relative gradient error and rank 0's step."""
     results = on_ranks(ranks, _step, recipe, clip, detail=True)
     step, validation, adapter_config = results[0]
     assert all((other.loss, other.norm, loss) == (step.loss, step.norm, validation) for other, loss, _ in results)

@@ -35,6 +35,7 @@ def test_each_adapted_layer_is_one_function(saved, tokens):
     assert functions(live.recipe(saved("llama"), tokens, lora__rank=4))["Product"] == 14
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "phi"])
 def test_products_through_onednn(saved, tokens, rows, kind, method, monkeypatch):
@@ -43,7 +44,7 @@ def test_products_through_onednn(saved, tokens, rows, kind, method, monkeypatch)
     monkeypatch.setattr(products, "is_amd", lambda: True)
     monkeypatch.setattr(private_torch, "onednn_linear", lambda *args: calls.append(1) or product(*args))
     assert_plain(live.first_step(live.recipe(saved(kind), tokens, **METHODS[method])), saved(kind), rows)
-    assert len(calls) > 30 or not torch.backends.mkldnn.is_available()
+    assert len(calls) > 30
 
 
 def clamped_mlp(self, x):

@@ -95,8 +95,7 @@ def test_dropout_acts_in_training_only_and_follows_the_seed(saved, tokens):
     ],
 )
 def test_all_linear_works_everywhere_and_says_what_it_leaves_out(saved, tokens, capsys, kind, note):
-    run = live.train(live.recipe(saved(kind), tokens, lora={}))
-    assert run.verification["passed"]
+    live.train(live.recipe(saved(kind), tokens, lora={}))
     assert note in capsys.readouterr().out
 
 
@@ -140,5 +139,5 @@ def test_adapters_on_routed_experts_copy_no_stack(saved, tokens, kind, monkeypat
     with live.assembled(live.recipe(saved(kind), tokens, lora__rank=3)) as (job, trainer, notes):
         monkeypatch.setattr(torch, "baddbmm", lambda *_: pytest.fail("an update was added to a stack"))
         step = live.step_of(job, trainer, notes)
-    assert all(gradient.any() for name, gradient in step.gradients.items() if ".experts." in name)
+    assert {gradient.any().item() for name, gradient in step.gradients.items() if ".experts." in name} == {True}
     assert not [note for note in notes if "Low-rank" in note]

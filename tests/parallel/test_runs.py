@@ -33,7 +33,6 @@ def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain)
         own = recipe(saved(kind), tokens, str(tmp_path / "moved"), layout, **keys)
         work = (live.train_until, own, step) if step < len(chain) else (live.train, own)
         moved = on_ranks(ranks, *work)[0]
-    assert moved.verification["passed"]
     for ours, theirs in zip(figures(moved), figures(alone), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
     torch.testing.assert_close(weights(moved.export), weights(alone.export), rtol=0, atol=1e-6)

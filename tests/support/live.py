@@ -144,6 +144,7 @@ def stranger_in_process(room=None):
 
 
 def train(recipe, accept_changes=False):
+    """Train, export and verify, and return the run. Raises CheckFailed if the export does not pass."""
     with stranger_in_process():
         return run_rank(recipe, accept_changes)
 

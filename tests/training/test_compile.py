@@ -65,7 +65,7 @@ def test_a_wrong_gradient_shows_though_a_new_adapter_makes_it_zero(saved, tokens
     Backend(monkeypatch, spoil_the_first_halves)
     folder = saved("gpt2", num_hidden_layers=1)
     with live.assembled(live.recipe(folder, tokens, train__compile=True, lora__rank=4)) as (job, trainer, notes):
-        assert not any(p.any() for name, p in trainer.engine.objective.named_parameters() if "lora_B" in name)
+        assert {p.any().item() for name, p in live.parameters(trainer).items() if "lora_B" in name} == {False}
         step = live.step_of(job, trainer, notes)
     assert step.notes[0].startswith("Compilation is off: a gradient is off by")
     assert_plain(step, folder, rows)

@@ -110,7 +110,6 @@ class _Trial:
         if isinstance(outcome, Exception):
             raise outcome
         step, run = outcome
-        assert run is None or run.verification["passed"]
         if recipe.model.precision == "fp32":
             self.result.errors[column] = _against_plain(step, run, recipe, self._rows)
         if column in ("full", "FSDP2"):

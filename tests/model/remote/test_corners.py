@@ -62,9 +62,8 @@ def test_a_split_model_may_scale_its_logits_by_a_frozen_weight(tmp_path, tokens,
 def test_code_need_not_name_its_embedding(tmp_path, tokens):
     code = uneven.CODE.replace("embed_tokens", "tok").replace("def get_input_embeddings", "def unused")
     recipe = trusted(uneven.save(tmp_path / "model", code), tokens)
-    step, run = live.first_step_and_run(recipe)
+    step, _ = live.first_step_and_run(recipe)
     assert step.paths.batching == "padded"
-    assert run.verification["passed"]
 
 
 def test_unused_code_is_mentioned(saved, tmp_path, tokens):

@@ -35,7 +35,7 @@ def test_a_run_from_another_machine_needs_consent_again(tmp_path, tokens, monkey
     remote.save(tmp_path / "model", "rotary buffer")
     run = live.train(live.recipe(tmp_path / "model", tokens, model__trust_remote_code=True, **method))
     with live.stranger_in_process():
-        assert truetune.verify(run)["passed"]
+        truetune.verify(run)
         for number, command in enumerate(
             (lambda **k: truetune.verify(run, trust_remote_code=bool(k)), lambda **k: live.export(run, "out", **k))
         ):
