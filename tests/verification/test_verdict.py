@@ -201,8 +201,14 @@ def test_a_tie_that_breaks_in_training_is_never_saved(saved, tokens, monkeypatch
         live.train(live.recipe(saved("llama"), tokens))
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1.001), ("bf16", 1.3)])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1.001), ("bf16", 1.11)])
 def test_a_wrong_loss_in_training_fails(saved, tokens, monkeypatch, precision, error):
+    """In bf16, hidden states that are 11% too large are the least that fails, to a whole percent.
+
+    The limit is 20 times the noise. It cannot be much lower: when rounding flips a router's choice, a correct mixture
+    of experts has been measured at 15 times the noise.
+    """
+
     def wrong(hidden, *rest):
         return head.cross_entropy(hidden * error, *rest)
 
