@@ -61,12 +61,17 @@ def die_at(count, victim, home, work, *args):
     work(*args)
 
 
-def remains(before, ranks, tmp_path, work, *args):
-    """A copy of the folder `victim` after each kill that leaves it in a new state."""
-    home, found, kills = tmp_path / "victim", {}, 0
-    for victim in range(ranks):
-        # The leader's operations are those of one rank, which get a kill each.
-        for count in itertools.count(step=3 if ranks > 1 and victim == 0 else 1):
+def remains(before, strides, tmp_path, work, *args):
+    """Kill `work` again and again, and return a copy of the folder `victim` for each state that this leaves.
+
+    `strides` has an entry for each rank: the number of its file operations from one kill to the next.
+    """
+    home = tmp_path / "victim"
+    ranks = len(strides)
+    found = {}
+    kills = 0
+    for victim, stride in enumerate(strides):
+        for count in itertools.count(step=stride):
             shutil.rmtree(home, ignore_errors=True)
             shutil.copytree(before, home)
             codes = exit_codes(ranks, die_at, count, victim, home, work, *args)
@@ -100,17 +105,27 @@ def finish_all(recipes):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.long
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks):
+@pytest.mark.cases(slow=["a sample"])
+@pytest.mark.parametrize(
+    ("strides", "saved_steps"),
+    [
+        # Both checkpoints exist for only a few operations, which a sample may miss.
+        pytest.param([9], {(1,), (2,)}, id="a sample"),
+        pytest.param([1], {(1,), (2, 1), (2,)}, id="one rank"),
+        # Rank 0 does what a single rank does, and the case above kills that at every operation.
+        pytest.param([3, 1], {(1,), (2, 1), (2,)}, id="two ranks"),
+    ],
+)
+def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, strides, saved_steps):
     def recipe(output):
         keys = {"train__steps": 2, "optimizer__lr": 0.01, "checkpoint__keep": 1, "output": str(tmp_path / output)}
         return live.recipe(saved("llama", num_hidden_layers=1), tokens, data__packing=False, **keys)
 
+    ranks = len(strides)
     on_ranks(ranks, train, recipe("before"), 1)
     whole = on_ranks(ranks, train, recipe("whole"))[0]
-    runs = [Run(path) for path in remains(tmp_path / "before", ranks, tmp_path, train, recipe("victim"))]
-    assert {tuple(manifest.saved_steps(run)) for run in runs} == {(1,), (2, 1), (2,)}
+    runs = [Run(path) for path in remains(tmp_path / "before", strides, tmp_path, train, recipe("victim"))]
+    assert saved_steps <= {tuple(manifest.saved_steps(run)) for run in runs} <= {(1,), (2, 1), (2,)}
     assert {run.export.exists() for run in runs} == {False, True}
     for run in runs:
         for step in manifest.saved_steps(run):
@@ -129,7 +144,7 @@ def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, ranks)
 def test_a_later_export_is_there_whole_or_not_at_all(saved, tokens, tmp_path):
     run = live.train(live.recipe(saved("llama", num_hidden_layers=1), tokens, optimizer__lr=0.01))
     (tmp_path / "empty").mkdir()
-    homes = remains(tmp_path / "empty", 1, tmp_path, live.export, run, tmp_path / "victim/model")
+    homes = remains(tmp_path / "empty", [1], tmp_path, live.export, run, tmp_path / "victim/model")
     assert {(home / "model").exists() for home in homes} == {False, True}
     for out in (home / "model" for home in homes):
         assert weight_bytes(out if out.exists() else live.export(run, out)) == weight_bytes(run.export)

@@ -40,12 +40,12 @@ def test_nproc_gives_one_voice_and_the_same_losses(saved, chats, tmp_path):
     assert losses(Run(tmp_path / "two")) == pytest.approx(losses(alone), rel=1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.cases(slow=["bad input"])
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [
-        (["--lora.targets", "absent"], 2, "absent matches no linear layer"),
-        (["--optimizer.lr", "1e30", "--train.steps", "5"], 1, "stops before its update"),
+        pytest.param(["--lora.targets", "absent"], 2, "absent matches no linear layer", id="bad input"),
+        pytest.param(["--optimizer.lr", "1e30", "--train.steps", "5"], 1, "stops before its update", id="failed run"),
     ],
 )
 def test_exit_codes_hold_under_nproc(saved, chats, words, code, message):
@@ -87,9 +87,10 @@ def wait_for_a_step(process, run):
         time.sleep(0.05)
 
 
-@pytest.mark.long
+@pytest.mark.cases(slow=["SIGINT"])
 @pytest.mark.parametrize(
-    ("number", "ranks"), [(signal.SIGINT, 1), pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.long)]
+    ("number", "ranks"),
+    [pytest.param(signal.SIGINT, 1, id="SIGINT"), pytest.param(signal.SIGUSR1, 2, id="SIGUSR1 on two ranks")],
 )
 def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, chats, number, ranks):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]

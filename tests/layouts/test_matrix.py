@@ -21,7 +21,10 @@ CASES = [
 ]
 
 
-@pytest.mark.cases(usual=["2 tensor=2 deepseek_v3"], slow=["4 tensor=2 sequence=1 context=2 mixtral balance"])
+@pytest.mark.cases(
+    usual=["2 tensor=2 deepseek_v3"],
+    slow=["4 tensor=2 sequence=1 context=2 mixtral balance", "2 pipeline=2 virtual_stages=3 granite lora recompute"],
+)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_gradients_are_the_plain_loops(case, tmp_path):
     matrix.check(case, tmp_path)

@@ -58,7 +58,7 @@ def test_a_model_without_a_plan_gets_one(tmp_path, tokens, rows, ranks, layout, 
     }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_plan_that_runs_but_is_wrong_is_not_taken(tmp_path, tokens, rows):
     code = uneven.CODE.replace("F.silu(self.gate_proj(x))", "self.gate_proj(x).softmax(-1)")
     own = recipe(uneven.save(tmp_path / "uneven", code), tokens, "tensor=2", model__trust_remote_code=True)

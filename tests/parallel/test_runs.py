@@ -17,13 +17,29 @@ def recipe(model, data, output, layout, **keys):
     return live.recipe(model, data, output=output, **KEYS | keys, **layout_keys(layout))
 
 
-@pytest.mark.long
+@pytest.mark.cases(slow=["every axis alone"])
 @pytest.mark.parametrize(
     ("kind", "keys", "chain"),
     [
-        ("llama", {}, [(4, "tensor=2"), (4, "pipeline=2 context=2"), (1, ""), (4, "tensor=2 sequence=1 pipeline=2")]),
-        ("qwen3_moe", {"model__init": "random"}, [(2, "pipeline=2"), (4, "expert=2"), (4, "tensor=2 expert=2")]),
-        ("qwen3_moe", {"lora__rank": 4}, [(2, "expert=2"), (4, "tensor=2 pipeline=2")]),
+        pytest.param(
+            "qwen3_moe",
+            {},
+            [(2, "tensor=2"), (2, "pipeline=2"), (2, "context=2"), (2, "expert=2")],
+            id="every axis alone",
+        ),
+        pytest.param(
+            "llama",
+            {},
+            [(4, "tensor=2"), (4, "pipeline=2 context=2"), (1, ""), (4, "tensor=2 sequence=1 pipeline=2")],
+            id="dense",
+        ),
+        pytest.param(
+            "qwen3_moe",
+            {"model__init": "random"},
+            [(2, "pipeline=2"), (4, "expert=2"), (4, "tensor=2 expert=2")],
+            id="random MoE",
+        ),
+        pytest.param("qwen3_moe", {"lora__rank": 4}, [(2, "expert=2"), (4, "tensor=2 pipeline=2")], id="MoE LoRA"),
     ],
 )
 def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain):

@@ -33,12 +33,12 @@ class Backend:
         torch.compiler.reset()
 
 
-@pytest.mark.long
+@pytest.mark.cases(slow=["llama-*"])
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
         ("llama", {}),
-        pytest.param("mixtral", {"lora__rank": 4, "train__activation_checkpointing": True}, marks=pytest.mark.long),
+        ("mixtral", {"lora__rank": 4, "train__activation_checkpointing": True}),
     ],
 )
 def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tokens, rows, monkeypatch, kind, keys):
@@ -57,7 +57,7 @@ def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tok
     assert max(plain.relative_errors(step.gradients, plain.gradients(model)).values()) < LIMIT
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_wrong_gradient_shows_though_a_new_adapter_makes_it_zero(saved, tokens, rows, monkeypatch):
     def spoil_the_first_halves(results):
         return [1.1 * own if isinstance(own, torch.Tensor) and own.shape[:1] == (4,) else own for own in results]
