@@ -66,6 +66,9 @@ def save_data():
     Path("images").mkdir()
     Path("text").mkdir()
     _, with_images = vision.chats(Path("images"), (1, 0, 2, 0, 1, 0, 1, 0, 1))
+    # The images get the encoder's size. transformers resizes in another way where torchvision is installed.
+    for seed, path in enumerate(sorted(Path("images").glob("*.png"))):
+        vision.image(seed, (16, 16)).save(path)
     # A run records its outputs on the first sample and the longest. One sample that is both halves those files.
     without_images = [tiny.chat("what is 100 + 200?", "it is 300"), *tiny.sums(8)]
     system = {"role": "system", "content": [{"type": "text", "text": SYSTEM}]}
