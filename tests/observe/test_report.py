@@ -13,7 +13,7 @@ import truetune
 from tests.support import live, tiny
 from tests.support.files import edit_tensors
 from truetune import CheckFailed, RunFailed
-from truetune.checkpoint import durable
+from truetune.files import durable
 from truetune.observe.report import page as reporting
 from truetune.observe.report import plots
 from truetune.recipe.schema import updated

@@ -8,7 +8,7 @@ from tests.support import live
 from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
-from truetune.checkpoint import durable
+from truetune.files import durable
 from truetune.model import info, load
 from truetune.model.mixed import MixedTypes
 

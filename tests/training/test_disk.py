@@ -10,7 +10,7 @@ import torch
 from tests.support import live
 from tests.support.ranks import on_ranks
 from truetune import BadInput
-from truetune.checkpoint import durable
+from truetune.files import durable
 from truetune.parallel.mesh import Mesh
 from truetune.training import disk, phases, saving
 from truetune.training.job import plan_job

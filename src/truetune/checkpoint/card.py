@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truetune.checkpoint.durable import write_atomically
+from truetune.files.durable import write_atomically
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe, as_written

@@ -11,9 +11,9 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer
 
-from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.manifest import describe_file
 from truetune.errors import BadInput, some
+from truetune.files.durable import write_json
 from truetune.model.quantised import without_quantisation
 from truetune.model.remote.files import code_files
 from truetune.model.source import Source

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint import manifest, owned
-from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import (
     CHECKPOINTS,
@@ -31,6 +30,7 @@ from truetune.checkpoint.run import (
     sealed,
 )
 from truetune.errors import BadInput, some
+from truetune.files.durable import write_atomically, write_json, writing
 from truetune.recipe import syntax
 from truetune.recipe.maths import chosen_maths
 from truetune.recipe.schema import Recipe, as_written

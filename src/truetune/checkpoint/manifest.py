@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint.durable import write_atomically
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import CHECKPOINTS, Run, is_intact, sealed
 from truetune.errors import BadInput, RunFailed
+from truetune.files.durable import write_atomically
 from truetune.recipe.schema import Recipe
 
 FORMAT = 1

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from truetune.checkpoint import card, durable, manifest
+from truetune.checkpoint import card, manifest
 from truetune.checkpoint.run import FAILED, FORMAT, UNVERIFIED, WRITTEN, Run, read_versioned
 from truetune.errors import BadInput, some
+from truetune.files import durable
 
 Note = Callable[[str], None]
 Digests = dict[str, str]  # by a file's path within the run folder

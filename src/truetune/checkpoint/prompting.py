@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
-from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.run import FORMAT, read_versioned, run_around
 from truetune.errors import BadInput
+from truetune.files.durable import write_json
 from truetune.recipe.schema import DataSource, Recipe
 
 PROMPTING = "prompting.json"

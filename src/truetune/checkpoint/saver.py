@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint import durable, manifest, owned
+from truetune.checkpoint import manifest, owned
 from truetune.checkpoint.manifest import Checkpoint, Manifest
 from truetune.checkpoint.run import METRICS, Run
 from truetune.checkpoint.tensors import METADATA, State, Writer
 from truetune.errors import RunFailed, brief
+from truetune.files import durable
 from truetune.parallel.mesh import Mesh
 
 

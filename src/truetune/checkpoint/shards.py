@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from truetune.checkpoint.durable import write_json
 from truetune.errors import RunFailed, some
+from truetune.files.durable import write_json
 
 SHARD_BYTES = 4 << 30
 

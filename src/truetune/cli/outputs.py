@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.checkpoint.durable import sync, writing
 from truetune.errors import BadInput
+from truetune.files.durable import sync, writing
 
 _STDOUT, _STDERR = 1, 2
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from truetune.checkpoint import seal
-from truetune.checkpoint.durable import writing
 from truetune.checkpoint.run import METRICS, REPORT, Run
 from truetune.cli.outputs import Output
 from truetune.errors import BadInput
+from truetune.files.durable import writing
 from truetune.observe.report import page
 from truetune.observe.report.contents import Contents, differences
 from truetune.observe.terminal import Terminal

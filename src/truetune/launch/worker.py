@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from truetune.checkpoint.durable import aside
 from truetune.errors import RunFailed, TruetuneError
+from truetune.files.durable import aside
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import Interrupted
 from truetune.observe.watch.ending import last_words

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint.durable import write_atomically, writing
+from truetune.files.durable import write_atomically, writing
 from truetune.observe.terminal import Terminal
 
 Record = Callable[[dict[str, Any]], None]

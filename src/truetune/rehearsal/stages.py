@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from truetune.checkpoint import manifest
-from truetune.checkpoint.durable import published
 from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.run import PROBES, Run
 from truetune.checkpoint.tensors import Reader
 from truetune.data.order import StepPlan
 from truetune.errors import RunFailed
+from truetune.files.durable import published
 from truetune.model.mirror import Mirror
 from truetune.observe.terminal import Terminal
 from truetune.observe.watch.watchdog import watched

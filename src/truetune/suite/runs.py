@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from truetune.checkpoint.durable import write_atomically, writing
 from truetune.errors import BadInput, RunFailed
+from truetune.files.durable import write_atomically, writing
 from truetune.launch.slurm import commands, script
 from truetune.observe.terminal import Terminal
 from truetune.recipe import syntax

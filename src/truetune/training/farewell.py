@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import torch
 
-from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.run import ANSWERS, FORMAT, REPORT
 from truetune.checkpoint.usage import Usage
 from truetune.errors import RunFailed
 from truetune.export.trained import adapter_base
+from truetune.files.durable import write_json
 from truetune.generation.answers import Models, before_and_after
 from truetune.observe.terminal import Terminal
 from truetune.recipe.schema import exports_an_adapter

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from truetune.checkpoint import export, owned
-from truetune.checkpoint.durable import published, writing
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import ANSWERS, BASE, EXPORT, PROBES, VERIFICATION, Run
 from truetune.export.procedure import export_model
 from truetune.export.trained import TrainedModel
+from truetune.files.durable import published, writing
 from truetune.model import lora
 from truetune.model.mirror import Mirror
 from truetune.model.quantised import is_ragged, quantisation_settings

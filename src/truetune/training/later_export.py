@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 
 from truetune.checkpoint import companions, manifest
 from truetune.checkpoint.companions import Companions
-from truetune.checkpoint.durable import published, writing
 from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
 from truetune.checkpoint.prompting import Prompting
@@ -20,6 +19,7 @@ from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, some
 from truetune.export.procedure import export_model
 from truetune.export.trained import TrainedModel
+from truetune.files.durable import published, writing
 from truetune.model.lora_targets import accepted_patterns
 from truetune.model.mirror import Mirror
 from truetune.model.remote import trust

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from truetune.checkpoint import folder, owned
-from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.run import BASE, DATA, FORMAT, METRICS
 from truetune.errors import BadInput, count
+from truetune.files.durable import write_json
 from truetune.observe.preview import for_the_report
 from truetune.observe.record import Record, recording
 from truetune.observe.terminal import Terminal

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from truetune.checkpoint import card
-from truetune.checkpoint.durable import write_atomically, write_json, writing
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.moved import MovedBase, moved_base
 from truetune.checkpoint.run import FAILED, PROBES, UNVERIFIED, VERIFICATION, Run
 from truetune.errors import BadInput, CheckFailed, RunFailed, some
+from truetune.files.durable import write_atomically, write_json, writing
 from truetune.observe import rounding
 from truetune.observe.terminal import Terminal
 from truetune.verification import reference

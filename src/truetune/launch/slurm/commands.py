@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
-from truetune.checkpoint.durable import write_atomically, writing
 from truetune.errors import BadInput, RunFailed
+from truetune.files.durable import write_atomically, writing
 
 
 def require_slurm() -> None:

@@ -12,9 +12,9 @@ import jinja2
 from markupsafe import Markup
 
 from truetune.checkpoint import owned, seal
-from truetune.checkpoint.durable import write_atomically, write_json
 from truetune.checkpoint.run import ENDING, FORMAT, MARKER, REPORT, Run
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, brief, some
+from truetune.files.durable import write_atomically, write_json
 from truetune.observe.report import plots
 from truetune.observe.report.contents import Contents, Line, differences
 from truetune.observe.terminal import printable

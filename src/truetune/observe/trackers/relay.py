@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from truetune.checkpoint.durable import write_json
 from truetune.checkpoint.run import FORMAT, METRICS, TRACKERS, Run, read_versioned
 from truetune.errors import BadInput, Stopped, brief
+from truetune.files.durable import write_json
 from truetune.observe.trackers.clients import CLIENTS, Client, Ending, Start, SwitchedOff
 from truetune.observe.trackers.packages import how_to_install
 from truetune.recipe.schema import Recipe, flatten

@@ -18,9 +18,9 @@ from typing import Any, Literal
 import psutil
 from pydantic import TypeAdapter, ValidationError
 
-from truetune.checkpoint.durable import write_json, writing
 from truetune.checkpoint.run import WATCH, Run, read_versioned
 from truetune.errors import BadInput
+from truetune.files.durable import write_json, writing
 
 FORMAT = 1
 PULSE_BYTES = 1024  # a line of JSON. After it comes what faulthandler wrote.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from truetune.checkpoint.durable import writing
+from truetune.files.durable import writing
 from truetune.observe.watch.evidence import PULSE_BYTES, Process, Pulse, pulse_line
 from truetune.parallel.activity import Activity
 
