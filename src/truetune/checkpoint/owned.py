@@ -16,6 +16,7 @@ from truetune.checkpoint import card, manifest
 from truetune.checkpoint.run import FAILED, FORMAT, UNVERIFIED, WRITTEN, Run, read_versioned
 from truetune.errors import BadInput, some
 from truetune.files import durable
+from truetune.files.hashing import file_sha256
 
 Note = Callable[[str], None]
 Digests = dict[str, str]  # by a file's path within the run folder
@@ -111,7 +112,7 @@ def _digests(paths: list[Path]) -> dict[Path, str]:
 def _digest(path: Path) -> str:
     if path.name == card.CARD:  # each verification rewrites its verdict
         return hashlib.sha256(card.without_verdict(path.read_text("utf-8", "replace")).encode()).hexdigest()
-    return manifest.describe_file(path)["sha256"]
+    return file_sha256(path)
 
 
 def _read_record(run: Run) -> Digests:

@@ -6,6 +6,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from truetune.files.cache_home import cache_home
+from truetune.files.hashing import file_sha256
+
 _BEGINNING = b'{"source": '
 
 
@@ -19,7 +22,7 @@ def may_replace(path: Path, draft: Path) -> bool:
     if not path.exists() or path.stat().st_size == 0:
         return True
     with suppress(OSError):
-        if _record(path).read_text() == _digest(path):
+        if _record(path).read_text() == file_sha256(path):
             return True
     return filecmp.cmp(path, draft, shallow=False)
 
@@ -30,15 +33,9 @@ def remember(path: Path) -> None:
         record = _record(path)
         record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         record.touch(mode=0o600)
-        record.write_text(_digest(path))
+        record.write_text(file_sha256(path))
 
 
 def _record(path: Path) -> Path:
-    from truetune.data import cache
-
-    return cache.home().with_name("written") / hashlib.sha256(os.fsencode(path)).hexdigest()
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """Return the file in the cache that contains the checksum of `path`."""
+    return cache_home() / "written" / hashlib.sha256(os.fsencode(path)).hexdigest()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 import struct
 import zlib
 from collections.abc import Callable, Iterable
@@ -17,6 +16,9 @@ from filelock import FileLock
 
 from truetune.data.samples import INDEX, Sample
 from truetune.errors import BadInput
+from truetune.files.cache_home import cache_home
+from truetune.files.durable import OWNER_ONLY, cache_entry
+from truetune.files.hashing import file_sha256
 
 FORMAT = 1
 _ARRAYS: dict[str, np.dtype[Any]] = {
@@ -26,7 +28,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "index": INDEX,
 }
 _SUMMARY = "summary.json"
-_FOLDER_MODE, _FILE_MODE = 0o700, 0o600
+_FILE_MODE = 0o600
 
 # Yields (source, row, sample), and by the end has filled the dictionary with what else should be kept.
 Producer = Callable[[dict[str, Any]], Iterable[tuple[int, int, Sample]]]
@@ -34,9 +36,8 @@ Entry = tuple[dict[str, Any], dict[str, Any]]  # the arrays and the summary
 
 
 def home() -> Path:
-    """Where several users share a cache, each has a folder of their own."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("TRUETUNE_CACHE") or caches / "truetune") / "tokens"
+    """Return the folder of the token cache. Users who share a cache each get their own."""
+    folder = cache_home() / "tokens"
     with suppress(OSError):
         if folder.stat().st_uid != os.getuid():
             return folder.with_name(f"tokens-{os.getuid()}")
@@ -44,20 +45,20 @@ def home() -> Path:
 
 
 def private_home() -> Path:
-    """Makes the folder, and closes it to other users: tokens decode to the data."""
+    """Create and return the token cache's folder. Only its owner may read it, since tokens decode to the data."""
     folder = home()
     try:
-        folder.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
+        folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
     except OSError as error:
         raise _cannot_write(folder, error) from None
     with suppress(OSError):  # a read-only disk, or one that has no permissions
-        folder.chmod(_FOLDER_MODE)
+        folder.chmod(OWNER_ONLY)
     return folder
 
 
 def key(*parts: Any) -> str:
-    """Also covers the code that tokenises, so that a corrected release never reads an older one's mistakes."""
-    code = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    """Return the name of the entry for `parts`. It also hashes the tokenising code, so a fix takes effect."""
+    code = [file_sha256(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
     return hashlib.sha256(json.dumps([FORMAT, code, libraries, parts], sort_keys=True).encode()).hexdigest()[:32]
 
@@ -125,10 +126,8 @@ def _checksum(path: Path) -> int:
 
 
 def _write(folder: Path, produce: Producer) -> None:
-    aside = folder.with_suffix(".partial")
-    shutil.rmtree(aside, ignore_errors=True)
-    aside.mkdir(_FOLDER_MODE)
-    try:
+    """Write the samples that `produce` yields, and their summary, as the cache entry `folder`."""
+    with cache_entry(folder) as aside:
         summary: dict[str, Any] = {"format": FORMAT, "images": []}
         with ExitStack() as stack:
             ids, labels, records, index = (stack.enter_context(_create(aside / name)) for name in _ARRAYS)
@@ -148,7 +147,3 @@ def _write(folder: Path, produce: Producer) -> None:
         summary["checksums"] = {name: _checksum(aside / name) for name in _ARRAYS}
         with _create(aside / _SUMMARY) as file:
             file.write(json.dumps(summary).encode())
-        shutil.rmtree(folder, ignore_errors=True)
-        aside.rename(folder)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)

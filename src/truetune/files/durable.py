@@ -11,52 +11,78 @@ from typing import Any
 
 from truetune.errors import RunFailed
 
+OWNER_ONLY = 0o700  # the mode of a private folder
 
-def write_atomically(path: Path, text: str, is_shared: bool = False) -> None:
-    """Several processes may write a shared file at once, and the last one wins."""
+
+def write_atomically(path: Path, content: str | bytes, is_shared: bool = False) -> None:
+    """Write a file under a temporary name, sync it, and rename it to `path`. Text is encoded as UTF-8.
+
+    With `is_shared`, several processes may write the file at once, and the last one wins.
+    """
     draft = aside(path).with_suffix(f".{uuid.uuid4().hex[:8]}.partial") if is_shared else aside(path)
     with writing(path):
         try:
-            draft.write_text(text, "utf-8")
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
             sync(draft)
             draft.replace(path)
         finally:
-            if is_shared:  # no later write takes its place
+            if is_shared:  # no later write reuses this name
                 draft.unlink(missing_ok=True)
         sync(path.parent)
 
 
 def write_json(path: Path, content: Any, is_shared: bool = False) -> None:
+    """Write `content` as indented JSON, with the guarantees of `write_atomically`."""
     write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", is_shared)
 
 
 def aside(path: Path) -> Path:
-    """Where `path` is written before it gets its name."""
+    """Return the temporary name under which `path` is written."""
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def published(folder: Path, is_leader: bool = True, replace: bool = True) -> Iterator[Path | None]:
-    """A folder to fill, for the leader alone. It gets its name only once it is complete and on disk."""
+    """Yield an empty folder, then sync it and rename it to `folder`. Without `is_leader`, only yield None."""
     if not is_leader:
         yield None
         return
-    with writing(folder):
-        try:
-            yield begin_folder(folder)
-            publish(folder, replace)
-        finally:
-            shutil.rmtree(aside(folder), ignore_errors=True)
+    with writing(folder), _draft_of(folder) as draft:
+        yield draft
+        publish(folder, replace)
 
 
-def begin_folder(folder: Path) -> Path:
-    shutil.rmtree(aside(folder), ignore_errors=True)
-    aside(folder).mkdir(parents=True)
-    return aside(folder)
+@contextmanager
+def cache_entry(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that only its owner can read, then rename it to `folder`. Raises OSError.
+
+    Nothing is synced, so readers must check the content. The caller must hold a lock against other writers.
+    """
+    with _draft_of(folder, OWNER_ONLY) as draft:
+        yield draft
+        with _discarding(folder):
+            draft.rename(folder)
+
+
+@contextmanager
+def _draft_of(folder: Path, mode: int = 0o777) -> Iterator[Path]:
+    """Yield an empty folder under the temporary name of `folder`, and remove it unless it has been renamed."""
+    try:
+        yield begin_folder(folder, mode)
+    finally:
+        shutil.rmtree(aside(folder), ignore_errors=True)
+
+
+def begin_folder(folder: Path, mode: int = 0o777) -> Path:
+    """Create an empty folder under the temporary name of `folder`, and return it."""
+    draft = aside(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(mode, parents=True)
+    return draft
 
 
 def publish(folder: Path, replace: bool = True) -> None:
-    """Give the folder that was written aside its name. Without `replace`, only an empty folder gives way."""
+    """Sync the folder from `begin_folder` and rename it to `folder`, which must be absent or empty unless `replace`."""
     for path in (*aside(folder).rglob("*"), aside(folder)):
         sync(path)
     with _discarding(folder) if replace else nullcontext():
@@ -65,13 +91,14 @@ def publish(folder: Path, replace: bool = True) -> None:
 
 
 def discard(folder: Path) -> None:
+    """Remove a folder so that a kill never leaves part of it under its name."""
     with _discarding(folder):
         pass
 
 
 @contextmanager
 def _discarding(folder: Path) -> Iterator[None]:
-    """It loses its name first, so that half of it is never taken for the whole. Of a link, only the link goes."""
+    """Rename the folder on entry, and delete it on exit. If it is a link, remove only the link."""
     removed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(removed, ignore_errors=True)
     if folder.is_symlink():
@@ -83,6 +110,7 @@ def _discarding(folder: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,6 +123,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError into a RunFailed that names `path`."""
     try:
         yield
     except OSError as error:

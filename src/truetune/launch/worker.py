@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from truetune.errors import RunFailed, TruetuneError
-from truetune.files.durable import aside
+from truetune.files.durable import write_atomically
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import Interrupted
 from truetune.observe.watch.ending import last_words
@@ -50,8 +50,8 @@ def posted(mailbox: Path, kind: str) -> dict[int, Any]:
 
 
 def _post(path: Path, value: object) -> None:
-    aside(path).write_bytes(pickle.dumps(value))
-    aside(path).rename(path)
+    """Leave a pickled value in the mailbox, so that the launcher never reads part of one."""
+    write_atomically(path, pickle.dumps(value))
 
 
 def _end_with_the_others(mailbox: Path, launcher: int) -> None:

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from truetune.data import cache
 from truetune.errors import BadInput
+from truetune.files.cache_home import cache_home
+from truetune.files.hashing import file_sha256
 
 _REMEMBERED_BYTES = 16 << 20
+_DIGEST_LENGTH = 64
 
 
 def file_digests(paths: Iterable[Path], folder: Path) -> dict[str, str]:
-    """By their names within `folder`."""
+    """Return the SHA-256 of each file, by its path relative to `folder`."""
     paths = sorted(paths)
     try:
         with ThreadPoolExecutor() as pool:
@@ -25,19 +27,17 @@ def file_digests(paths: Iterable[Path], folder: Path) -> dict[str, str]:
 
 
 def _remembered(path: Path) -> str:
+    """Return the file's SHA-256. For a large file, use the cached value unless the file has changed."""
     status = path.stat()
     if status.st_size < _REMEMBERED_BYTES:
-        return _digest(path)
-    # No program can set the time of the last change back.
+        return file_sha256(path)
+    # Unlike the mtime, the ctime cannot be set back.
     key = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    memo = cache.home().with_name("digests") / hashlib.sha256(key.encode()).hexdigest()[:32]
+    memo = cache_home() / "digests" / hashlib.sha256(key.encode()).hexdigest()[:32]
     memo.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(memo.with_suffix(".lock")):
-        if not memo.exists() or len(digest := memo.read_text()) != 64:
-            memo.write_text(digest := _digest(path))
+        digest = memo.read_text() if memo.exists() else ""
+        if len(digest) != _DIGEST_LENGTH:  # missing, or cut short by a kill
+            digest = file_sha256(path)
+            memo.write_text(digest)
     return digest
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -15,6 +15,7 @@ from truetune.data.read.sources import Origin, Part
 from truetune.data.read.tables import read_table
 from truetune.data.read.text import read_passages
 from truetune.errors import BadInput
+from truetune.files.hashing import file_sha256
 
 
 def records(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
@@ -82,8 +83,8 @@ def _dataset_digest(origin: Origin) -> str:
 
 
 def file_digest(path: str) -> bytes:
+    """Return the SHA-256 of a data file. Raises BadInput if the file cannot be read."""
     try:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+        return bytes.fromhex(file_sha256(Path(path)))
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import re
-import shutil
-import tempfile
 import traceback
 import warnings
 from collections.abc import Mapping
@@ -15,8 +13,9 @@ from typing import Any
 from filelock import FileLock
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from truetune.data import cache
 from truetune.errors import brief
+from truetune.files.cache_home import cache_home
+from truetune.files.durable import cache_entry
 from truetune.model.remote.files import NAMING_FILES, imported
 from truetune.model.source import Source
 
@@ -138,16 +137,15 @@ def _dump(content: Any) -> bytes:
 
 
 def stage(contents: Mapping[str, bytes]) -> Staged:
+    """Write the files to a cache folder that is named after their content, unless they are there already."""
     digest = hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()[:24]
-    folder = cache.home().with_name("code") / f"model_{digest}"
+    folder = cache_home() / "code" / f"model_{digest}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     files = {name: folder / name for name in contents}
     with FileLock(folder.with_suffix(".lock")):
         if not all(path.is_file() and path.read_bytes() == contents[name] for name, path in files.items()):
-            aside = Path(tempfile.mkdtemp(dir=folder.parent))
-            for name, content in contents.items():
-                (aside / name).parent.mkdir(exist_ok=True)
-                (aside / name).write_bytes(content)
-            shutil.rmtree(folder, ignore_errors=True)
-            aside.rename(folder)
+            with cache_entry(folder) as draft:
+                for name, content in contents.items():
+                    (draft / name).parent.mkdir(exist_ok=True)
+                    (draft / name).write_bytes(content)
     return Staged(folder, files)

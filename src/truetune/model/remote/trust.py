@@ -1,15 +1,16 @@
 """Which code this user has agreed to run. A run folder may come from anyone, so its recipe is no consent."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from truetune.data import cache
 from truetune.errors import BadInput, some
+from truetune.files.cache_home import cache_home
+from truetune.files.hashing import file_sha256
 
 
 def digests(files: Mapping[str, Path]) -> dict[str, str]:
-    return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
+    """Return the SHA-256 of each file, by its name."""
+    return {name: file_sha256(path) for name, path in files.items()}
 
 
 def remember(files: Mapping[str, Path]) -> None:
@@ -33,4 +34,4 @@ def require(files: Mapping[str, Path], origin: str, consent: bool) -> None:
 
 
 def _folder() -> Path:
-    return cache.home().with_name("trusted")
+    return cache_home() / "trusted"
