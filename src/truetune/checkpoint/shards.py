@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub import StateDictSplit, constants, split_state_dict_into_shards_factory
 from safetensors.torch import save
 
 from truetune.errors import RunFailed, some
@@ -17,15 +18,15 @@ SHARD_BYTES = 4 << 30
 def write_shards(
     folder: Path, headers: Mapping[str, torch.Tensor], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
-    """`headers` gives the shape and type of each tensor to come. All must come, in any order."""
-    shards = _split(headers)
-    places: dict[str, tuple[str, int]] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        places |= {name: (file, start) for name, start in _write_header(folder / file, names, headers).items()}
-    if len(shards) > 1:
-        size, files = sum(header.nbytes for header in headers.values()), {n: file for n, (file, _) in places.items()}
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+    """Write `tensors`, which may arrive in any order. `headers` has a meta tensor for each, and all must arrive."""
+    split = split_into_shards(headers)
+    places: dict[str, tuple[str, int]] = {}  # the file and the offset of each tensor that is still to come
+    for file, names in split.filename_to_tensors.items():
+        for name, start in _write_header(folder / file, names, headers).items():
+            places[name] = (file, start)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / constants.SAFETENSORS_INDEX_FILE, index)
 
     for name, tensor in tensors:
         if name not in places or (tensor.shape, tensor.dtype) != (headers[name].shape, headers[name].dtype):
@@ -38,16 +39,15 @@ def write_shards(
         raise RunFailed(f"The export would lack {some(places)}.")
 
 
-def _split(headers: Mapping[str, torch.Tensor]) -> list[list[str]]:
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, header in headers.items():
-        if filled and filled + header.nbytes > SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += header.nbytes
-    return shards
+def split_into_shards(headers: Mapping[str, torch.Tensor]) -> StateDictSplit:
+    """Assign each tensor to a file of at most SHARD_BYTES, under the file names that transformers uses."""
+    # `split_torch_state_dict_into_shards` measures storages, but a view is written as a tensor of its own size.
+    return split_state_dict_into_shards_factory(
+        dict(headers),
+        get_storage_size=lambda header: header.nbytes,
+        filename_pattern=constants.SAFETENSORS_WEIGHTS_FILE_PATTERN,
+        max_shard_size=SHARD_BYTES,
+    )
 
 
 def _write_header(path: Path, names: list[str], headers: Mapping[str, torch.Tensor]) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """From what a row says of an image to its bytes, and from those to the pixels that a person would see."""
 
-import base64
 import hashlib
 import io
 import os
@@ -111,11 +110,14 @@ def _read(path: Path) -> bytes:
 
 
 def _of_data_uri(uri: str) -> bytes:
-    header, _, payload = uri.partition(",")
+    """Return the bytes that a `data:` URI contains."""
     try:
-        return base64.b64decode(payload) if header.endswith(";base64") else urllib.parse.unquote_to_bytes(payload)
+        # Without a host, urllib would parse the URI for one, and keep the whole image in the parser's cache.
+        request = urllib.request.Request(uri, origin_req_host="")
+        # Unlike `urlopen`, the handler alone ignores proxy settings.
+        return urllib.request.DataHandler().data_open(request).read()
     except ValueError as error:
-        raise RowFault(f"an image's data URI is not valid base64: {error}") from None
+        raise RowFault(f"an image's data URI is not valid base64, or lacks the comma before it: {error}") from None
 
 
 def _fetched(url: str, may_fetch: bool) -> bytes:

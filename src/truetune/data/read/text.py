@@ -1,8 +1,8 @@
 """Opening text files as people save them, and reading plain ones."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +14,8 @@ from truetune.data.read.sources import Origin
 from truetune.errors import BadInput
 
 _PASSAGE_CHARACTERS = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` returns for a byte order mark
+_SEPARATOR = re.compile('[ \r\n"]')
 _BINARY = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"PAR1": "Parquet",
@@ -51,14 +46,14 @@ def open_text(origin: Origin) -> Iterator[TextIO]:
 
 
 def _encoding(start: bytes, stated: str | None) -> str:
-    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-        return marked
+    """Return the encoding of a file that begins with `start`. A byte order mark overrides the `stated` encoding."""
+    detected = json.detect_encoding(start)
+    if detected in _MARKED_ENCODINGS:
+        return detected
     if stated:
         return stated
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if len(start) % 2 == 0 and even + odd > max(1, len(start) / 50) and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    # The guess rests on four bytes. Text that is decoded in the wrong byte order has no separators.
+    return detected if _SEPARATOR.search(start.decode(detected, "ignore")) else "utf-8"
 
 
 def require_decoded(text: str, origin: Origin, line: int) -> None:
@@ -97,7 +92,8 @@ def read_passages(origin: Origin) -> Iterator[Record]:
             require_decoded(text, origin, line)
             if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 10:
                 raise BadInput(
-                    f"{origin.name} holds NUL or control characters, so it is not plain text, or not in UTF-8."
+                    f"{origin.name} holds NUL or control characters, so it is not plain text, or not in UTF-8. "
+                    "If it is text, name its encoding in data.encoding, such as utf-16-le."
                 )
             yield Record(Passage(text, is_first, not held), line)
             line, is_first = line + text.count("\n"), False

@@ -55,4 +55,5 @@ def _tokens_first(states: torch.Tensor, size: int) -> torch.Tensor:
 
 @cache
 def _takes_grouped_heads() -> bool:
+    """Return whether `varlen_attn` accepts `enable_gqa`, which torch 2.12 added."""
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
