@@ -8,12 +8,14 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint import manifest, owned
+from pydantic import TypeAdapter, ValidationError
+
+from truetune.checkpoint import manifest, owned, upgrade
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import (
     CHECKPOINTS,
@@ -25,6 +27,7 @@ from truetune.checkpoint.run import (
     SLURM,
     WATCH,
     Run,
+    StoredRecipe,
     is_intact,
     read_versioned,
     sealed,
@@ -45,7 +48,7 @@ _BEFORE_THE_MARKER = {WATCH: r"\d{4,}", SLURM: r"job-.*"}  # folders of ours, by
 class Marker:
     """The content of run.json."""
 
-    recipe: Recipe  # as it was trained, whatever becomes of recipe.yaml
+    recipe: StoredRecipe  # as it was trained, whatever becomes of recipe.yaml
     identity: Identity
     steps: int
     finished: bool  # the export and the probes are those of the last step
@@ -55,24 +58,20 @@ class Marker:
 
     @staticmethod
     def of(run: Run) -> "Marker | None":
-        if not (run.path / MARKER).is_file():
+        """Read the run's run.json, or return None if there is none. Raises BadInput if it is damaged."""
+        path = run.path / MARKER
+        if not path.is_file():
             return None
-        content = read_versioned(run.path / MARKER, FORMAT)
-        if not is_intact(content):
-            raise BadInput(f"{run.path / MARKER} is damaged, or was not written by truetune.")
-        parts = Recipe.model_validate(content["recipe"]), Identity(**content["identity"])
-        return Marker(
-            *parts,
-            steps=content["steps"],
-            finished=content["finished"],
-            accepted=content["accepted"],
-            asked_warmup=content.get("asked_warmup"),
-            predates_own_balance=content.get("predates_own_balance", True),
-        )
+        content = read_versioned(path, FORMAT)
+        if is_intact(content):
+            with suppress(ValidationError):
+                return TypeAdapter(Marker).validate_python(upgrade.marker(content))
+        raise BadInput(f"{path} is damaged, or was not written by truetune.")
 
     def write(self, run: Run) -> None:
-        content = {"format": FORMAT, **asdict(self), "recipe": self.recipe.model_dump(mode="json")}
-        write_json(run.path / MARKER, sealed(content))
+        """Write run.json with its own checksum."""
+        fields = TypeAdapter(Marker).dump_python(self)
+        write_json(run.path / MARKER, sealed({"format": FORMAT, **fields}))
 
 
 def require_run(run: Run) -> Marker:

@@ -1,24 +1,26 @@
 """A checkpoint as its manifest describes it, and whether its files are still those."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter, with_config
+
+from truetune.checkpoint import upgrade
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.run import CHECKPOINTS, Run, is_intact, sealed
+from truetune.checkpoint.run import CHECKPOINTS, Run, StoredRecipe, is_intact, sealed
 from truetune.errors import BadInput, RunFailed
 from truetune.files.durable import write_atomically
-from truetune.recipe.schema import Recipe
+from truetune.files.hashing import file_sha256
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 WITNESS = "probes.json"
-_DEFAULTS = 2  # counts the changes of defaults that a stored recipe cannot tell from the user's choice
+_OTHER_KEYS = ("format", "defaults", "files", "checksum")  # in manifest.json, beside the fields of Manifest
 THREADS = 8  # with which one rank writes or hashes its files
 
 
@@ -26,17 +28,20 @@ class Damaged(Exception):
     """The message is a clause that says how."""
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Manifest:
+    """What a checkpoint records about its run. The field names are keys of manifest.json."""
+
     step: int
     steps: int  # of the whole run, as planned then
     ranks: int
-    recipe: Recipe  # every value resolved
+    recipe: StoredRecipe  # every value resolved
     identity: Identity
     template: str | None  # the chat template, if it is not the model's own
     stop_ids: list[int]  # the tokens that end what was trained
-    habits: dict[str, Any] = field(default_factory=dict)  # of its prompts; not every checkpoint has them
-    tokenizer_files: dict[str, str] = field(default_factory=dict)  # the digest of each, with `model.tokenizer`
+    habits: dict[str, Any]  # how the training prompts were written
+    tokenizer_files: dict[str, str]  # the digest of each, with `model.tokenizer`
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,8 @@ def saved_steps(run: Run) -> list[int]:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+    """Return the file's entry in a manifest: its checksum and its size. Raises OSError."""
+    return {"sha256": file_sha256(path), "bytes": path.stat().st_size}
 
 
 def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -92,27 +97,26 @@ def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, An
 
 
 def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:
-    content = {"format": FORMAT, "defaults": _DEFAULTS, **asdict(manifest), "files": files}
-    content["recipe"] = manifest.recipe.model_dump(mode="json")
+    """Write manifest.json with its own checksum. `files` is the result of `describe_files`."""
+    fields = TypeAdapter(Manifest).dump_python(manifest)
+    content = {"format": FORMAT, "defaults": upgrade.DEFAULTS_VERSION, **fields, "files": files}
     write_atomically(folder / MANIFEST, json.dumps(sealed(content), indent=2) + "\n")
 
 
 def read(run: Run, step: int) -> Checkpoint:
-    """Raises Damaged. Does not look at the other files."""
+    """Read the manifest of that step, or raise Damaged. The checkpoint's other files are not checked."""
     folder = place(run, step)
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         if not is_intact(content):
             raise Damaged(f"{MANIFEST} does not match its checksum")
-        del content["checksum"]
-        if (version := content.pop("format")) > FORMAT:
+        version = content["format"]
+        if version > FORMAT:
             raise BadInput(f"{folder} has format {version}, from a later truetune. This one reads up to {FORMAT}.")
-        files = dict(content.pop("files"))
+        files = dict(content["files"])
         _require_inside(files)
-        if content.pop("defaults", 1) == 1 and content["recipe"]["export"]["dtype"] == "source":
-            content["recipe"]["export"]["dtype"] = "auto"  # `source` was the default, and can lose the training
-        parts = {"recipe": Recipe.model_validate(content["recipe"]), "identity": Identity(**content["identity"])}
-        manifest = Manifest(**content | parts)
+        fields = {key: value for key, value in upgrade.manifest(content).items() if key not in _OTHER_KEYS}
+        manifest = TypeAdapter(Manifest).validate_python(fields)
     except OSError as error:
         raise _unreadable(folder / MANIFEST, error) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

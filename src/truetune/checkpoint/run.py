@@ -4,7 +4,9 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer
 
 from truetune.errors import BadInput
 from truetune.recipe import read
@@ -28,6 +30,10 @@ CHECKPOINTS = "checkpoints"
 WATCH = "watch"
 SLURM = "slurm"
 UNVERIFIED, FAILED = "UNVERIFIED.txt", "VERIFICATION_FAILED.txt"  # in an export that has not passed
+
+# The type of a recipe inside a stored dataclass. Only the recipe is dumped in pydantic's JSON mode, because that mode
+# corrupts dictionary keys that are not valid UTF-8, and a file name may be one.
+StoredRecipe = Annotated[Recipe, PlainSerializer(lambda recipe: recipe.model_dump(mode="json"))]
 
 
 @dataclass(frozen=True)

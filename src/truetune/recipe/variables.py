@@ -10,8 +10,8 @@ Variables = Mapping[str, str | None]
 
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:({_NAME})\}})?")  # the escape, a reference, or the start of a broken one
-_OF_THE_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_OF_THE_JOB = re.compile("|".join((r"SLURMD?_\w+", "TMPDIR", "CUDA_VISIBLE_DEVICES", *_OF_THE_LAUNCHER)))
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_OF_THE_JOB = re.compile("|".join((r"SLURMD?_\w+", "TMPDIR", "CUDA_VISIBLE_DEVICES", *LAUNCHER_VARIABLES)))
 _LONGEST_VALUE = 131_000  # Linux starts no program with a longer one
 
 
@@ -24,7 +24,7 @@ def faults(variables: Variables) -> Iterator[str]:
         elif not re.fullmatch(_NAME, name):
             start = re.split(r"\W", name, maxsplit=1)[0]
             yield f"env: a name has only letters, digits and _, unlike the one that begins {start!r}."
-        elif name in _OF_THE_LAUNCHER:
+        elif name in LAUNCHER_VARIABLES:
             yield f"env.{name} is the launcher's to set. Remove it."
         elif re.search("[\0\ud800-\udc7f\udd00-\udfff]", literal):
             yield f"env.{name} holds a NUL character or half of a character."

@@ -17,11 +17,10 @@ from safetensors.torch import load
 from truetune.checkpoint import run as layout
 from truetune.errors import RunFailed, some
 from truetune.model.noise import NOISE_FACTOR
+from truetune.recipe.variables import LAUNCHER_VARIABLES
 from truetune.verification import code, diagnosis, reference
 from truetune.verification.checks import Check, divergence
 
-# Under these variables transformers would take the stranger for a rank.
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SHORTAGE = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
 STRANGER = Path(__file__).parents[1] / "standalone/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
@@ -58,8 +57,12 @@ def judge(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | 
 
 
 def run_stranger(export: Path, probes: Path, out: Path, gpu_room: int | None = None) -> str | None:
-    """Its last words if it failed. Short of memory, it tries again with the weights left on the disk."""
-    environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
+    """Run the verifier, and return its last line of error output if it failed.
+
+    If it runs out of memory, try again with the weights left on the disk.
+    """
+    # With these variables set, transformers would treat the verifier as a rank.
+    environment = {key: value for key, value in os.environ.items() if key not in LAUNCHER_VARIABLES}
     environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # -P keeps the script's own folder off the import path.
     command = [sys.executable, "-P", str(STRANGER), str(export.absolute()), str(probes.absolute()), str(out)]
@@ -139,7 +142,7 @@ def _text_checks(expected: dict[str, Any], found: dict[str, Any]) -> list[Check]
         for name, keys in aspects.items():
             differing = [key for key in keys if found["tokenizer"][key] != expected["tokenizer"][key]]
             checks.append(_none_of(name, differing, "as in training", "differs from training in its {}"))
-    if expected.get("processor"):
+    if expected["processor"]:
         faults = diagnosis.processor_faults(expected, found)
         checks.append(_none_of("processor", faults, "it makes the same inputs of real images as in training", "{}"))
     return checks

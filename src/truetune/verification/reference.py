@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load, save
 
+from truetune.checkpoint import upgrade
 from truetune.checkpoint.run import is_intact, read_versioned, sealed
 from truetune.data.images.sight import Sight
 from truetune.errors import BadInput
@@ -129,11 +130,13 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    description, arrays = read_versioned(folder / "probes.json", FORMAT), folder / "probes.safetensors"
+    """Return the description and the tensors that `record` wrote. Raises BadInput if either file is damaged."""
+    description = read_versioned(folder / "probes.json", FORMAT)
+    arrays = folder / "probes.safetensors"
     stored = arrays.read_bytes() if arrays.is_file() else b""
     if not is_intact(description) or hashlib.sha256(stored).hexdigest() != description["arrays"]:
         raise BadInput(f"{folder} is damaged. Remove it and run the training command, which exports again.")
-    return description, load(stored)
+    return upgrade.reference(description), load(stored)
 
 
 def _as_png(image: Any) -> torch.Tensor:

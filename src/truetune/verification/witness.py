@@ -2,14 +2,15 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field, InstanceOf, TypeAdapter
 from torch.nn import functional
 
+from truetune.checkpoint import upgrade
 from truetune.data.images.sight import Pictures, Sight
 from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model.mirror import Mirror
@@ -38,24 +39,33 @@ Inputs = list[Probe]
 
 @dataclass(frozen=True)
 class Witness:
+    """The live model's outputs on a few samples. The field names, except `sight`, are keys of probes.json."""
+
     samples: list[list[int]]
     losses: list[float]  # at the scored positions, on training's own path
     likeliest: list[list[int]]  # at those of the first sample's beginning, in fp32
     log_probabilities: list[list[float]]
     close_calls: list[Any]
-    pictures: list[str | None] = field(default_factory=list)  # each sample's record in base64, with its images
-    sight: Sight | None = None
+    pictures: list[str | None]  # each sample's record in base64, with its images
+    sight: Annotated[InstanceOf[Sight] | None, Field(exclude=True)] = None
+
+    @staticmethod
+    def from_json(content: dict[str, Any], sight: Sight | None) -> "Witness":
+        """Rebuild the outputs from a checkpoint's probes.json. `sight` is the model's image processor, if any."""
+        return TypeAdapter(Witness).validate_python(upgrade.witness(content) | {"sight": sight})
 
     @property
     def inputs(self) -> Inputs:
+        """Return the samples as inputs for a forward pass."""
         probes = []
-        for ids, record in zip_longest(self.samples, self.pictures):
+        for ids, record in zip(self.samples, self.pictures, strict=True):
             pictures = Pictures(self.sight, base64.b64decode(record)) if record and self.sight else None
             probes.append(_probe(ids, pictures))
         return probes
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "sight"}
+        """Return the content of a checkpoint's probes.json."""
+        return TypeAdapter(Witness).dump_python(self)  # JSON mode could turn an infinite value into null
 
 
 def observe(engine: Engine, mirror: Mirror, data: Samples) -> Witness:
