@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint import folder
 from truetune.checkpoint.run import REPORT, Run
-from truetune.data.read.sources import require_sources
 from truetune.launch import environment
 from truetune.launch.caller import python_state_kept, torch_state_kept
-from truetune.launch.ranks import on_ranks, require_nproc, tell
+from truetune.launch.preflight import require_launchable
+from truetune.launch.ranks import on_ranks, tell
 from truetune.observe.trackers.packages import require_packages
 from truetune.recipe import read
 from truetune.recipe.rules import refuse_unusable
@@ -41,10 +40,7 @@ def train(
         recipe = read.from_tree(recipe, note=tell)
     else:
         recipe = read.from_file(Path(recipe), note=tell)
-    require_nproc(nproc)
-    require_sources(recipe.data)
-    if recipe.output:
-        folder.require_ours(Path(recipe.output).expanduser())
+    require_launchable(recipe, nproc)
     with environment.applied(recipe.env) as late:
         if "PYTHONPATH" not in late:  # or only the ranks can tell
             require_packages(recipe.trackers)

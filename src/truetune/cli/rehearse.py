@@ -7,25 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from truetune.checkpoint import folder
 from truetune.checkpoint.run import WATCH
-from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput, CheckFailed, RunFailed
-from truetune.launch.ranks import on_ranks, require_nproc
+from truetune.launch.preflight import require_launchable
+from truetune.launch.ranks import on_ranks
 from truetune.recipe.schema import Recipe
 from truetune.training.signals import interrupting
 
 
 def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
-    require_nproc(nproc)
-    require_sources(recipe.data)
-    if recipe.output:
-        folder.require_ours(Path(recipe.output).expanduser())
+    """Rehearse the recipe in a scratch folder, which is kept only if it helps to explain a failure."""
+    require_launchable(recipe, nproc)
     # On the file system that the run will use: it is shared, and has the room.
     parent = next(path for path in Path(recipe.output or "runs").expanduser().absolute().parents if path.is_dir())
     if not os.access(parent, os.W_OK):
         raise BadInput(f"output: cannot write to {parent}.")
-    scratch, is_kept = parent / f"rehearsal-{uuid.uuid4().hex[:8]}", False
+    scratch = parent / f"rehearsal-{uuid.uuid4().hex[:8]}"
+    is_kept = False
     try:
         with interrupting():
             if findings := on_ranks(partial(_rehearse_rank, recipe, scratch), nproc):

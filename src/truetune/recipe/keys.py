@@ -138,10 +138,11 @@ def explain(error: ValidationError) -> dict[str, str]:
     # A value is tried as each member of a union. What is wrong inside a mapping says more than that it is no text.
     inner = [*messages, *failures]
     failures = {key: found for key, found in failures.items() if not any(name.startswith(f"{key}.") for name in inner)}
-    return messages | {key: _wrong_value(key, known[key], found) for key, found in failures.items()}
+    return messages | {key: _wrong_recipe_value(key, known[key], found) for key, found in failures.items()}
 
 
-def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -> str:
+def _wrong_recipe_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -> str:
+    """Return the message for a recipe key that is missing or has an invalid value."""
     first = failures[0]
     if first["type"] == "missing" and isinstance(first["loc"][-1], str):
         return f"{key} is required. Give it in the recipe or as --{key} VALUE."
@@ -151,14 +152,20 @@ def _wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -
         return f"{key} is a section, not a value. Set its keys, such as {key}.{next(iter(section.model_fields))}."
     if key == "env":
         return "env must map each name to one value, such as `env: {NCCL_DEBUG: WARN}` or --env.NCCL_DEBUG WARN."
+    if first["type"] == "string_pattern_mismatch":
+        return f"{key} may have up to 64 letters, digits and any of _.-, unlike {shown(first['input'])}."
+    return wrong_value(key, annotation, failures)
+
+
+def wrong_value(key: str, annotation: Any, failures: list[Mapping[str, Any]]) -> str:
+    """Return a sentence that says what `key` accepts, given its type and pydantic's failures for it."""
+    first = failures[0]
     for failure in failures:
         given = shown(failure["input"])
         if failure["type"] in _BOUNDS:
             return f"{key} must be {_BOUNDS[failure['type']]} {next(iter(failure['ctx'].values())):g}, not {given}."
         if failure["type"] == "unusable":
             return f"{key} {failure['msg']}."
-        if failure["type"] == "string_pattern_mismatch":
-            return f"{key} may have up to 64 letters, digits and any of _.-, unlike {given}."
         if failure["type"] == "finite_number":
             return f"{key} must be finite, not {given}."
         if failure["type"] in ("too_short", "string_too_short") and not failure["input"]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from truetune.errors import BadInput, did_you_mean, some
-from truetune.recipe import arguments, read, secrets
+from truetune.recipe import arguments, keys, read, secrets
 from truetune.recipe.schema import Recipe, Section
 from truetune.recipe.values import Count, Patterns, Place, Variables
 
@@ -89,18 +89,36 @@ def _dotted(settings: _Settings, place: str) -> dict[str, Any]:
 
 
 def _explain(failure: Mapping[str, Any]) -> str:
-    parts = [part if isinstance(part, int) else secrets.only_the_key(part) for part in failure["loc"]]
-    is_entry = len(parts) > 1 and parts[0] == "recipes"
-    place = (
-        ", ".join([f"entry {int(parts[1]) + 1}", *map(str, parts[2:4])]) if is_entry else ".".join(map(str, parts[:3]))
-    )
-    if failure["type"] == "extra_forbidden":
-        names = (Entry if is_entry else _Settings if len(parts) > 1 else _Suite).model_fields
-        return (
-            f"{place} is not a key.{did_you_mean(str(parts[-1]), names) or ' The keys are ' + ', '.join(names) + '.'}"
-        )
+    """Return a sentence for one of pydantic's failures. An invalid value is described as it is in a recipe."""
+    path = failure["loc"]
+    section: type[Section]
+    if len(path) > 1 and path[0] == "recipes":
+        section = Entry
+        prefix = f"entry {path[1] + 1}, "
+        path = path[2:]
+    elif len(path) > 1:
+        section = _Settings
+        prefix = "defaults."
+        path = path[1:]
+    else:
+        section = _Suite
+        prefix = ""
+    if not path:
+        return f"{prefix.removesuffix(', ')} must hold keys and values."
+
+    name = secrets.only_the_key(str(path[0]))
+    place = prefix + name
+    fields = section.model_fields
+    if name not in fields:
+        hint = did_you_mean(name, fields) or f" The keys are {', '.join(fields)}."
+        return f"{place} is not a key.{hint}"
+    if failure["type"] == "missing":
+        return f"{place} is required."
     if failure["type"] == "string_pattern_mismatch":
         return f"{place} may have up to 100 letters, digits and any of _.+-, and begins with a letter or digit."
-    if failure["type"] == "model_type":
+    # These may contain secrets, so their values are never quoted.
+    if name == "env":
+        return f"{place} must map each name to one value, such as `env: {{NCCL_DEBUG: WARN}}`."
+    if name in ("defaults", "overrides"):
         return f"{place} must hold keys and values."
-    return f"{place} is required." if failure["type"] == "missing" else f"{place}: {failure['msg']}."
+    return keys.wrong_value(place, fields[name].annotation, [failure])
