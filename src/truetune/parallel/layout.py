@@ -3,15 +3,17 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 from truetune.errors import count
 from truetune.model import structure
 from truetune.model.structure import Model
 from truetune.parallel.refusal import LayoutRefused
-from truetune.recipe.schema import Parallel, fewest_ranks
+from truetune.recipe.schema import ParallelAxes, fewest_ranks
 
-_KEYS = ("replicas", "tensor", "sequence", "pipeline", "virtual_stages", "context", "expert")
+_DEFAULTS = {key: axis.default for key, axis in ParallelAxes.model_fields.items()}
+_KEYS = tuple(_DEFAULTS)
 SPLITTING = ("tensor", "pipeline", "context", "expert")
 _SUGGESTIONS = 3
 # torch allocates what a schedule will receive in advance. So one schedule takes at most this many micro-batches for
@@ -20,20 +22,23 @@ ROUNDS = 8
 HEAD_COUNT = re.compile(r"(n|num)_(\w+_)?heads?")  # the attributes in which attention keeps one
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(ParallelAxes):
+    """The recipe's parallel axes, on a given number of ranks."""
+
     ranks: int = 1
-    replicas: int = 1
-    tensor: int = 1
-    sequence: bool = False
-    pipeline: int = 1
-    virtual_stages: int = 1
-    context: int = 1
-    expert: int = 1
+
+    def __init__(self, ranks: int = 1, **axes: Any) -> None:
+        axes["ranks"] = ranks
+        super().__init__(**axes)
 
     @staticmethod
-    def of(parallel: Parallel, ranks: int) -> "Layout":
+    def of(parallel: ParallelAxes, ranks: int) -> "Layout":
+        """Return the layout that a recipe's `parallel` section asks for."""
         return Layout(ranks, **{key: getattr(parallel, key) for key in _KEYS})
+
+    def replace(self, **changes: int) -> "Layout":
+        """Return a copy with those fields changed."""
+        return self.model_copy(update=changes)
 
     @property
     def data(self) -> int:
@@ -75,8 +80,8 @@ class Layout:
 
     @property
     def activation_share(self) -> float:
-        """The same within the layers, of which about a third is as wide as the hidden states."""
-        within = replace(self, sequence=True).residual_share
+        """Return `residual_share` for activations inside the layers, of which about a third are hidden states."""
+        within = self.replace(sequence=True).residual_share
         return (self.residual_share + 2 * within) / 3
 
     @property
@@ -86,16 +91,17 @@ class Layout:
 
     @property
     def fewest_ranks(self) -> int:
-        return fewest_ranks(Parallel(**{key: getattr(self, key) for key in _KEYS}))
+        """Return the fewest ranks that these axes run on."""
+        return fewest_ranks(self)
 
     def as_keys(self) -> dict[str, int]:
         return {f"parallel.{key}": getattr(self, key) for key in _KEYS}
 
     def shallower(self, layers: int) -> "Layout":
-        """With no more stages than that."""
+        """Return the layout with at most `layers` pipeline stages."""
         pipeline = max(n for n in range(1, min(layers, self.pipeline) + 1) if self.pipeline % n == 0)
         stages = min(self.virtual_stages, layers // pipeline) if pipeline > 1 else 1
-        return replace(self, pipeline=pipeline, virtual_stages=stages)
+        return self.replace(pipeline=pipeline, virtual_stages=stages)
 
     def micro_batch_tokens(self, enough: int, step_tokens: int) -> int:
         """A size past which nothing gets faster, given `enough` for one device. A pipeline wants many micro-batches."""
@@ -107,14 +113,16 @@ class Layout:
         )
 
     def without(self, key: str) -> "Layout":
-        """Its ranks go to data parallelism."""
-        dependent = {"tensor": {"sequence": False}, "pipeline": {"virtual_stages": 1}}
-        return replace(self, **{key: getattr(Layout(), key)}, **dependent.get(key, {}))  # type: ignore[arg-type]
+        """Return the layout with that key at its default. The ranks that this frees go to data parallelism."""
+        dependent: dict[str, dict[str, int]] = {"tensor": {"sequence": False}, "pipeline": {"virtual_stages": 1}}
+        return self.replace(**{key: _DEFAULTS[key]}, **dependent.get(key, {}))
 
     def __str__(self) -> str:
-        used = [(key, getattr(self, key)) for key in _KEYS if getattr(self, key) != getattr(Layout(), key)]
+        used = [(key, getattr(self, key)) for key in _KEYS if getattr(self, key) != _DEFAULTS[key]]
         words = [key if value is True else f"{key} {value}" for key, value in used]
-        return ", ".join([f"data {self.data}"] * (self.data > 1 or not words) + words)
+        if self.data > 1 or not words:
+            words.insert(0, f"data {self.data}")
+        return ", ".join(words)
 
 
 @dataclass(frozen=True)
@@ -148,9 +156,12 @@ def check_layout(layout: Layout, model: Model) -> None:
 
 
 def possible_layouts(ranks: int, model: Model, most_tensor: int) -> list[Layout]:
-    """Tensor parallelism comes with sequence parallelism, which costs nothing more and saves memory."""
+    """Return the layouts that divide the model. Tensor parallelism always has `sequence`, which saves memory."""
     sizes = Sizes.of(model)
-    found = set(_layouts(Layout(ranks, 2, 2, True, 2, 2, 2, 2 if sizes.experts else 1)))
+    every_axis = Layout(ranks, replicas=2, tensor=2, sequence=True, pipeline=2, virtual_stages=2, context=2)
+    if sizes.experts:
+        every_axis = every_axis.replace(expert=2)
+    found = set(_layouts(every_axis))
     wanted = (own for own in found if own.tensor <= most_tensor and own.sequence == (own.tensor > 1))
     return sorted((layout for layout in wanted if layout == Layout(ranks) or not _fault(layout, sizes)), key=str)
 
@@ -161,7 +172,7 @@ def refusal(fault: str, layout: Layout, sizes: Sizes, without: str | None = None
     options = sorted((other for other in options if not _fault(other, sizes)), key=lambda o: _distance(o, layout))
     lines = [f"{_flags(other, layout)}  ({other})" for other in options[:_SUGGESTIONS]]
     unit = layout.fewest_ranks
-    if not without and not _fault(replace(layout, ranks=unit), sizes):
+    if not without and not _fault(layout.replace(ranks=unit), sizes):
         lines.append(f"or the same layout on a multiple of {count(unit, 'rank')}")
     advice = "".join(f"\n  {line}" for line in lines)
     return LayoutRefused(f"{fault}. On {count(layout.ranks, 'rank')}, try:{advice}")
@@ -201,7 +212,7 @@ def _layouts(wanted: Layout) -> Iterator[Layout]:
             sizes | {key: size} for sizes in found for size in divisors if _divides(sizes | {key: size}, wanted.ranks)
         ]
     for sizes in found:
-        layout = replace(wanted, **sizes)  # type: ignore[arg-type]
+        layout = wanted.replace(**sizes)
         for key in ("tensor", "pipeline"):
             layout = layout.without(key) if getattr(layout, key) == 1 else layout
         yield from {layout, layout.without("virtual_stages"), layout.without("sequence")}

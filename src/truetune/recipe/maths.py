@@ -2,36 +2,15 @@
 
 from typing import Any
 
-from truetune.recipe.schema import Recipe, flatten
-
-_NOT_MATHS = (
-    "output",
-    "data.packing",
-    "data.allow_omissions",  # where it changes the samples, their digest shows that
-    "data.ignore_columns",  # likewise
-    "lora.optional",
-    "vision.fetch",
-    "train.micro_batch_tokens",
-    "train.validate_every",
-    "train.activation_checkpointing",
-    "train.compile",
-    "train.peak_tflops",
-    "parallel",
-    "checkpoint",
-    "report",
-    "trackers",
-    "rehearsal",
-    "env",
-    "slurm",
-)
+from truetune.recipe.schema import Recipe, flatten, is_operational
 
 # These were the defaults once. A recipe that spells them out has to find its run folder again.
 _SAME_FOLDER = {"export.dtype": "source", "train.balancing_loss": 0}
 
 
 def maths(recipe: Recipe) -> dict[str, Any]:
-    """The dotted keys that shape the export, with their values."""
-    return {key: value for key, value in flatten(recipe) if not {key, key.partition(".")[0]} & set(_NOT_MATHS)}
+    """Return the dotted keys that affect the export, with their values."""
+    return {key: value for key, value in flatten(recipe) if not is_operational(key)}
 
 
 def chosen_maths(recipe: Recipe) -> dict[str, Any]:

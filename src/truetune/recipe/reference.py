@@ -1,47 +1,115 @@
-"""The recipe as a JSON Schema, with what each key means."""
+"""The recipe as a JSON Schema, and as a list of keys for the manual and the command's help."""
 
-from importlib import resources
-from typing import Any
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from truetune.recipe import syntax
 from truetune.recipe.schema import DataSource, Recipe
+
+Schema = dict[str, Any]
 
 _BOUNDS = {"le": "maximum", "ge": "minimum"}  # pydantic leaves a second bound under its own name
 _SOURCE = {"$ref": "#/$defs/source"}
+_KINDS = {
+    "string": "text",
+    "integer": "integer",
+    "number": "number",
+    "boolean": "boolean",
+    "array": "list",
+    "object": "mapping",
+}
 
 
-def json_schema() -> dict[str, Any]:
-    """Of a recipe file. Flags may supply what that leaves out, so it requires no key but a source's path."""
-    meanings = syntax.load((resources.files(__package__) / "meanings.yaml").read_bytes())
-    whole = Recipe.model_json_schema()
-    definitions = whole.pop("$defs")
+class KeyReference(NamedTuple):
+    """What the manual says about one key."""
 
-    def resolved(node: Any, key: str) -> Any:
-        if isinstance(node, list):
-            return [resolved(item, key) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if name := node.get("$ref", "").rpartition("/")[2]:
-            rest = {word: value for word, value in node.items() if word != "$ref"}
-            return _SOURCE if name == DataSource.__name__ else resolved(definitions[name] | rest, key)
-        found = {
-            _BOUNDS.get(word, word): resolved(value, key)
-            for word, value in node.items()
-            if word not in ("title", "properties")
-        }
-        if "properties" in node:
-            found.pop("required", None)
-            found["type"] = ["object", "null"] if key in Recipe.model_fields else "object"
-            keys = {name: f"{key}.{name}".lstrip(".") for name in node["properties"]}
-            found["properties"] = {
-                name: resolved(node["properties"][name], own) | {"description": meanings[own]}
-                for name, own in keys.items()
-            }
-        return found
+    name: str  # dotted
+    choices: list[str]  # the words that it accepts, such as "auto"
+    kinds: list[str]  # the other values that it accepts, such as "integer"
+    default: str | None  # as it is written in a recipe
+    meaning: str
 
-    source = resolved(definitions[DataSource.__name__], "source") | {
-        "required": ["path"],
-        "description": meanings["source"],
+
+def json_schema() -> Schema:
+    """Return the JSON Schema of a recipe file. Only a source's path is required, since flags may supply the rest."""
+    recipe = Recipe.model_json_schema()
+    definitions = recipe.pop("$defs")
+    source = _inlined(definitions[DataSource.__name__], "source", definitions)
+    source["required"] = ["path"]
+    source["description"] = " ".join(source["description"].split())  # a docstring, so it has line breaks
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A truetune recipe",
+        **_inlined(recipe, "", definitions),
+        "description": "Everything that defines a run",
+        "$defs": {"source": source},
     }
-    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A truetune recipe"}
-    return header | resolved(whole, "") | {"description": "Everything that defines a run", "$defs": {"source": source}}
+
+
+def _inlined(node: Any, key: str, definitions: Schema) -> Any:
+    """Return pydantic's schema for the dotted `key` without titles, and with no reference except to a source."""
+    if isinstance(node, list):
+        return [_inlined(item, key, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        name = node["$ref"].rpartition("/")[2]
+        if name == DataSource.__name__:
+            return _SOURCE
+        own_words = {word: value for word, value in node.items() if word != "$ref"}
+        return _inlined(definitions[name] | own_words, key, definitions)
+
+    schema = {
+        _BOUNDS.get(word, word): _inlined(value, key, definitions)
+        for word, value in node.items()
+        if word not in ("title", "properties")
+    }
+    if "properties" in node:
+        schema.pop("required", None)
+        schema["type"] = ["object", "null"] if key in Recipe.model_fields else "object"
+        schema["properties"] = {}
+        for name, field in node["properties"].items():
+            inner = _inlined(field, f"{key}.{name}".lstrip("."), definitions)
+            inner["description"] = inner.pop("description")  # the longest entry goes last
+            schema["properties"][name] = inner
+    return schema
+
+
+def describe_keys(section: Schema, prefix: str = "") -> Iterator[KeyReference]:
+    """Yield each key in a section of `json_schema()`, at any depth. Sections themselves are not yielded."""
+    for name, node in section_keys(section).items():
+        if section_keys(node):
+            yield from describe_keys(node, f"{prefix}{name}.")
+        else:
+            yield _describe_key(prefix + name, node)
+
+
+def section_keys(node: Schema) -> Schema:
+    """Return the schema of each key of a section by its name, or nothing if `node` is not a section."""
+    return next((option["properties"] for option in _options(node) if "properties" in option), {})
+
+
+def _describe_key(name: str, node: Schema) -> KeyReference:
+    """Return the reference for a key that has the schema `node`."""
+    choices: list[str] = []
+    kinds: list[str] = []
+    for option in _options(node):
+        if "enum" in option:
+            choices += option["enum"]
+        elif "const" in option:
+            choices.append(option["const"])
+        elif "$ref" in option:
+            kinds.append("source")
+        elif option["type"] != "null":
+            kinds.append(_KINDS[option["type"]])
+    default = node.get("default")
+    if not isinstance(default, str | None):
+        default = json.dumps(default)
+    return KeyReference(name, choices, list(dict.fromkeys(kinds)), default, node["description"])
+
+
+def _options(node: Schema) -> list[Schema]:
+    """Return the members of a union, or the node alone if it is not one."""
+    if "anyOf" not in node:
+        return [node]
+    return [option for member in node["anyOf"] for option in _options(member)]
