@@ -12,6 +12,7 @@ import typer
 
 import truetune
 from truetune.cli.repeats import require_single_values
+from truetune.cli.train_help import TrainCommand, show_all_keys
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import tell
@@ -33,7 +34,7 @@ _Nproc = Annotated[
 _PerNode = Annotated[int | None, typer.Option(*_PER_NODE, min=1, max=1 << 16, help="Ranks on each node.")]
 _AnyRanks = Annotated[int | None, typer.Option(*_PER_NODE, hidden=True)]  # where they make no difference
 _AcceptChanges = Annotated[
-    bool, typer.Option("--accept-changes", help="Resume although the data, base model or maths changed.")
+    bool, typer.Option("--accept-changes", help="Resume although the data, base model or training settings changed.")
 ]
 _RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
 _Trust = Annotated[
@@ -54,13 +55,19 @@ def _root(
     """Fine-tune Hugging Face models, and prove that the export is the model you trained."""
 
 
-@app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
-def train(context: typer.Context, nproc: _Nproc = None, accept_changes: _AcceptChanges = False) -> None:
+@app.command(cls=TrainCommand, context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
+def train(
+    context: typer.Context,
+    nproc: _Nproc = None,
+    accept_changes: _AcceptChanges = False,
+    help_all: Annotated[
+        bool, typer.Option("--help-all", callback=show_all_keys, is_eager=True, help="List every recipe key and exit.")
+    ] = False,
+) -> None:
     """Train or resume, export and verify.
 
-    Any recipe key can be given as a flag, and flags alone are enough:
-
-    truetune train --model.name HuggingFaceTB/SmolLM2-135M-Instruct --data.train chats.jsonl --lora.rank 16
+    RECIPE is a YAML file. Any recipe key can be given as a flag, which overrides the file. Flags alone are enough:
+    only model.name and data.train are required.
     """
     with _exit_codes():
         truetune.train(_recipe(context), nproc=nproc, accept_changes=accept_changes)
