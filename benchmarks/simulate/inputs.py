@@ -61,7 +61,7 @@ def _write_model(folder: Path, settings: dict[str, Any]) -> None:
 def write_zeros(folder: Path, headers: dict[str, torch.Tensor]) -> None:
     """Write safetensors files with tensors of those shapes and types, a few GB to a file so that each can be mapped."""
     files = {}
-    for number, names in enumerate(shards._split(headers)):
+    for number, names in enumerate(shards.split_into_shards(headers).filename_to_tensors.values()):
         path = folder / f"model-{number}.safetensors"
         shards._write_header(path, names, headers)
         os.truncate(path, path.stat().st_size + sum(headers[name].nbytes for name in names))

@@ -47,7 +47,7 @@ def test_an_entry_goes_over_the_defaults_and_both_over_the_recipe():
     ("text", "message"),
     [
         ("", "recipes is required"),
-        ("recipes: []", "at least 1"),
+        ("recipes: []", "recipes must not be empty"),
         ("recipes: [r.yaml]", "entry 1 must hold keys and values"),
         ("recipes: [{name: ../a, recipe: r}]", "entry 1, name may have"),
         ("recipes: [{name: a, recipe: r, override: {}}]", "Did you mean overrides"),

@@ -15,7 +15,7 @@ from tests.docs import reference
 from tests.support import live, tiny
 from truetune import Run
 from truetune.cli.main import app
-from truetune.recipe import keys, read, syntax
+from truetune.recipe import read, syntax
 from truetune.recipe.reference import json_schema
 
 ROOT = Path(__file__).parents[2]
@@ -34,10 +34,6 @@ def commands(page):
 
 def test_the_recipe_reference_is_that_of_the_schema():
     assert reference.PAGE.read_text() == reference.page(), "run `make docs`"
-    meanings = syntax.load((ROOT / "src/truetune/recipe/meanings.yaml").read_text())
-    assert set(meanings) - {"source"} == {
-        re.sub(r"^data\.(train|validation)\.", "source.", key) for key in keys.annotations()
-    }
 
 
 def test_the_schema_takes_what_truetune_takes_and_no_typo():

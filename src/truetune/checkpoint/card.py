@@ -3,25 +3,21 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from truetune.checkpoint.run import CARD, CARD_VERDICT, VERDICT_END, VERDICT_START
+from truetune.checkpoint.usage import Usage
 from truetune.files.durable import write_atomically
 from truetune.recipe import syntax
 from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe, as_written
 
-if TYPE_CHECKING:  # it needs torch, and a run folder is looked at before that is imported
-    from truetune.checkpoint.usage import Usage
-
-CARD = "README.md"
-_OPEN, _CLOSE = "<!-- verdict -->", "<!-- /verdict -->"
-_VERDICT = re.compile(f"^{_OPEN}$.*?^{_CLOSE}$", re.DOTALL | re.MULTILINE)
 # Any other key of the data may name a file or a column, or quote a prompt.
 _PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "shuffle")
 _PATH_KEYS = ("model.name", "model.tokenizer")
 
 
-def write(folder: Path, recipe: Recipe, usage: "Usage", revision: str | None, steps: tuple[int, int]) -> None:
+def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:
     """Write a card that can be published. `revision` is the base model's."""
     header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
     header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
@@ -36,7 +32,7 @@ def write(folder: Path, recipe: Recipe, usage: "Usage", revision: str | None, st
         f"# {kind}\n\nThis is step {steps[0]:,} of {steps[1]:,} of a run of truetune.",
         "It started from this base model, whose licence applies:",
         _block("text", f"{recipe.model.name} at {revision}" if revision else Path(recipe.model.name).resolve().name),
-        f"## Verdict\n\n{_OPEN}\nThis export has not been checked yet.\n{_CLOSE}",
+        f"## Verdict\n\n{VERDICT_START}\nThis export has not been checked yet.\n{VERDICT_END}",
         "## Loading it\n\nPut this folder's path or name in the place of `EXPORT`.",
         _block("python", "\n".join(usage.lines("EXPORT"))),
         "## Settings\n\nThe data's files, columns and prompts are left out.",
@@ -50,17 +46,12 @@ def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     if not (folder / CARD).is_file():
         return
     passed = "Verified: a fresh process loaded this export with plain transformers, and it is the trained model."
-    lines = [_OPEN, passed if report["passed"] else "**Failed: this export is NOT the trained model.**", ""]
+    lines = [VERDICT_START, passed if report["passed"] else "**Failed: this export is NOT the trained model.**", ""]
     lines += ["| Check | Result |", "|---|---|"]
     lines += [f"| {check['name']} | {'pass' if check['passed'] else 'FAIL'} |" for check in report["checks"]]
     before = (folder / CARD).read_text("utf-8", "replace")
-    if (after := _VERDICT.sub(lambda _: "\n".join([*lines, "", _CLOSE]), before, count=1)) != before:
+    if (after := CARD_VERDICT.sub(lambda _: "\n".join([*lines, "", VERDICT_END]), before, count=1)) != before:
         write_atomically(folder / CARD, after)
-
-
-def without_verdict(text: str) -> str:
-    """Return a card's text without the part that a verification rewrites."""
-    return _VERDICT.sub("", text, count=1)
 
 
 def _public_settings(recipe: Recipe) -> dict[str, Any]:

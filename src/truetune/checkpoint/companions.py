@@ -11,9 +11,9 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer
 
-from truetune.checkpoint.manifest import describe_file
 from truetune.errors import BadInput, some
 from truetune.files.durable import write_json
+from truetune.files.hashing import file_sha256
 from truetune.model.quantised import without_quantisation
 from truetune.model.remote.files import code_files
 from truetune.model.source import Source
@@ -153,7 +153,7 @@ def tokenizer_digests(source: Source, files: Companions) -> dict[str, str]:
     if source.words is None:
         return {}
     own = {name: path for name, path in files.files.items() if path.is_relative_to(source.words.folder)}
-    return {name: describe_file(path)["sha256"] for name, path in own.items()}
+    return {name: file_sha256(path) for name, path in own.items()}
 
 
 def tokenizer_changes(source: Source, files: Companions, before: Mapping[str, str]) -> list[str]:

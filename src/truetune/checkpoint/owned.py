@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from truetune.checkpoint import card, manifest
-from truetune.checkpoint.run import FAILED, FORMAT, UNVERIFIED, WRITTEN, Run, read_versioned
+from truetune.checkpoint import manifest
+from truetune.checkpoint.run import CARD, CARD_VERDICT, FAILED, FORMAT, UNVERIFIED, WRITTEN, Run, read_versioned
 from truetune.errors import BadInput, some
 from truetune.files import durable
 from truetune.files.hashing import file_sha256
@@ -110,8 +110,9 @@ def _digests(paths: list[Path]) -> dict[Path, str]:
 
 
 def _digest(path: Path) -> str:
-    if path.name == card.CARD:  # each verification rewrites its verdict
-        return hashlib.sha256(card.without_verdict(path.read_text("utf-8", "replace")).encode()).hexdigest()
+    if path.name == CARD:  # each verification rewrites its verdict
+        rest = CARD_VERDICT.sub("", path.read_text("utf-8", "replace"), count=1)
+        return hashlib.sha256(rest.encode()).hexdigest()
     return file_sha256(path)
 
 

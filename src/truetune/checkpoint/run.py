@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,10 @@ CHECKPOINTS = "checkpoints"
 WATCH = "watch"
 SLURM = "slurm"
 UNVERIFIED, FAILED = "UNVERIFIED.txt", "VERIFICATION_FAILED.txt"  # in an export that has not passed
+CARD = "README.md"  # in an export; each verification rewrites the part between the following two marks
+VERDICT_START = "<!-- verdict -->"
+VERDICT_END = "<!-- /verdict -->"
+CARD_VERDICT = re.compile(f"^{VERDICT_START}$.*?^{VERDICT_END}$", re.DOTALL | re.MULTILINE)
 
 # The type of a recipe inside a stored dataclass. Only the recipe is dumped in pydantic's JSON mode, because that mode
 # corrupts dictionary keys that are not valid UTF-8, and a file name may be one.

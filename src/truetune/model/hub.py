@@ -11,8 +11,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from truetune.data import cache
 from truetune.errors import BadInput, brief
+from truetune.files.cache_home import cache_home
 
 _IF_CACHED = "Try again later. If the model is in the cache, HF_HUB_OFFLINE=1 does without the hub."
 
@@ -105,7 +105,7 @@ def listing(repository: str, commit: str) -> set[str] | None:
 
     The list is kept, so that later runs need no network. Raises BadInput if the hub gives no answer.
     """
-    kept = cache.home().with_name("listings") / f"{repository.replace('/', '--')}--{commit}.json"
+    kept = cache_home() / "listings" / f"{repository.replace('/', '--')}--{commit}.json"
     with suppress(OSError, ValueError, TypeError):
         return set(json.loads(kept.read_bytes()))
     if hasattr(huggingface_hub, "get_cached_repo_tree"):  # `snapshot_download` of early 1.x releases leaves no list

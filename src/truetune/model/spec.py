@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from truetune.errors import BadInput, count, some
+from truetune.files.digests import file_digests
 from truetune.model import adapter_advice, audit, fp32, quantised, structure, vision
 from truetune.model.balance import Balance
-from truetune.model.digests import file_digests
 from truetune.model.info import Described
 from truetune.model.learning import Learning
 from truetune.model.reach import blocks_read_from_outside

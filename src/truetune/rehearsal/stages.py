@@ -11,6 +11,7 @@ import torch
 
 from truetune.checkpoint import manifest
 from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.newest import newest_whole
 from truetune.checkpoint.run import PROBES, Run
 from truetune.checkpoint.tensors import Reader
 from truetune.data.order import StepPlan
@@ -31,7 +32,7 @@ from truetune.training import disk, exporting, finish, memory, phases
 from truetune.training.assemble import Trainer
 from truetune.training.introduction import introduce
 from truetune.training.job import Job, plan_job
-from truetune.training.resume import Start, newest_whole, require_shared
+from truetune.training.resume import Start, require_shared
 from truetune.training.signals import StopRequest
 from truetune.training.state import state
 from truetune.verification import reference

@@ -14,6 +14,7 @@ from truetune.checkpoint import companions, manifest
 from truetune.checkpoint.companions import Companions
 from truetune.checkpoint.folder import Marker, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
+from truetune.checkpoint.newest import newest_whole
 from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.errors import BadInput, RunFailed, some
@@ -29,7 +30,6 @@ from truetune.model.spec import Blueprint, load_model
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
 from truetune.recipe.schema import exports_an_adapter, updated
-from truetune.training.resume import newest_whole
 from truetune.training.state import saved_values, stored_witness
 from truetune.verification import verdict
 from truetune.verification.witness import check_rebuilt

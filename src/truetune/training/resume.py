@@ -10,8 +10,9 @@ from truetune.checkpoint import folder, manifest
 from truetune.checkpoint.companions import tokenizer_changes
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.manifest import Checkpoint, Damaged
-from truetune.checkpoint.run import CHECKPOINTS, PROBES, Run
+from truetune.checkpoint.manifest import Checkpoint
+from truetune.checkpoint.newest import newest_whole
+from truetune.checkpoint.run import PROBES
 from truetune.errors import BadInput
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.maths import maths
@@ -83,23 +84,6 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
     for change in changes:
         note(f"Accepted from step {then.step + 1} on: {change}.")
     return Start(checkpoint, changes)
-
-
-def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoint | None:
-    """Names those that it passes over. The ranks share the reading."""
-    for path in sorted((run.path / CHECKPOINTS).glob(".step-*.partial")):
-        note(f"Passing over {path}: it is half-written.")
-    for step in mesh.on_leader(lambda: manifest.saved_steps(run)):
-        checkpoint, damage = None, None
-        try:
-            checkpoint = manifest.read(run, step)
-            checkpoint.require_whole(mesh.rank, mesh.size)
-        except Damaged as error:
-            damage = str(error)
-        if (damage := mesh.agree(damage)) is None:
-            return checkpoint
-        note(f"Passing over {manifest.place(run, step)}, which is damaged: {damage}.")
-    return None
 
 
 def require_shared(path: Path, mesh: Mesh) -> None:

@@ -1,0 +1,25 @@
+"""Finding the newest checkpoint that is complete and undamaged."""
+
+from collections.abc import Callable
+
+from truetune.checkpoint import manifest
+from truetune.checkpoint.manifest import Checkpoint, Damaged
+from truetune.checkpoint.run import CHECKPOINTS, Run
+from truetune.parallel.mesh import Mesh
+
+
+def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoint | None:
+    """Return that checkpoint, and name those that were skipped. Every rank must call this, and reads a share."""
+    for path in sorted((run.path / CHECKPOINTS).glob(".step-*.partial")):
+        note(f"Passing over {path}: it is half-written.")
+    for step in mesh.on_leader(lambda: manifest.saved_steps(run)):
+        checkpoint, damage = None, None
+        try:
+            checkpoint = manifest.read(run, step)
+            checkpoint.require_whole(mesh.rank, mesh.size)
+        except Damaged as error:
+            damage = str(error)
+        if (damage := mesh.agree(damage)) is None:
+            return checkpoint
+        note(f"Passing over {manifest.place(run, step)}, which is damaged: {damage}.")
+    return None
