@@ -1,14 +1,14 @@
 """The tensors of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from truetune.data import sharing
 from truetune.data.images.join import Positions, join
-from truetune.data.samples import IGNORE, Ids, Indices, Sample
+from truetune.data.samples import IGNORE, WEIGHT, Ids, Indices, Sample
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,13 @@ class MicroBatch:
     counts: tuple[int, ...]  # of each sample's targets
     first_place: int = 0  # of this rank's part
     images: dict[str, torch.Tensor] = field(default_factory=dict)  # what the processor gives beside the tokens
+    weights: torch.Tensor | None = None  # [targets] in fp32: multiplies each cross-entropy; None stands for ones
+
+    def with_weights(self, weights: Sequence[np.ndarray]) -> "MicroBatch":
+        """Return this micro-batch with the given weights: one [targets] array for each of its samples."""
+        whole_row = np.concatenate([np.zeros(0, np.float32), *weights])  # a stand-in batch has no samples
+        on_device = send(whole_row, self.numbers.device, torch.float32)
+        return replace(self, weights=on_device.index_select(0, self.numbers))
 
 
 @dataclass(frozen=True)
@@ -81,15 +88,20 @@ class Form:
 
 
 def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()) -> MicroBatch:
-    """With no samples, the batch is a stand-in without targets: its rank joins the collectives and adds nothing."""
+    """Lay the samples out as one micro-batch on `device`, with their weights if any sample has them.
+
+    With no samples, the batch is a stand-in without targets: its rank joins the collectives and adds nothing.
+    """
     samples = samples or [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
     rows = [form.inputs(sample) for sample in samples]
-    pasts, sizes = form.pasts(rows), [len(row) for row in rows]
+    pasts = form.pasts(rows)
+    sizes = [len(row) for row in rows]
     if form.pad is not None:
         width = max(sizes) + -max(sizes) % form.multiple
         rows = [np.pad(row, (0, width - len(row)), constant_values=form.pad) for row in rows]
     elif missing := (sum(pasts) - sum(sizes)) % form.multiple:
-        rows, pasts = [*rows, np.zeros(missing, np.int32)], [*pasts, 0]
+        rows.append(np.zeros(missing, np.int32))
+        pasts.append(0)
     places = lay_out([len(row) for row in rows], pasts)
     ids = np.concatenate([row[past:] for row, past in zip(rows, pasts, strict=True)])
     positions = np.concatenate([np.arange(past, len(row)) for row, past in zip(rows, pasts, strict=True)])
@@ -97,11 +109,13 @@ def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()
     before_targets = [np.flatnonzero(sample.labels[1:] != IGNORE) for sample in samples]
     scored = np.concatenate([own[before] for own, before in zip(places, before_targets, strict=False)])
     targets = np.concatenate([s.labels[before + 1] for s, before in zip(samples, before_targets, strict=True)])
-    first, end = (number * len(ids) // form.part[1] for number in (form.part[0], form.part[0] + 1))
+    part, parts = form.part
+    first = part * len(ids) // parts
+    end = (part + 1) * len(ids) // parts
     numbers = np.flatnonzero((first <= scored) & (scored < end))
     images = join(samples, rows, form.pad is None, form.positions)
     shape = (1 if form.pad is None else len(samples), -1)
-    return MicroBatch(
+    batch = MicroBatch(
         input_ids=send(ids[first:end].reshape(shape), device),
         position_ids=send(positions[first:end].reshape(shape), device),
         scored=send(scored[numbers] - first, device),
@@ -113,6 +127,9 @@ def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()
         first_place=first,
         images={key: send(value.numpy(), device, value.dtype) for key, value in images.items()},
     )
+    if any(WEIGHT in sample.values for sample in samples):
+        return batch.with_weights([sample.values.get(WEIGHT, np.ones(sample.targets)) for sample in samples])
+    return batch
 
 
 def lay_out(lengths: Sequence[int], pasts: Sequence[int]) -> list[Indices]:

@@ -1,16 +1,18 @@
 """Tokenised samples, stored end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from truetune.data.images.sight import Pictures, Sight, Tensors
 
 IGNORE = -100
+WEIGHT = "weight"  # the key in `Sample.values` that multiplies each target's cross-entropy
 
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
@@ -29,12 +31,22 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """`labels` follows transformers: as long as `input_ids`, unshifted, IGNORE where a token is no target."""
+    """One sequence of tokens.
+
+    `labels` follows transformers: as long as `input_ids`, unshifted, and IGNORE where a token is not a target.
+    Each array in `values` has one row for each target: its shape is [targets] or [targets, k].
+    """
 
     input_ids: Ids
     labels: Ids
     pictures: Pictures | None = None
     seen: Seen = field(default_factory=Seen)
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, array in self.values.items():
+            if len(array) != self.targets:
+                raise ValueError(f"A sample has {self.targets} targets, but {len(array)} values of {name!r}.")
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -56,13 +68,22 @@ class Sample:
         return {key: value[None] for key, value in by_token.items()} | others
 
     def head(self, length: int) -> "Sample":
-        """`length` is past any image."""
-        return replace(self, input_ids=self.input_ids[:length], labels=self.labels[:length])
+        """Return the first `length` tokens, with their targets' values. `length` must lie past any image."""
+        labels = self.labels[:length]
+        targets = np.count_nonzero(labels[1:] != IGNORE)
+        values = {name: array[:targets] for name, array in self.values.items()}
+        return replace(self, input_ids=self.input_ids[:length], labels=labels, values=values)
+
+    def encoded_values(self) -> bytes:
+        """Return `values` as the token cache stores them. A sample without values takes no bytes."""
+        if not self.values:
+            return b""
+        return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in self.values.items()})
 
 
 # One entry per sample. `row` counts the records of source number `source` from 1; `digest` is of the tokens.
-# Its `Pictures` lie from `record` to `record_end`.
-_FIELDS = ("start", "length", "targets", "source", "row", "record", "record_end", *Seen._fields, "digest")
+# In `Samples.records`, its `Pictures` lie from `record` to `record_end`, and its values from there to `values_end`.
+_FIELDS = ("start", "length", "targets", "source", "row", "record", "record_end", "values_end", *Seen._fields, "digest")
 INDEX = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
@@ -82,9 +103,13 @@ class Samples:
         entry = self.index[number]
         span = slice(entry["start"], entry["start"] + entry["length"])
         record = self.records[entry["record"] : entry["record_end"]].data
-        return Sample(
-            self.input_ids[span], self.labels[span], Pictures(self.sight, record) if self.sight and record else None
-        )
+        pictures = Pictures(self.sight, record) if self.sight and record else None
+        encoded = self.records[entry["record_end"] : entry["values_end"]].tobytes()
+        values = safetensors.numpy.load(encoded) if encoded else {}
+        return Sample(self.input_ids[span], self.labels[span], pictures, values=values)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[number] for number in range(len(self)))
 
     @property
     def has_images(self) -> NDArray[np.bool_]:

@@ -16,7 +16,7 @@ from truetune.data.batch import Form, MicroBatch
 from truetune.data.images.join import Positions
 from truetune.data.packing import Batching
 from truetune.model import attention, structure
-from truetune.model.head import Head, VocabularyPart, cross_entropy
+from truetune.model.head import Head, VocabularyPart, cross_entropy, weighted_sum
 from truetune.model.kernels.layer import Kernel
 from truetune.model.structure import Model
 
@@ -45,8 +45,8 @@ class Paths:
 
 
 class Losses(NamedTuple):
-    total: torch.Tensor  # the sum of the targets' cross-entropies
-    each: torch.Tensor  # [targets], without a gradient
+    total: torch.Tensor  # the sum of the targets' cross-entropies, each times its weight
+    each: torch.Tensor  # [targets]: the cross-entropies, unweighted and without a gradient
     balancing: torch.Tensor  # each sample's balancing loss times its number of targets, summed; or zero
 
     def detached(self) -> "Losses":
@@ -54,14 +54,16 @@ class Losses(NamedTuple):
 
 
 def score(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
-    """The sum of the targets' cross-entropies, each of them without a gradient, and the model's output."""
+    """Run the forward pass. Return `total` and `each` as `Losses` describes them, and the model's output."""
     if paths.head is None:
         output = call(model, paths, batch, **options)
         full = _scored(output.logits, batch).float()
         each = full.logsumexp(-1) - full.gather(1, batch.targets[:, None])[:, 0]  # see `head._exponentiate`
-        return each.sum(), each.detach(), output
+        return weighted_sum(each, batch.weights), each.detach(), output
     hidden, output = head_input(model, paths, batch, **options)
-    return *cross_entropy(hidden, model.get_output_embeddings(), paths.head, batch.targets, paths.vocabulary), output
+    layer = model.get_output_embeddings()
+    total, each = cross_entropy(hidden, layer, paths.head, batch.targets, paths.vocabulary, batch.weights)
+    return total, each, output
 
 
 def logits(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:

@@ -36,13 +36,26 @@ class VocabularyPart:
 
 
 def cross_entropy(
-    hidden: torch.Tensor, layer: torch.nn.Linear, head: Head, targets: torch.Tensor, part: VocabularyPart | None = None
+    hidden: torch.Tensor,
+    layer: torch.nn.Linear,
+    head: Head,
+    targets: torch.Tensor,
+    part: VocabularyPart | None = None,
+    target_weights: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss of `hidden` [targets, width], and each target's loss without a gradient.
+    """Return the weighted sum of the targets' cross-entropies, and each of them, unweighted and without a gradient.
 
-    With `part`, the sum and its gradients are this rank's share. All ranks have to scale theirs alike.
+    `hidden` is [targets, width]. `targets` and `target_weights` are [targets], and no weights stand for ones.
+    With `part`, this is a collective, and the sum and its gradients are this rank's share. All ranks must scale
+    their shares alike.
     """
-    return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, head, part, torch.is_grad_enabled())
+    with_gradients = torch.is_grad_enabled()
+    return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, target_weights, head, part, with_gradients)
+
+
+def weighted_sum(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """Return the sum of `losses * weights`, both [targets]. No weights stand for ones."""
+    return losses.sum() if weights is None else (losses * weights).sum()
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -55,6 +68,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
+        target_weights: torch.Tensor | None,
         head: Head,
         part: VocabularyPart | None,
         with_gradients: bool,
@@ -69,14 +83,21 @@ class _ChunkedLoss(torch.autograd.Function):
         is_own = (targets >= 0) & (targets < len(weight))
         for start in range(0, len(targets) or 1, rows):  # a rank without targets has the same collectives
             chunk = slice(start, start + rows)
-            inputs, chosen = hidden[chunk], targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
+            inputs = hidden[chunk]
+            chosen = targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
             logits = head.finish(products.linear(inputs, weight, bias).float())
             slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(wanted) else None
             losses[chunk], factor = _exponentiate(logits, chosen, is_own[chunk], part)
             if not any(wanted):
                 continue
-            delta = logits.mul_(factor[:, None])
-            delta.scatter_(1, chosen, torch.expm1(-losses[chunk, None]).where(is_own[chunk], delta.gather(1, chosen)))
+            # The gradient by the logits is the softmax, less 1 at the target.
+            factor = factor[:, None]
+            at_target = torch.expm1(-losses[chunk, None])
+            if target_weights is not None:  # applied to these two columns, so that the logits need no further pass
+                factor = factor * target_weights[chunk, None]
+                at_target = at_target * target_weights[chunk, None]
+            delta = logits.mul_(factor)
+            delta.scatter_(1, chosen, at_target.where(is_own[chunk], delta.gather(1, chosen)))
             delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
             if to_hidden is not None:
                 to_hidden[chunk] = products.linear(delta, weight.T)
@@ -85,9 +106,11 @@ class _ChunkedLoss(torch.autograd.Function):
             if to_bias is not None:
                 to_bias += delta.sum(0, dtype=torch.float32)
             del logits, delta
-        ctx.gradients, ctx.scale, ctx.dtype = (to_hidden, to_weight, to_bias), head.scale, weight.dtype
+        ctx.gradients = (to_hidden, to_weight, to_bias)
+        ctx.scale = head.scale
+        ctx.dtype = weight.dtype
         ctx.mark_non_differentiable(losses)
-        return (losses * is_own[:, 0]).sum(), losses
+        return weighted_sum(losses * is_own[:, 0], target_weights), losses
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -96,7 +119,7 @@ class _ChunkedLoss(torch.autograd.Function):
         del ctx.gradients  # they are scaled in place, so a second pass must fail
         # In fp32: a factor rounded to bf16 would be a bias on the whole gradient.
         scaled = [None if tensor is None else tensor.float().mul_(factor).to(ctx.dtype) for tensor in gradients]
-        return (*scaled, None, None, None, None)
+        return (*scaled, None, None, None, None, None)
 
 
 def _exponentiate(

@@ -1,14 +1,16 @@
 """Runs whole steps on the mesh. The only user of collectives within a step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from truetune.data import packing, sharing
-from truetune.data.batch import MicroBatch
-from truetune.data.samples import Ids, Indices, Sample, Samples
+from truetune.data.batch import MicroBatch, send
+from truetune.data.samples import Ids, Indices, Sample
 from truetune.model.forward import Losses
 from truetune.model.values import local
 from truetune.parallel import data_parallel
@@ -20,10 +22,23 @@ from truetune.parallel.schedule import Goal, Pipeline
 from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 
+_CHUNK = 1024  # samples that an evaluation collates at a time
+_IMAGE_CHUNK = 16  # the same for each rank, where samples have images
+
 
 class Share(NamedTuple):
     batches: list[MicroBatch]  # this rank's
     pasts: Indices  # for each sample on any rank, how many of its tokens it borrows from another
+    members: list[list[int]]  # for each of the batches, the numbers of its samples
+
+    def weighted(self, weights: Sequence[torch.Tensor] | None) -> list[MicroBatch]:
+        """Return the micro-batches with the given weights: one [targets] tensor for each sample on any rank."""
+        if weights is None:
+            return self.batches
+        return [
+            batch.with_weights([weights[number].float().numpy(force=True) for number in members])
+            for batch, members in zip(self.batches, self.members, strict=True)
+        ]
 
 
 class Engine:
@@ -36,25 +51,47 @@ class Engine:
         self._copies = Copies(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.objective, mesh, sample) if self.objective.stages else None
 
-    def share(self, samples: Samples) -> Share:
-        """Every rank works the same split out for itself."""
-        form, each = self.objective.form, [samples[number] for number in range(len(samples))]
-        rows, pasts = [form.inputs(sample) for sample in each], np.zeros(len(each), np.int64)
+    def share(self, samples: Iterable[Sample]) -> Share:
+        """Split the samples over the data ranks, and collate this rank's. Every rank computes the same split."""
+        samples = list(samples)
+        form = self.objective.form
+        rows = [form.inputs(sample) for sample in samples]
         shares = self._distribute(rows, self.mesh.layout.data)
-        for members in (members for share in shares for members in share):
-            pasts[members] = form.pasts([rows[number] for number in members])
+        pasts = np.zeros(len(samples), np.int64)
+        for share in shares:
+            for members in share:
+                pasts[members] = form.pasts([rows[number] for number in members])
         own = shares[self.mesh.data_rank]
-        return Share([self.objective.collate([each[number] for number in members]) for members in own], pasts)
+        batches = [self.objective.collate([samples[number] for number in members]) for members in own]
+        return Share(batches, pasts, own)
 
-    def forward_backward(self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True) -> torch.Tensor:
-        """The loss and the balancing loss, each summed over all ranks' micro-batches and divided by `divisor`.
+    def shares_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, Share]]:
+        """Yield consecutive slices of the samples, each with its share, so that few are collated at a time."""
+        if not samples:
+            return
+        has_images = any(sample.pictures for sample in samples)
+        size = _IMAGE_CHUNK * self.mesh.size if has_images else _CHUNK
+        for numbers in np.array_split(np.arange(len(samples)), math.ceil(len(samples) / size)):
+            chunk = slice(numbers[0], numbers[-1] + 1)
+            yield chunk, self.share(samples[chunk])
 
-        Leaves the gradients of their weighted sum behind.
+    def forward_backward(
+        self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True, targets: int | None = None
+    ) -> torch.Tensor:
+        """Accumulate the step's gradients, and return [loss, balancing loss]. Every rank must call this.
+
+        The loss is the weighted cross-entropy of all ranks' micro-batches, divided by `divisor`. The balancing loss is
+        a mean over the step's targets, so give their number as `targets` if `divisor` counts something else.
         """
-        balance = self.objective.train(dropout).balance
+        self.objective.train(dropout)
+        balance = self.objective.balance
+        balancing_divisor = targets or divisor
 
         def goal(losses: Losses) -> torch.Tensor:
-            return (losses.total + balance.weight * losses.balancing if balance else losses.total) / divisor
+            if not balance:
+                return losses.total / divisor
+            factor = balance.weight * (divisor / balancing_divisor)
+            return (losses.total + factor * losses.balancing) / divisor
 
         with self.mesh.activity.during("backward"):
             total = self._total(self._run(batches, goal))
@@ -64,7 +101,9 @@ class Engine:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             self._copies.add_up()
-        return total / divisor
+        total[0].div_(divisor)
+        total[1].div_(balancing_divisor)
+        return total
 
     def forget_gradients(self) -> None:
         for parameter in self.parameters:
@@ -81,11 +120,42 @@ class Engine:
         return norm.item()
 
     def total_loss(self, batches: Sequence[MicroBatch]) -> float:
-        """The loss summed over all ranks' micro-batches, without dropout."""
+        """Return the weighted cross-entropy of all ranks' micro-batches, without dropout. Every rank must call."""
         return self._total(self._evaluate(batches))[0].item()
 
+    def logprobs(self, samples: Iterable[Sample], adapters: bool = True) -> list[torch.Tensor]:
+        """Return each sample's log-probabilities, [targets] in fp32 on the CPU, without gradients or dropout.
+
+        With `adapters=False` they are those of the model without LoRA. Every rank must call this with the same
+        samples. The data ranks divide the work, and every rank gets all results.
+        """
+        samples = list(samples)
+        logprobs: list[torch.Tensor] = []
+        with nullcontext() if adapters else self.objective.without_adapters():
+            for chunk, share in self.shares_in_chunks(samples):
+                counts = [sample.targets for sample in samples[chunk]]
+                logprobs += self._gathered_losses(share, counts).neg().cpu().split(counts)
+        return logprobs
+
+    def _gathered_losses(self, share: Share, counts: Sequence[int]) -> torch.Tensor:
+        """Return all ranks' cross-entropies, [targets] in the samples' order. `counts` gives each sample's targets."""
+        device = self.mesh.device
+        gathered = torch.zeros(sum(counts), device=device)
+        indices = np.split(np.arange(sum(counts)), np.cumsum(counts))  # of each sample's targets in `gathered`
+        found = self._evaluate(share.batches)  # empty on all pipeline ranks but the last
+        # One rank fills in each target, and the others add zeros. Tensor ranks all have the same losses.
+        if self.mesh.tensor.rank == 0:
+            for members, batch, losses in zip(share.members, share.batches, found, strict=False):
+                if members:
+                    whole_row = send(np.concatenate([indices[number] for number in members]), device)
+                    gathered.index_copy_(0, whole_row.index_select(0, batch.numbers), losses.each)
+        return self.mesh.sum(gathered)
+
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
-        """The loss at each target of the same few samples on every rank, packed as training would pack them."""
+        """Return the cross-entropy at each target of a few samples, [targets]. Every rank must call this.
+
+        Unlike in `logprobs`, every data rank runs all samples, so that one rank can record how they are routed.
+        """
         share = self._distribute([self.objective.form.inputs(sample) for sample in samples], 1)[0]
         batches = [self.objective.collate([samples[n] for n in members]) for members in share]
         found = {n: torch.zeros(sample.targets, device=self.mesh.device) for n, sample in enumerate(samples)}

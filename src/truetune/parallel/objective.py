@@ -1,7 +1,7 @@
 """The loss of a model that is split by a plan: each rank computes its share."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from truetune.data.samples import Sample
 from truetune.model import balance as balancing
 from truetune.model.balance import Balance
 from truetune.model.forward import Losses, Paths, score
+from truetune.model.lora import adapted_layers
 from truetune.model.structure import Model
 from truetune.model.substitute import slots_by_unit, substitute_in_forward
 from truetune.parallel import context, expert, tensor
@@ -46,22 +47,27 @@ class Passed(NamedTuple):
 
 
 class Objective(nn.Module):
-    """The supervised loss as a module, so that it runs while a sharded output layer is gathered.
+    """The model and its weighted cross-entropy as one module, so that a sharded output layer is gathered for both.
 
     Built in two steps, between which the caller may remove and distribute parameters.
     """
 
     def __init__(self, model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, dtype: torch.dtype) -> None:
-        """`dtype` is the type of the embedding's output."""
+        """Split `model` as `plan` says. `dtype` is the dtype of the embedding's output."""
         super().__init__()
-        self.model, self.balance = model, balance
-        self.plan, self._tensor, self._device = plan, mesh.tensor, mesh.device
+        self.model = model
+        self.balance = balance
+        self.plan = plan
+        self._tensor = mesh.tensor
+        self._device = mesh.device
+        self._has_lora = bool(adapted_layers(model))  # asked now: a pipeline stage may be left without any
         self._context = mesh.context if plan.context else Axis()
         self._layer_cuts = tensor.split_layers(model, plan.splits, mesh.tensor, plan.sequence)
         self.paths = plan.paths
         if plan.vocabulary:
             cuts, part = tensor.split_vocabulary(model, mesh.tensor)
-            self._layer_cuts, self.paths = self._layer_cuts | cuts, replace(self.paths, vocabulary=part)
+            self._layer_cuts = self._layer_cuts | cuts
+            self.paths = replace(self.paths, vocabulary=part)
         if plan.context:
             self.paths = replace(self.paths, across=partial(context.attend_by_heads, mesh.context))
         self.cuts: dict[str, Cut] = self._layer_cuts | (
@@ -85,6 +91,23 @@ class Objective(nn.Module):
 
     def collate(self, samples: Sequence[Sample]) -> MicroBatch:
         return collate(samples, self._device, self.form)
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """Compute as the model without LoRA does, by scaling every LoRA update by zero.
+
+        peft's own switch would not do: the fused layers ignore it, and it freezes parameters that FSDP2 tracks.
+        """
+        if not self._has_lora:
+            raise ValueError("The model has no LoRA adapters to switch off: a full fine-tune changes its own weights.")
+        scalings = {layer: layer.scaling for layer in adapted_layers(self.model).values()}
+        try:
+            for layer, scaling in scalings.items():
+                layer.scaling = dict.fromkeys(scaling, 0.0)
+            yield
+        finally:
+            for layer, scaling in scalings.items():
+                layer.scaling = scaling
 
     def forward(self, batch: MicroBatch, stage: int = 0, received: Passed | None = None) -> Losses | Passed:
         only = self.stages.only(stage, received.hidden if received else None) if self.stages else nullcontext()
