@@ -9,6 +9,7 @@ from truetune.data.order import derive_seed
 from truetune.data.samples import Samples
 from truetune.errors import RunFailed
 from truetune.model.seeds import seed_generators
+from truetune.objectives.protocol import Weighting
 from truetune.observe.record import Recorder
 from truetune.parallel.engine import Share
 from truetune.training.assemble import Trainer
@@ -21,11 +22,13 @@ from truetune.training.schedule import learning_rate
 def train(
     job: Job, trainer: Trainer, done: int, record: Recorder, checkpointer: Checkpointer, compare: Callable[[int], None]
 ) -> None:
-    """`compare` looks for a slow rank."""
-    validation, every, steps = job.data.validation_sets(), job.recipe.train.validate_every, job.plan.steps
+    """Take the steps after step `done`, and validate and save when due. `compare` looks for a slow rank."""
+    validation = job.data.validation_sets()
+    every = job.recipe.train.validate_every
+    steps = job.plan.steps
 
     def validated() -> dict[str, float]:
-        return trainer.savings.retried(lambda: validate(trainer.engine, validation))
+        return trainer.savings.retried(lambda: validate(trainer.engine, trainer.objective, validation))
 
     if validation and done in (0, steps):  # an earlier start may have failed in its last validation
         line = trainer.engine.mesh.on_leader(lambda: _stored_line(job, done))
@@ -49,17 +52,25 @@ def _stored_line(job: Job, step: int) -> dict[str, Any]:
 
 
 def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
-    """Returns the step's line of metrics."""
-    engine, optimizer, recipe = trainer.engine, trainer.optimizer, job.recipe
+    """Take one optimizer step, and return its line of metrics. Every rank must call this."""
+    engine = trainer.engine
+    objective = trainer.objective
+    optimizer = trainer.optimizer
+    recipe = job.recipe
     started = time.perf_counter()
 
-    def forward_backward() -> tuple[Samples, Share, list[float]]:
+    def forward_backward() -> tuple[Samples, Share, Weighting, list[float]]:
         engine.mesh.activity.enter("data", step)
         samples, share = trainer.feed.take(step)
+        weighting = objective.weigh(samples, engine.logprobs)
+        batches = share.weighted(weighting.weights)
+        targets = int(samples.targets.sum())
         seed_generators(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank), engine.mesh.device)
-        return samples, share, engine.forward_backward(share.batches, int(samples.targets.sum())).tolist()
+        losses = engine.forward_backward(batches, weighting.divisor, objective.allows_dropout, targets)
+        return samples, share, weighting, losses.tolist()
 
-    samples, share, (loss, balancing) = trainer.savings.retried(forward_backward)
+    samples, share, weighting, (cross_entropy, balancing) = trainer.savings.retried(forward_backward)
+    loss = cross_entropy if weighting.loss is None else weighting.loss
     engine.mesh.activity.enter("update")
     norm = engine.clip(recipe.optimizer.clip_norm)
     if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
@@ -73,4 +84,5 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     optimizer.step()
     optimizer.zero_grad()
     losses = {"loss": loss, "balancing_loss": balancing} if recipe.train.balancing_loss else {"loss": loss}
-    return {"step": step, **losses, "grad_norm": norm, "lr": lr, **cost(trainer, samples, share, started)}
+    line = {"step": step, **losses, **weighting.metrics, "grad_norm": norm, "lr": lr}
+    return line | cost(trainer, samples, share, started)

@@ -1,20 +1,16 @@
 """What the loop measures beside the loss: speed, memory, and the loss on validation data."""
 
-import math
 import resource
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
 from truetune.data.samples import Samples
+from truetune.objectives.protocol import Objective
 from truetune.parallel.engine import Engine, Share
 from truetune.training.assemble import Trainer
-
-_CHUNK = 1024  # samples collated at a time
-_IMAGE_CHUNK = 16  # the same for each rank, where they have images
 
 
 def cost(trainer: Trainer, samples: Samples, share: Share, started: float) -> dict[str, float]:
@@ -32,18 +28,32 @@ def cost(trainer: Trainer, samples: Samples, share: Share, started: float) -> di
     return line | ({"mfu": rate / peak} if peak else {}) | ({"flops_estimated": True} if trainer.flops.doubts else {})
 
 
-def validate(engine: Engine, sets: Mapping[str | None, Samples]) -> dict[str, float]:
-    """The mean loss of a target, over all sets and in each that has a name."""
-    totals = {name: _total_loss(engine, samples) for name, samples in sets.items()}
-    targets = {name: int(samples.targets.sum()) for name, samples in sets.items()}
-    named = {f"validation_loss/{name}": totals[name] / targets[name] for name in sets if name}
-    return {"validation_loss": sum(totals.values()) / sum(targets.values())} | named
+def validate(engine: Engine, objective: Objective, sets: Mapping[str | None, Samples]) -> dict[str, float]:
+    """Return the objective's loss and metrics over all sets, and in each named set. Every rank must call this."""
+    totals: dict[str, list[float]] = {}
+    divisor = 0
+    by_set = {}
+    for name, samples in sets.items():
+        weighting = objective.weigh(samples, engine.logprobs)
+        if weighting.loss is None:
+            sums = {"loss": _total_loss(engine, samples, weighting.weights)}
+        else:
+            sums = {"loss": weighting.loss * weighting.divisor}
+        sums |= {key: mean * weighting.divisor for key, mean in weighting.metrics.items()}
+        divisor += weighting.divisor
+        for key, value in sums.items():
+            totals.setdefault(key, []).append(value)
+            if name:
+                by_set[f"validation_{key}/{name}"] = value / weighting.divisor
+    return {f"validation_{key}": sum(values) / divisor for key, values in totals.items()} | by_set
 
 
-def _total_loss(engine: Engine, samples: Samples) -> float:
-    size = _IMAGE_CHUNK * engine.mesh.size if samples.has_images.any() else _CHUNK
-    chunks = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / size))
-    return sum(engine.total_loss(engine.share(samples.select(chunk)).batches) for chunk in chunks)
+def _total_loss(engine: Engine, samples: Samples, weights: Sequence[torch.Tensor] | None) -> float:
+    """Return the sum of the targets' weighted cross-entropies. Every rank must call this."""
+    return sum(
+        engine.total_loss(share.weighted(None if weights is None else weights[chunk]))
+        for chunk, share in engine.shares_in_chunks(list(samples))
+    )
 
 
 def _peak_memory(device: torch.device) -> int:

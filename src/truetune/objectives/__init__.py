@@ -1,0 +1,1 @@
+"""What training minimises. An objective knows nothing of micro-batches or ranks."""

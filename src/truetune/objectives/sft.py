@@ -1,0 +1,12 @@
+"""Supervised fine-tuning: the mean cross-entropy of the targets."""
+
+from truetune.data.samples import Samples
+from truetune.objectives.protocol import Logprobs, Weighting
+
+
+class Sft:
+    allows_dropout = True
+
+    def weigh(self, samples: Samples, logprobs: Logprobs) -> Weighting:
+        """Divide the summed cross-entropy by the number of targets. This needs no forward pass of its own."""
+        return Weighting(divisor=int(samples.targets.sum()))
