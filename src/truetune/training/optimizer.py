@@ -1,6 +1,6 @@
 """AdamW or Adam on the fp32 master weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from truetune.errors import brief
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Optimizer
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_STEP = "step"  # the key under which torch's optimizers count a parameter's updates
 
 
 def adam(
@@ -22,12 +22,39 @@ def adam(
     return _build(parameters, options, 0.0, fused=not fault)
 
 
-def allocate_moments(optimizer: torch.optim.Optimizer, step: int) -> None:
-    """Every parameter has a gradient in every step, so all have taken the same number."""
+def allocate_state(optimizer: torch.optim.Optimizer, step: int) -> None:
+    """Make the optimizer create its initial state, and set its count of updates to `step`.
+
+    Optimizers create their state in their first update, so this takes one that changes nothing: the gradients, the
+    learning rate and the weight decay are all zero.
+    """
+    optimizer.state.clear()
+    settings = [dict(group) for group in optimizer.param_groups]
     for group in optimizer.param_groups:
+        group.update(lr=0.0, weight_decay=0.0)
         for parameter in group["params"]:
-            taken = torch.tensor(float(step), device=parameter.device if group["fused"] else "cpu")
-            optimizer.state[parameter] = {"step": taken, **{moment: torch.zeros_like(parameter) for moment in MOMENTS}}
+            parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    for group, original in zip(optimizer.param_groups, settings, strict=True):
+        group.update(original)
+    # Every parameter has a gradient in every step, so all have had the same number of updates.
+    for state in optimizer.state.values():
+        if _STEP in state:
+            state[_STEP].fill_(step)
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, torch.Tensor]:
+    """Return the optimizer's live tensors, as `optimizer.KEY.NAME`. A checkpoint saves them, and a resume fills them.
+
+    KEY is the optimizer's own, such as `exp_avg`. The count of updates is left out, since it is the checkpoint's step.
+    """
+    return {
+        f"optimizer.{key}.{names[parameter]}": tensor
+        for parameter, state in optimizer.state.items()
+        for key, tensor in state.items()
+        if key != _STEP
+    }
 
 
 def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.Adam:

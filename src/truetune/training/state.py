@@ -23,34 +23,35 @@ from truetune.model.weights import WeightMap
 from truetune.parallel.gathered import Gathered
 from truetune.training import shortage
 from truetune.training.assemble import Trainer
-from truetune.training.optimizer import MOMENTS, allocate_moments
+from truetune.training.optimizer import allocate_state, optimizer_state
 from truetune.verification.witness import Witness, check_rebuilt
 
 
 def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
-    """The live tensors, not copies. Under adapters, only those."""
+    """Return the live tensors that a checkpoint stores, not copies. With LoRA, the frozen weights are left out."""
     model = trainer.engine.objective.model
     if broken := audit.broken_ties(model, blueprint.base):
         raise RunFailed(f"The tie of {some(broken)} broke during training, so this model is not saved.")
+    names = {parameter: structure.plain_name(name) for name, parameter in model.named_parameters()}
     found = {}
-    for name, parameter in model.named_parameters():
-        name = structure.plain_name(name)
+    for parameter, name in names.items():
         if parameter.requires_grad or not blueprint.recipe.lora:
             found[f"model.{name}"] = parameter.detach()
-        if parameter.requires_grad:
-            found |= {f"optimizer.{moment}.{name}": trainer.optimizer.state[parameter][moment] for moment in MOMENTS}
+    found |= optimizer_state(trainer.optimizer, names)
     if not blueprint.recipe.lora:
         found |= {f"model.{name}": buffer for name, buffer in model.named_buffers() if name in blueprint.weights}
     return found
 
 
 def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> None:
-    allocate_moments(trainer.optimizer, checkpoint.manifest.step)
+    """Load the checkpoint into the live model and the optimizer. Every rank must call this."""
+    allocate_state(trainer.optimizer, checkpoint.manifest.step)
     if blueprint.recipe.lora and blueprint.recipe.model.init == "random":  # another device would draw other values
         base = locate(str(checkpoint.path.parents[1] / BASE))
         weights = WeightMap(blueprint.base, open_weights(base.weight_files()), base.name)
         load_pretrained(trainer.engine.objective.model, weights)
-    reader, live = Reader(checkpoint), state(blueprint, trainer)
+    reader = Reader(checkpoint)
+    live = state(blueprint, trainer)
     reader.require_fit(Gathered(live, trainer.engine.mesh).shapes)
     reader.fill(live)
 
