@@ -44,7 +44,7 @@ def allocate_state(optimizer: torch.optim.Optimizer, step: int) -> None:
             state[_STEP].fill_(step)
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str]) -> dict[str, torch.Tensor]:
+def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str]) -> dict[str, torch.Tensor]:
     """Return the optimizer's live tensors, as `optimizer.KEY.NAME`. A checkpoint saves them, and a resume fills them.
 
     KEY is the optimizer's own, such as `exp_avg`. The count of updates is left out, since it is the checkpoint's step.

@@ -32,7 +32,9 @@ def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
     model = trainer.engine.objective.model
     if broken := audit.broken_ties(model, blueprint.base):
         raise RunFailed(f"The tie of {some(broken)} broke during training, so this model is not saved.")
-    names = {parameter: structure.plain_name(name) for name, parameter in model.named_parameters()}
+    names: dict[torch.Tensor, str] = {
+        parameter: structure.plain_name(name) for name, parameter in model.named_parameters()
+    }
     found = {}
     for parameter, name in names.items():
         if parameter.requires_grad or not blueprint.recipe.lora:
