@@ -1,6 +1,7 @@
 """One exception type per exit code, and the wording that their messages share."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 
@@ -44,6 +45,18 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 def count(number: int, noun: str) -> str:
     """'1 row', '1,200 rows'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def number_ranges(numbers: Iterable[int], shortest: int = 2) -> list[str]:
+    """Return ascending numbers as ["1-4", "9"]. Fewer than `shortest` consecutive numbers are listed one by one."""
+    parts = []
+    for _, pairs in itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        consecutive = [str(number) for _, number in pairs]
+        if len(consecutive) < shortest:
+            parts += consecutive
+        else:
+            parts.append(f"{consecutive[0]}-{consecutive[-1]}")
+    return parts
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:

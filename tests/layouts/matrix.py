@@ -136,4 +136,5 @@ def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
 def _step(recipe, clip):
     with warnings.catch_warnings(action="ignore"), live.assembled(recipe) as (job, trainer, notes):
         step = live.step_of(job, trainer, notes, clip)
-        return step, validate(trainer.engine, {None: job.data.train})["validation_loss"], trainer.adapter_config
+        validation = validate(trainer.engine, trainer.objective, {None: job.data.train})
+        return step, validation["validation_loss"], trainer.adapter_config

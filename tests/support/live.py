@@ -109,7 +109,7 @@ def step_of(job, trainer, notes, clip=None):
         return {name: value.to("cpu", copy=True) for name, value in Gathered(tensors, engine.mesh).items()}
 
     samples = job.data.train.select(job.plan.samples(1))
-    batches, pasts = engine.share(samples)
+    batches, pasts, _ = engine.share(samples)
     loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
     return Step(
         loss=loss,

@@ -83,10 +83,10 @@ def test_an_unchecked_checkpoint_takes_the_place_of_no_other_and_is_not_exported
 def killed_in_the_last_validation(recipe):
     validate = loop.validate
 
-    def fatal(engine, sets):
+    def fatal(engine, *rest):
         if engine.mesh.activity.step and engine.mesh.rank == engine.mesh.size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        return validate(engine, sets)
+        return validate(engine, *rest)
 
     with mock.patch.object(loop, "validate", fatal):
         live.train(recipe)

@@ -140,6 +140,7 @@ def _write(folder: Path, produce: Producer) -> None:
                 if sample.pictures:
                     record[1] += records.write(sample.pictures.record)
                     tokens += "".join(file.digest for file in sample.pictures.files).encode()
+                record.append(record[1] + records.write(sample.encoded_values()))
                 entry = (start, len(sample), sample.targets, source, row, *record, *sample.seen)
                 index.write(struct.pack(f"<{len(entry)}q", *entry) + hashlib.blake2b(tokens, digest_size=8).digest())
                 start += len(sample)

@@ -10,6 +10,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from truetune.data.images.sight import Pictures, Sight, Tensors
+from truetune.errors import number_ranges
 
 IGNORE = -100
 WEIGHT = "weight"  # the key in `Sample.values` that multiplies each target's cross-entropy
@@ -137,8 +138,9 @@ class Samples:
 
 
 def name_rows(rows: Sequence[int], limit: int | None = None) -> str:
-    """'rows 1-4, 9', for ascending `rows`, with at most `limit` spans."""
-    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), key=lambda pair: pair[1] - pair[0])]
-    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:limit])
-    spans += " and more" if limit and len(runs) > limit else ""
+    """Return text such as "rows 1-4, 9" for ascending `rows`, with at most `limit` ranges."""
+    ranges = number_ranges(rows)
+    spans = ", ".join(ranges[:limit])
+    if limit and len(ranges) > limit:
+        spans += " and more"
     return f"row {spans}" if len(rows) == 1 else f"rows {spans}"

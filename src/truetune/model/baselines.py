@@ -80,4 +80,4 @@ def _note_new_value(names: list[str], module: nn.Module, name: str, parameter: t
 def _scored_at_its_end(sample: Sample) -> Sample:
     labels = sample.labels.copy()
     labels[np.flatnonzero(labels != IGNORE)[:-SCORED]] = IGNORE
-    return replace(sample, labels=labels)
+    return replace(sample, labels=labels, values={})

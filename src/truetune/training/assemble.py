@@ -24,6 +24,8 @@ from truetune.model.reach import blocks_that_text_skips
 from truetune.model.spec import Blueprint
 from truetune.model.stand_in import stand_in_values
 from truetune.model.structure import Model
+from truetune.objectives.protocol import Objective
+from truetune.objectives.sft import Sft
 from truetune.observe import devices
 from truetune.observe.flops import Flops
 from truetune.observe.terminal import Terminal
@@ -53,6 +55,7 @@ _CHECKED_TOKENS = 128
 class Trainer:
     recipe: Recipe  # every value resolved
     engine: Engine
+    objective: Objective
     optimizer: torch.optim.Optimizer
     mirror: Mirror
     feed: Feed
@@ -122,6 +125,7 @@ def assemble(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     return Trainer(
         recipe=resolved,
         engine=engine,
+        objective=Sft(),
         optimizer=optimizer,
         mirror=mirror,
         feed=feed,

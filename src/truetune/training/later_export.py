@@ -17,6 +17,7 @@ from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
 from truetune.checkpoint.newest import newest_whole
 from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
+from truetune.checkpoint.values import saved_values
 from truetune.errors import BadInput, RunFailed, some
 from truetune.export.procedure import export_model
 from truetune.export.trained import TrainedModel
@@ -30,9 +31,8 @@ from truetune.model.spec import Blueprint, load_model
 from truetune.observe.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
 from truetune.recipe.schema import exports_an_adapter, updated
-from truetune.training.state import saved_values, stored_witness
 from truetune.verification import verdict
-from truetune.verification.witness import check_rebuilt
+from truetune.verification.witness import check_rebuilt, stored_witness
 
 
 def export_step(

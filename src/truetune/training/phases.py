@@ -16,7 +16,7 @@ from truetune.recipe.maths import maths
 from truetune.training import finish, loop, memory, signals
 from truetune.training.assemble import Trainer, assemble
 from truetune.training.job import Job
-from truetune.training.optimizer import allocate_moments
+from truetune.training.optimizer import allocate_state
 from truetune.training.resume import Start
 from truetune.training.saving import Checkpointer
 from truetune.training.state import restore
@@ -33,7 +33,7 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
         restore(job.model, trainer, start.checkpoint)
         mesh.wait()
     else:  # so that the first step needs the memory of all others
-        allocate_moments(trainer.optimizer, 0)
+        allocate_state(trainer.optimizer, 0)
     return trainer
 
 

@@ -1,6 +1,7 @@
 """What the live model computes on a few real samples. Each checkpoint keeps it, so it has to be quick."""
 
 import base64
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
@@ -11,6 +12,7 @@ from pydantic import Field, InstanceOf, TypeAdapter
 from torch.nn import functional
 
 from truetune.checkpoint import upgrade
+from truetune.checkpoint.manifest import WITNESS, Checkpoint
 from truetune.data.images.sight import Pictures, Sight
 from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.model.mirror import Mirror
@@ -66,6 +68,13 @@ class Witness:
     def as_json(self) -> dict[str, Any]:
         """Return the content of a checkpoint's probes.json."""
         return TypeAdapter(Witness).dump_python(self)  # JSON mode could turn an infinite value into null
+
+
+def stored_witness(checkpoint: Checkpoint, sight: Sight | None) -> Witness | None:
+    """Return the outputs that a checkpoint has recorded, or None if it was saved without any."""
+    if not checkpoint.is_checked:
+        return None
+    return Witness.from_json(json.loads((checkpoint.path / WITNESS).read_bytes()), sight)
 
 
 def observe(engine: Engine, mirror: Mirror, data: Samples) -> Witness:

@@ -1,11 +1,11 @@
 """From the ranks' evidence to the cause, in words. The first line is the verdict. Imports no torch."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from truetune.errors import number_ranges
 from truetune.observe.watch.evidence import Collective, Evidence, Fate, Pulse, Report
 from truetune.observe.watch.mismatch import Mismatch, first_mismatch
 
@@ -53,12 +53,10 @@ def places(reports: Mapping[int, Report], pulses: Mapping[int, Pulse]) -> list[s
 
 
 def ranks(numbers: Iterable[int]) -> str:
-    """'rank 2', 'ranks 0, 1, 3', 'ranks 0-6, 8'."""
-    ordered, parts = sorted(numbers), []
-    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(number) for _, number in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
-    return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}"
+    """Return text such as "rank 2", "ranks 0, 1, 3" or "ranks 0-6, 8"."""
+    ordered = sorted(numbers)
+    noun = "rank" if len(ordered) == 1 else "ranks"
+    return f"{noun} {', '.join(number_ranges(ordered, shortest=4))}"
 
 
 def _of_mismatch(mismatch: Mismatch) -> _Cause:
