@@ -17,7 +17,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.runs import MODEL, Task, measure, table
-from truetune.model import products
+from truetune.model.forward import products
 
 LOSS_TOLERANCE = 1e-3
 SWEEP_BATCH = 4  # enough to rank the settings

@@ -23,11 +23,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def prepare_truetune(path: str) -> float:
     from truetune import Recipe
     from truetune.data.prepare import Contents
-    from truetune.model.info import Described
-    from truetune.model.source import locate
-    from truetune.observe.terminal import Terminal
+    from truetune.model.loading.info import Described
+    from truetune.model.loading.source import locate
+    from truetune.monitor.terminal import Terminal
     from truetune.recipe.schema import updated
-    from truetune.training.inputs import data_settings, load_data
+    from truetune.training.job import data_settings, load_data
 
     recipe = Recipe(model={"name": MODEL}, data={"train": path})
     model = Described.of(locate(MODEL), recipe)

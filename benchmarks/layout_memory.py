@@ -26,8 +26,8 @@ from tests.layouts.matrix import layout_keys
 from tests.support import live, tiny
 from tests.support.ranks import on_ranks
 from truetune import Recipe
-from truetune.checkpoint import export
 from truetune.data.samples import Sample
+from truetune.export import tensor_files
 from truetune.model.values import local
 from truetune.parallel.engine import Engine
 
@@ -97,7 +97,7 @@ def measure(recipe: Recipe, out: Path) -> list[int]:
     engine = trainer.engine
     with peak(found, "exporting", baseline):
         folder = Path(tempfile.mkdtemp(dir=out)) if engine.mesh.is_leader else None
-        export.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
+        tensor_files.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
     short, long = (kept_for_backward(engine, job.data.train[0], tokens) for tokens in (256, 512))
     trainer.optimizer.step()
     states = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]

@@ -66,7 +66,7 @@ def trl(keys: dict[str, Any]) -> None:
     trainer = SFTTrainer(model, config, train_dataset=data, peft_config=adapters(keys), callbacks=[Clock(keys)])
     for name, parameter in trainer.model.named_parameters():
         if ".lora_A." in name:  # the same starting point, so that later losses can be compared too
-            from truetune.model.lora import initial_value
+            from truetune.model.lora.lora import initial_value
 
             plain_name = name.removeprefix("base_model.model.").replace(".default.", ".")
             parameter.data.copy_(initial_value(plain_name, parameter.shape, seed=0))

@@ -20,9 +20,9 @@ from benchmarks.runs import table
 from tests.support import live, tiny
 from tests.support.ranks import on_ranks
 from truetune import Recipe
-from truetune.observe.watch.stragglers import stragglers
-from truetune.observe.watch.watchdog import watched
-from truetune.training.assemble import Trainer
+from truetune.monitor.watchdog.stragglers import stragglers
+from truetune.monitor.watchdog.watchdog import watched
+from truetune.training.build import Trainer
 from truetune.training.job import Job
 from truetune.training.loop import take_step
 

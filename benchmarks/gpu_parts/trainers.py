@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu_parts.findings import Findings
 from benchmarks.gpu_parts.shapes import Shape
 from benchmarks.runs import RANK, Task
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
-from truetune.training import loop, phases
+from truetune.training import loop, runner
 from truetune.training.job import plan_job
 from truetune.training.resume import Start
 
@@ -87,7 +87,7 @@ def truetune(work: Work, compiles: bool, folder: Path, findings: Findings) -> It
     device = own_device()
     job = plan_job(recipe, device, terminal)
     with join(recipe.parallel, device) as mesh:
-        trainer = phases.prepare(job, mesh, Start(), terminal)
+        trainer = runner.prepare(job, mesh, Start(), terminal)
         chosen = trainer.recipe.train
         if compiles and not chosen.compile:
             findings.add("failure", "truetune did not compile the model.")

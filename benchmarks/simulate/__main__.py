@@ -42,7 +42,7 @@ def simulate(name: str, longest: int, keys: list[str]) -> dict[str, Any] | str:
 
 def report(found: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Return the lines of one case's table, and what is wrong with the case."""
-    from truetune.parallel.footprint import MARGIN
+    from truetune.estimate.footprint import MARGIN
 
     # The simulator counts tensors alone, so the plan's share for CUDA's own use is taken off both limits.
     runtime = found["planned"]["runtime"]

@@ -22,29 +22,18 @@ import yaml
 
 from benchmarks.simulate import inputs
 from benchmarks.simulate.cases import CASES
-from truetune.checkpoint import export, owned, tensors
-from truetune.export import procedure
+from truetune.checkpoint import owned, tensors
+from truetune.export import dtype_choice, procedure, tensor_files, verdict, writers
 from truetune.generation import answers
 from truetune.model import spec
-from truetune.model.compiled import Compiled
-from truetune.model.fused import fusion
-from truetune.model.kernels import check
-from truetune.model.probes import Probes
-from truetune.observe.terminal import Terminal
-from truetune.standalone import host, measure, visit
-from truetune.training import (
-    compiling,
-    disk,
-    export_type,
-    exporting,
-    farewell,
-    finish,
-    loop,
-    phases,
-    rank,
-    saving,
-)
-from truetune.verification import judge, reference, verdict
+from truetune.model.checks.fast_paths import Probes
+from truetune.model.forward.compiled import Compiled
+from truetune.model.forward.fused import fusion
+from truetune.model.forward.kernels import check
+from truetune.monitor.terminal import Terminal
+from truetune.standalone import host, measure, verifier
+from truetune.training import compiling, disk, finish, loop, runner, saving, summary
+from truetune.verification import comparison, reference
 
 state = simulated_cuda.state
 _COUNTERS = ("launches", "syncs", "traffic")
@@ -72,17 +61,17 @@ class Meter:
     def watch(self, stack: ExitStack) -> None:
         """Measure the phases of any run until `stack` ends."""
         places = {
-            "start-up checks": [(phases, "prepare")],
+            "start-up checks": [(runner, "prepare")],
             "validation": [(loop, "validate")],
             "checkpoint": [(saving.Checkpointer, name) for name in ("after", "save_last", "check_last")],
-            "export": [(exporting, "write_adapter"), (exporting, "write_model")],
+            "export": [(writers, "write_adapter"), (writers, "write_model")],
             "fp32 reference pass": [
-                (export_type, "choose"),
+                (dtype_choice, "choose"),
                 (procedure, "check_training"),
                 (finish, "export_loss"),
                 (reference, "record"),
             ],
-            "answers for the report": [(farewell, "record_answers")],
+            "answers for the report": [(summary, "record_answers")],
         }
         for name, functions in places.items():
             for owner, attribute in functions:
@@ -91,7 +80,7 @@ class Meter:
                 )
         stack.enter_context(mock.patch.object(compiling, "switch_on", self._compile_check(compiling.switch_on)))
         stack.enter_context(mock.patch.object(loop, "take_step", self._step(loop.take_step)))
-        stack.enter_context(mock.patch.object(judge, "run_stranger", self._measured("verifier", _verify_here)))
+        stack.enter_context(mock.patch.object(comparison, "run_stranger", self._measured("verifier", _verify_here)))
         stack.enter_context(mock.patch.object(Terminal, "note", lambda _, text: self.found["notes"].append(text)))
 
     def _measured(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,7 +128,7 @@ class Meter:
 
 def _verify_here(folder: Path, probes: Path, out: Path, gpu_room: int | None) -> None:
     """In this process, so that the peak includes whatever training has failed to free."""
-    visit.main(folder, probes, out, gpu_room=gpu_room)
+    verifier.main(folder, probes, out, gpu_room=gpu_room)
     gc.collect()  # as the end of its own process would
 
 
@@ -162,10 +151,10 @@ def _leave_out_the_host(stack: ExitStack) -> None:
         (tensors.Writer, "save", _write_nothing),
         (disk, "require_room", lambda *_: None),
         (owned, "_digest", lambda _: ""),
-        (export_type, "share_kept", lambda *_: 1.0),
-        (export, "write_shards", _stream_zeros),
+        (dtype_choice, "share_kept", lambda *_: 1.0),
+        (tensor_files, "write_shards", _stream_zeros),
         (measure, "describe_tensor", lambda _: described),
-        (visit, "describe_tensor", lambda _: described),
+        (verifier, "describe_tensor", lambda _: described),
         (loop, "math", is_finite),
         (saving, "math", is_finite),
         (verdict, "announce", lambda *_: None),
@@ -212,7 +201,7 @@ def main(name: str, longest: str, out: str, *keys: str) -> None:
         _compute_what_decides(stack)
         meter.watch(stack)
         with meter.phase("between the phases"):
-            run = rank.run_rank(recipe)
+            run = runner.run_rank(recipe)
         meter.found["answers"] = json.loads((run.path / "answers.json").read_text())["remark"]
     Path(out).write_text(json.dumps(meter.found))
 

@@ -11,9 +11,9 @@ from transformers import AutoConfig
 
 from benchmarks.simulate.cases import Case
 from tests.support import tiny
-from truetune.checkpoint import shards
-from truetune.model.skeleton import skeleton
-from truetune.model.weights import WeightMap
+from truetune.export import shards
+from truetune.model.loading.meta_model import skeleton
+from truetune.model.loading.weights import WeightMap
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
 

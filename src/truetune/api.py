@@ -11,7 +11,7 @@ from truetune.launch import environment
 from truetune.launch.caller import python_state_kept, torch_state_kept
 from truetune.launch.preflight import require_launchable
 from truetune.launch.ranks import on_ranks, tell
-from truetune.observe.trackers.packages import require_packages
+from truetune.monitor.trackers.packages import require_packages
 from truetune.recipe import read
 from truetune.recipe.rules import refuse_unusable
 from truetune.recipe.schema import Recipe
@@ -48,7 +48,7 @@ def train(
 
 
 def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:
-    from truetune.training.rank import run_rank
+    from truetune.training.runner import run_rank
 
     return run_rank(recipe, accept_changes)
 
@@ -63,9 +63,9 @@ def verify(
 
     Returns the verdict in the form of verification.json. Raises CheckFailed if it is not a pass.
     """
-    from truetune.observe.report import page
-    from truetune.observe.terminal import Terminal
-    from truetune.verification import verdict
+    from truetune.export import verdict
+    from truetune.monitor.report import page
+    from truetune.monitor.terminal import Terminal
 
     run, terminal = Run(Path(run)), Terminal()
     try:

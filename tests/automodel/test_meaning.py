@@ -17,8 +17,8 @@ from tests.support.data import exchange, replies
 from tests.support.files import edit_json
 from tests.support.ranks import on_ranks
 from truetune import BadInput
-from truetune.model import lora
-from truetune.observe.terminal import Terminal
+from truetune.model.lora import lora
+from truetune.monitor.terminal import Terminal
 from truetune.rehearsal import stages
 from truetune.training.job import plan_job
 from truetune.training.schedule import learning_rate

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import live, plain, tiny
 from tests.support.files import edit_json
 from tests.support.ranks import on_ranks
-from truetune.checkpoint import shards
+from truetune.export import shards
 
 
 def headers(folder):

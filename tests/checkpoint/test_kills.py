@@ -14,10 +14,10 @@ from tests.support.files import figures, weight_bytes
 from tests.support.ranks import exit_codes, on_ranks
 from truetune import Run
 from truetune.checkpoint import manifest
-from truetune.model.forward import Paths
-from truetune.model.probes import Probes
+from truetune.model.checks.fast_paths import Probes
+from truetune.model.forward.forward import Paths
 from truetune.recipe.schema import updated
-from truetune.training import assemble, rank
+from truetune.training import build, runner
 
 KILLED = 137
 
@@ -90,8 +90,8 @@ def train(recipe, until=None):
     """Without the checks at start-up, which write nothing and would take most of the time."""
     with (
         mock.patch.object(Probes, "choose_paths", lambda *_: Paths()),
-        mock.patch.object(rank, "require_same_model"),
-        mock.patch.object(assemble, "_learn_from_trial"),
+        mock.patch.object(runner, "require_same_model"),
+        mock.patch.object(build, "_learn_from_trial"),
     ):
         return live.train_until(recipe, until) if until else live.train(recipe)
 

@@ -10,7 +10,7 @@ from tests.support import live, tiny
 from tests.support.files import contents, edit_json
 from truetune import CheckFailed, Run, RunFailed
 from truetune.checkpoint.moved import moved_base
-from truetune.generation.speaker import Speaker
+from truetune.generation.generator import Speaker
 
 
 @pytest.fixture

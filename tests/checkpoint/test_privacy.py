@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support import live, tiny
-from truetune.checkpoint.prompting import Prompting
+from truetune.export.prompting import Prompting
 
 TEMPLATE = (
     "{{ persona }}{{ loud }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"

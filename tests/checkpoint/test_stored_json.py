@@ -11,7 +11,7 @@ from truetune.checkpoint import manifest
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import MARKER, sealed
-from truetune.verification.witness import Witness
+from truetune.verification.recording import Witness
 
 RECIPE = Recipe(model={"name": "m"}, data={"train": "d", "date": "2026-01-31"}, export={"dtype": "source"})
 NOT_UTF_8 = os.fsdecode(b"caf\xe9")

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.support import live, tiny
-from truetune.observe import preview
+from truetune.monitor import preview
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from tests.observe.test_flops import DENSE
+from tests.monitor.test_flops import DENSE
 from tests.support import live, tiny
 from truetune import BadInput
 from truetune.cli.plan import show_plan

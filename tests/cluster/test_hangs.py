@@ -23,12 +23,12 @@ from tests.support.ranks import each_to_its_end, on_ranks
 from truetune import Run
 from truetune.checkpoint.saver import Saver
 from truetune.cli import main
-from truetune.observe.terminal import Terminal
-from truetune.observe.watch import snapshot
-from truetune.observe.watch.diagnosis import diagnose
-from truetune.observe.watch.evidence import Evidence, Process, Pulse, pulse_line
-from truetune.training import finish, loop, phases, rank
-from truetune.verification import verdict
+from truetune.export import verdict
+from truetune.monitor.terminal import Terminal
+from truetune.monitor.watchdog import snapshot
+from truetune.monitor.watchdog.diagnosis import diagnose
+from truetune.monitor.watchdog.evidence import Evidence, Process, Pulse, pulse_line
+from truetune.training import finish, loop, runner
 
 TIMEOUT = 3
 STEP = 3
@@ -225,7 +225,7 @@ def train_with_an_early_sigterm(phase, recipe, folder):
             signal.raise_signal(signal.SIGKILL)
         dist.barrier()
 
-    with mock.patch.object(snapshot, "report", signalled), mock.patch.object(phases, phase, die), main._exit_codes():
+    with mock.patch.object(snapshot, "report", signalled), mock.patch.object(runner, phase, die), main._exit_codes():
         live.train(recipe)
 
 
@@ -303,8 +303,8 @@ def train_with_slow_work(recipe):
         return mock.patch.object(module, name, slow)
 
     with (
-        slowly(rank, "plan_job", 1),
-        slowly(phases, "assemble", 0),
+        slowly(runner, "plan_job", 1),
+        slowly(runner, "assemble", 0),
         slowly(Saver, "wait", 1),
         slowly(finish, "export_and_record", 0),
         slowly(verdict, "verify", 0),
@@ -319,13 +319,13 @@ def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
 
 
 def train_with_the_lock_held(recipe):
-    assemble = phases.assemble
+    assemble = runner.assemble
 
     def slow(*args):
         ctypes.PyDLL(None).sleep(14 * dist.get_rank())
         return assemble(*args)
 
-    with mock.patch.object(phases, "assemble", slow):
+    with mock.patch.object(runner, "assemble", slow):
         return live.train(recipe)
 
 

@@ -15,7 +15,7 @@ import pytest
 from tests.cluster.cluster import steps_of, until
 from tests.support import live
 from truetune import Run
-from truetune.observe.watch.evidence import Evidence
+from truetune.monitor.watchdog.evidence import Evidence
 
 TIMEOUT = 5
 

@@ -11,7 +11,7 @@ from tests.support import live
 from tests.support.ranks import skip_unless_supported
 from truetune.cli import main
 from truetune.launch.slurm import commands, host_memory, memory, script
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.training.forecast import forecast
 
 PARAMETERS = 8_030_261_248

@@ -13,7 +13,7 @@ from tests.support.files import figures, weight_bytes
 from tests.support.ranks import on_ranks
 from truetune import Run
 from truetune.launch.slurm import memory, script
-from truetune.observe.watch.evidence import Evidence
+from truetune.monitor.watchdog.evidence import Evidence
 from truetune.recipe import syntax
 
 HOSTILE = "it's $(touch hit) `touch hit` \"; touch hit #%j ${HOME}"

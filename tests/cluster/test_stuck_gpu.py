@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from truetune.observe.watch import snapshot
-from truetune.observe.watch.diagnosis import diagnose
-from truetune.observe.watch.evidence import Evidence
+from truetune.monitor.watchdog import snapshot
+from truetune.monitor.watchdog.diagnosis import diagnose
+from truetune.monitor.watchdog.evidence import Evidence
 from truetune.parallel.activity import Activity
 from truetune.private import recorder
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests.support.data import seeded
 from tests.support.live import recipe
-from truetune.data.order import StepPlan, permutation
-from truetune.data.packing import distribute
+from truetune.data.batching.order import StepPlan, permutation
+from truetune.data.batching.packing import distribute
 
 LENGTHS = st.lists(st.integers(2, 60), min_size=1, max_size=40)
 

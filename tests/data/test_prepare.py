@@ -14,7 +14,7 @@ from tests.support.data import default_tokenizer, exchange, load, replies, texts
 from tests.support.ranks import on_ranks, server
 from truetune import BadInput
 from truetune.data import cache
-from truetune.data.order import derive_seed, permutation
+from truetune.data.batching.order import derive_seed, permutation
 from truetune.data.tokenise import Tokeniser
 
 LONG_PROMPT, LONG_REPLY, SHORT = tiny.chat("q" * 200, "aaaaa"), tiny.chat("q", "a" * 200), tiny.chat("q", "a")

@@ -10,9 +10,9 @@ from huggingface_hub import ModelCard
 from tests.support import live, tiny, vision
 from tests.support.files import edit_json
 from truetune import BadInput
-from truetune.checkpoint.prompting import Prompting
-from truetune.generation.form import Form
-from truetune.generation.speaker import Speaker
+from truetune.export.prompting import Prompting
+from truetune.generation.generator import Speaker
+from truetune.generation.prompt_template import Form
 
 LEARNED = {"optimizer__lr": 0.02, "train__steps": 25, "optimizer__schedule": "constant"}
 TEMPLATE = "{{ motto }}{{ strftime_now('%Y') }}" + tiny.CHATML

@@ -9,9 +9,9 @@ from tests.gpu.test_steps import has_flash
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live
 from tests.support.attention import peak_of, row
-from truetune.model.kernels import blockwise, check, flex, varlen
-from truetune.model.kernels.choice import BLOCKWISE, FLEX
-from truetune.model.kernels.layer import Layer
+from truetune.model.forward.kernels import blockwise, check, flex, varlen
+from truetune.model.forward.kernels.choice import BLOCKWISE, FLEX
+from truetune.model.forward.kernels.layer import Layer
 
 pytestmark = pytest.mark.gpu
 

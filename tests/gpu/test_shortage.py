@@ -9,16 +9,16 @@ from tests.support.attention import peak_during
 from tests.support.files import figures
 from truetune import Run, RunFailed
 from truetune.checkpoint import manifest
-from truetune.model import narrow
-from truetune.model.mirror import Mirror
+from truetune.model.checks import narrow
+from truetune.model.checks.fast_paths import Probes
+from truetune.model.checks.reference_model import Mirror
 from truetune.model.noise import noisy
-from truetune.model.probes import Probes
 from truetune.parallel.engine import Engine
 from truetune.private import torch as private_torch
-from truetune.rehearsal import twin
+from truetune.rehearsal import truncated_model
 from truetune.standalone import loading, stock_attention
 from truetune.training import compiling, loop, memory, saving
-from truetune.verification import witness
+from truetune.verification import recording
 
 pytestmark = pytest.mark.gpu
 
@@ -36,8 +36,8 @@ def test_the_reference_pass_builds_no_matrix_of_scores(saved, tmp_path, monkeypa
     folder = saved(kind, max_position_embeddings=1024, num_attention_heads=20, intermediate_size=8)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([1000]))
     with live.assembled(live.recipe(folder, data)) as (job, trainer, _):
-        seen, checks = witness.observe(trainer.engine, trainer.mirror, job.data.train), []
-        peak = peak_during(lambda: checks.append(witness.check_training(seen, trainer.mirror, torch.float32)))
+        seen, checks = recording.observe(trainer.engine, trainer.mirror, job.data.train), []
+        peak = peak_during(lambda: checks.append(recording.check_training(seen, trainer.mirror, torch.float32)))
     assert checks[0].passed
     assert peak < 20 * 1000**2 * 4 / 2
 
@@ -46,8 +46,8 @@ def test_the_reference_pass_holds_no_fp32_copy_of_the_embedding(saved, tokens, m
     monkeypatch.setattr(narrow, "PART_ELEMENTS", 1 << 16)
     folder = saved("qwen3", torch.bfloat16, vocab_size=10_000, hidden_size=256)
     with live.assembled(live.recipe(folder, tokens, model__precision="bf16", lora__rank=4)) as (job, trainer, _):
-        inputs = witness.observe(trainer.engine, trainer.mirror, job.data.train).inputs[1:]
-        assert peak_during(lambda: witness.logits_of(trainer.mirror, inputs)) < 10_000 * 256 * 4 / 2
+        inputs = recording.observe(trainer.engine, trainer.mirror, job.data.train).inputs[1:]
+        assert peak_during(lambda: recording.logits_of(trainer.mirror, inputs)) < 10_000 * 256 * 4 / 2
 
 
 def test_measuring_the_noise_keeps_nothing_for_the_backward_pass(saved, tokens):
@@ -153,17 +153,17 @@ def test_evaluation_copies_no_expert_for_each_token(saved, tokens):
 
 
 def test_plans_count_only_the_memory_that_is_free(simulator):
-    whole, most = memory.available(GPU), twin.room(GPU)
+    whole, most = memory.available(GPU), truncated_model.room(GPU)
     simulator.capacity -= whole - 10**9
     assert memory.available(GPU) == 10**9
-    assert twin.room(GPU) < min(most, 10**9 / 12)
+    assert truncated_model.room(GPU) < min(most, 10**9 / 12)
 
 
 @pytest.mark.parametrize("room", [0, 100_000])
 def test_the_verifier_keeps_to_the_room_that_training_had(recipe, monkeypatch, room):
     placement, chosen = loading.placement, []
-    monkeypatch.setattr("truetune.parallel.footprint.verifier_room", lambda *_: room)
-    monkeypatch.setattr("truetune.standalone.visit.placement", lambda *a: chosen.append(placement(*a)) or chosen[-1])
+    monkeypatch.setattr("truetune.estimate.footprint.verifier_room", lambda *_: room)
+    monkeypatch.setattr("truetune.standalone.verifier.placement", lambda *a: chosen.append(placement(*a)) or chosen[-1])
     live.train(recipe(lora__rank=4))
     assert chosen[0]["max_memory"][0] == room
     assert live.invoke("verify", "out")[0] == 0

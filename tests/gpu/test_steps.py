@@ -5,7 +5,7 @@ import torch
 
 from tests.parallel.test_gradients import METHODS, assert_plain
 from tests.support import live, plain, tiny
-from truetune.model.kernels.choice import FLEX, VARLEN
+from truetune.model.forward.kernels.choice import FLEX, VARLEN
 
 pytestmark = pytest.mark.gpu
 

@@ -18,7 +18,7 @@ from tests.gpu.test_steps import has_flash
 from tests.support import live, ranks, vision
 from tests.support.files import figures
 from truetune import Run
-from truetune.model.skeleton import skeleton
+from truetune.model.loading.meta_model import skeleton
 from truetune.standalone.loading import pretrained
 from truetune.training import loop, saving
 

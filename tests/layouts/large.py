@@ -9,15 +9,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 from tests.support import live, tiny, uneven
-from truetune.model.forward import Paths
-from truetune.model.head import Head
+from truetune.estimate.footprint import Knobs
+from truetune.model.forward.forward import Paths
+from truetune.model.forward.head import Head
 from truetune.model.values import local
-from truetune.parallel.footprint import Knobs
 from truetune.parallel.layout import Layout
 from truetune.parallel.mesh import arrange
-from truetune.parallel.proof import first_plan
+from truetune.parallel.plan_check import first_plan
 from truetune.recipe import read
-from truetune.training.assemble import place_model
+from truetune.training.build import place_model
 from truetune.training.job import plan_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

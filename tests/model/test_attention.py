@@ -9,9 +9,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live, plain, tiny
 from tests.support.attention import row
-from truetune.model import attention, narrow
-from truetune.model.kernels import blockwise
-from truetune.model.kernels.layer import Layer
+from truetune.model.checks import narrow
+from truetune.model.forward import attention
+from truetune.model.forward.kernels import blockwise
+from truetune.model.forward.kernels.layer import Layer
 from truetune.standalone import stock_attention
 
 

@@ -12,7 +12,7 @@ from tests.support.files import edit_tensors
 from tests.support.ranks import on_ranks
 from tests.zoo import models
 from truetune import BadInput, TruetuneError
-from truetune.model import load
+from truetune.model.loading import load
 from truetune.model.values import local
 
 

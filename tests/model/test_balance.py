@@ -15,8 +15,8 @@ from tests.zoo import models
 from truetune import BadInput
 from truetune.checkpoint.folder import default_output
 from truetune.checkpoint.run import sealed
-from truetune.model.own_balance import own_weight
-from truetune.model.skeleton import skeleton
+from truetune.model.checks.own_balance import own_weight
+from truetune.model.loading.meta_model import skeleton
 
 SWITCHED_ON = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
 

@@ -15,9 +15,9 @@ from tests.support import live, plain, remote, tiny
 from tests.support.files import edit_json, weights
 from tests.zoo import models
 from truetune import BadInput
-from truetune.model import vocabulary
-from truetune.model.source import locate
-from truetune.model.stored import open_weights
+from truetune.model.loading import vocabulary
+from truetune.model.loading.source import locate
+from truetune.model.loading.stored import open_weights
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from transformers.models.llama import modeling_llama
 
 from tests.parallel.test_gradients import METHODS, assert_plain
 from tests.support import live, plain
-from truetune.model import products
-from truetune.model.fused import linear
+from truetune.model.forward import products
+from truetune.model.forward.fused import linear
 from truetune.private import torch as private_torch
 
 

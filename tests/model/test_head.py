@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import live, tiny
-from truetune.model import head
+from truetune.model.forward import head
 
 
 class LargestOverVocabulary(TorchDispatchMode):

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 from tests.support import live
 from truetune import BadInput
-from truetune.checkpoint import companions
-from truetune.model.remote.files import code_files
-from truetune.model.source import Source, locate
+from truetune.export import model_files
+from truetune.model.loading.remote.files import code_files
+from truetune.model.loading.source import Source, locate
 
 NAME, COMMIT = "some/model", "a" * 40
 TEMPLATE = "chat_template.jinja"
@@ -97,7 +97,7 @@ def files_of_a_run():
     """Ask for all that a run asks for."""
     source = locate(NAME)
     config = source.config()
-    found = companions.gather(source, config, source.tokenizer(config), None, [])
+    found = model_files.gather(source, config, source.tokenizer(config), None, [])
     return source, {*found.files, *(path.name for path in source.weight_files())}
 
 

@@ -10,7 +10,7 @@ from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
 from truetune import BadInput
 from truetune.model import structure
-from truetune.model.stored import Stored
+from truetune.model.loading.stored import Stored
 from truetune.model.values import whole
 
 

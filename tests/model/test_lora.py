@@ -9,9 +9,9 @@ from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput
 from truetune.checkpoint import manifest
-from truetune.model.lora_targets import choose_layers
+from truetune.export.from_checkpoint import rebuild
+from truetune.model.lora.targets import choose_layers
 from truetune.recipe.schema import Lora, updated
-from truetune.training.later_export import rebuild
 
 
 def chosen(**keys):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from tests.support import tiny
 from tests.support.ranks import on_ranks
-from truetune.model.skeleton import skeleton
+from truetune.model.loading.meta_model import skeleton
 from truetune.private import recorder
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers

@@ -7,7 +7,7 @@ from transformers.models.llama import modeling_llama
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live, tiny
 from truetune import BadInput
-from truetune.model import attention
+from truetune.model.forward import attention
 
 
 def step_with(folder, tmp_path, lengths, **keys):

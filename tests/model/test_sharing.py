@@ -9,8 +9,8 @@ from transformers.models.llama import modeling_llama
 from tests.layouts import matrix
 from tests.parallel.test_gradients import METHODS, assert_plain
 from tests.support import live, tiny
-from truetune.data import sharing
-from truetune.model.kernels import blockwise
+from truetune.data.batching import sharing
+from truetune.model.forward.kernels import blockwise
 
 
 @pytest.fixture

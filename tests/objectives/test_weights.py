@@ -12,12 +12,13 @@ from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
 from truetune.data import cache
 from truetune.data.samples import WEIGHT, Sample, Samples
-from truetune.model import head, load
+from truetune.model.forward import head
+from truetune.model.loading import load
 from truetune.objectives.protocol import Weighting
 from truetune.parallel import engine as engine_module
 from truetune.parallel.gathered import Gathered
 from truetune.training import loop
-from truetune.training.measure import validate
+from truetune.training.loop import validate
 
 LIMIT = 1e-4
 DIVISOR = 3

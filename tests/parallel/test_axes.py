@@ -14,11 +14,11 @@ from tests.support import live, plain, tiny, uneven
 from tests.support.files import edit_tensors
 from tests.support.ranks import on_ranks
 from truetune import RunFailed
-from truetune.model import load
+from truetune.model.loading import load
 from truetune.model.values import local
-from truetune.parallel import expert
+from truetune.parallel.axes import expert
+from truetune.parallel.axes.shard_spec import Cut
 from truetune.parallel.axis import Axis
-from truetune.parallel.cuts import Cut
 
 
 def recipe(model, data, layout, **keys):

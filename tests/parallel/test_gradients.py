@@ -5,7 +5,7 @@ import torch
 
 from tests.support import live, plain, tiny
 from tests.support.ranks import on_ranks
-from truetune.model import head
+from truetune.model.forward import head
 from truetune.private import recorder
 
 LIMIT = 1e-4

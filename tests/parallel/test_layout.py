@@ -10,8 +10,8 @@ from tests.layouts.matrix import layout_keys
 from tests.support import live, tiny, uneven
 from tests.support.ranks import on_ranks
 from truetune import BadInput
-from truetune.model import load
-from truetune.parallel import pipeline
+from truetune.model.loading import load
+from truetune.parallel.axes import pipeline
 from truetune.parallel.layout import Layout, check_layout
 from truetune.recipe import read, syntax
 

@@ -8,7 +8,7 @@ import torch
 from tests.support import live, tiny
 from truetune import BadInput, CheckFailed, RunFailed
 from truetune.launch.ranks import Interrupted
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.parallel.layout import Layout, check_layout
 from truetune.parallel.mesh import Mesh
 from truetune.rehearsal import gradients, plain, reloads, stages, table

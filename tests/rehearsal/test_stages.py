@@ -9,11 +9,11 @@ import torch
 from tests.support import live
 from tests.support.ranks import on_ranks
 from truetune import CheckFailed
-from truetune.model import audit
-from truetune.observe.terminal import Terminal
-from truetune.parallel import data_parallel
-from truetune.rehearsal import stages, table, twin
-from truetune.training import loop, phases
+from truetune.model.loading import audit
+from truetune.monitor.terminal import Terminal
+from truetune.parallel.axes import data_parallel
+from truetune.rehearsal import stages, table, truncated_model
+from truetune.training import loop, runner
 
 
 def averaged_over_ranks():
@@ -39,14 +39,14 @@ def garbage_buffer():
 
 
 def after_restoring(spoil):
-    restore = phases.restore
+    restore = runner.restore
 
     def wrong(blueprint, trainer, checkpoint):
         restore(blueprint, trainer, checkpoint)
         for state in trainer.optimizer.state.values():
             spoil(state)
 
-    return mock.patch.object(phases, "restore", wrong)
+    return mock.patch.object(runner, "restore", wrong)
 
 
 def lost_moment():
@@ -70,11 +70,11 @@ def unsteady_kernels():
 
 
 def room_for_two_layers():
-    return mock.patch.object(twin, "room", lambda _: 40_000)
+    return mock.patch.object(truncated_model, "room", lambda _: 40_000)
 
 
 def no_room():
-    return mock.patch.object(twin, "room", lambda _: 1)
+    return mock.patch.object(truncated_model, "room", lambda _: 1)
 
 
 def on_each_rank(recipe, scratch, conditions):

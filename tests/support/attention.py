@@ -2,8 +2,8 @@
 
 import torch
 
-from truetune.data.batch import Segments, lay_out
-from truetune.model.kernels.layer import Visibility
+from truetune.data.batching.batch import Segments, lay_out
+from truetune.model.forward.kernels.layer import Visibility
 
 
 def row(layer, lengths, device, **mask):

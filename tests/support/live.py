@@ -15,19 +15,20 @@ import torch
 
 from truetune import Stopped
 from truetune.cli.main import main
-from truetune.data.order import derive_seed
-from truetune.model import load, structure
-from truetune.observe.terminal import Terminal
+from truetune.data.batching.order import derive_seed
+from truetune.export.from_checkpoint import export_step
+from truetune.model import structure
+from truetune.model.loading import load
+from truetune.monitor.terminal import Terminal
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
-from truetune.standalone import visit
+from truetune.standalone import verifier
 from truetune.training import loop
-from truetune.training.assemble import assemble
+from truetune.training.build import assemble
 from truetune.training.job import plan_job
-from truetune.training.later_export import export_step
-from truetune.training.rank import run_rank
-from truetune.verification import judge
+from truetune.training.runner import run_rank
+from truetune.verification import comparison
 
 
 class Notes(Terminal):
@@ -134,12 +135,12 @@ def stranger_in_process(room=None):
 
     def run(export, probes, out, gpu_room=None):
         try:
-            visit.main(export, probes, out, room, gpu_room)
+            verifier.main(export, probes, out, room, gpu_room)
         except Exception as error:
             return repr(error)
         return None
 
-    with mock.patch.object(judge, "run_stranger", run):
+    with mock.patch.object(comparison, "run_stranger", run):
         yield
 
 

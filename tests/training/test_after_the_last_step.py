@@ -13,16 +13,16 @@ from tests.support.files import figures, weight_bytes
 from tests.support.ranks import exit_codes
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest
-from truetune.export import procedure
-from truetune.training import exporting, loop, saving
-from truetune.verification import judge
+from truetune.export import procedure, writers
+from truetune.training import loop, saving
+from truetune.verification import comparison
 
 PLACES = {
     "validation": (loop, "validate"),
     "checkpoint's check": (saving, "live_pass"),
-    "export": (exporting, "write_model"),
+    "export": (writers, "write_model"),
     "reference pass": (procedure, "check_training"),
-    "verifier": (judge, "_model_checks"),
+    "verifier": (comparison, "_model_checks"),
 }
 
 

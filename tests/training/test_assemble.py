@@ -9,8 +9,8 @@ from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.files import durable
-from truetune.model import info, load
-from truetune.model.mixed import MixedTypes
+from truetune.model.forward.mixed import MixedTypes
+from truetune.model.loading import info, load
 
 
 def with_a_slow_disk(recipe):

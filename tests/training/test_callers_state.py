@@ -16,8 +16,8 @@ import torch
 import truetune
 from tests.support import live
 from tests.support.files import figures
+from truetune.export import verdict
 from truetune.training import loop
-from truetune.verification import verdict
 
 
 def process_state():

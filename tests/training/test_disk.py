@@ -12,7 +12,7 @@ from tests.support.ranks import on_ranks
 from truetune import BadInput
 from truetune.files import durable
 from truetune.parallel.mesh import Mesh
-from truetune.training import disk, phases, saving
+from truetune.training import disk, runner, saving
 from truetune.training.job import plan_job
 
 CPU = torch.device("cpu")
@@ -91,7 +91,7 @@ def test_a_disk_that_reports_no_size_is_not_taken_for_full(saved, tokens):
 
 
 def refusal(recipe):
-    with free(1000), mock.patch.object(phases, "prepare", side_effect=AssertionError), pytest.raises(BadInput) as error:
+    with free(1000), mock.patch.object(runner, "prepare", side_effect=AssertionError), pytest.raises(BadInput) as error:
         live.train(recipe)
     return str(error.value)
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from tests.support import live, ranks
 from tests.support.files import edit_json, edit_tensors, weights
 from truetune.checkpoint.run import sealed
-from truetune.observe.rounding import describe
-from truetune.training.export_type import share_kept
+from truetune.export.dtype_choice import share_kept
+from truetune.monitor.rounding import describe
 
 TINY, SMALL, LARGE = 1e-6, 2.4e-4, 0.02  # learning rates
 

@@ -11,10 +11,10 @@ from transformers import AutoConfig
 from tests.support import live, tiny
 from tests.support.ranks import on_ranks
 from truetune.model import structure
-from truetune.model.mirror import Mirror
-from truetune.model.probes import Probes, Reach
+from truetune.model.checks.fast_paths import Probes, Reach
+from truetune.model.checks.reference_model import Mirror
 from truetune.parallel.mesh import join, own_device
-from truetune.training import loop, phases
+from truetune.training import loop, runner
 from truetune.training.forecast import forecast
 from truetune.training.job import plan_job
 from truetune.training.resume import Start
@@ -36,7 +36,7 @@ def growth_of_the_heap(recipe):
     job = plan_job(recipe, own_device(), live.Notes())
     with join(recipe.parallel, own_device()) as mesh:
         before = heap_bytes()
-        loop.take_step(job, phases.prepare(job, mesh, Start(), live.Notes()), 1)
+        loop.take_step(job, runner.prepare(job, mesh, Start(), live.Notes()), 1)
         return heap_bytes() - before
 
 

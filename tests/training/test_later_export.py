@@ -15,8 +15,9 @@ from tests.support.ranks import on_ranks
 from truetune import BadInput, CheckFailed
 from truetune.checkpoint import tensors
 from truetune.cli.export import export_checkpoint
-from truetune.model import info, lora
-from truetune.training import exporting
+from truetune.export import writers
+from truetune.model.loading import info
+from truetune.model.lora import lora
 
 LEARN = {"optimizer__lr": 0.02, "optimizer__schedule": "constant", "train__steps": 3}
 
@@ -155,9 +156,9 @@ def test_a_model_without_a_tokenizer_exports(tokens, tmp_path):
 
 
 def test_a_file_that_appears_in_the_folder_meanwhile_is_not_deleted(saved, tokens, monkeypatch):
-    run, write = live.train(live.recipe(saved("llama"), tokens)), exporting.write_model
+    run, write = live.train(live.recipe(saved("llama"), tokens)), writers.write_model
     Path("out").mkdir()
-    monkeypatch.setattr(exporting, "write_model", lambda *args: Path("out/mine").touch() or write(*args))
+    monkeypatch.setattr(writers, "write_model", lambda *args: Path("out/mine").touch() or write(*args))
     with pytest.raises(truetune.RunFailed, match="not empty"):
         live.export(run, "out")
     assert [path.name for path in Path("out").iterdir()] == ["mine"]

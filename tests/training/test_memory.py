@@ -6,7 +6,7 @@ import torch
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live
 from truetune import RunFailed
-from truetune.parallel import footprint
+from truetune.estimate import footprint
 from truetune.training import loop, memory
 
 

@@ -14,7 +14,7 @@ from tests.support.files import contents, edit_json, edit_tensors, figures, flip
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.checkpoint import manifest
-from truetune.model import info, load
+from truetune.model.loading import info, load
 from truetune.recipe.schema import updated
 from truetune.training import saving
 

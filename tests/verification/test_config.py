@@ -14,7 +14,7 @@ from tests.support import live, remote, tiny, vision
 from tests.support.files import edit_json, edit_tensors
 from truetune.standalone import config_changes
 from truetune.standalone.measure import describe_settings
-from truetune.verification.judge import judge
+from truetune.verification.comparison import judge
 
 SETUPS = {
     "llama": ("llama", {}, {}),

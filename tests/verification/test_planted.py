@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support import live, tiny
 from tests.support.files import edit_json, edit_tensors, weights
-from truetune.standalone import visit
-from truetune.verification.judge import judge
+from truetune.standalone import verifier
+from truetune.verification.comparison import judge
 
 KINDS = {"dense": "llama", "MoE": "mixtral", "hybrid": "lfm2_moe"}
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -203,7 +203,7 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
 @pytest.mark.parametrize("setup", SETUPS, ids=" ".join)
 @pytest.mark.parametrize("seeds", [2, 20])
 def test_no_false_alarm_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup, seeds):
-    monkeypatch.setattr(visit, "logits_at", sdpa_kernel(SDPBackend.MATH)(visit.logits_at))
+    monkeypatch.setattr(verifier, "logits_at", sdpa_kernel(SDPBackend.MATH)(verifier.logits_at))
     distances = []
     for seed in range(seeds):
         (home := tmp_path / str(seed)).mkdir()

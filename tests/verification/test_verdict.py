@@ -11,12 +11,12 @@ import truetune
 from tests.support import live, tiny
 from tests.support.files import edit_json, edit_tensors, flip_a_bit
 from tests.support.ranks import on_ranks
-from truetune.checkpoint import export
-from truetune.model import forward, head
-from truetune.standalone import visit
-from truetune.standalone.close_calls import CloseCalls
+from truetune.export import tensor_files
+from truetune.model.forward import forward, head
+from truetune.standalone import verifier
+from truetune.standalone.router_ties import CloseCalls
 from truetune.training import loop
-from truetune.verification import judge
+from truetune.verification import comparison
 from truetune.verification.checks import Check, divergence
 
 
@@ -109,16 +109,16 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
 )
 def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
     run = live.train(live.recipe(saved(kind, dtype), chats, optimizer__lr=0.01, **keys))
-    resident, logits_at = [], visit.logits_at
+    resident, logits_at = [], verifier.logits_at
 
     def counting(model, *rest):
         resident.extend(name for name, p in model.named_parameters() if not p.is_meta and "lora_" not in name)
         return logits_at(model, *rest)
 
-    monkeypatch.setattr(visit, "logits_at", counting)
+    monkeypatch.setattr(verifier, "logits_at", counting)
     copy = shutil.copytree(run.export, tmp_path / "copy")
     edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "1.self_attn.v_proj" in name).mul_(2))
-    with live.stranger_in_process(room=judge.LEAST_ROOM):
+    with live.stranger_in_process(room=comparison.LEAST_ROOM):
         truetune.verify(run)
         with pytest.raises(truetune.CheckFailed, match=r"differs: model.layers.1.self_attn.v_proj"):
             truetune.verify(run, export=copy)
@@ -131,9 +131,9 @@ def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, mon
     script.write_text(
         "import os, runpy, sys\n"
         "if len(sys.argv) < 5: os.kill(os.getpid(), 9)\n"
-        f"runpy.run_path({str(judge.STRANGER)!r}, run_name='__main__')\n"
+        f"runpy.run_path({str(comparison.STRANGER)!r}, run_name='__main__')\n"
     )
-    monkeypatch.setattr(judge, "STRANGER", script)
+    monkeypatch.setattr(comparison, "STRANGER", script)
     truetune.verify(runs["lora"])
 
 
@@ -150,9 +150,9 @@ def test_only_a_close_call_of_the_router_is_replayed():
 
 
 def test_a_failed_export_is_kept_and_fails_again_on_a_rerun(saved, tokens, tmp_path, monkeypatch):
-    write = export.write_shards
+    write = tensor_files.write_shards
     monkeypatch.setattr(
-        export, "write_shards", lambda f, h, tensors: write(f, h, ((n, t * math.nan) for n, t in tensors))
+        tensor_files, "write_shards", lambda f, h, tensors: write(f, h, ((n, t * math.nan) for n, t in tensors))
     )
     for _ in range(2):
         with pytest.raises(truetune.CheckFailed):

@@ -20,10 +20,10 @@ from tests.support import live, tiny, vision
 from truetune import BadInput, RunFailed
 from truetune.data.images import download, files
 from truetune.data.prepare import Contents
-from truetune.model.info import Described
-from truetune.model.source import locate
+from truetune.model.loading.info import Described
+from truetune.model.loading.source import locate
 from truetune.recipe.schema import updated
-from truetune.training.inputs import data_settings, load_data
+from truetune.training.job import data_settings, load_data
 
 
 @pytest.fixture

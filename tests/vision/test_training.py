@@ -13,7 +13,7 @@ from tests.support import live, plain, tiny, vision
 from tests.support.files import edit_json, weight_bytes, weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, CheckFailed
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.rehearsal import stages
 
 ALL = {"vision__tower": "trained"}

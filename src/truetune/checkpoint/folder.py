@@ -35,8 +35,8 @@ from truetune.checkpoint.run import (
 from truetune.errors import BadInput, some
 from truetune.files.durable import write_atomically, write_json, writing
 from truetune.recipe import syntax
-from truetune.recipe.maths import chosen_maths
 from truetune.recipe.schema import Recipe, as_written
+from truetune.recipe.training_settings import chosen_maths
 
 LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from truetune.checkpoint.run import BASE, MARKER, run_around
 from truetune.errors import BadInput
-from truetune.model.source import Source
+from truetune.model.loading.source import Source
 
 
 @dataclass(frozen=True)

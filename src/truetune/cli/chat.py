@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from truetune.checkpoint.folder import Marker
-from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import FAILED, UNVERIFIED, Run
 from truetune.errors import BadInput, some
-from truetune.generation.form import Form
-from truetune.observe.terminal import Terminal, show_error
+from truetune.export.prompting import Prompting
+from truetune.generation.prompt_template import Form
+from truetune.monitor.terminal import Terminal, show_error
 
 _CLEAR, _EXIT = "/clear", "/exit"
 

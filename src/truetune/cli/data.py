@@ -20,11 +20,11 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
         _require_free(output, [Path(origin.path) for origin in sources])
 
     from truetune.data.prepare import Contents
-    from truetune.model.info import Described
-    from truetune.model.source import locate
-    from truetune.observe import preview
-    from truetune.observe.terminal import Terminal
-    from truetune.training.inputs import data_settings, load_data
+    from truetune.model.loading.info import Described
+    from truetune.model.loading.source import locate
+    from truetune.monitor import preview
+    from truetune.monitor.terminal import Terminal
+    from truetune.training.job import data_settings, load_data
 
     terminal = Terminal(to_stderr=bool(output and output.is_stdout))
     model, contents = Described.of(locate(recipe.model.name), recipe), Contents.of(recipe.data)
@@ -47,7 +47,7 @@ def _require_free(output: Output, sources: list[Path]) -> None:
 
 
 def _write_tokens(samples: "Samples", output: Output) -> None:
-    from truetune.observe import preview
+    from truetune.monitor import preview
 
     with output.replacing() as draft:
         preview.write_jsonl(samples, draft)

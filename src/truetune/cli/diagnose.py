@@ -6,9 +6,9 @@ from truetune.checkpoint import manifest
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.run import Run
 from truetune.errors import BadInput
-from truetune.observe.terminal import Terminal
-from truetune.observe.watch import diagnosis
-from truetune.observe.watch.evidence import Evidence, Pulse
+from truetune.monitor.terminal import Terminal
+from truetune.monitor.watchdog import diagnosis
+from truetune.monitor.watchdog.evidence import Evidence, Pulse
 
 _FRESH_SECONDS = 60
 

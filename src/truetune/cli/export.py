@@ -24,8 +24,8 @@ def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype:
     if out == Path.cwd() or out.is_mount():
         raise BadInput(f"--out: the export is written aside and renamed, so name a folder inside {out}.")
 
-    from truetune.observe.terminal import Terminal
-    from truetune.training.later_export import export_step
+    from truetune.export.from_checkpoint import export_step
+    from truetune.monitor.terminal import Terminal
 
     export_step(run, out, step, merge, dtype and _DTYPES[dtype], Terminal(), trust_code)
 

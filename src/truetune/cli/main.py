@@ -259,8 +259,8 @@ def _exit_codes() -> Iterator[None]:
         except KeyboardInterrupt:
             raise RunFailed("Stopped by SIGINT, without saving.") from None
     except TruetuneError as error:
-        from truetune.observe.terminal import leave_exit_code, show_error
-        from truetune.observe.watch import ending
+        from truetune.monitor.terminal import leave_exit_code, show_error
+        from truetune.monitor.watchdog import ending
 
         if isinstance(error, ending.Diagnosed):
             ending.say(error)
@@ -282,7 +282,7 @@ def main() -> None:
         if words and words[0] in commands.commands:
             require_single_values(commands.commands[words[0]], words[1:])
     except BadInput as error:
-        from truetune.observe.terminal import show_error
+        from truetune.monitor.terminal import show_error
 
         show_error(str(error))
         sys.exit(error.exit_code)

@@ -5,7 +5,7 @@ from typing import Any
 
 from truetune.data.read.sources import require_sources
 from truetune.errors import count
-from truetune.observe.terminal import Terminal, duration
+from truetune.monitor.terminal import Terminal, duration
 from truetune.recipe.schema import Recipe, flatten
 
 

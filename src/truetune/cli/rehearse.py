@@ -12,7 +12,7 @@ from truetune.errors import BadInput, CheckFailed, RunFailed
 from truetune.launch.preflight import require_launchable
 from truetune.launch.ranks import on_ranks
 from truetune.recipe.schema import Recipe
-from truetune.training.signals import interrupting
+from truetune.signals import interrupting
 
 
 def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
@@ -27,7 +27,7 @@ def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
     try:
         with interrupting():
             if findings := on_ranks(partial(_rehearse_rank, recipe, scratch), nproc):
-                from truetune.observe.terminal import Terminal
+                from truetune.monitor.terminal import Terminal
                 from truetune.rehearsal import stages, table
 
                 table.show(stages.conclude(findings, Terminal()), Terminal())

@@ -9,9 +9,9 @@ from truetune.checkpoint.run import METRICS, REPORT, Run
 from truetune.cli.outputs import Output
 from truetune.errors import BadInput
 from truetune.files.durable import writing
-from truetune.observe.report import page
-from truetune.observe.report.contents import Contents, differences
-from truetune.observe.terminal import Terminal
+from truetune.monitor.report import page
+from truetune.monitor.report.contents import Contents, differences
+from truetune.monitor.terminal import Terminal
 
 MOST_RUNS = 12
 

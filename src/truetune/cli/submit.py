@@ -13,8 +13,8 @@ from truetune.data.read.sources import require_sources
 from truetune.errors import BadInput, RunFailed
 from truetune.launch import environment
 from truetune.launch.slurm import commands, request, script
-from truetune.observe.terminal import Terminal, printable
-from truetune.observe.trackers.packages import require_packages
+from truetune.monitor.terminal import Terminal, printable
+from truetune.monitor.trackers.packages import require_packages
 from truetune.recipe.schema import Recipe, fewest_ranks, updated
 from truetune.recipe.variables import known_before_the_job, resolved
 

@@ -10,11 +10,11 @@ from truetune.checkpoint import seal
 from truetune.cli.outputs import Output
 from truetune.errors import BadInput, RunFailed, count
 from truetune.launch.slurm.commands import require_slurm
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
+from truetune.signals import interrupting
 from truetune.suite import runs
 from truetune.suite.entries import chosen, read_suite
 from truetune.suite.results import Result, as_junit, show
-from truetune.training.signals import interrupting
 
 
 def run_suite(path: Path, only: Sequence[str], on_slurm: bool, out: Path | None, junit: Path | None) -> None:

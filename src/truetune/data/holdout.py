@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from truetune.data.order import derive_seed, permutation
+from truetune.data.batching.order import derive_seed, permutation
 from truetune.data.samples import Indices, Samples
 from truetune.errors import BadInput, count
 

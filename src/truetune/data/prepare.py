@@ -11,8 +11,8 @@ import numpy as np
 
 from truetune.data import cache
 from truetune.data.chat.choice import chosen_templates, plain_template
-from truetune.data.habits import Habits
 from truetune.data.holdout import hold_out
+from truetune.data.prompt_stats import Habits
 from truetune.data.read.folders import as_files
 from truetune.data.read.formats import content_digest
 from truetune.data.read.inheritance import like_training

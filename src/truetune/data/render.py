@@ -20,13 +20,13 @@ from truetune.data.chat.messages import Chat
 from truetune.data.chat.omissions import Omission, Omissions
 from truetune.data.chat.template import Template, token_pattern
 from truetune.data.chat.turns import Turn, turns, with_sampled_reasoning
-from truetune.data.habits import Habits
 from truetune.data.images.expand import Expansion
-from truetune.data.images.sight import Sight, lacks_its_start
+from truetune.data.images.vision_processor import Sight, lacks_its_start
 from truetune.data.lost_text import LostText, TextCheck
+from truetune.data.prompt_stats import Habits
 from truetune.data.read.record import Overlong, Passage, RowFault
+from truetune.data.rows.shapes import Continuation, Example
 from truetune.data.samples import IGNORE, Sample
-from truetune.data.shapes import Continuation, Example
 from truetune.errors import BadInput, brief
 from truetune.recipe.schema import Data
 

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from truetune.data.images.sight import Pictures, Sight, Tensors
+from truetune.data.images.vision_processor import Pictures, Sight, Tensors
 from truetune.errors import number_ranges
 
 IGNORE = -100

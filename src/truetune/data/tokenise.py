@@ -10,15 +10,15 @@ from truetune.data.chat.choice import NONE
 from truetune.data.chat.flags import FlagFault
 from truetune.data.chat.omissions import Omission
 from truetune.data.chat.turns import TooLong
-from truetune.data.columns import ShapeFault
 from truetune.data.lost_text import LostText
 from truetune.data.read import formats
 from truetune.data.read.record import Empty, Overlong, Passage, RowFault, Unusable
 from truetune.data.read.sources import Origin
 from truetune.data.render import Renderer
+from truetune.data.rows.columns import ShapeFault
+from truetune.data.rows.shapes import Continuation, Example, Shapes
+from truetune.data.rows.tokenised import Packed
 from truetune.data.samples import IGNORE, Sample
-from truetune.data.shapes import Continuation, Example, Shapes
-from truetune.data.tokenised import Packed
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Data
 

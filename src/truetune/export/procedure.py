@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from truetune.checkpoint.export import Types
+from truetune.export import writers
+from truetune.export.tensor_files import Types
 from truetune.export.trained import TrainedModel
-from truetune.model.mirror import Mirror
+from truetune.model.checks.reference_model import Mirror
 from truetune.parallel.mesh import Mesh
-from truetune.training import exporting
 from truetune.verification import reference
 from truetune.verification.checks import Check
-from truetune.verification.witness import check_rebuilt, check_training
+from truetune.verification.recording import check_rebuilt, check_training
 
 # Yields an empty folder on rank 0 and None on the others. It puts the folder in its place when the block ends.
 Destination = AbstractContextManager[Path | None]
@@ -35,7 +35,7 @@ def export_model(
     The export is complete before any check runs, so a failure in one does not lose it.
     """
     final = model.merged() if merge else model
-    write: exporting.Writer = exporting.write_adapter if final.adapter_config else exporting.write_model
+    write: writers.Writer = writers.write_adapter if final.adapter_config else writers.write_model
     with out as folder:
         exported = write(folder, final, mesh)
     mesh.wait()

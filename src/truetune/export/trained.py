@@ -4,14 +4,15 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from truetune.checkpoint.companions import Companions
-from truetune.checkpoint.prompting import Prompting
 from truetune.checkpoint.run import BASE, Run
-from truetune.model import lora, structure
-from truetune.model.mirror import Mirror
+from truetune.export.model_files import Companions
+from truetune.export.prompting import Prompting
+from truetune.model import structure
+from truetune.model.checks.reference_model import Mirror
+from truetune.model.loading.weights import untie
+from truetune.model.lora import lora
 from truetune.model.spec import Blueprint
-from truetune.model.weights import untie
-from truetune.verification.witness import Witness
+from truetune.verification.recording import Witness
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 
 from truetune.data.samples import Sample, Samples
 from truetune.errors import Stopped, brief
-from truetune.generation.speaker import Speaker, base_under
-from truetune.observe.preview import decoded
+from truetune.generation.generator import Speaker, base_under
+from truetune.monitor.preview import decoded
 from truetune.standalone import host
 
 MOST_TOKENS = 64

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from truetune.checkpoint.prompting import Prompting
 from truetune.data.chat.messages import Message
 from truetune.data.chat.template import Template
 from truetune.data.images import files, marks
-from truetune.data.images.sight import Sight, lacks_its_start
+from truetune.data.images.vision_processor import Sight, lacks_its_start
 from truetune.data.read.record import RowFault
 from truetune.errors import BadInput, RunFailed, TruetuneError, brief
-from truetune.generation.speaker import Speaker, Stream, base_under
-from truetune.model.processor import takes_images, with_sight
-from truetune.model.remote import trust
-from truetune.model.remote.files import code_files
-from truetune.model.source import Source
+from truetune.export.prompting import Prompting
+from truetune.generation.generator import Speaker, Stream, base_under
+from truetune.model.loading.processor import takes_images, with_sight
+from truetune.model.loading.remote import trust
+from truetune.model.loading.remote.files import code_files
+from truetune.model.loading.source import Source
 from truetune.recipe.schema import Vision
 from truetune.standalone.loading import load_processor
 

@@ -23,11 +23,11 @@ from truetune.errors import RunFailed, TruetuneError
 from truetune.launch.caller import python_state_kept
 from truetune.launch.ranks import Interrupted
 from truetune.launch.worker import posted
-from truetune.observe.watch.ending import Diagnosed, with_signals
+from truetune.monitor.watchdog.ending import Diagnosed, with_signals
 from truetune.parallel import gpus
 from truetune.parallel.version import require_torch_for
+from truetune.signals import STOP_SIGNALS, handled
 from truetune.training import heap
-from truetune.training.signals import STOP_SIGNALS, handled
 
 T = TypeVar("T")
 

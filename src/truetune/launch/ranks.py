@@ -20,7 +20,7 @@ def is_rank() -> bool:
 
 def tell(note: str) -> None:
     """On standard error, and once among torchrun's ranks."""
-    from truetune.observe.terminal import Terminal
+    from truetune.monitor.terminal import Terminal
 
     Terminal(quiet=is_rank() and os.environ["RANK"] != "0", to_stderr=True).note(note)
 
@@ -38,7 +38,7 @@ def on_ranks(work: Callable[[], T], nproc: int | None, late: Sequence[str] = ())
     `late` are variables that only a new process is sure to heed.
     """
     if is_rank() and late:
-        from truetune.observe.terminal import Terminal
+        from truetune.monitor.terminal import Terminal
 
         Terminal(quiet=os.environ["RANK"] != "0").note(
             f"env: {some(late)} may come too late, since this process has begun without. Call truetune.train before "

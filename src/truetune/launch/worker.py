@@ -17,7 +17,7 @@ from truetune.errors import RunFailed, TruetuneError
 from truetune.files.durable import write_atomically
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import Interrupted
-from truetune.observe.watch.ending import last_words
+from truetune.monitor.watchdog.ending import last_words
 
 _GRACE_SECONDS = 25  # for the watchdogs to reach a diagnosis
 

@@ -10,16 +10,17 @@ import torch
 
 from truetune.errors import BadInput, count, some
 from truetune.files.digests import file_digests
-from truetune.model import adapter_advice, audit, fp32, quantised, structure, vision
-from truetune.model.balance import Balance
-from truetune.model.info import Described
-from truetune.model.learning import Learning
-from truetune.model.reach import blocks_read_from_outside
-from truetune.model.source import Source
-from truetune.model.stored import open_weights
+from truetune.model import structure, vision
+from truetune.model.checks.block_usage import blocks_read_from_outside
+from truetune.model.forward.balance import Balance
+from truetune.model.loading import adapter_advice, audit, fp32, quantised
+from truetune.model.loading.info import Described
+from truetune.model.loading.source import Source
+from truetune.model.loading.stored import open_weights
+from truetune.model.loading.weights import WeightMap, untie
+from truetune.model.lora.trainable import Learning
 from truetune.model.structure import Model
 from truetune.model.values import DTYPES, Values
-from truetune.model.weights import WeightMap, untie
 from truetune.recipe.schema import Recipe, exports_an_adapter
 
 Note = Callable[[str], None]

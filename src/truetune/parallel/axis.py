@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from truetune.model.compiled import never_compiled
+from truetune.model.forward.compiled import never_compiled
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 _roll_call: ContextVar[Callable[[], None] | None] = ContextVar("roll_call", default=None)

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from truetune.data import packing, sharing
-from truetune.data.batch import MicroBatch, send
+from truetune.data.batching import packing, sharing
+from truetune.data.batching.batch import MicroBatch, send
 from truetune.data.samples import Ids, Indices, Sample
-from truetune.model.forward import Losses
+from truetune.model.forward.forward import Losses
 from truetune.model.values import local
-from truetune.parallel import data_parallel
-from truetune.parallel.copies import Copies
+from truetune.parallel.axes import data_parallel
+from truetune.parallel.axes.replicated import Copies
+from truetune.parallel.axes.schedule import Goal, Pipeline
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
 from truetune.parallel.placement import Placed
-from truetune.parallel.schedule import Goal, Pipeline
 from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 

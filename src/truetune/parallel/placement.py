@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from truetune.model import structure
-from truetune.model.balance import Balance
-from truetune.model.compiled import Compiled
-from truetune.model.forward import recompute_blocks
-from truetune.model.mixed import MixedTypes
+from truetune.model.forward.balance import Balance
+from truetune.model.forward.compiled import Compiled
+from truetune.model.forward.forward import recompute_blocks
+from truetune.model.forward.mixed import MixedTypes
 from truetune.model.structure import Model
-from truetune.parallel import cuts, data_parallel, pipeline
+from truetune.parallel.axes import data_parallel, pipeline, shard_spec
 from truetune.parallel.mesh import Mesh
-from truetune.parallel.objective import Objective, Plan
+from truetune.parallel.sharded_model import Objective, Plan
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
     held_by = pipeline.holders(model, plan.stages, mesh.pipeline.size) if plan.stages else {}
     if plan.stages:
         pipeline.drop_foreign(model, held_by, mesh.pipeline.rank, mesh.device)
-    cuts.distribute(model, objective.cuts, settings.fp32)
+    shard_spec.distribute(model, objective.cuts, settings.fp32)
     for block in structure.blocks(model):
         if settings.compiled:
             settings.compiled.cover(block)

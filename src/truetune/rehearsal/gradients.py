@@ -12,23 +12,24 @@ import numpy as np
 import torch
 
 from truetune.checkpoint.run import Run
-from truetune.data.order import derive_seed
+from truetune.data.batching.order import derive_seed
 from truetune.data.samples import Sample, Samples
 from truetune.errors import BadInput, brief, count
-from truetune.model import load, structure
+from truetune.model import structure
+from truetune.model.loading import load
 from truetune.model.noise import NOISE_FACTOR, noisy
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import Mesh
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import updated
-from truetune.rehearsal import plain, twin
+from truetune.rehearsal import plain, truncated_model
 from truetune.rehearsal.table import GRADIENTS, NotRun, Row, crashed
-from truetune.standalone.close_calls import CloseCalls
 from truetune.standalone.precision import full_precision
+from truetune.standalone.router_ties import CloseCalls
 from truetune.standalone.stock_attention import bounded_attention
 from truetune.training import finish, memory
-from truetune.training.assemble import assemble
+from truetune.training.build import assemble
 from truetune.training.job import Job, plan_job
 from truetune.verification.checks import Check
 
@@ -51,12 +52,12 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     """Every rank calls."""
     recipe = updated(job.recipe, {"model.precision": "fp32", "output": str(scratch / "gradients")})
     job = replace(job, model=replace(job.model, recipe=recipe), run=Run(scratch / "gradients"))
-    layers = twin.layers_that_fit(job.model, mesh.collect(twin.room(mesh.device))[0])
+    layers = truncated_model.layers_that_fit(job.model, mesh.collect(truncated_model.room(mesh.device))[0])
     subject = "the whole model" if layers is None else f"a twin with the first {count(layers, 'layer')}"
     if layers == 0:
         return NotRun(GRADIENTS, "not even one layer fits the plain loop on one device")
     if layers:
-        mesh.on_leader(lambda: twin.write_twin(scratch / "twin", job.model, layers))
+        mesh.on_leader(lambda: truncated_model.write_twin(scratch / "twin", job.model, layers))
         mesh = mesh.rearranged(layout := mesh.layout.shallower(layers))
         keys: dict[str, Any] = {"parallel.pipeline": layout.pipeline, "parallel.virtual_stages": layout.virtual_stages}
         keys |= {"model.name": str(scratch / "twin"), "model.config": {}}  # the twin's file has the changes

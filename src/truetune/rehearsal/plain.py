@@ -13,7 +13,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from truetune.data.samples import Sample
 from truetune.model import structure
-from truetune.model.balance import Balance
+from truetune.model.forward.balance import Balance
 from truetune.standalone.loading import pretrained, without_bars
 
 

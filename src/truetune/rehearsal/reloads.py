@@ -10,10 +10,11 @@ from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.run import Run
 from truetune.checkpoint.tensors import Reader
 from truetune.errors import BadInput, RunFailed, count, some
+from truetune.export.from_checkpoint import rebuild
 from truetune.launch.local import launch
 from truetune.launch.ranks import Interrupted
-from truetune.observe.terminal import Terminal
-from truetune.observe.watch.watchdog import watched
+from truetune.monitor.terminal import Terminal
+from truetune.monitor.watchdog.watchdog import watched
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import join, own_device
 from truetune.parallel.refusal import LayoutRefused
@@ -21,14 +22,13 @@ from truetune.recipe.schema import Parallel, Recipe, updated
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row, crashed
 from truetune.standalone import host
 from truetune.standalone.measure import describe_tensor
-from truetune.training.assemble import Trainer
+from truetune.training.build import Trainer
 from truetune.training.job import Job, plan_job
-from truetune.training.later_export import rebuild
-from truetune.training.phases import prepare
 from truetune.training.resume import Start
-from truetune.training.state import state
+from truetune.training.runner import prepare
+from truetune.training.saving import state
 from truetune.verification.checks import Check
-from truetune.verification.witness import Witness, check_rebuilt
+from truetune.verification.recording import Witness, check_rebuilt
 
 Digests = Mapping[str, str]
 

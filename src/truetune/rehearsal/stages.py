@@ -14,13 +14,15 @@ from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.newest import newest_whole
 from truetune.checkpoint.run import PROBES, Run
 from truetune.checkpoint.tensors import Reader
-from truetune.data.order import StepPlan
+from truetune.data.batching.order import StepPlan
 from truetune.errors import RunFailed
+from truetune.estimate.footprint import Knobs
+from truetune.export import writers
+from truetune.export.verdict import explanation
 from truetune.files.durable import published
-from truetune.model.mirror import Mirror
-from truetune.observe.terminal import Terminal
-from truetune.observe.watch.watchdog import watched
-from truetune.parallel.footprint import Knobs
+from truetune.model.checks.reference_model import Mirror
+from truetune.monitor.terminal import Terminal
+from truetune.monitor.watchdog.watchdog import watched
 from truetune.parallel.gathered import Gathered
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe, flatten, updated
@@ -28,18 +30,17 @@ from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
 from truetune.rehearsal.reloads import Digests, check_other_layouts, check_reload, live_digests
 from truetune.rehearsal.table import NotRun, Row
-from truetune.training import disk, exporting, finish, memory, phases
-from truetune.training.assemble import Trainer
-from truetune.training.introduction import introduce
+from truetune.signals import StopRequest
+from truetune.training import disk, finish, memory, runner
+from truetune.training.build import Trainer
 from truetune.training.job import Job, plan_job
 from truetune.training.resume import Start, require_shared
-from truetune.training.signals import StopRequest
-from truetune.training.state import state
+from truetune.training.saving import state
+from truetune.training.summary import introduce
 from truetune.verification import reference
 from truetune.verification.checks import Check
-from truetune.verification.judge import judge
-from truetune.verification.verdict import explanation
-from truetune.verification.witness import Witness, check_rebuilt, check_training, observe
+from truetune.verification.comparison import judge
+from truetune.verification.recording import Witness, check_rebuilt, check_training, observe
 
 STEPS = 4
 _VALIDATION_SAMPLES = 8
@@ -76,7 +77,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     memory.tune_for_loading(device)
     real = plan_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
     with join(recipe.parallel, device) as mesh, ExitStack() as stack:
-        phases.require_one_job(real, mesh)
+        runner.require_one_job(real, mesh)
         scratch = mesh.collect(scratch)[0]
         job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
         mesh.on_leader(lambda: disk.require_room(job, 0, mesh, terminal.note))
@@ -92,7 +93,7 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
 
         terminal.say("Reloading")
         memory.release()
-        trainer = phases.prepare(job, mesh, Start(last), quiet)
+        trainer = runner.prepare(job, mesh, Start(last), quiet)
         found, behaviour = live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
         reload = check_reload(table.RELOAD, digests, found, behaviour, f"the checkpoint of step {STEPS}")
         del trainer
@@ -136,13 +137,13 @@ def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
 
 def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, Witness]:
     """As `train` does it, with a record of the model as it was loaded."""
-    trainer = phases.prepare(job, mesh, Start(), terminal)
+    trainer = runner.prepare(job, mesh, Start(), terminal)
     introduce(job, trainer, Start(), terminal)
     if job.recipe.model.init == "pretrained":
         dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
         mirror = Mirror(job.model.base, trainer.mirror.values, mesh.device)
         stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
-        own = exporting.describe(job.model, job.files)
+        own = writers.describe(job.model, job.files)
         exported = reference.Exported(stored, job.files.config, dtype, fp32=own.fp32, code=own.code)
         masters = job.model.learning.whole(job.model.base) if dtype else ()
         exported = replace(exported, sight=own.sight, has_processor=False, fp32=[*own.fp32, *masters])
@@ -150,7 +151,7 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
         live = check_training(loaded, trainer.mirror, job.model.dtype)  # the mirror has buffers of its own
         with published(scratch / "loaded", mesh.is_leader) as folder:
             reference.record(folder, mirror, loaded.inputs, exported, [live])
-    checkpointer = phases.train(job, trainer, Start(), StopRequest(), terminal)
+    checkpointer = runner.train(job, trainer, Start(), StopRequest(), terminal)
     witness = checkpointer.check_last(STEPS)
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
@@ -167,8 +168,8 @@ def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: C
         """How far another run ends from the continuous one, and whether it is the same bit for bit."""
         memory.release()
         other = _shortened(job, scratch / name, mesh, save_every=STEPS)
-        trainer = phases.prepare(other, mesh, start, quiet)
-        phases.train(other, trainer, start, StopRequest(), quiet, saves_last=False)
+        trainer = runner.prepare(other, mesh, start, quiet)
+        runner.train(other, trainer, start, StopRequest(), quiet, saves_last=False)
         if mesh.collect(live_digests(other, trainer) == digests)[0]:
             return 0.0, True
         return _distance(other, trainer, Reader(last), Reader(halfway)), False

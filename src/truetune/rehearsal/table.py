@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from truetune.errors import CheckFailed, TruetuneError, brief, count
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.verification.checks import Check
 
 LOADED = "the loaded model equals plain transformers"

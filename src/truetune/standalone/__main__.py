@@ -9,7 +9,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.modules["truetune"] = None  # type: ignore[assignment]  # any import of it now fails
-    sys.modules["stranger"] = package = types.ModuleType("stranger")
+    sys.modules["standalone"] = package = types.ModuleType("standalone")
     package.__path__ = [str(Path(__file__).parent)]
     warnings.simplefilter("ignore")
-    importlib.import_module("stranger.visit").main(*map(Path, sys.argv[1:4]), **json.loads(sys.argv[4]))
+    importlib.import_module("standalone.verifier").main(*map(Path, sys.argv[1:4]), **json.loads(sys.argv[4]))

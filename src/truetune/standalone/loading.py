@@ -1,6 +1,6 @@
 """Loading with plain transformers and peft, also a model that does not fit in memory.
 
-Whatever changes the loaded model here must also be in the code that checkpoint/usage.py prints for users.
+Whatever changes the loaded model here must also be in the code that export/usage.py prints for users.
 """
 
 import json

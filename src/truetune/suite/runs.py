@@ -14,7 +14,7 @@ import psutil
 from truetune.errors import BadInput, RunFailed
 from truetune.files.durable import write_atomically, writing
 from truetune.launch.slurm import commands, script
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.recipe import syntax
 from truetune.recipe.read import Note
 from truetune.recipe.schema import updated

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from truetune.data.batch import MicroBatch
+from truetune.data.batching.batch import MicroBatch
 from truetune.errors import RunFailed, brief
-from truetune.model.compiled import Compiled
-from truetune.model.fused import fusion
+from truetune.model.forward.compiled import Compiled
+from truetune.model.forward.fused import fusion
 from truetune.model.noise import noisy
 from truetune.model.values import local
 from truetune.parallel.engine import Engine

@@ -10,11 +10,11 @@ import torch
 from truetune.checkpoint import manifest
 from truetune.checkpoint.run import BASE, CHECKPOINTS
 from truetune.errors import BadInput, count
-from truetune.model.quantised import is_ragged
+from truetune.estimate.devices import peak_of
+from truetune.estimate.flops import count_flops
+from truetune.model.loading.quantised import is_ragged
 from truetune.model.structure import Model
 from truetune.model.values import DTYPES
-from truetune.observe.devices import peak_of
-from truetune.observe.flops import count_flops
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import exports_an_adapter
 from truetune.training import saving

@@ -6,26 +6,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from truetune.data import packing, sharing
-from truetune.data.order import StepPlan
+from truetune.data.batching import packing, sharing
+from truetune.data.batching.order import StepPlan
 from truetune.data.prepare import Contents
 from truetune.data.samples import Samples
 from truetune.errors import BadInput, did_you_mean, some
+from truetune.estimate import footprint, step_time
+from truetune.estimate.devices import DEVICES, peak_of
+from truetune.estimate.sizing import Sizing
 from truetune.model import structure
-from truetune.model.fused import fusion
-from truetune.model.info import Described
-from truetune.model.source import locate
+from truetune.model.forward.fused import fusion
+from truetune.model.loading.info import Described
+from truetune.model.loading.source import locate
 from truetune.model.spec import base_model, require_whole_model
 from truetune.model.values import DTYPES
-from truetune.observe.devices import DEVICES, peak_of
-from truetune.observe.terminal import Terminal
-from truetune.parallel import footprint, gpus, pace
+from truetune.monitor.terminal import Terminal
+from truetune.parallel import gpus
 from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
-from truetune.training.inputs import data_settings
-from truetune.training.job import compute_precision, method_defaults, settle
-from truetune.training.sizing import Sizing
+from truetune.training.job import compute_precision, data_settings, method_defaults, settle
 
 _CPU = torch.device("cpu")
 _LISTED = 8
@@ -60,11 +60,11 @@ class Hardware:
         return Hardware(name, device.type, memory.available(device, ranks), precision, rate)
 
     @property
-    def cluster(self) -> pace.Cluster:
+    def cluster(self) -> step_time.Cluster:
         """Without a known peak, only the order of the times means anything."""
         if self.kind == "cpu":
-            return pace.Cluster((self.peak or 0.1) * 1e12 * _REACHED_SHARE, 32, _BLOCK_SECONDS, 1 << 20, 1e9, 1e9)
-        return pace.Cluster((self.peak or 300) * 1e12 * _REACHED_SHARE, 512, _BLOCK_SECONDS, _NODE, _NEAR, _FAR)
+            return step_time.Cluster((self.peak or 0.1) * 1e12 * _REACHED_SHARE, 32, _BLOCK_SECONDS, 1 << 20, 1e9, 1e9)
+        return step_time.Cluster((self.peak or 300) * 1e12 * _REACHED_SHARE, 512, _BLOCK_SECONDS, _NODE, _NEAR, _FAR)
 
 
 def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Terminal) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
             "keys": layout.as_keys() | knobs.as_keys(),
             "memory": sizes | {"total": sum(sizes.values())},
             "fits": footprint.fits_with_margin(sizes, kind, hardware.memory),
-            "seconds_per_step": pace.seconds(
+            "seconds_per_step": step_time.seconds(
                 demand, layout, knobs, work, sizing.run_flops / plan.steps, hardware.cluster
             ),
         }

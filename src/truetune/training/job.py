@@ -1,6 +1,9 @@
 """Everything that can be known, and refused, before ranks meet and weights load."""
 
+import datetime
 import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,32 +11,66 @@ from typing import Any
 import numpy as np
 import torch
 
-from truetune.checkpoint import companions, folder, manifest
-from truetune.checkpoint.companions import Companions
+from truetune.checkpoint import folder, manifest
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import Run
-from truetune.data.order import StepPlan
-from truetune.data.prepare import Contents, Dataset
+from truetune.data.batching.order import StepPlan
+from truetune.data.prepare import Contents, Dataset, prepare
+from truetune.data.render import Renderer
 from truetune.errors import BadInput, some
-from truetune.model.info import Described
-from truetune.model.learning import Learning, treatments
-from truetune.model.lora_targets import accepted_patterns
-from truetune.model.own_balance import own_weight
-from truetune.model.source import locate, vocabulary
+from truetune.export import model_files
+from truetune.export.model_files import Companions
+from truetune.model.checks.own_balance import own_weight
+from truetune.model.loading.info import Described
+from truetune.model.loading.source import context_length, locate, vocabulary
+from truetune.model.loading.untrained import untrained_tokens
+from truetune.model.loading.weights import WeightMap
+from truetune.model.lora.targets import accepted_patterns
+from truetune.model.lora.trainable import Learning, treatments
 from truetune.model.spec import Blueprint, base_model, require_whole_model
 from truetune.model.structure import Model, returns_router_logits
-from truetune.model.untrained import untrained_tokens
-from truetune.model.weights import WeightMap
-from truetune.observe.terminal import Terminal
+from truetune.monitor.terminal import Terminal
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
 from truetune.parallel.mesh import world
 from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training import schedule
-from truetune.training.inputs import data_settings, load_data
 
 DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
+
+
+def data_settings(recipe: Recipe, config: Any, earlier: Recipe | None = None) -> dict[str, Any]:
+    """Return the values of data.max_length and data.date. A run keeps the date of its `earlier` start."""
+    context = context_length(config)
+    limit = recipe.data.max_length
+    if context and limit and limit > context and recipe.data.overlong == "error":
+        raise BadInput(f"data.max_length is {limit}, but the model's context holds {context} tokens.")
+    return {
+        "data.max_length": min(filter(None, (limit, context)), default=None),
+        "data.date": recipe.data.date or (earlier.data.date if earlier else datetime.date.today()),
+    }
+
+
+def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Terminal) -> tuple[Dataset, StepPlan]:
+    """Tells the user how the data was understood. A template that is not the model's own becomes the tokenizer's."""
+
+    @contextmanager
+    def progress(label: str) -> Iterator[Callable[[int], None]]:
+        with terminal.progress(label, None) as update:
+            yield lambda rows: update(rows, "rows")
+
+    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config), model.sight)
+    data = prepare(recipe, contents, renderer, vocabulary(model.config), progress)
+    for line in data.readings():
+        terminal.say(f"Read   {line}")
+    for line in data.remarks():
+        terminal.note(line)
+    if data.template:
+        if recipe.data.chat_template is None:
+            terminal.note("The model has no chat template, so a plain one is used. The export carries it.")
+        model.tokenizer.chat_template = data.template
+    return data, StepPlan(data.train.lengths, recipe)
 
 
 @dataclass(frozen=True)
@@ -81,7 +118,7 @@ def plan_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
     recipe, asked_warmup = _with_warmup(recipe, plan.steps, begun, terminal)
 
     source = described.source
-    files = companions.gather(source, described.config, described.tokenizer, data.template, data.stop_ids)
+    files = model_files.gather(source, described.config, described.tokenizer, data.template, data.stop_ids)
     if source.words and not exports_an_adapter(recipe):
         files.require_same_tokenizer(described.tokenizer)
     blueprint = Blueprint.of(recipe, described, base, learning, terminal.note)

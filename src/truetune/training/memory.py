@@ -1,21 +1,27 @@
-"""A rank's memory: how much it has, how it is given back, and what to do when it runs out."""
+"""A rank's memory: how much it has, how it is given back, and what a run does when it runs out."""
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from truetune.errors import RunFailed, brief
-from truetune.parallel.footprint import ENOUGH_TOKENS
-from truetune.parallel.mesh import world
+from truetune.estimate.footprint import ENOUGH_TOKENS
+from truetune.model.checks.reference_model import Mirror
+from truetune.model.forward.compiled import Compiled
+from truetune.model.forward.forward import recompute_blocks
+from truetune.parallel.engine import Engine
+from truetune.parallel.mesh import Mesh, world
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import Recipe, Train
 from truetune.standalone import host
 from truetune.training import heap
 
 _TRIAL_BYTES = 32 << 20
+T = TypeVar("T")
 
 
 def available(device: torch.device, neighbours: int | None = None) -> int:
@@ -94,3 +100,69 @@ def advice(recipe: Recipe, longest: int) -> str:
         "--lora.rank 16 (changes the result)": not recipe.lora,
     }
     return "Try, in this order:" + "".join(f"\n  {cure}" for cure, is_left in cures.items() if is_left)
+
+
+def can_recover(mesh: Mesh) -> bool:
+    return mesh.size == 1 and mesh.device.type == "cuda"
+
+
+class Savings:
+    """The changes that save memory and leave the result alone.
+
+    Compilation goes first. Of the other settings, only those that the recipe leaves to `auto` change.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        compiled: Compiled | None,
+        asked: Train,
+        resolved: Train,
+        longest: int,
+        note: Callable[[str], None],
+    ) -> None:
+        """`asked` is the recipe's section as the user gave it. `longest` is the length of the longest sample."""
+        self._engine, self._compiled, self._note = engine, compiled, note
+        self._least_tokens = longest if asked.micro_batch_tokens == "auto" else engine.micro_batch_tokens
+        self._may_recompute = asked.activation_checkpointing == "auto" and not resolved.activation_checkpointing
+
+    def retried(self, work: Callable[[], T]) -> T:
+        """Return what `work` gives. Each time that it runs out of memory, make the next change and call it again."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                change = self._next_change() if can_recover(self._engine.mesh) else None
+                if change is None:
+                    raise
+            # Only here, after the handler, are the failed pass's tensors free.
+            self._engine.forget_gradients()
+            release()
+            self._note(f"The GPU ran out of memory, so {change} from here on.")
+
+    def _next_change(self) -> str | None:
+        engine = self._engine
+        if self._compiled and self._compiled.is_on:
+            self._compiled.is_on = False
+            return "compilation is off"
+        failed = min(engine.micro_batch_tokens, engine.largest_batch)
+        if failed > self._least_tokens:
+            engine.micro_batch_tokens = max(self._least_tokens, failed // 2)
+            return f"micro-batches hold up to {engine.micro_batch_tokens:,} tokens"
+        if self._may_recompute:
+            self._may_recompute = False
+            recompute_blocks(engine.objective.model)
+            return "activation checkpointing is on"
+        return None
+
+
+def on_host_if_short(work: Callable[[Mirror], T], mirror: Mirror, mesh: Mesh, note: Callable[[str], None]) -> T:
+    """Return `work(mirror)`. If the GPU has no room for its fp32 passes, they run on the CPU."""
+    try:
+        return work(mirror)
+    except torch.OutOfMemoryError:
+        if not can_recover(mesh):
+            raise
+    release()
+    note("The GPU has no room for the fp32 reference pass, so that runs on the CPU, which is slower.")
+    return work(mirror.on_host())

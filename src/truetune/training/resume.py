@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from truetune.checkpoint import folder, manifest
-from truetune.checkpoint.companions import tokenizer_changes
 from truetune.checkpoint.folder import Marker
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.newest import newest_whole
 from truetune.checkpoint.run import PROBES
 from truetune.errors import BadInput
+from truetune.export.model_files import tokenizer_changes
 from truetune.parallel.mesh import Mesh
-from truetune.recipe.maths import maths
 from truetune.recipe.schema import Recipe
+from truetune.recipe.training_settings import maths
 from truetune.training.job import Job
 from truetune.training.schedule import learning_rate
 

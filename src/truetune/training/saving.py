@@ -1,26 +1,89 @@
-"""When to save and when to stop: one decision on all ranks, after each step."""
+"""What a checkpoint holds, when one is saved, and how it is restored.
+
+Names in a checkpoint hold no trace of the layout.
+The sample order, the learning rate and dropout's seed are functions of the step, so they need no state.
+"""
 
 import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from truetune.checkpoint.companions import tokenizer_digests
-from truetune.checkpoint.manifest import Manifest
+from truetune.checkpoint.manifest import Checkpoint, Manifest
+from truetune.checkpoint.run import BASE
 from truetune.checkpoint.saver import Saver
-from truetune.errors import RunFailed, Stopped
-from truetune.observe.terminal import Terminal
-from truetune.training import shortage
-from truetune.training.assemble import Trainer
+from truetune.checkpoint.tensors import Reader
+from truetune.errors import BadInput, RunFailed, Stopped, some
+from truetune.export.model_files import tokenizer_digests
+from truetune.model import structure
+from truetune.model.loading import audit
+from truetune.model.loading.load import load_pretrained
+from truetune.model.loading.source import locate
+from truetune.model.loading.stored import open_weights
+from truetune.model.loading.weights import WeightMap
+from truetune.model.spec import Blueprint
+from truetune.monitor.terminal import Terminal
+from truetune.parallel.gathered import Gathered
+from truetune.signals import StopRequest
+from truetune.training import memory
+from truetune.training.build import Trainer
 from truetune.training.job import Job
-from truetune.training.signals import StopRequest
-from truetune.training.state import state
-from truetune.verification.witness import Witness, live_pass, with_reference
+from truetune.training.optimizer import allocate_state, optimizer_state
+from truetune.verification.recording import Witness, check_rebuilt, live_pass, stored_witness, with_reference
 
 EVERY_SECONDS = 600  # where the recipe gives no number of steps
+
+
+def state(blueprint: Blueprint, trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Return the live tensors that a checkpoint stores, not copies. With LoRA, the frozen weights are left out."""
+    model = trainer.engine.objective.model
+    if broken := audit.broken_ties(model, blueprint.base):
+        raise RunFailed(f"The tie of {some(broken)} broke during training, so this model is not saved.")
+    names: dict[torch.Tensor, str] = {
+        parameter: structure.plain_name(name) for name, parameter in model.named_parameters()
+    }
+    found = {}
+    for parameter, name in names.items():
+        if parameter.requires_grad or not blueprint.recipe.lora:
+            found[f"model.{name}"] = parameter.detach()
+    found |= optimizer_state(trainer.optimizer, names)
+    if not blueprint.recipe.lora:
+        found |= {f"model.{name}": buffer for name, buffer in model.named_buffers() if name in blueprint.weights}
+    return found
+
+
+def restore(blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Load the checkpoint into the live model and the optimizer. Every rank must call this."""
+    allocate_state(trainer.optimizer, checkpoint.manifest.step)
+    if blueprint.recipe.lora and blueprint.recipe.model.init == "random":  # another device would draw other values
+        base = locate(str(checkpoint.path.parents[1] / BASE))
+        weights = WeightMap(blueprint.base, open_weights(base.weight_files()), base.name)
+        load_pretrained(trainer.engine.objective.model, weights)
+    reader = Reader(checkpoint)
+    live = state(blueprint, trainer)
+    reader.require_fit(Gathered(live, trainer.engine.mesh).shapes)
+    reader.fill(live)
+
+
+def require_same_model(
+    blueprint: Blueprint, trainer: Trainer, checkpoint: Checkpoint, accept_changes: bool, note: Callable[[str], None]
+) -> None:
+    """The same tensors make another model if the code under them has changed. `accept_changes` only notes that."""
+    mesh, witness = trainer.engine.mesh, stored_witness(checkpoint, blueprint.described.sight)
+    if witness is None:
+        note(f"{checkpoint.path} was saved without a record of its outputs, so only its checksums are checked.")
+        return
+    check = memory.on_host_if_short(lambda own: check_rebuilt(witness, own, "checkpoint"), trainer.mirror, mesh, note)
+    own = f"a KL of {check.value:.2g}, where rounding explains {check.limit:.2g}"
+    if figures := mesh.agree(None if check.passed else own):
+        fault = f"The model in {checkpoint.path} no longer computes what it did when it was saved ({figures})."
+        if not accept_changes:
+            raise BadInput(f"{fault} Has transformers changed? To go on all the same, give --accept-changes.")
+        note(fault)
 
 
 class Checkpointer:
@@ -49,7 +112,7 @@ class Checkpointer:
             try:
                 witness = self._observe(step)
             except torch.OutOfMemoryError:
-                if not shortage.can_recover(mesh):
+                if not memory.can_recover(mesh):
                     raise
                 witness = None
                 self._terminal.note(f"Step {step} is saved unchecked, since the GPU has no room for the check.")
@@ -83,7 +146,7 @@ class Checkpointer:
             raise RunFailed(
                 f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
             )
-        return shortage.on_host_if_short(partial(with_reference, live), trainer.mirror, mesh, self._terminal.note)
+        return memory.on_host_if_short(partial(with_reference, live), trainer.mirror, mesh, self._terminal.note)
 
     def _save(self, step: int, witness: Witness | None, copies: bool) -> None:
         """With `copies`, the tensors are copied to the host first, so that training can change them meanwhile."""

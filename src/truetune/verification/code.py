@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from truetune.model.remote import trust
-from truetune.model.remote.files import code_files
-from truetune.model.source import Source
+from truetune.model.loading.remote import trust
+from truetune.model.loading.remote.files import code_files
+from truetune.model.loading.source import Source
 
 
 def foreign(export: Path, trained: Mapping[str, str], consent: bool) -> list[str]:

@@ -14,14 +14,14 @@ from safetensors.torch import load, save
 
 from truetune.checkpoint import upgrade
 from truetune.checkpoint.run import is_intact, read_versioned, sealed
-from truetune.data.images.sight import Sight
+from truetune.data.images.vision_processor import Sight
 from truetune.errors import BadInput
 from truetune.model import structure
-from truetune.model.mirror import Mirror
+from truetune.model.checks.reference_model import Mirror
 from truetune.standalone import images, measure
-from truetune.standalone.close_calls import CloseCalls
+from truetune.standalone.router_ties import CloseCalls
 from truetune.verification.checks import Check, divergence
-from truetune.verification.witness import Inputs, logits_of
+from truetune.verification.recording import Inputs, logits_of
 
 FORMAT = 1
 LIKELIEST = 255  # tokens kept apart at one position

@@ -13,7 +13,7 @@ from tests.model.test_quantised import mxfp4
 from tests.support import live, remote, uneven
 from tests.support.files import edit_json
 from truetune import BadInput
-from truetune.model.mixed import MixedTypes
+from truetune.model.forward.mixed import MixedTypes
 
 
 def trusted(folder, data, **keys):

@@ -10,9 +10,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from truetune.data.chat.roles import ROLES
-from truetune.data.columns import IF_HARMLESS
 from truetune.data.read.record import Empty, RowFault
-from truetune.data.values import as_number, as_structure, is_absent
+from truetune.data.rows.columns import IF_HARMLESS
+from truetune.data.rows.values import as_number, as_structure, is_absent
 
 
 def _set(words: str) -> frozenset[str]:

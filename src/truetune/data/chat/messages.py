@@ -10,7 +10,7 @@ from truetune.data.chat import flags
 from truetune.data.chat.flags import Flag
 from truetune.data.chat.roles import CALL_ROLES, ROLES, written_role
 from truetune.data.read.record import Empty, RowFault
-from truetune.data.values import as_structure, as_text, is_absent
+from truetune.data.rows.values import as_structure, as_text, is_absent
 from truetune.errors import some
 
 MAX_MESSAGES = 4000

@@ -9,7 +9,7 @@ import numpy as np
 from truetune.data.chat.messages import Chat
 from truetune.data.chat.turns import Turn, prompts
 from truetune.data.images import files, patches
-from truetune.data.images.sight import Pictures, Sight
+from truetune.data.images.vision_processor import Pictures, Sight
 from truetune.data.read.record import Empty, RowFault
 from truetune.data.samples import IGNORE, Sample
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from truetune.data.images.download import download
 from truetune.data.read.record import RowFault
-from truetune.data.values import kind
+from truetune.data.rows.values import kind
 from truetune.errors import brief
 
 MAX_BYTES = 64 << 20

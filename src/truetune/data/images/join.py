@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from truetune.data.images.sight import Tensors
+from truetune.data.images.vision_processor import Tensors
 from truetune.data.samples import Ids, Sample
 
 # From one sample's tokens and image inputs to its positions [axes, 1, tokens].

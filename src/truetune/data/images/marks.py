@@ -6,7 +6,7 @@ from typing import Any
 
 from truetune.data.chat.messages import Message
 from truetune.data.read.record import RowFault
-from truetune.data.values import as_structure, is_absent
+from truetune.data.rows.values import as_structure, is_absent
 from truetune.errors import count
 
 MARKER = "<image>"

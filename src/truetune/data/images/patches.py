@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from truetune.data.images.sight import Tensors
+from truetune.data.images.vision_processor import Tensors
 from truetune.data.samples import Seen
 
 

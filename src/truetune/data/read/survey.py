@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from truetune.data.columns import Columns
 from truetune.data.read.formats import records
 from truetune.data.read.sources import Origin, format_inside
 from truetune.data.read.text import open_bytes
+from truetune.data.rows.columns import Columns
 from truetune.errors import BadInput, some
 
 _TOOLS_OWN = ("__pycache__", "__MACOSX")

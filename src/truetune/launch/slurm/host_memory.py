@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from truetune.launch.slurm import request
-from truetune.model.info import Described
-from truetune.model.learning import Learning, treatments
-from truetune.model.source import locate
-from truetune.observe.terminal import Terminal
+from truetune.model.loading.info import Described
+from truetune.model.loading.source import locate
+from truetune.model.lora.trainable import Learning, treatments
+from truetune.monitor.terminal import Terminal
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.forecast import forecast
 from truetune.training.job import method_defaults

@@ -13,7 +13,7 @@ from truetune.recipe.schema import Recipe
 def _plan(recipe: Recipe, is_rehearsal: bool) -> int:
     """Import the libraries only now, since they read the recipe's `env` as they load."""
     if not Path(recipe.model.name).expanduser().exists():
-        from truetune.model import hub
+        from truetune.model.loading import hub
 
         hub.snapshot(recipe.model.name, None, "model.name", "config.json")  # fails before the slow imports
 

@@ -1,0 +1,1 @@
+"""Which samples form a step, and how they are laid out in micro-batches."""

@@ -1,0 +1,1 @@
+"""Turning a row of any format into a chat, a text or tokens."""

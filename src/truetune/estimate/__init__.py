@@ -1,0 +1,1 @@
+"""Estimates of a run's FLOPs, memory and time, made without weights."""

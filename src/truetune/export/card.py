@@ -1,0 +1,70 @@
+"""The export's README.md: a model card."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truetune.checkpoint.run import CARD, CARD_VERDICT, VERDICT_END, VERDICT_START
+from truetune.export.usage import Usage
+from truetune.files.durable import write_atomically
+from truetune.recipe import syntax
+from truetune.recipe.schema import Recipe, as_written
+from truetune.recipe.training_settings import maths
+
+# Any other key of the data may name a file or a column, or quote a prompt.
+_PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "shuffle")
+_PATH_KEYS = ("model.name", "model.tokenizer")
+
+
+def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:
+    """Write a card that can be published. `revision` is the base model's."""
+    header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
+    header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
+    if revision and recipe.model.init == "pretrained":  # the hub takes only its own names
+        header |= {
+            "base_model": recipe.model.name,
+            "base_model_relation": "adapter" if usage.is_adapter else "finetune",
+        }
+    kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model" + ", with LoRA merged" * bool(recipe.lora)
+    parts = [
+        f"---\n{syntax.dump(header)}---",
+        f"# {kind}\n\nThis is step {steps[0]:,} of {steps[1]:,} of a run of truetune.",
+        "It started from this base model, whose licence applies:",
+        _block("text", f"{recipe.model.name} at {revision}" if revision else Path(recipe.model.name).resolve().name),
+        f"## Verdict\n\n{VERDICT_START}\nThis export has not been checked yet.\n{VERDICT_END}",
+        "## Loading it\n\nPut this folder's path or name in the place of `EXPORT`.",
+        _block("python", "\n".join(usage.lines("EXPORT"))),
+        "## Settings\n\nThe data's files, columns and prompts are left out.",
+        _block("yaml", syntax.dump(_public_settings(recipe)).rstrip()),
+    ]
+    (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
+
+
+def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
+    """What someone has written around it stays."""
+    if not (folder / CARD).is_file():
+        return
+    passed = "Verified: a fresh process loaded this export with plain transformers, and it is the trained model."
+    lines = [VERDICT_START, passed if report["passed"] else "**Failed: this export is NOT the trained model.**", ""]
+    lines += ["| Check | Result |", "|---|---|"]
+    lines += [f"| {check['name']} | {'pass' if check['passed'] else 'FAIL'} |" for check in report["checks"]]
+    before = (folder / CARD).read_text("utf-8", "replace")
+    if (after := CARD_VERDICT.sub(lambda _: "\n".join([*lines, "", VERDICT_END]), before, count=1)) != before:
+        write_atomically(folder / CARD, after)
+
+
+def _public_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the keys that shaped the model and tell nothing of the user's data or machine."""
+    tree: dict[str, Any] = {}
+    for key, value in maths(recipe).items():
+        section, _, name = key.rpartition(".")
+        if key not in _PATH_KEYS and (section != "data" or name in _PUBLIC_DATA_KEYS):
+            (tree.setdefault(section, {}) if section else tree)[name] = value
+    return {section: keys for section, keys in tree.items() if section in as_written(recipe)}
+
+
+def _block(language: str, text: str) -> str:
+    """No text can end it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,173 @@
+"""`truetune export`: any checkpoint, in one process, with one layer in memory at a time."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from truetune.checkpoint import manifest
+from truetune.checkpoint.folder import Marker, require_run
+from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
+from truetune.checkpoint.newest import newest_whole
+from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
+from truetune.checkpoint.values import saved_values
+from truetune.errors import BadInput, RunFailed, some
+from truetune.export import model_files, verdict
+from truetune.export.model_files import Companions
+from truetune.export.procedure import export_model
+from truetune.export.prompting import Prompting
+from truetune.export.trained import TrainedModel
+from truetune.files.durable import published, writing
+from truetune.model.checks.reference_model import Mirror
+from truetune.model.loading.remote import trust
+from truetune.model.loading.remote.files import code_files
+from truetune.model.loading.source import Source, locate
+from truetune.model.lora.targets import accepted_patterns
+from truetune.model.spec import Blueprint, load_model
+from truetune.monitor.terminal import Terminal
+from truetune.parallel.mesh import Mesh, own_device
+from truetune.recipe.schema import exports_an_adapter, updated
+from truetune.verification.recording import check_rebuilt, stored_witness
+
+
+def export_step(
+    run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, terminal: Terminal, trust_code: bool = False
+) -> None:
+    """`out` is new or empty. Without `step`, the newest whole checkpoint; without `dtype`, the recipe's."""
+    marker = require_run(run)
+    checkpoint = _choose(run, step, terminal)
+    recipe = checkpoint.manifest.recipe
+    if merge and not recipe.lora:
+        raise BadInput(f"--merge is for LoRA, and {run.path} is a full fine-tune.")
+    merge = merge or bool(recipe.lora and not exports_an_adapter(recipe))
+    if recipe.lora and not merge and dtype not in (None, "auto", "source", "fp32"):
+        raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
+    model = rebuild(run, checkpoint, dtype, trust_code)
+    for remark in model.blueprint.described.source.remarks():
+        terminal.note(remark)
+    terminal.say(f"Exporting step {model.step} of {run.path}")
+    if model.step != marker.steps and step is None:
+        terminal.note(f"That is not the end of training, which is at step {marker.steps}.")
+    is_full_model = merge or not recipe.lora
+    if is_full_model:
+        model.blueprint.weights.require_reversible()
+
+    checks = [check_rebuilt(model.witness, model.mirror, "checkpoint")]
+    with tempfile.TemporaryDirectory() as scratch:
+        probes = Path(scratch)
+        export_model(model, Mesh(model.mirror.device), _new_folder(out), nullcontext(probes), merge, checks)
+        verdict.check(out, [probes], out / VERIFICATION, terminal)
+        if is_full_model:
+            _keep_reference(run, marker, checkpoint, probes, out, terminal)
+
+
+def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_code: bool = False) -> TrainedModel:
+    """Return a checkpoint's model, whose tensors are read from the disk as they are used. This needs no data."""
+    saved = checkpoint.manifest
+    settings: dict[str, Any] = {"export.dtype": dtype or saved.recipe.export.dtype}
+    settings |= accepted_patterns(saved.recipe, saved.recipe)
+    has_own_base = saved.recipe.lora and (saved.recipe.model.init == "random" or (run.path / BASE).is_dir())
+    if has_own_base:  # that folder has these settings built in
+        settings |= {"model.init": "pretrained", "model.config": {}, "model.tokenizer": None}
+    recipe = updated(saved.recipe, settings)
+
+    source = locate(str(run.path / BASE)) if has_own_base else _find_base(run, saved)
+    if recipe.model.trust_remote_code:
+        trust.require(code_files(source), source.name, trust_code)
+    blueprint = load_model(recipe, source, own_device())
+    described = blueprint.described
+    if saved.template:
+        described.tokenizer.chat_template = saved.template
+    files = model_files.gather(described.source, described.config, described.tokenizer, saved.template, saved.stop_ids)
+    if not has_own_base:
+        _require_same_base(checkpoint, blueprint, files)
+
+    witness = stored_witness(checkpoint, described.sight)
+    if witness is None:
+        raise BadInput(
+            f"{checkpoint.path} was saved without a record of its outputs, so its export could not be verified. "
+            "Run the training command, which goes on from it, or choose another --step."
+        )
+    model, adapter_config = blueprint.build()
+    return TrainedModel(
+        run=run,
+        blueprint=blueprint,
+        mirror=Mirror(model, saved_values(blueprint, checkpoint), own_device()),
+        adapter_config=adapter_config,
+        witness=witness,
+        files=files,
+        prompting=Prompting.of(recipe, saved.habits),
+        step=saved.step,
+        total_steps=saved.steps,
+    )
+
+
+def _find_base(run: Run, saved: Manifest) -> Source:
+    """Return the base model from the hub, or from the first of its known folders that still exists."""
+    for name in (saved.identity.base, require_run(run).identity.base, saved.recipe.model.name):
+        if saved.identity.revision or Path(name).is_dir():
+            return locate(name, saved.identity.revision)
+    raise BadInput(f"The base model has left {saved.identity.base}. Run the training command with its new place first.")
+
+
+def _require_same_base(checkpoint: Checkpoint, blueprint: Blueprint, files: Companions) -> None:
+    before = checkpoint.manifest.identity
+    source = blueprint.described.source
+    now = replace(before, base=source.name, base_files=blueprint.file_digests(files.sources))
+    if changes := now.base_changes_since(before):
+        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
+    if changes := model_files.tokenizer_changes(source, files, checkpoint.manifest.tokenizer_files):
+        raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}. Put back the files that it was trained with.")
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path | None]:
+    """Yield a folder that becomes `out` once it is complete, and keep other exports away from `out` meanwhile."""
+    path = out.with_name(f".{out.name}.lock")
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path).acquire(blocking=False)
+        except Timeout:
+            raise BadInput(f"--out: another export is being written to {out}.") from None
+    with lock:
+        try:
+            with published(out, replace=False) as folder:
+                yield folder
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
+    if step is None:
+        if checkpoint := newest_whole(run, Mesh(own_device()), terminal.note):
+            return checkpoint
+        raise BadInput(f"{run.path} holds no usable checkpoint.")
+    if step not in (steps := manifest.saved_steps(run)):
+        raise BadInput(f"{run.path} has no checkpoint of step {step}. It has: {some(steps[::-1], 20) or 'none'}.")
+    try:
+        checkpoint = manifest.read(run, step)
+        checkpoint.require_whole()
+    except Damaged as error:
+        raise BadInput(f"{manifest.place(run, step)} is damaged: {error}.") from None
+    return checkpoint
+
+
+def _keep_reference(
+    run: Run, marker: Marker, checkpoint: Checkpoint, probes: Path, out: Path, terminal: Terminal
+) -> None:
+    """So that `verify` can judge copies of the trained model in this form too."""
+    is_last = marker.finished and marker.steps == checkpoint.manifest.step and (run.path / PROBES).is_dir()
+    recipe, place = checkpoint.manifest.recipe, verdict.variant(run, out)
+    if not is_last or (not exports_an_adapter(recipe) and place == verdict.variant(run, run.export)):
+        return
+    try:
+        with published(place) as folder:
+            shutil.copytree(probes, str(folder), dirs_exist_ok=True, copy_function=shutil.copyfile)
+    except RunFailed as error:
+        terminal.note(f"`truetune verify` will not know this form of the model. {error}")

@@ -1,0 +1,106 @@
+"""Writing a model's values as a transformers folder or a PEFT adapter. Every rank calls; the leader writes."""
+
+import copy
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from truetune.export.shards import write_shards
+from truetune.model import structure
+from truetune.model.loading.quantised import is_ragged
+from truetune.model.loading.source import Source
+from truetune.model.loading.weights import WeightMap
+from truetune.model.lora import lora
+from truetune.model.structure import Model
+from truetune.model.values import DTYPES, Values
+from truetune.private import transformers as private_transformers
+
+Types = Mapping[str, torch.dtype]
+
+
+def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[str]) -> dict[str, torch.dtype]:
+    """The type of each floating-point tensor in a full export. `model` has no adapters."""
+    types, buffers = {}, dict(model.named_buffers(remove_duplicate=False))
+    for name, tensor in structure.tensors(model).items():
+        if tensor.is_floating_point() and name in weights:
+            if dtype == "source" or name in buffers:
+                types[name] = weights.stored_dtype(name)
+            elif private_transformers.needs_fp32(model, name, DTYPES[dtype]):  # loaders will not round it either
+                types[name] = torch.float32
+            else:
+                types[name] = DTYPES[dtype]
+    types |= dict.fromkeys(fp32, torch.float32)
+    for group in structure.ties(model):
+        types |= dict.fromkeys(group, next(types[name] for name in group if name in types))
+    return types
+
+
+def usual_type(model: Model, types: Types) -> torch.dtype:
+    """Return the type that most of the model's values have."""
+    sizes = Counter[torch.dtype]()
+    for name, parameter in model.named_parameters():
+        sizes[types.get(name, parameter.dtype)] += parameter.numel()
+    return sizes.most_common(1)[0][0]
+
+
+def write_weights(
+    folder: Path | None, model: Model, values: Values, weights: WeightMap, types: Types, added: Collection[str] = ()
+) -> None:
+    """Under the source's names. Tensors that the model never loaded are carried over as they are.
+
+    `model` is a skeleton without adapters. `added` are tensors of it that the source left out, as tied to another.
+    """
+
+    def stream(source: Values) -> Iterator[tuple[str, torch.Tensor]]:
+        def typed(name: str) -> torch.Tensor:
+            return source(name).to(types.get(name) or weights.stored_dtype(name))
+
+        for link in weights.links:
+            yield from weights.as_stored(link, typed).items()
+        for name in added:
+            yield from private_transformers.as_saved(model, {name: typed(name)}).items()
+
+    def everything() -> Iterator[tuple[str, torch.Tensor]]:
+        yield from stream(values)
+        yield from ((name, weights.stored[name].read().to(weights.stored[name].dtype)) for name in weights.unused)
+
+    if folder is None:
+        for _ in stream(values):
+            pass
+        return
+    skeleton = structure.tensors(model)
+    headers = dict(stream(lambda name: skeleton[name].detach().to("meta")))
+    # Whatever the source holds is announced, so a tensor that nobody accounts for is an error.
+    headers |= {name: stored.meta() for name, stored in weights.stored.items() if name not in headers}
+    write_shards(folder, headers, everything())
+
+
+def copy_weights(folder: Path, source: Source, weights: WeightMap) -> None:
+    """The source's files, as hard links where that works. Blocks that transformers would misread are decoded."""
+    if is_ragged(stored := weights.stored):
+        tensors = ((name, tensor.read().to(tensor.dtype)) for name, tensor in stored.items())
+        write_shards(folder, {name: tensor.meta() for name, tensor in stored.items()}, tensors)
+        return
+    for path in (*source.weight_files(), *source.folder.glob("*.index.json")):
+        try:
+            (folder / path.name).hardlink_to(path.resolve())
+        except OSError:
+            shutil.copyfile(path, folder / path.name)
+
+
+def write_adapter(
+    folder: Path | None, model: Model, values: Values, config: Any, base: str, revision: str | None
+) -> None:
+    names = filter(lora.is_adapter, structure.tensors(model))
+    gathered = {f"base_model.model.{name}": values(name).to("cpu", copy=True).contiguous() for name in names}
+    if folder:
+        (folder / "adapter_model.safetensors").write_bytes(save(gathered, {"format": "pt"}))
+        config = copy.deepcopy(config)
+        config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+        config.target_modules = sorted(config.target_modules)
+        config.save_pretrained(folder)

@@ -1,0 +1,148 @@
+"""The code that loads an export, as the summary and the card print it. It does what the verifier does."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from truetune.export.model_files import Companions
+from truetune.model import structure
+from truetune.model.loading import quantised
+from truetune.model.spec import Blueprint
+from truetune.standalone.loading import caps_attention
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model under an adapter."""
+
+    name: str | None  # on the hub; None for a folder, whose path stays out of the card
+    revision: str | None = None
+    is_quantised: bool = False
+    rounded_to: str | None = None  # the type in which training held its weights, if that changed their values
+    unrounded: Sequence[str] = ()  # globs for the weights that stayed in fp32
+
+    @staticmethod
+    def of(blueprint: Blueprint, name: str, revision: str | None) -> "Base":
+        """Describe the base model as training held it."""
+        weights = blueprint.weights
+        dtype = blueprint.dtype
+        is_packed = blueprint.recipe.model.init == "pretrained" and not quantised.is_ragged(weights.stored)
+        is_quantised = is_packed and bool(blueprint.described.source.quantisation())
+        base = Base(name if revision else None, revision, is_quantised)
+
+        parameters = dict(blueprint.base.named_parameters(remove_duplicate=False))
+        narrowed = [key for key in parameters if key in weights and key not in blueprint.fp32]
+        is_exact = all(weights.stored_dtype(key) == dtype and not weights.is_decoded(key) for key in narrowed)
+        if is_exact or dtype == torch.float32:
+            return base
+        kept = globs([key for key in blueprint.fp32 if key in parameters], parameters)
+        return replace(base, rounded_to=str(dtype).removeprefix("torch."), unrounded=kept)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How an export is loaded."""
+
+    base: Base | None  # None for a whole model
+    processor: Any  # None for a model that takes no images
+    has_tokenizer: bool
+    has_code: bool
+    has_generation_config: bool
+    caps_attention: bool
+
+    @staticmethod
+    def of(blueprint: Blueprint, files: Companions, adapter_base: tuple[str, str | None] | None) -> "Usage":
+        """Describe a model's export. `adapter_base` is the name and the revision that an adapter refers to."""
+        described = blueprint.described
+        return Usage(
+            base=Base.of(blueprint, *adapter_base) if adapter_base else None,
+            processor=described.sight.processor if described.sight else None,
+            has_tokenizer=described.tokenizer is not None,
+            has_code=described.code is not None,
+            has_generation_config="generation_config.json" in files.files | files.edited,
+            caps_attention=caps_attention(blueprint.base.config),
+        )
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.base is not None
+
+    @property
+    def sees(self) -> bool:
+        return self.processor is not None
+
+    def lines(self, place: str) -> list[str]:
+        """Return the code for the export in `place`. Each line is a whole statement or a comment."""
+        kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
+        reader, reading = self._reading(place)
+        names = [kind, *reader]
+        options = "dtype='float32', use_kernels=False"
+        if self.caps_attention:
+            options += ", attn_implementation='eager'"
+        options += self._trust
+        remark = "# It was verified in float32. A 16-bit type takes half the memory, and rounds."
+        if self.base is None:
+            imports, loading = [], [remark, f"model = {kind}.from_pretrained({place!r}, {options})"]
+        else:
+            imports = [f"from peft import {'PeftModel' if self.base.name else 'PeftConfig, PeftModel'}"]
+            imports = ["from fnmatch import fnmatchcase"] * bool(self.base.unrounded) + imports
+            names += ["AutoConfig"] * self.base.is_quantised + ["GenerationConfig"] * self.has_generation_config
+            loading = [remark, *self._base_lines(self.base, place, kind, options)]
+            if self.has_generation_config:
+                loading.append(f"base.generation_config = GenerationConfig.from_pretrained({place!r})")
+            loading.append(f"model = PeftModel.from_pretrained(base, {place!r})")
+        return [*imports, f"from transformers import {', '.join(sorted(names))}", *reading, *loading]
+
+    @property
+    def _trust(self) -> str:
+        return ", trust_remote_code=True" if self.has_code else ""
+
+    def _reading(self, place: str) -> tuple[list[str], list[str]]:
+        """Return the names to import and the lines that load the tokenizer or the processor."""
+        if self.processor is None:
+            line = f"tokenizer = AutoTokenizer.from_pretrained({place!r}{self._trust})"
+            return (["AutoTokenizer"], [line]) if self.has_tokenizer else ([], [])
+        is_pil = type(self.processor.image_processor).__name__.endswith("Pil")
+        arguments = f"{place!r}, backend='pil'" if is_pil else repr(place)
+        own = type(self.processor)
+        if own.__module__.startswith("transformers."):
+            return ["AutoProcessor"], [f"processor = AutoProcessor.from_pretrained({arguments})"]
+        name, parts = own.__name__, own.get_attributes()
+        return [name], [
+            "# The processor goes without its part for videos, as in training.",
+            f"Processor = type({name!r}, ({name},), {{'get_attributes': classmethod(lambda _: {parts!r})}})",
+            f"processor = Processor.from_pretrained({arguments})",
+        ]
+
+    def _base_lines(self, base: Base, place: str, kind: str, options: str) -> list[str]:
+        if base.name:
+            lines, source = [], f"{base.name!r}, revision={base.revision!r}"
+        else:
+            lines, source = [f"name = PeftConfig.from_pretrained({place!r}).base_model_name_or_path"], "name"
+        if base.is_quantised:
+            lines.append(f"config = AutoConfig.from_pretrained({source}{self._trust})")
+            lines.append("config.quantization_config['dequantize'] = True")
+            source += ", config=config"
+        lines.append(f"base = {kind}.from_pretrained({source}, {options})")
+        if base.rounded_to:
+            lines.append(f"# The adapter was trained on weights that were rounded to {base.rounded_to}.")
+            weights = "base.named_parameters()"
+            if base.unrounded:
+                lines.append(f"kept = {list(base.unrounded)!r}")
+                weights += " if not any(fnmatchcase(key, glob) for glob in kept)"
+            method = "half" if base.rounded_to == "float16" else base.rounded_to
+            lines.append(f"base.load_state_dict({{key: w.{method}() for key, w in {weights}}}, strict=False)")
+        return lines
+
+
+def globs(chosen: Collection[str], names: Collection[str]) -> list[str]:
+    """Return short patterns that match the `chosen` among `names`, and no other."""
+    found = []
+    for glob in dict.fromkeys(map(structure.starred, chosen)):
+        matched = [name for name in names if fnmatchcase(name, glob)]
+        own = [name for name in matched if name in chosen]
+        found += [glob] if own == matched else own
+    return found

@@ -1,0 +1,151 @@
+"""Giving the verdict on an export: which reference applies, where the result is kept, and how it is said."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from truetune.checkpoint.folder import require_run
+from truetune.checkpoint.moved import MovedBase, moved_base
+from truetune.checkpoint.run import FAILED, PROBES, UNVERIFIED, VERIFICATION, Run
+from truetune.errors import BadInput, CheckFailed, RunFailed, some
+from truetune.export import card
+from truetune.files.durable import write_atomically, write_json, writing
+from truetune.monitor import rounding
+from truetune.monitor.terminal import Terminal
+from truetune.verification import reference
+from truetune.verification.comparison import judge
+
+
+def verify(
+    run: Run, terminal: Terminal, copy: Path | None = None, trust_code: bool = False, gpu_room: int | None = None
+) -> dict[str, Any]:
+    """Check the run's export and store the verdict, or check `copy` and store nothing. Raises if a check fails."""
+    marker = require_run(run)
+    if not (run.path / PROBES).is_dir():
+        raise BadInput(f"{run.path} has not finished, so there is nothing to verify yet. Run its command again.")
+    if not (export := copy or run.export).is_dir():
+        raise BadInput(f"There is no export at {export}.")
+    if not marker.finished:
+        terminal.note(f"{run.path} is being trained further. This checks the export of the step at which it had ended.")
+    if copy:
+        return check(copy, _probes_for(run, copy), None, terminal, trust_code)
+    return check(export, [run.path / PROBES], run.path / VERIFICATION, terminal, trust_code, gpu_room)
+
+
+def check(
+    export: Path,
+    references: Sequence[Path],
+    keep_in: Path | None,
+    terminal: Terminal,
+    trust_code: bool = False,
+    gpu_room: int | None = None,
+) -> dict[str, Any]:
+    """The export has to match one of the references. A failure is explained by the first."""
+    terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
+    if (moved := moved_base(export)) and not moved.named.is_dir():
+        raise _has_moved(moved, "is gone")
+    report = _report(export, references[0], trust_code, gpu_room)
+    if not report["passed"]:
+        others = (_report(export, probes, trust_code, None) for probes in references[1:])
+        report = next((other for other in others if other["passed"]), report)
+    if moved and not report["passed"]:
+        raise _has_moved(moved, "is another run's, and with that it does not pass")
+    if keep_in:
+        try:
+            _keep(report, export, keep_in)
+        except RunFailed as error:
+            terminal.note(f"The verdict is not stored. {error}")
+    announce(report, export, terminal)
+    return report
+
+
+def has_passed(run: Run) -> bool:
+    is_marked = any((run.export / name).exists() for name in (UNVERIFIED, FAILED))
+    return not is_marked and (run.path / VERIFICATION).exists() and run.verification["passed"]
+
+
+def mark_unverified(export: Path) -> None:
+    (export / UNVERIFIED).write_text("truetune has not checked this export yet. A pass removes this file.\n")
+
+
+def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
+    for entry in report["checks"]:
+        value, limit = ("not finite" if entry[key] is None else f"{entry[key]:.2g}" for key in ("value", "limit"))
+        line = f"  {'pass' if entry['passed'] else 'FAIL'}  {entry['name']:<17} {value:>8}  (limit {limit})"
+        terminal.say(line, None if entry["passed"] else "red")
+    if not report["passed"]:
+        raise CheckFailed(f"The export at {export} is NOT the trained model.{explanation(report)}")
+    if sentence := rounding.describe(report["rounding"]):
+        terminal.say(f"  {sentence}")
+    if (loss := report.get("validation_loss")) is not None:
+        terminal.say(f"  The export's own validation loss is {loss:.4g}.")
+    note_lost_training(report, terminal)
+    if others := report["other_settings"]:
+        terminal.note(f"{some(others, 3)}. That changes nothing that the model computes.")
+    terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
+
+
+def note_lost_training(report: dict[str, Any], terminal: Terminal) -> None:
+    if rounding.loses_training(report["rounding"]):
+        terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype auto` keeps it.")
+
+
+def explanation(report: dict[str, Any]) -> str:
+    """Of a failure, with each line indented."""
+    lines = [f"{entry['name']}: {entry['detail']}" for entry in report["checks"] if not entry["passed"]]
+    found = report.get("diagnosis", {})
+    if found.get("module"):
+        lines.append(f"First module whose output differs: {found['module']}")
+    for number, cause in enumerate(found.get("causes", ())):
+        lines.append(f"{'Also' if number else 'Likely cause'} ({cause['kind']}): {cause['detail']}")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def variant(run: Run, export: Path) -> Path:
+    """Where the reference is kept for the run's last step in the form of `export`, which is a whole model."""
+    try:
+        config = json.loads((export / "config.json").read_bytes())
+        declared = config.get("dtype") or config.get("torch_dtype")
+    except (OSError, ValueError, AttributeError):
+        declared = None
+    return run.path / PROBES / (declared if declared in ("float32", "bfloat16", "float16") else "undeclared")
+
+
+def _report(export: Path, probes: Path, trust_code: bool, gpu_room: int | None) -> dict[str, Any]:
+    """Return the checks' results, with what was measured as the export was made."""
+    report, recorded = judge(export, probes, trust_code, gpu_room), reference.read(probes)[0]
+    report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected", "overflows_fp16") if key in recorded}
+    return report | {"validation_loss": recorded.get("validation_loss")}
+
+
+def _has_moved(base: MovedBase, state: str) -> RunFailed:
+    run = base.own.parent
+    return RunFailed(
+        f"The adapter cannot be verified, because {run} has moved. It names the base model {base.named}, which "
+        f"{state}. `truetune export {run} --out DIR` makes an adapter that fits, and verifies it."
+    )
+
+
+def _probes_for(run: Run, copy: Path) -> list[Path]:
+    own = run.path / PROBES
+    if (copy / "adapter_config.json").exists() or not (copy / "config.json").exists():
+        return [own]
+    found = [] if reference.read(own)[0]["adapter"] else [own]
+    found += sorted(path for path in own.iterdir() if path.is_dir() and not path.name.startswith("."))
+    if found:
+        return sorted(found, key=lambda path: path != variant(run, copy))
+    raise BadInput(
+        f"{copy} is a whole model, but {run.path} exported an adapter. `truetune export --merge` makes a merged model, "
+        "and the reference for copies of it."
+    )
+
+
+def _keep(report: dict[str, Any], export: Path, path: Path) -> None:
+    if not report["passed"]:
+        write_atomically(export / FAILED, f"This export is NOT the trained model.{explanation(report)}\n")
+    write_json(path, report)
+    card.set_verdict(export, report)
+    with writing(export):
+        for name in (UNVERIFIED, FAILED) if report["passed"] else (UNVERIFIED,):
+            (export / name).unlink(missing_ok=True)

@@ -1,0 +1,77 @@
+"""The weight that a model's own training loss gives to its balancing loss, measured in one short pass."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from truetune.errors import BadInput, brief
+from truetune.model import structure
+from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.stand_in import stand_in_values
+from truetune.model.structure import Model
+from truetune.private import torch as private_torch
+from truetune.private import transformers as private_transformers
+
+
+def own_weight(base: Model, device: torch.device) -> float:
+    """Return what the skeleton's loss multiplies its `aux_loss` by, or 0 if it adds none.
+
+    Each model type keeps that weight under a key of its own, and some have the key and never use it.
+    So this asks the model for its loss, with made-up weights and a cross-entropy of zero.
+    """
+    is_on = structure.returns_router_logits(base)
+    has_experts = any("expert" in name for name, _ in base.named_parameters())
+    if not (is_on or (has_experts and private_transformers.is_remote(base))):
+        return 0.0
+    try:
+        added, aux_loss = _added_loss(base, device)
+    except Exception as error:
+        private_torch.raise_if_of_the_machine(error)
+        if is_on and has_experts:
+            raise _refusal(f"the model fails to compute it: {brief(error)}") from None
+        return 0.0
+    if not added:
+        return 0.0
+    if not aux_loss:
+        raise _refusal("the model adds it to its loss without returning it as aux_loss")
+    if not structure.experts_per_token(base.config):
+        raise _refusal("the config does not say how many experts a token uses")
+    weight = float(f"{added / aux_loss:.6g}")  # without the rounding errors of fp32
+    if not 0 < weight < math.inf:
+        raise _refusal(f"its weight comes to {weight}")
+    return weight
+
+
+def _added_loss(base: Model, device: torch.device) -> tuple[float, float]:
+    """Return what the model adds to the cross-entropy, and its `aux_loss`. Either is 0 where there is none."""
+    mirror = Mirror(base, stand_in_values(base, device), device)
+    tokens = torch.arange(3, 11, device=device)[None]
+    own_draws = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with own_draws, mirror.running() as model, _WithoutCrossEntropy() as mode:
+        output = model.train()(input_ids=tokens, labels=tokens, use_cache=False, return_dict=True)
+    loss, aux_loss = getattr(output, "loss", None), getattr(output, "aux_loss", None)
+    if loss is not None and not mode.was_called:
+        raise NotImplementedError("its loss is not torch's cross-entropy")
+    return (0.0 if loss is None else float(loss)), (0.0 if aux_loss is None else float(aux_loss))
+
+
+def _refusal(cause: str) -> BadInput:
+    return BadInput(
+        f"The model's config switches on a balancing loss that truetune cannot train: {cause}. "
+        "Set train.balancing_loss to 0 to train without it."
+    )
+
+
+class _WithoutCrossEntropy(TorchFunctionMode):
+    was_called = False
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function is not functional.cross_entropy:
+            return result
+        self.was_called = True
+        return torch.zeros_like(result)

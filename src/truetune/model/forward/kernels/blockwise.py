@@ -1,0 +1,121 @@
+"""Attention for any device and layer: one sample at a time, and a long sample a block of queries at a time.
+
+What a block computes is not kept for the backward pass, so memory grows only linearly with the row.
+"""
+
+import math
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from truetune.model.forward.kernels.layer import Layer, Visibility
+from truetune.standalone.stock_attention import without_cudnn
+
+BLOCK_QUERIES = 1024  # at most
+BLOCK_SCORES = 1 << 25  # at most, over all heads, where no fused kernel computes them
+SMALL_MASK = 1 << 20  # pairs of a query and a key
+
+
+def attend(
+    layer: Layer,
+    visibility: Visibility,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Compute attention as `Kernel` describes it."""
+    groups = layer.heads // layer.key_heads
+    # Only the CPU's SDPA takes grouped heads in every case without building the whole matrix.
+    if groups > 1 and not (layer.has_plain_softmax and query.is_cpu):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    lengths, key_lengths = list(visibility.segments.lengths), visibility.segments.key_lengths
+    samples = zip(_split(query, lengths), _split(key, key_lengths), _split(value, key_lengths), strict=True)
+    outputs = [_attend_sample(layer, visibility, *states, sinks).transpose(1, 2) for states in samples]
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _split(states: torch.Tensor, lengths: list[int]) -> list[torch.Tensor]:
+    """Split with the tokens outermost, so that the gradients are joined in the layout that the projections have."""
+    if len(lengths) == 1:
+        return [states]
+    return [piece.transpose(1, 2) for piece in states.transpose(1, 2).split(lengths, 1)]
+
+
+def _attend_sample(
+    layer: Layer,
+    visibility: Visibility,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Return [1, heads, queries, value size]. The queries are those of the sample's last positions."""
+    queries, keys = query.shape[2], key.shape[2]
+    prefix = keys - queries
+    is_short = queries <= BLOCK_QUERIES
+    is_fused = layer.has_plain_softmax and not (layer.dropout and query.is_cpu)
+    if is_fused or (layer.has_plain_softmax and is_short):
+        is_causal = visibility.first_key(keys - 1) == 0
+        if is_causal and not prefix:
+            return _sdpa(layer, query, key, value, None)
+        if is_causal and prefix <= queries and queries * keys > SMALL_MASK:
+            # The causal kernel wants a query for every key. Idle queries cost less than a large mask.
+            return _sdpa(layer, functional.pad(query, (0, 0, prefix, 0)), key, value, None)[:, :, prefix:]
+        if is_short:
+            build = partial(_bias, visibility, range(prefix, keys), range(keys), query)
+            return _sdpa(layer, query, key, value, visibility.remembered((prefix, keys, query.dtype), build))
+
+    rows = BLOCK_QUERIES if is_fused else max(1, min(BLOCK_QUERIES, BLOCK_SCORES // (layer.heads * keys)))
+    run = partial(_attend_block, layer, visibility)
+    if torch.is_grad_enabled():
+        run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=bool(layer.dropout))
+    blocks = zip(range(prefix, keys, rows), query.split(rows, 2), strict=True)
+    return torch.cat([run(start, block, key, value, sinks) for start, block in blocks], 2)
+
+
+def _attend_block(
+    layer: Layer,
+    visibility: Visibility,
+    start: int,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Attend from the queries that begin at position `start`. `key` and `value` are the whole sample's."""
+    queries = range(start, start + query.shape[2])
+    keys = range(visibility.first_key(start), queries.stop)
+    key, value = key[:, :, keys.start : keys.stop], value[:, :, keys.start : keys.stop]
+    bias = _bias(visibility, queries, keys, query)
+    if layer.has_plain_softmax:
+        return _sdpa(layer, query, key, value, bias)
+    scores = (query @ key.mT).float() * layer.scale
+    if layer.cap is not None:
+        scores = torch.tanh(scores / layer.cap) * layer.cap
+    scores = scores + bias
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1)[..., : len(keys)]
+    return functional.dropout(weights, layer.dropout).to(value.dtype) @ value
+
+
+def _sdpa(
+    layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    is_grouped = query.shape[1] != key.shape[1]
+    with without_cudnn() if query.is_cuda else nullcontext():
+        return functional.scaled_dot_product_attention(
+            query, key, value, bias, layer.dropout, is_causal=bias is None, scale=layer.scale, enable_gqa=is_grouped
+        )
+
+
+def _bias(visibility: Visibility, queries: range, keys: range, like: torch.Tensor) -> torch.Tensor:
+    """Return [queries, keys] to add to the scores: 0 where the key is seen, and minus infinity elsewhere."""
+    rows = torch.arange(queries.start, queries.stop, device=like.device)[:, None]
+    columns = torch.arange(keys.start, keys.stop, device=like.device)
+    is_hidden = (columns > rows) | (columns < visibility.first_key(rows))
+    return torch.zeros_like(is_hidden, dtype=like.dtype).masked_fill_(is_hidden, -math.inf)

@@ -1,0 +1,72 @@
+"""What an attention kernel is told: the layer's settings, and which keys each query of the row sees."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from truetune.data.batching.batch import Segments
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The settings of a layer's attention that are the same for every row. A kernel is checked once for each."""
+
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    size: int  # of a query head and a key head
+    value_size: int
+    scale: float
+    cap: float | None = None  # scores become `cap * tanh(scores / cap)`
+    has_sinks: bool = False
+    dropout: float = 0.0
+
+    @property
+    def has_plain_softmax(self) -> bool:
+        return self.cap is None and not self.has_sinks
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """A query sees the keys of its own sample, from `first_key` up to its own position."""
+
+    segments: Segments
+    window: int | None = None  # counts the query's own position
+    chunk: int | None = None
+    _tables: dict[Hashable, Any] = field(default_factory=dict)
+
+    def first_key(self, positions: Any) -> Any:
+        """Return the first position that each query position sees. Takes a number, an array or a tensor."""
+        if self.chunk:
+            return positions - positions % self.chunk
+        if self.window:
+            start = positions - self.window + 1
+            return start * (start > 0)
+        return positions * 0
+
+    def remembered(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return what `build` makes of this row. It is called once, and all layers share the result."""
+        if key not in self._tables:
+            self._tables[key] = build()
+        return self._tables[key]
+
+
+class Kernel(Protocol):
+    def __call__(
+        self,
+        layer: Layer,
+        visibility: Visibility,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Return the attention output [1, tokens, heads, value size].
+
+        `query` is [1, heads, tokens, size], and `sinks` is [heads].
+        `key` and `value` are [1, key heads, keys, size], in the order that `Segments.seen` gives them.
+        """

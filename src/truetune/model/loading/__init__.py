@@ -1,0 +1,1 @@
+"""Finding a model's files, building it without weights, and loading them."""

@@ -1,0 +1,1 @@
+"""How each parallel axis splits a model."""
