@@ -22,18 +22,18 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def prepare_truetune(path: str) -> float:
     from truetune import Recipe
-    from truetune.data.prepare import Contents
-    from truetune.model.loading.info import Described
+    from truetune.data.prepare import DataDigests
+    from truetune.model.loading.info import ModelInfo
     from truetune.model.loading.source import locate
     from truetune.monitor.terminal import Terminal
     from truetune.recipe.schema import updated
     from truetune.training.job import data_settings, load_data
 
     recipe = Recipe(model={"name": MODEL}, data={"train": path})
-    model = Described.of(locate(MODEL), recipe)
+    model = ModelInfo.of(locate(MODEL), recipe)
     recipe = updated(recipe, data_settings(recipe, model.config))
     started = time.perf_counter()
-    load_data(recipe, Contents.of(recipe.data), model, Terminal(quiet=True))
+    load_data(recipe, DataDigests.of(recipe.data), model, Terminal(quiet=True))
     return time.perf_counter() - started
 
 

@@ -84,7 +84,7 @@ def kept_for_backward(engine: Engine, sample: Sample, tokens: int) -> int:
             weakref.finalize(self, holders.subtract, [storage.data_ptr()])
             most = max(most, sum(sizes[place] for place in +holders))
 
-    batch = engine.objective.collate([Sample(sample.input_ids[:tokens], sample.input_ids[:tokens])])
+    batch = engine.sharded_model.collate([Sample(sample.input_ids[:tokens], sample.input_ids[:tokens])])
     with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):
         engine.forward_backward([batch] * engine.mesh.pipeline.size, tokens)
     return most
@@ -96,8 +96,8 @@ def measure(recipe: Recipe, out: Path) -> list[int]:
         job, trainer, _ = (assembled := live.assembled(recipe)).__enter__()
     engine = trainer.engine
     with peak(found, "exporting", baseline):
-        folder = Path(tempfile.mkdtemp(dir=out)) if engine.mesh.is_leader else None
-        tensor_files.write_weights(folder, job.model.base, trainer.mirror.values, job.model.weights, {})
+        folder = Path(tempfile.mkdtemp(dir=out)) if engine.mesh.is_rank_zero else None
+        tensor_files.write_weights(folder, job.model.base, trainer.reference_model.values, job.model.weights, {})
     short, long = (kept_for_backward(engine, job.data.train[0], tokens) for tokens in (256, 512))
     trainer.optimizer.step()
     states = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]

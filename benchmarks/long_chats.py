@@ -13,7 +13,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from truetune.data.chat.messages import Chat, Message, reply
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 from truetune.data.render import Renderer
 from truetune.recipe.schema import Data
 
@@ -40,7 +40,7 @@ def main() -> None:
         for turns in lengths:
             start = time.process_time()
             (result,) = renderer.render_all([long_chat(turns)])
-            outcome = result if isinstance(result, RowFault) else f"samples: {len(result[0])}"
+            outcome = result if isinstance(result, RowError) else f"samples: {len(result[0])}"
             print(f"{name}, {turns} turns: {time.process_time() - start:.2f} s ({outcome})", flush=True)
 
 

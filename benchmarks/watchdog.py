@@ -34,7 +34,7 @@ def stretch(job: Job, trainer: Trainer, after_step: Callable[[int], None]) -> fl
     started = time.perf_counter()
     for step in range(1, STEPS + 1):
         take_step(job, trainer, step)
-        after_step(trainer.feed.own_tokens)
+        after_step(trainer.prefetcher.own_tokens)
     return time.perf_counter() - started
 
 
@@ -56,7 +56,7 @@ def watched_stretch(job: Job, trainer: Trainer) -> tuple[float, float]:
         threads = [thread for thread in threading.enumerate() if thread.name in ("watchdog", "stragglers")]
         assert len(threads) == 2
         spent += [time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads]
-    mesh.wait()
+    mesh.barrier()
     return seconds, sum(spent)
 
 

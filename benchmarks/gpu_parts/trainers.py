@@ -20,7 +20,7 @@ from truetune.monitor.terminal import Terminal
 from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
 from truetune.training import loop, runner
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 from truetune.training.resume import Start
 
 Step = Callable[[int], float]  # takes the step's number, from 1, and returns its loss
@@ -85,7 +85,7 @@ def truetune(work: Work, compiles: bool, folder: Path, findings: Findings) -> It
     recipe = read.from_tree({}, task.recipe(folder))
     terminal = _Notes(findings)
     device = own_device()
-    job = plan_job(recipe, device, terminal)
+    job = prepare_job(recipe, device, terminal)
     with join(recipe.parallel, device) as mesh:
         trainer = runner.prepare(job, mesh, Start(), terminal)
         chosen = trainer.recipe.train

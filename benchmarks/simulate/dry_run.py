@@ -26,7 +26,7 @@ from truetune.checkpoint import owned, tensors
 from truetune.export import dtype_choice, procedure, tensor_files, verdict, writers
 from truetune.generation import answers
 from truetune.model import spec
-from truetune.model.checks.fast_paths import Probes
+from truetune.model.checks.fast_paths import FastPathChecks
 from truetune.model.forward.compiled import Compiled
 from truetune.model.forward.fused import fusion
 from truetune.model.forward.kernels import check
@@ -80,7 +80,7 @@ class Meter:
                 )
         stack.enter_context(mock.patch.object(compiling, "switch_on", self._compile_check(compiling.switch_on)))
         stack.enter_context(mock.patch.object(loop, "take_step", self._step(loop.take_step)))
-        stack.enter_context(mock.patch.object(comparison, "run_stranger", self._measured("verifier", _verify_here)))
+        stack.enter_context(mock.patch.object(comparison, "run_verifier", self._measured("verifier", _verify_here)))
         stack.enter_context(mock.patch.object(Terminal, "note", lambda _, text: self.found["notes"].append(text)))
 
     def _measured(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,7 +107,7 @@ class Meter:
             return line
 
         def step(job: Any, trainer: Any, number: int) -> dict[str, Any]:
-            kernel, train = trainer.engine.objective.paths.kernel, trainer.recipe.train
+            kernel, train = trainer.engine.sharded_model.paths.kernel, trainer.recipe.train
             self.found |= {
                 "planned": dict(trainer.planned),
                 "precision": trainer.recipe.model.precision,
@@ -185,7 +185,7 @@ def _compute_what_decides(stack: ExitStack) -> None:
         (fusion, "fuse", _ALL),
         (fusion, "fuse_experts", _ALL),
         (check, "fault", _ALL),
-        (Probes, "_measure_head", 1 << 22),  # the logits of a few tokens, and no weight
+        (FastPathChecks, "_measure_head", 1 << 22),  # the logits of a few tokens, and no weight
     ]:
         stack.enter_context(mock.patch.object(owner, name, computing(getattr(owner, name), elements)))
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from benchmarks.simulate.cases import Case
 from tests.support import tiny
 from truetune.export import shards
-from truetune.model.loading.meta_model import skeleton
+from truetune.model.loading.meta_model import meta_model
 from truetune.model.loading.weights import WeightMap
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
@@ -53,7 +53,7 @@ def _write_model(folder: Path, settings: dict[str, Any]) -> None:
     config = AutoConfig.for_model(**settings, dtype="bfloat16", bos_token_id=1, eos_token_id=2, pad_token_id=None)
     config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    stored = WeightMap.for_new(skeleton(config), torch.bfloat16, ()).stored
+    stored = WeightMap.for_new(meta_model(config), torch.bfloat16, ()).stored
     headers = {name: tensor.meta() for name, tensor in stored.items()}
     write_zeros(folder, headers)
 

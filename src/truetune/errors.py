@@ -35,7 +35,7 @@ class Stopped(TruetuneError):
     exit_code = 75
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def join_names(items: Iterable[object], limit: int = 5) -> str:
     """'a, b and 7 more'."""
     names = [str(item) for item in items]
     shown = ", ".join(names[:limit])
@@ -65,7 +65,7 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def brief(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     """A library's exception on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

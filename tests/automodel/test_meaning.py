@@ -20,7 +20,7 @@ from truetune import BadInput
 from truetune.model.lora import lora
 from truetune.monitor.terminal import Terminal
 from truetune.rehearsal import stages
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 from truetune.training.schedule import learning_rate
 
 
@@ -33,11 +33,11 @@ def bare(tmp_path_factory):
 
 
 def job_of(model, **keys):
-    return plan_job(convert(model=model, **keys)[0], torch.device("cpu"), live.Notes())
+    return prepare_job(convert(model=model, **keys)[0], torch.device("cpu"), live.Notes())
 
 
 def texts(job):
-    return [tuple(map(job.model.described.tokenizer.decode, pair)) for pair in replies(job.data.train)]
+    return [tuple(map(job.model.info.tokenizer.decode, pair)) for pair in replies(job.data.train)]
 
 
 def their_rate(t, steps, lr, keys):
@@ -114,7 +114,7 @@ def test_squad_has_their_text_with_a_template_and_without(saved, bare):
 
 def test_hellaswag_is_tokenised_apart_and_joined_without_a_space(saved):
     job = job_of(saved("llama"), dataset={"_target_": HELLASWAG, "path_or_dataset": hellaswag(2)})
-    encode = job.model.described.tokenizer.encode
+    encode = job.model.info.tokenizer.encode
     assert replies(job.data.train)[1] == (encode("it is th"), encode("e sum 1<|im_end|>"))
     assert encode("it is the sum 1") != encode("it is th") + encode("e sum 1")
 
@@ -149,7 +149,7 @@ def test_an_agents_words_and_calls_are_one_turn(saved):
     recipe = convert(
         "--data.chat_template", template, model=saved("llama"), dataset={"_target_": AGENT, "path": "a.jsonl"}
     )
-    job = plan_job(recipe[0], torch.device("cpu"), live.Notes())
+    job = prepare_job(recipe[0], torch.device("cpu"), live.Notes())
     assert texts(job) == [exchange("ask", 'wait f{"k": 1} g{"k": 1}')]
 
 
@@ -182,7 +182,7 @@ def test_patterns_match_whole_names(saved, peft, expected):
     names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     names = [name for name in names if re.fullmatch(expected, name)]
     names += [name for name, p in model.named_parameters() if p.ndim == 3 and expected == ".*"]
-    assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).model.learning.layers == names
+    assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).model.trainable.layers == names
 
 
 @pytest.mark.parametrize("targets", ["q_proj", ["q_proj", "v_proj"]])
@@ -195,7 +195,7 @@ def test_only_automodels_own_patterns_may_match_nothing(bare):
     squad(1)
     recipe = convert("--lora.exclude", "^absent$", model=bare, peft__exclude_modules=["*vision*"])[0]
     with pytest.raises(BadInput, match=r"lora\.exclude: \^absent\$ matches no"):
-        plan_job(recipe, torch.device("cpu"), live.Notes())
+        prepare_job(recipe, torch.device("cpu"), live.Notes())
 
 
 @pytest.mark.parametrize(("experts", "shape"), [(1, (16, 500)), (6, (6, 500, 16))])
@@ -207,7 +207,7 @@ def test_xavier_values_have_the_spread_of_torchs(experts, shape):
 def test_dropout_acts_on_the_adapters_output(bare):
     squad(1)
     with live.assembled(convert(model=bare, peft__dropout=0.5)[0]) as (_, trainer, _):
-        layer = trainer.engine.objective.model.model.layers[0].mlp.up_proj.train()
+        layer = trainer.engine.sharded_model.model.model.layers[0].mlp.up_proj.train()
         layer.base_layer.weight.data.zero_()
         layer.lora_B["default"].weight.data.normal_()
         dropped, whole = layer(inputs := torch.randn(1, 9, 40)), layer.eval()(inputs)
@@ -251,7 +251,7 @@ def test_the_rotary_base_changes_in_either_spelling(bare, keys, is_old):
 
 def test_the_default_pattern_leaves_out_what_peft_cannot_adapt(saved):
     squad(1)
-    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).model.learning.layers} == {
+    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).model.trainable.layers} == {
         "in_proj",
         "x_proj",
         "dt_proj",
@@ -282,7 +282,7 @@ def test_a_rehearsal_reloads_at_the_cross_layout_size(saved, tmp_path):
     squad(9)
     recipe = convert(model=saved("llama"), ci__checkpoint_robustness__cross_tp_size=2, is_rehearsal=True)[0]
     findings = on_ranks(2, stages.on_each_rank, recipe, tmp_path / "scratch")[0]
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         rows = {row.name: row.passed for row in stages.conclude(findings, Terminal(quiet=True))}
     assert list(rows.values()) == [True] * 7
     assert "a reload under tensor 2 passes" in rows

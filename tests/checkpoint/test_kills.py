@@ -14,8 +14,8 @@ from tests.support.files import figures, weight_bytes
 from tests.support.ranks import exit_codes, on_ranks
 from truetune import Run
 from truetune.checkpoint import manifest
-from truetune.model.checks.fast_paths import Probes
-from truetune.model.forward.forward import Paths
+from truetune.model.checks.fast_paths import FastPathChecks
+from truetune.model.forward.forward import FastPaths
 from truetune.recipe.schema import updated
 from truetune.training import build, runner
 
@@ -89,7 +89,7 @@ def remains(before, strides, tmp_path, work, *args):
 def train(recipe, until=None):
     """Without the checks at start-up, which write nothing and would take most of the time."""
     with (
-        mock.patch.object(Probes, "choose_paths", lambda *_: Paths()),
+        mock.patch.object(FastPathChecks, "choose_paths", lambda *_: FastPaths()),
         mock.patch.object(runner, "require_same_model"),
         mock.patch.object(build, "_learn_from_trial"),
     ):

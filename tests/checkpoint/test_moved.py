@@ -10,7 +10,7 @@ from tests.support import live, tiny
 from tests.support.files import contents, edit_json
 from truetune import CheckFailed, Run, RunFailed
 from truetune.checkpoint.moved import moved_base
-from truetune.generation.generator import Speaker
+from truetune.generation.generator import HFGenerator
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def train(saved):
 
 def test_chat_takes_the_base_that_moved_with_the_run(train, monkeypatch):
     seen = []
-    monkeypatch.setattr(Speaker, "answer", lambda self, inputs, **_: seen.append(self.model(**inputs).logits) or [])
+    monkeypatch.setattr(HFGenerator, "answer", lambda self, inputs, **_: seen.append(self.model(**inputs).logits) or [])
 
     def logits(place):
         assert live.invoke("chat", place, "--prompt", "one")[0] == 0
@@ -41,14 +41,14 @@ def test_chat_takes_the_base_that_moved_with_the_run(train, monkeypatch):
 
 def test_verify_says_that_it_has_moved_and_keeps_the_verdict(train):
     shutil.copytree(train(0).path, "copy")
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(Run("copy"))  # the same base is still at the old place
     before = contents(Path("copy/export")), Run("copy").verification
     shutil.rmtree("run")
     with pytest.raises(RunFailed, match=r"has moved.*run/base, which is gone.*truetune export"):
         truetune.verify(Run("copy"))
     train(1)
-    with live.stranger_in_process(), pytest.raises(RunFailed, match=r"has moved.*run/base, which is another run's"):
+    with live.verifier_in_process(), pytest.raises(RunFailed, match=r"has moved.*run/base, which is another run's"):
         truetune.verify(Run("copy"))
     assert (contents(Path("copy/export")), Run("copy").verification) == before
     assert not list(live.export(Run("copy"), "fitting").glob("*.txt"))
@@ -68,5 +68,5 @@ def test_other_bases_are_taken_as_they_are_named(train):
 
 def test_a_damaged_adapter_config_still_fails_verification(train):
     ((run := train(0)).export / "adapter_config.json").write_text("{")
-    with live.stranger_in_process(), pytest.raises(CheckFailed, match="NOT the trained model"):
+    with live.verifier_in_process(), pytest.raises(CheckFailed, match="NOT the trained model"):
         truetune.verify(run)

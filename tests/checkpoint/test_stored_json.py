@@ -8,10 +8,10 @@ import pytest
 
 from truetune import BadInput, Recipe, Run
 from truetune.checkpoint import manifest
-from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import MARKER, sealed
-from truetune.verification.recording import Witness
+from truetune.verification.recording import RecordedOutputs
 
 RECIPE = Recipe(model={"name": "m"}, data={"train": "d", "date": "2026-01-31"}, export={"dtype": "source"})
 NOT_UTF_8 = os.fsdecode(b"caf\xe9")
@@ -46,23 +46,23 @@ def test_an_old_manifest_gets_the_fields_and_the_default_that_came_later(tmp_pat
 
 def test_an_old_marker_predates_the_models_own_balancing_loss(tmp_path):
     run = Run(tmp_path)
-    written = Marker(RECIPE, IDENTITY, 2, False, [{"step": 1, "changes": ["seed"]}], "auto", False)
+    written = RunInfo(RECIPE, IDENTITY, 2, False, [{"step": 1, "changes": ["seed"]}], "auto", False)
     written.write(run)
-    assert Marker.of(run) == written
+    assert RunInfo.of(run) == written
     rewrite(tmp_path / MARKER, without=("asked_warmup", "predates_own_balance"))
-    assert (Marker.of(run).asked_warmup, Marker.of(run).predates_own_balance) == (None, True)
+    assert (RunInfo.of(run).asked_warmup, RunInfo.of(run).predates_own_balance) == (None, True)
 
 
 def test_a_marker_with_a_wrong_type_is_damaged(tmp_path):
-    Marker(RECIPE, IDENTITY, 2, False, []).write(Run(tmp_path))
+    RunInfo(RECIPE, IDENTITY, 2, False, []).write(Run(tmp_path))
     rewrite(tmp_path / MARKER, steps="many")
     with pytest.raises(BadInput, match="is damaged"):
-        Marker.of(Run(tmp_path))
+        RunInfo.of(Run(tmp_path))
 
 
 def test_recorded_outputs_keep_infinite_values_and_need_no_pictures():
-    written = Witness([[1, 2, 3]], [0.1], [[4]], [[-math.inf]], [[[0, 1], -math.inf, 1]], [None])
+    written = RecordedOutputs([[1, 2, 3]], [0.1], [[4]], [[-math.inf]], [[[0, 1], -math.inf, 1]], [None])
     content = json.loads(json.dumps(written.as_json()))
     assert list(content) == ["samples", "losses", "likeliest", "log_probabilities", "close_calls", "pictures"]
     del content["pictures"]
-    assert Witness.from_json(content, None) == written
+    assert RecordedOutputs.from_json(content, None) == written

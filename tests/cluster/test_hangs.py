@@ -27,7 +27,7 @@ from truetune.export import verdict
 from truetune.monitor.terminal import Terminal
 from truetune.monitor.watchdog import snapshot
 from truetune.monitor.watchdog.diagnosis import diagnose
-from truetune.monitor.watchdog.evidence import Evidence, Process, Pulse, pulse_line
+from truetune.monitor.watchdog.evidence import Evidence, Heartbeat, Process, pulse_line
 from truetune.training import finish, loop, runner
 
 TIMEOUT = 3
@@ -49,7 +49,7 @@ class Ending:
 def in_backward(act):
     def plant(trainer, is_culprit):
         if is_culprit:
-            layer = trainer.engine.objective.model.model.layers[-1]
+            layer = trainer.engine.sharded_model.model.model.layers[-1]
             layer.register_forward_hook(lambda _, __, output: output.register_hook(lambda _: act()) and None)
 
     return plant
@@ -240,7 +240,7 @@ def test_survivors_report_although_their_launcher_tells_them_to_end(saved, token
 def test_ranks_that_a_far_launcher_ended_are_not_blamed_with_the_killed_one(tmp_path):
     evidence = Evidence.begin(Run(tmp_path))
     for number, words in enumerate([b"Current thread 0x1 (most recent call first):", b""]):
-        pulse = Pulse(Process("far", "far", 1, 0), 0, "loading", 1, True)
+        pulse = Heartbeat(Process("far", "far", 1, 0), 0, "loading", 1, True)
         evidence.pulse_file(number).write_bytes(pulse_line(pulse) + words)
     assert diagnose(evidence, {0: "silent", 1: "silent"}).startswith("rank 1 stopped in loading")
 
@@ -303,7 +303,7 @@ def train_with_slow_work(recipe):
         return mock.patch.object(module, name, slow)
 
     with (
-        slowly(runner, "plan_job", 1),
+        slowly(runner, "prepare_job", 1),
         slowly(runner, "assemble", 0),
         slowly(Saver, "wait", 1),
         slowly(finish, "export_and_record", 0),

@@ -24,15 +24,15 @@ def job_of(cluster, saved, tokens, tmp_path):
     """Submits a real run of two ranks. Also returns a function that checks its end against an undisturbed one."""
 
     def submit(steps=120, **keys):
-        maths = {"train__steps": steps, "train__batch_size": 4, "optimizer__lr": 1e-3}
-        recipe = live.recipe(saved("llama"), tokens, output="run", **maths, **keys)
+        training_settings = {"train__steps": steps, "train__batch_size": 4, "optimizer__lr": 1e-3}
+        recipe = live.recipe(saved("llama"), tokens, output="run", **training_settings, **keys)
         (tmp_path / "job.yaml").write_text(syntax.dump(recipe.model_dump(mode="json", exclude_defaults=True)))
         job = cluster.submit("job.yaml")
         until(lambda: steps_of(tmp_path / "run") >= 3 or job not in cluster.jobs())
         assert steps_of(tmp_path / "run"), log_of(job)
 
         def check():
-            calm = live.recipe(saved("llama"), tokens, output=str(tmp_path / "calm"), **maths)
+            calm = live.recipe(saved("llama"), tokens, output=str(tmp_path / "calm"), **training_settings)
             calm, run = on_ranks(2, live.train, calm)[0], Run(tmp_path / "run")
             assert weight_bytes(run.export) == weight_bytes(calm.export) != []
             assert figures(run) == figures(calm)

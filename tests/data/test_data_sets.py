@@ -17,7 +17,7 @@ from huggingface_hub import HfFileSystem, constants
 from tests.support import live
 from tests.support.data import load, texts
 from truetune import BadInput
-from truetune.data.prepare import Contents
+from truetune.data.prepare import DataDigests
 
 NAME, COMMIT = "some/set", "a" * 40
 
@@ -127,7 +127,7 @@ def test_a_sliced_data_set_keeps_the_digest_that_runs_have_stored():
     source = {"path": folder({"train.csv": table(range(5))}), "split": "train[:2]"}
     (copy,) = datasets.load_dataset("set", split="train").cache_files
     expected = hashlib.sha256(b"train[:2] 2" + hashlib.sha256(Path(copy["filename"]).read_bytes()).digest())
-    assert Contents.of(live.recipe("model", "", data__train=source).data).named[0][1] == expected.hexdigest()
+    assert DataDigests.of(live.recipe("model", "", data__train=source).data).named[0][1] == expected.hexdigest()
 
 
 def test_compressed_files_and_archives_are_read_as_written():
@@ -215,10 +215,10 @@ def test_a_subset_on_the_hub_is_read_as_written_and_offline_too(hub, tmp_path):
     hub["README.md"] = card(one={"data_files": "a.csv"}, two={"data_files": ["b.csv", "c.csv"]})
     source = {"path": NAME, "subset": "two", "split": "train[1:]"}
     data = live.recipe("model", "", data__train=source).data
-    online = Contents.of(data).named
+    online = DataDigests.of(data).named
     assert (answers(source), load(source).train.rows()) == (["008", "009"], "some/set (two/train[1:]) rows 1-2")
     go_offline()
-    assert (answers(source), Contents.of(data).named) == (["008", "009"], online)
+    assert (answers(source), DataDigests.of(data).named) == (["008", "009"], online)
     next((tmp_path / "hub").rglob("c.csv")).unlink()
     with pytest.raises(BadInput, match="hf download --repo-type dataset some/set"):
         load(source)

@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 
 from tests.support.data import seeded
 from tests.support.live import recipe
-from truetune.data.batching.order import StepPlan, permutation
+from truetune.data.batching.order import BatchSampler, permutation
 from truetune.data.batching.packing import distribute
 
 LENGTHS = st.lists(st.integers(2, 60), min_size=1, max_size=40)
 
 
 def steps_of(lengths, **keys):
-    plan = StepPlan(np.array(lengths), recipe("m", "d", **keys))
+    plan = BatchSampler(np.array(lengths), recipe("m", "d", **keys))
     return [plan.samples(step).tolist() for step in range(1, plan.steps + 1)]
 
 

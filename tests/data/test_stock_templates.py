@@ -13,7 +13,7 @@ from tests.support.data import load, replies
 from truetune import BadInput
 from truetune.data.chat.messages import read_messages
 from truetune.data.chat.template import Template
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem}
@@ -151,7 +151,7 @@ def test_reusing_the_earlier_turns_of_a_long_chat_changes_no_text():
     def written(template, messages, as_prompt):
         try:
             return template.render(messages, TOOLS, {}, as_prompt)
-        except RowFault as fault:
+        except RowError as fault:
             return str(fault)
 
     for name, text in TEMPLATES.items():

@@ -109,7 +109,7 @@ def test_the_commands_run(run, saved, page):
     for line in (line for line in commands(page) if not ON_SEVERAL_RANKS.search(line)):
         run(line)
     for block in blocks(page, "python"):
-        with live.stranger_in_process():
+        with live.verifier_in_process():
             exec(block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(saved("llama"))), names := {})
         assert isinstance(names["run"], Run)
 

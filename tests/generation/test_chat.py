@@ -11,8 +11,8 @@ from tests.support import live, tiny, vision
 from tests.support.files import edit_json
 from truetune import BadInput
 from truetune.export.prompting import Prompting
-from truetune.generation.generator import Speaker
-from truetune.generation.prompt_template import Form
+from truetune.generation.generator import HFGenerator
+from truetune.generation.prompt_template import PromptTemplate
 
 LEARNED = {"optimizer__lr": 0.02, "train__steps": 25, "optimizer__schedule": "constant"}
 TEMPLATE = "{{ motto }}{{ strftime_now('%Y') }}" + tiny.CHATML
@@ -34,13 +34,13 @@ def trained(saved, tmp_path_factory):
 
 @pytest.fixture
 def prompts(monkeypatch):
-    seen, answer = [], Speaker.answer
+    seen, answer = [], HFGenerator.answer
 
     def watched(self, inputs, **options):
         seen.append(inputs)
         return answer(self, inputs, **options)
 
-    monkeypatch.setattr(Speaker, "answer", watched)
+    monkeypatch.setattr(HFGenerator, "answer", watched)
     return seen
 
 
@@ -122,7 +122,7 @@ def test_a_template_that_only_some_sources_had_is_not_applied(saved):
 )
 def test_fields_that_do_not_fit_are_refused(template, assignments, message):
     with pytest.raises(BadInput, match=message):
-        Form.of(template, assignments)
+        PromptTemplate.of(template, assignments)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_fields_that_do_not_fit_are_refused(template, assignments, message):
     ],
 )
 def test_a_template_has_a_marker_for_each_image_of_the_turn(template, assignments, text, images, prompt):
-    assert Form.of(template, assignments).filled(text, images) == prompt
+    assert PromptTemplate.of(template, assignments).filled(text, images) == prompt
 
 
 def test_a_damaged_prompting_file_is_named(trained, capsys):

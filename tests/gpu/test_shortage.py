@@ -10,8 +10,8 @@ from tests.support.files import figures
 from truetune import Run, RunFailed
 from truetune.checkpoint import manifest
 from truetune.model.checks import narrow
-from truetune.model.checks.fast_paths import Probes
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.fast_paths import FastPathChecks
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.noise import noisy
 from truetune.parallel.engine import Engine
 from truetune.private import torch as private_torch
@@ -36,8 +36,10 @@ def test_the_reference_pass_builds_no_matrix_of_scores(saved, tmp_path, monkeypa
     folder = saved(kind, max_position_embeddings=1024, num_attention_heads=20, intermediate_size=8)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([1000]))
     with live.assembled(live.recipe(folder, data)) as (job, trainer, _):
-        seen, checks = recording.observe(trainer.engine, trainer.mirror, job.data.train), []
-        peak = peak_during(lambda: checks.append(recording.check_training(seen, trainer.mirror, torch.float32)))
+        seen, checks = recording.record_outputs(trainer.engine, trainer.reference_model, job.data.train), []
+        peak = peak_during(
+            lambda: checks.append(recording.check_training(seen, trainer.reference_model, torch.float32))
+        )
     assert checks[0].passed
     assert peak < 20 * 1000**2 * 4 / 2
 
@@ -46,8 +48,8 @@ def test_the_reference_pass_holds_no_fp32_copy_of_the_embedding(saved, tokens, m
     monkeypatch.setattr(narrow, "PART_ELEMENTS", 1 << 16)
     folder = saved("qwen3", torch.bfloat16, vocab_size=10_000, hidden_size=256)
     with live.assembled(live.recipe(folder, tokens, model__precision="bf16", lora__rank=4)) as (job, trainer, _):
-        inputs = recording.observe(trainer.engine, trainer.mirror, job.data.train).inputs[1:]
-        assert peak_during(lambda: recording.logits_of(trainer.mirror, inputs)) < 10_000 * 256 * 4 / 2
+        inputs = recording.record_outputs(trainer.engine, trainer.reference_model, job.data.train).inputs[1:]
+        assert peak_during(lambda: recording.logits_of(trainer.reference_model, inputs)) < 10_000 * 256 * 4 / 2
 
 
 def test_measuring_the_noise_keeps_nothing_for_the_backward_pass(saved, tokens):
@@ -55,7 +57,7 @@ def test_measuring_the_noise_keeps_nothing_for_the_backward_pass(saved, tokens):
         engine = trainer.engine
         batches = engine.share(job.data.train).batches
         plain = [peak_during(lambda: engine.forward_backward(batches, 1)) for _ in range(2)][-1]
-        with noisy(engine.objective, torch.float32, GPU):
+        with noisy(engine.sharded_model, torch.float32, GPU):
             assert peak_during(lambda: engine.forward_backward(batches, 1)) < 1.1 * plain
 
 
@@ -67,8 +69,8 @@ def test_a_shortage_in_the_check_before_compiling_switches_only_that_off(saved, 
 
 
 def test_a_shortage_in_a_probe_switches_only_its_path_off(saved, tokens, rows, monkeypatch):
-    fault = Probes._batch_fault
-    monkeypatch.setattr(Probes, "_batch_fault", lambda *args: run_out() if args[1].packed else fault(*args))
+    fault = FastPathChecks._batch_fault
+    monkeypatch.setattr(FastPathChecks, "_batch_fault", lambda *args: run_out() if args[1].packed else fault(*args))
     step = live.first_step(live.recipe(saved("llama"), tokens))
     assert (step.paths.batching, step.notes[0].endswith("the GPU has no room to check it.")) == ("padded", True)
     assert_plain(step, saved("llama"), rows)
@@ -112,10 +114,12 @@ def test_settings_that_the_user_chose_are_kept_and_the_failure_says_what_to_try(
 
 
 def test_reference_passes_without_room_run_on_the_cpu_and_the_run_ends_verified(recipe, monkeypatch, capsys):
-    take_step, running = loop.take_step, Mirror.running
+    take_step, running = loop.take_step, ReferenceModel.running
 
     def tight(*args):
-        monkeypatch.setattr(Mirror, "running", lambda own, *a: running(own, *a) if own.device != GPU else run_out())
+        monkeypatch.setattr(
+            ReferenceModel, "running", lambda own, *a: running(own, *a) if own.device != GPU else run_out()
+        )
         return take_step(*args)
 
     monkeypatch.setattr(loop, "take_step", tight)
@@ -137,8 +141,8 @@ def test_a_checkpoint_whose_check_has_no_room_is_saved_and_training_goes_on(reci
 
 
 def test_start_up_checks_without_any_room_run_on_the_cpu(saved, tokens, rows, monkeypatch):
-    running = Mirror.running
-    monkeypatch.setattr(Mirror, "running", lambda own, *a: running(own, *a) if own.device != GPU else run_out())
+    running = ReferenceModel.running
+    monkeypatch.setattr(ReferenceModel, "running", lambda own, *a: running(own, *a) if own.device != GPU else run_out())
     step = live.first_step(live.recipe(saved("llama"), tokens))
     assert (step.paths.shared, len(step.notes), "runs on the CPU" in step.notes[0]) == (True, 1, True)
     assert_plain(step, saved("llama"), rows)

@@ -18,7 +18,7 @@ from tests.gpu.test_steps import has_flash
 from tests.support import live, ranks, vision
 from tests.support.files import figures
 from truetune import Run
-from truetune.model.loading.meta_model import skeleton
+from truetune.model.loading.meta_model import meta_model
 from truetune.standalone.loading import pretrained
 from truetune.training import loop, saving
 
@@ -127,6 +127,6 @@ def test_no_constructor_gets_a_kernel_from_the_hub(saved, monkeypatch):
     modeling_rwkv.RwkvModel(config)
     assert asked
     asked.clear()
-    skeleton(config)
+    meta_model(config)
     pretrained(saved("rwkv"), trust=False)
     assert asked == []

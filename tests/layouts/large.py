@@ -9,8 +9,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 from tests.support import live, tiny, uneven
-from truetune.estimate.footprint import Knobs
-from truetune.model.forward.forward import Paths
+from truetune.estimate.footprint import MemorySettings
+from truetune.model.forward.forward import FastPaths
 from truetune.model.forward.head import Head
 from truetune.model.values import local
 from truetune.parallel.layout import Layout
@@ -18,7 +18,7 @@ from truetune.parallel.mesh import arrange
 from truetune.parallel.plan_check import first_plan
 from truetune.recipe import read
 from truetune.training.build import place_model
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS = {"dense_49b": 32, "experts_120b": 64}
@@ -37,8 +37,10 @@ def assemble(example, rank, folder):
         AutoConfig.for_model("gpt_oss").save_pretrained(model)  # its defaults are those of the 120B
     data = tiny.write_jsonl(folder / "rows.jsonl", tiny.token_rows([9, 5]))
     keys = {"model.name": str(model), "model.init": "random", "data.train": str(data), "output": str(folder / "run")}
-    job = plan_job(read.from_file(EXAMPLES / f"{example}.yaml", keys), cpu, live.Notes())
-    mesh, (skeleton, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.model.build()
-    plan = first_plan(job.model.base, skeleton, mesh, Paths(Head()), target_share=0.5)  # fake collectives prove nothing
-    placed = place_model(job.model, Knobs(tokens=1, recompute=True, reshard=True), skeleton, plan, mesh)
-    return job.model.base.num_parameters(), sum(local(p).numel() for p in placed.objective.parameters())
+    job = prepare_job(read.from_file(EXAMPLES / f"{example}.yaml", keys), cpu, live.Notes())
+    mesh, (meta_model, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.model.build()
+    plan = first_plan(
+        job.model.base, meta_model, mesh, FastPaths(Head()), target_share=0.5
+    )  # fake collectives prove nothing
+    placed = place_model(job.model, MemorySettings(tokens=1, recompute=True, reshard=True), meta_model, plan, mesh)
+    return job.model.base.num_parameters(), sum(local(p).numel() for p in placed.sharded_model.parameters())

@@ -54,7 +54,7 @@ def seen_in_forward(recipe):
     seen = {}
     with live.assembled(recipe) as (job, trainer, _), ExitStack() as stack:
         engine = trainer.engine
-        for prefix, module in engine.objective.model.named_modules():
+        for prefix, module in engine.sharded_model.model.named_modules():
 
             def look(module, *_, prefix=prefix):
                 own = [*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False)]
@@ -131,7 +131,7 @@ def test_they_are_listed_exported_in_any_type_and_audited(tmp_path, tokens, caps
     )
     copy = shutil.copytree(run.export, tmp_path / "copy")
     edit_tensors(copy, lambda tensors: tensors.update({name: tensors[name].bfloat16()}))  # the same values
-    with live.stranger_in_process(), pytest.raises(CheckFailed, match=f"fp32 tensors: rounded or changed: {name}"):
+    with live.verifier_in_process(), pytest.raises(CheckFailed, match=f"fp32 tensors: rounded or changed: {name}"):
         truetune.verify(run, export=copy)
 
 

@@ -16,8 +16,8 @@ from truetune.private import torch as private_torch
 def functions(recipe):
     """How often each of our autograd functions is in the graph of a forward pass."""
     with live.assembled(recipe) as (job, trainer, _):
-        objective = trainer.engine.objective.train()
-        seen, nodes = set(), [objective(objective.collate([job.data.train[0]])).total.grad_fn]
+        sharded_model = trainer.engine.sharded_model.train()
+        seen, nodes = set(), [sharded_model(sharded_model.collate([job.data.train[0]])).total.grad_fn]
     while nodes:
         if (node := nodes.pop()) and node not in seen:
             seen.add(node)

@@ -32,9 +32,9 @@ def loaded(recipe):
         return tensor
 
     with mock.patch.object(Stored, "read", counting), live.assembled(recipe) as (_, trainer, _):
-        return {name: whole(t).clone() for name, t in structure.tensors(trainer.engine.objective.model).items()}, sum(
-            sizes
-        )
+        return {
+            name: whole(t).clone() for name, t in structure.tensors(trainer.engine.sharded_model.model).items()
+        }, sum(sizes)
 
 
 @pytest.mark.cases(usual=["llama"])

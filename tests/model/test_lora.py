@@ -73,7 +73,7 @@ def test_a_run_goes_on_and_exports_with_the_patterns_that_it_began_with(saved, t
     run = live.train(live.recipe(saved("llama"), tokens, **keys))
     checkpoint = manifest.read(run, 2)
     then = replace(checkpoint.manifest, recipe=updated(checkpoint.manifest.recipe, {"lora.optional": []}))
-    assert len(rebuild(run, replace(checkpoint, manifest=then)).blueprint.learning.layers) == 2
+    assert len(rebuild(run, replace(checkpoint, manifest=then)).spec.trainable.layers) == 2
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from tests.support import tiny
 from tests.support.ranks import on_ranks
-from truetune.model.loading.meta_model import skeleton
+from truetune.model.loading.meta_model import meta_model
 from truetune.private import recorder
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
@@ -32,7 +32,7 @@ def test_experts_are_split_for_the_disk_and_fused_again():
 
 
 def test_declared_fp32_tensors_and_the_attention_in_use_are_visible():
-    model = skeleton(tiny.build("llama").config)
+    model = meta_model(tiny.build("llama").config)
     model._keep_in_fp32_modules_strict = {"input_layernorm"}
     names = [
         name for name, _ in model.named_parameters() if private_transformers.needs_fp32(model, name, torch.bfloat16)

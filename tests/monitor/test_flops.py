@@ -14,8 +14,8 @@ from tests.support.ranks import on_ranks
 from tests.zoo.models import tiny_config
 from truetune.estimate.devices import DEVICES, recognise
 from truetune.estimate.flops import Span, count_flops
-from truetune.estimate.shape_trace import survey
-from truetune.model.loading.meta_model import skeleton
+from truetune.estimate.shape_trace import trace_shapes
+from truetune.model.loading.meta_model import meta_model
 from truetune.training import loop
 
 DENSE = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -27,8 +27,8 @@ MAMBA |= {"head_dim": 64, "vocab_size": 32000}
 
 
 def counted(kind, **sizes):
-    model = skeleton(AutoConfig.for_model(kind, **sizes))
-    return count_flops(model, survey(model, torch.bfloat16, 32).used)
+    model = meta_model(AutoConfig.for_model(kind, **sizes))
+    return count_flops(model, trace_shapes(model, torch.bfloat16, 32).used)
 
 
 def as_published(flops, lengths):
@@ -54,9 +54,9 @@ def test_the_values_of_megatron_bridge(kind, sizes, lengths, expected):
 
 
 def test_frozen_weights_count_twice_and_attention_three_times():
-    model = skeleton(AutoConfig.for_model("llama", **DENSE)).requires_grad_(False)
+    model = meta_model(AutoConfig.for_model("llama", **DENSE)).requires_grad_(False)
     model.get_input_embeddings().requires_grad_()  # so that a gradient passes through all
-    assert as_published(count_flops(model, survey(model, torch.bfloat16, 32).used), [4096]) == 136_150_463_283_200
+    assert as_published(count_flops(model, trace_shapes(model, torch.bfloat16, 32).used), [4096]) == 136_150_463_283_200
 
 
 def test_a_window_is_taken_within_each_sample():
@@ -131,7 +131,7 @@ def test_an_unknown_kind_of_layer_makes_it_an_estimate(saved, tokens, capsys):
 
 
 def test_experts_that_are_modules_count_for_the_chosen_ones():
-    model = skeleton(AutoConfig.for_model("llama", num_experts_per_tok=2, **DENSE | {"num_hidden_layers": 1}))
+    model = meta_model(AutoConfig.for_model("llama", num_experts_per_tok=2, **DENSE | {"num_hidden_layers": 1}))
     dense, layer = count_flops(model, None).per_token, model.model.layers[0]
     layer.mlp = torch.nn.ModuleDict({"experts": torch.nn.ModuleList(copy.deepcopy(layer.mlp) for _ in range(8))})
     assert count_flops(model, None).per_token == dense + 6 * 3 * 4096 * 14336
@@ -139,13 +139,15 @@ def test_experts_that_are_modules_count_for_the_chosen_ones():
 
 @pytest.mark.parametrize(("kind", "doubt"), [("dbrx", "DbrxExperts"), ("gpt_neo", "window_size")])
 def test_experts_and_windows_in_another_form_make_it_an_estimate(kind, doubt):
-    assert doubt in count_flops(skeleton(tiny_config(kind)), None).doubts
+    assert doubt in count_flops(meta_model(tiny_config(kind)), None).doubts
 
 
 @pytest.mark.long
 def test_a_window_at_a_great_length_needs_no_real_mask():
-    model = skeleton(AutoConfig.for_model("mistral", sliding_window=1024, **DENSE))
-    assert survey(model, torch.bfloat16, 1 << 20).blocks == pytest.approx(survey(model, torch.bfloat16, 4096).blocks)
+    model = meta_model(AutoConfig.for_model("mistral", sliding_window=1024, **DENSE))
+    assert trace_shapes(model, torch.bfloat16, 1 << 20).blocks == pytest.approx(
+        trace_shapes(model, torch.bfloat16, 4096).blocks
+    )
 
 
 @pytest.mark.parametrize(

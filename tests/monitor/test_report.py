@@ -96,7 +96,7 @@ def test_an_untrained_model_answers_as_before(runs):
 def test_a_failed_check_reaches_the_report_and_the_card(runs):
     run = truetune.Run(shutil.copytree(runs[0].path, "copy"))
     edit_tensors(run.export, lambda tensors: tensors["model.norm.weight"].add_(1))
-    with live.stranger_in_process(), pytest.raises(CheckFailed):
+    with live.verifier_in_process(), pytest.raises(CheckFailed):
         truetune.verify(run)
     for file in (run.path / "report.html", run.export / "README.md"):
         assert "is NOT the trained model" in file.read_text()

@@ -99,8 +99,8 @@ def run_weighted(*recipes):
                 logprobs = engine.logprobs(samples)
             share = engine.share(samples)
             loss, _ = engine.forward_backward(share.weighted(signed_weights(samples.targets)), DIVISOR).tolist()
-            paths = {engine.objective.paths.batching, "chunked" if engine.objective.paths.head else "unchunked"}
-            if share.pasts.any():
+            paths = {engine.sharded_model.paths.batching, "chunked" if engine.sharded_model.paths.head else "unchunked"}
+            if share.prefix_lengths.any():
                 paths.add("shared")
             gradients = gradients_of(trainer)
             outcomes.append(Outcome(logprobs, base_logprobs, loss, gradients, adapters, trainer.adapter_config, paths))

@@ -17,7 +17,7 @@ from truetune import RunFailed
 from truetune.model.loading import load
 from truetune.model.values import local
 from truetune.parallel.axes import expert
-from truetune.parallel.axes.shard_spec import Cut
+from truetune.parallel.axes.shard_spec import ShardSpec
 from truetune.parallel.axis import Axis
 
 
@@ -85,7 +85,7 @@ def widest_gathered(recipe):
     ):
         engine, samples = parts[1].engine, parts[0].data.train
         engine.forward_backward(engine.share(samples).batches, 1)
-        rows = len(local(engine.objective.model.lm_head.weight))
+        rows = len(local(engine.sharded_model.model.lm_head.weight))
         return rows, sum(call.args[1].numel() for call in spy.call_args_list) / samples.targets.sum()
 
 
@@ -170,13 +170,13 @@ def test_bf16_with_fp32_tensors(saved, tokens, rows, kind, layout, keys):
 
 def failure_with(fault, recipe):
     """Faults that the proof cannot see, since it has its own weights."""
-    part, piece = load.private_torch.local_part, Cut.piece
+    part, piece = load.private_torch.local_part, ShardSpec.piece
     faults = {
         "slices": mock.patch.object(
             load.private_torch, "local_part", lambda t: tuple(slice(s.stop - s.start) for s in part(t))
         ),
         "results": mock.patch.object(
-            Cut, "piece", lambda cut, t: piece(cut, t) * (1.01 if isinstance(t, DTensor) else 1)
+            ShardSpec, "piece", lambda cut, t: piece(cut, t) * (1.01 if isinstance(t, DTensor) else 1)
         ),
     }
     with faults[fault], pytest.raises(RunFailed) as failure:

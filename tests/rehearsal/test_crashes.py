@@ -12,7 +12,7 @@ from truetune.monitor.terminal import Terminal
 from truetune.parallel.layout import Layout, check_layout
 from truetune.parallel.mesh import Mesh
 from truetune.rehearsal import gradients, plain, reloads, stages, table
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 
 CPU = torch.device("cpu")
 
@@ -37,19 +37,19 @@ def test_a_crash_of_the_plain_loop_fails_the_rehearsal(findings, capsys):
 
 def test_a_plain_loop_without_memory_does_not_fit(saved, tokens, tmp_path, monkeypatch):
     monkeypatch.setattr(plain, "gradients", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    job = plan_job(live.recipe(saved("llama"), tokens), CPU, live.Notes())
+    job = prepare_job(live.recipe(saved("llama"), tokens), CPU, live.Notes())
     assert isinstance(gradients.check_gradients(job, Mesh(CPU), tmp_path), table.NotRun)
 
 
 def test_an_exit_with_0_is_no_pass(saved, tokens, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "plan_job", mock.Mock(side_effect=SystemExit(0)))
+    monkeypatch.setattr(stages, "prepare_job", mock.Mock(side_effect=SystemExit(0)))
     with pytest.raises(RunFailed, match=r"sys\.exit\(0\)"):
         stages.on_each_rank(live.recipe(saved("llama"), tokens), tmp_path)
 
 
 def other_layout(findings, launch):
     with mock.patch.object(reloads, "launch", side_effect=launch):
-        return reloads.check_other_layouts(findings.run, findings.checkpoint, findings.digests, findings.witness)[0]
+        return reloads.check_other_layouts(findings.run, findings.checkpoint, findings.digests, findings.recorded)[0]
 
 
 @pytest.mark.parametrize("error", [BadInput("The model fails in a trial pass."), RunFailed("Rank 1 was killed.")])
@@ -72,4 +72,4 @@ def test_a_crash_of_the_verifier_fails_its_checks(findings, monkeypatch):
     monkeypatch.setattr(stages, "judge", mock.Mock(side_effect=RunFailed("The verifier could not finish.")))
     monkeypatch.setattr(stages, "check_other_layouts", lambda *_: [])
     failed = {row.name for row in stages.conclude(findings, Terminal(quiet=True)) if not row.passed}
-    assert failed == {table.LOADED, table.STRANGER, table.GRADIENTS}
+    assert failed == {table.LOADED, table.VERIFIER, table.GRADIENTS}

@@ -19,9 +19,9 @@ from truetune.training import loop, runner
 def averaged_over_ranks():
     shard = data_parallel.shard
 
-    def wrong(objective, *rest):
-        shard(objective, *rest)
-        objective.model.model.layers[0].set_gradient_divide_factor(1.001)
+    def wrong(sharded_model, *rest):
+        shard(sharded_model, *rest)
+        sharded_model.model.model.layers[0].set_gradient_divide_factor(1.001)
 
     return mock.patch.object(data_parallel, "shard", wrong)
 
@@ -41,8 +41,8 @@ def garbage_buffer():
 def after_restoring(spoil):
     restore = runner.restore
 
-    def wrong(blueprint, trainer, checkpoint):
-        restore(blueprint, trainer, checkpoint)
+    def wrong(spec, trainer, checkpoint):
+        restore(spec, trainer, checkpoint)
         for state in trainer.optimizer.state.values():
             spoil(state)
 
@@ -87,7 +87,7 @@ def rehearse(saved, tokens, tmp_path):
     def run(*conditions, model=None, **keys):
         recipe = live.recipe(model or saved("llama"), tokens, optimizer__lr=0.01, train__batch_size=3, **keys)
         findings = on_ranks(2, on_each_rank, recipe, tmp_path / "scratch", conditions or [nullcontext])[0]
-        with live.stranger_in_process():
+        with live.verifier_in_process():
             return {row.name: row for row in stages.conclude(findings, Terminal(quiet=True))}
 
     return run
@@ -117,7 +117,7 @@ def test_a_right_trainer_passes_all_six(rehearse, saved, kind, keys):
     ("faults", "checks"),
     [
         pytest.param([averaged_over_ranks], {table.GRADIENTS}, id="averaged gradients"),
-        pytest.param([garbage_buffer], {table.LOADED, table.GRADIENTS, table.STRANGER}, id="wrong buffer"),
+        pytest.param([garbage_buffer], {table.LOADED, table.GRADIENTS, table.VERIFIER}, id="wrong buffer"),
         pytest.param([lost_moment], {table.RELOAD, table.RESUME}, id="lost moment"),
         pytest.param([lost_step_count], {table.RESUME}, id="lost step count"),
         pytest.param([lost_step_count, unsteady_kernels], {table.RESUME}, id="lost step count under noise"),

@@ -35,7 +35,7 @@ def test_a_finished_run_is_recognised_verified_exported_and_extended():
 
     stored_checks = {check["name"] for check in run.verification["checks"]}
     (run.path / "verification.json").unlink()
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(run)
     assert {check["name"] for check in run.verification["checks"]} >= stored_checks
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, settings
 
 from tests.support import live, tiny
-from truetune.data.prepare import Contents, prepare
+from truetune.data.prepare import DataDigests, prepare
 from truetune.data.render import Renderer
 
 # Each example overwrites the same files, so they may share a folder.
@@ -30,7 +30,7 @@ def load(source, tokenizer=None, **keys):
     tokenizer = tokenizer or default_tokenizer()
     renderer = Renderer(recipe.data, tokenizer, [tokenizer.eos_token_id])
     vocabulary = max(tiny.VOCABULARY, len(tokenizer))
-    return prepare(recipe, Contents.of(recipe.data), renderer, vocabulary, lambda _: nullcontext(lambda _: None))
+    return prepare(recipe, DataDigests.of(recipe.data), renderer, vocabulary, lambda _: nullcontext(lambda _: None))
 
 
 def replies(samples):

@@ -25,8 +25,8 @@ from truetune.parallel.mesh import join, own_device
 from truetune.recipe import read
 from truetune.standalone import verifier
 from truetune.training import loop
-from truetune.training.build import assemble
-from truetune.training.job import plan_job
+from truetune.training.build import build_trainer
+from truetune.training.job import prepare_job
 from truetune.training.runner import run_rank
 from truetune.verification import comparison
 
@@ -65,13 +65,13 @@ def recipe(model, data, **keys):
 @contextmanager
 def assembled(recipe):
     terminal, device = Notes(), own_device()
-    job = plan_job(recipe, device, terminal)
+    job = prepare_job(recipe, device, terminal)
     with join(recipe.parallel, device) as mesh, mesh.limited(recipe.parallel.timeout_seconds):
-        yield job, assemble(job, mesh, terminal), terminal.notes
+        yield job, build_trainer(job, mesh, terminal), terminal.notes
 
 
 def parameters(trainer):
-    return {structure.plain_name(name): p for name, p in trainer.engine.objective.model.named_parameters()}
+    return {structure.plain_name(name): p for name, p in trainer.engine.sharded_model.model.named_parameters()}
 
 
 def first_steps(*recipes):
@@ -110,7 +110,7 @@ def step_of(job, trainer, notes, clip=None):
         return {name: value.to("cpu", copy=True) for name, value in Gathered(tensors, engine.mesh).items()}
 
     samples = job.data.train.select(job.plan.samples(1))
-    batches, pasts, _ = engine.share(samples)
+    batches, prefix_lengths, _ = engine.share(samples)
     loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
     return Step(
         loss=loss,
@@ -119,18 +119,18 @@ def step_of(job, trainer, notes, clip=None):
         gradients=copies({name: p.grad for name, p in trained.items()}),
         adapters=copies({name: p for name, p in trained.items() if "lora_" in name}),
         paths=replace(
-            engine.objective.paths, kernel=None, vocabulary=None, across=None, positions=None
+            engine.sharded_model.paths, kernel=None, vocabulary=None, across=None, positions=None
         ),  # those belong to their rank
-        kernels=getattr(engine.objective.paths.kernel, "names", set()),
-        splits=engine.objective.plan.splits,
+        kernels=getattr(engine.sharded_model.paths.kernel, "names", set()),
+        splits=engine.sharded_model.plan.splits,
         notes=notes,
         micro_batches=len(batches),
-        borrowed=int(pasts.sum()),
+        borrowed=int(prefix_lengths.sum()),
     )
 
 
 @contextmanager
-def stranger_in_process(room=None):
+def verifier_in_process(room=None):
     """Saves the seconds that a fresh process spends on imports. The command's tests use the real one."""
 
     def run(export, probes, out, gpu_room=None):
@@ -140,13 +140,13 @@ def stranger_in_process(room=None):
             return repr(error)
         return None
 
-    with mock.patch.object(comparison, "run_stranger", run):
+    with mock.patch.object(comparison, "run_verifier", run):
         yield
 
 
 def train(recipe, accept_changes=False):
     """Train, export and verify, and return the run. Raises CheckFailed if the export does not pass."""
-    with stranger_in_process():
+    with verifier_in_process():
         return run_rank(recipe, accept_changes)
 
 
@@ -168,7 +168,7 @@ def train_until(recipe, last, number=signal.SIGTERM, accept_changes=False):
 
 
 def export(run, out, step=None, merge=False, dtype=None, trust_code=False):
-    with stranger_in_process():
+    with verifier_in_process():
         export_step(run, Path(out).absolute(), step, merge, dtype, Terminal(), trust_code)
     return Path(out)
 
@@ -177,7 +177,7 @@ def invoke(*arguments, typed=""):
     """The exit code and the output of a command, without the seconds that a process takes to start."""
     words, output = ["truetune", *map(str, arguments)], io.StringIO()
     with (
-        stranger_in_process(),
+        verifier_in_process(),
         redirect_stdout(output),
         mock.patch.dict(os.environ),
         mock.patch.multiple(sys, argv=words, stdin=io.StringIO(typed)),

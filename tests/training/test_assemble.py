@@ -55,13 +55,13 @@ def test_ranks_that_would_skip_different_layers_are_refused(saved, tokens, tmp_p
 
 
 def test_a_weight_that_the_model_freezes_is_exported_unrounded(saved, tokens, monkeypatch):
-    skeleton = info.skeleton
+    meta_model = info.meta_model
 
     def with_a_frozen_norm(config, _):
-        (model := skeleton(config)).model.norm.weight.requires_grad = False
+        (model := meta_model(config)).model.norm.weight.requires_grad = False
         return model
 
-    monkeypatch.setattr(info, "skeleton", with_a_frozen_norm)
+    monkeypatch.setattr(info, "meta_model", with_a_frozen_norm)
     run = live.train(live.recipe(saved("llama"), tokens, model__precision="bf16"))
     assert weights(run.export)["model.norm.weight"].equal(weights(saved("llama"))["model.norm.weight"])
 

@@ -65,7 +65,7 @@ def test_a_run_neither_changes_nor_depends_on_the_callers_state(saved, tokens, _
         torch.manual_seed(seed)
         torch.set_default_dtype(dtype)
         try:
-            with mode(), live.stranger_in_process():
+            with mode(), live.verifier_in_process():
                 before = process_state()
                 runs.append(truetune.train(recipe, nproc=1))
                 assert process_state() == before

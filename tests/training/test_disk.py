@@ -13,7 +13,7 @@ from truetune import BadInput
 from truetune.files import durable
 from truetune.parallel.mesh import Mesh
 from truetune.training import disk, runner, saving
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 
 CPU = torch.device("cpu")
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # so that the files' own headers hardly count
@@ -28,7 +28,7 @@ def used():
 
 
 def notes_with(size, recipe, done=0):
-    job, notes = plan_job(recipe, CPU, live.Notes()), []
+    job, notes = prepare_job(recipe, CPU, live.Notes()), []
     job.run.path.mkdir(exist_ok=True)
     with free(size):
         disk.require_room(job, done, Mesh(CPU), notes.append)
@@ -84,7 +84,7 @@ def test_the_need_is_what_the_run_then_writes(saved, tokens, tmp_path, monkeypat
 
 
 def test_a_disk_that_reports_no_size_is_not_taken_for_full(saved, tokens):
-    job = plan_job(live.recipe(saved("llama"), tokens, output="run"), CPU, live.Notes())
+    job = prepare_job(live.recipe(saved("llama"), tokens, output="run"), CPU, live.Notes())
     job.run.path.mkdir()
     with mock.patch.object(shutil, "disk_usage", lambda _: mock.Mock(total=0, free=0)):
         disk.require_room(job, 0, Mesh(CPU), pytest.fail)

@@ -11,12 +11,12 @@ from transformers import AutoConfig
 from tests.support import live, tiny
 from tests.support.ranks import on_ranks
 from truetune.model import structure
-from truetune.model.checks.fast_paths import Probes, Reach
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.fast_paths import FastPathChecks, MaxLengths
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.parallel.mesh import join, own_device
 from truetune.training import loop, runner
 from truetune.training.forecast import forecast
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 from truetune.training.resume import Start
 
 
@@ -33,7 +33,7 @@ def heap_bytes():
 
 
 def growth_of_the_heap(recipe):
-    job = plan_job(recipe, own_device(), live.Notes())
+    job = prepare_job(recipe, own_device(), live.Notes())
     with join(recipe.parallel, own_device()) as mesh:
         before = heap_bytes()
         loop.take_step(job, runner.prepare(job, mesh, Start(), live.Notes()), 1)
@@ -69,7 +69,7 @@ def test_the_probes_hold_no_earlier_blocks_weights():
             most.append(len(lent))
         return value
 
-    mirror = Mirror(model, gathered, torch.device("cpu"))
-    paths = Probes(mirror, lambda fault: fault, pytest.fail).choose_paths(Reach(12, 24), "auto")
+    reference_model = ReferenceModel(model, gathered, torch.device("cpu"))
+    paths = FastPathChecks(reference_model, lambda fault: fault, pytest.fail).choose_paths(MaxLengths(12, 24), "auto")
     assert paths.head is not None
     assert max(most) == 1

@@ -46,7 +46,7 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
     assert weight_bytes(out) == weight_bytes(short.export)
     assert {path.name for path in out.iterdir()} == {"verification.json", *(p.name for p in short.export.iterdir())}
     assert AutoTokenizer.from_pretrained(out).chat_template == AutoTokenizer.from_pretrained(long.export).chat_template
-    with live.stranger_in_process(), pytest.raises(CheckFailed):
+    with live.verifier_in_process(), pytest.raises(CheckFailed):
         truetune.verify(long, export=out)
 
 
@@ -76,7 +76,7 @@ def test_a_merged_model_computes_what_plain_peft_does_with_the_adapter(saved, to
     if kind == "llama":
         assert "lm_head.weight" in rounded
         assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         for copy in (out, "rounded", run.export):
             truetune.verify(run, export=copy)
 
@@ -91,13 +91,13 @@ def test_a_wrong_merge_fails_and_is_kept_marked(saved, tokens, monkeypatch):
 
 def test_a_model_that_is_rebuilt_differently_fails_against_the_checkpoints_probes(saved, tokens, monkeypatch):
     run = live.train(live.recipe(saved("llama"), tokens, model__precision="bf16"))
-    skeleton = info.skeleton
+    meta_model = info.meta_model
 
     def of_another_release(config, _):
         config.rope_parameters["rope_theta"] *= 1.02
-        return skeleton(config)
+        return meta_model(config)
 
-    monkeypatch.setattr(info, "skeleton", of_another_release)
+    monkeypatch.setattr(info, "meta_model", of_another_release)
     with pytest.raises(CheckFailed, match="\n  checkpoint: "):
         live.export(run, "out")
 

@@ -77,7 +77,7 @@ def poisoned_run(recipe, where):
     with live.assembled(recipe) as (job, trainer, _):
         loop.take_step(job, trainer, 1)
         before = [parameter.detach().clone() for parameter in trainer.engine.parameters]
-        layer = trainer.engine.objective.model.model.layers[0].mlp
+        layer = trainer.engine.sharded_model.model.model.layers[0].mlp
 
         def poison(module, args, output):
             if where == "loss":
@@ -117,7 +117,7 @@ def test_activation_checkpointing_runs_each_block_again(saved, tokens, recompute
         _,
     ):
         calls = []
-        trainer.engine.objective.model.model.layers[1].self_attn.register_forward_hook(lambda *_: calls.append(1))
+        trainer.engine.sharded_model.model.model.layers[1].self_attn.register_forward_hook(lambda *_: calls.append(1))
         loop.take_step(job, trainer, 1)
     assert len(calls) == 1 + recompute
 

@@ -193,7 +193,7 @@ def test_a_run_stays_on_its_revision_of_a_hub_model_and_needs_no_network(recipe,
     run = live.train(recipe(model="some/model", lora={}))
     assert weight_bytes(run.export) == weight_bytes(whole.export)
     assert json.loads((run.export / "adapter_config.json").read_text())["revision"] == "a" * 40
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(Run("out"), export=live.export(run, "merged", merge=True))
 
 
@@ -207,8 +207,10 @@ def test_a_read_error_that_may_pass_demotes_no_checkpoint(recipe, tmp_path):
 
 def test_code_that_has_changed_under_a_checkpoint_needs_consent(recipe, monkeypatch):
     live.train_until(recipe(), 3)
-    skeleton = info.skeleton
-    monkeypatch.setattr(info, "skeleton", lambda config, _: config.update({"rms_norm_eps": 1e-3}) or skeleton(config))
+    meta_model = info.meta_model
+    monkeypatch.setattr(
+        info, "meta_model", lambda config, _: config.update({"rms_norm_eps": 1e-3}) or meta_model(config)
+    )
     with pytest.raises(BadInput, match="no longer computes what it did"):
         live.train(recipe())
     assert "step 5 is saved" in live.train_until(recipe(), 5, accept_changes=True)
@@ -238,7 +240,7 @@ def test_an_edit_of_the_stored_recipe_is_a_change_and_lost_probes_are_made_again
 def test_a_finished_adapter_whose_base_has_moved_is_not_called_wrong(recipe, saved):
     run = live.train(recipe(model=shutil.copytree(saved("llama"), "here"), lora={}))
     Path("here").rename("there")
-    with live.stranger_in_process(), pytest.raises(RunFailed, match=r"its base model .*here does not load"):
+    with live.verifier_in_process(), pytest.raises(RunFailed, match=r"its base model .*here does not load"):
         truetune.verify(run)
     assert not list(run.export.glob("*.txt"))
     live.train(recipe(model="there", lora={}))

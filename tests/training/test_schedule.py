@@ -6,7 +6,7 @@ import torch
 from tests.support import live
 from truetune import BadInput
 from truetune.training import schedule
-from truetune.training.job import plan_job
+from truetune.training.job import prepare_job
 
 
 def recipe(saved, tokens, steps, **keys):
@@ -14,7 +14,7 @@ def recipe(saved, tokens, steps, **keys):
 
 
 def planned(recipe):
-    return plan_job(recipe, torch.device("cpu"), live.Notes()).recipe.optimizer
+    return prepare_job(recipe, torch.device("cpu"), live.Notes()).recipe.optimizer
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_schedule_that_fits_reaches_its_peak(saved, tokens, keys):
 def test_only_a_trial_of_a_given_length_may_end_within_its_warm_up(saved, tokens):
     def notes(**keys):
         terminal = live.Notes()
-        plan_job(
+        prepare_job(
             live.recipe(saved("llama"), tokens, optimizer__warmup_steps=100, **keys), torch.device("cpu"), terminal
         )
         return terminal.notes

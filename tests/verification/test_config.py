@@ -14,7 +14,7 @@ from tests.support import live, remote, tiny, vision
 from tests.support.files import edit_json, edit_tensors
 from truetune.standalone import config_changes
 from truetune.standalone.measure import describe_settings
-from truetune.verification.comparison import judge
+from truetune.verification.comparison import compare_export
 
 SETUPS = {
     "llama": ("llama", {}, {}),
@@ -55,8 +55,8 @@ def verdict(run, changes):
             functools.reduce(dict.get, sections, content)[name] = value
 
     path.write_text(json.dumps(dict(reversed(edit_json(path, edit).items()))))
-    with live.stranger_in_process():
-        return judge(copy, run.path / "probes")
+    with live.verifier_in_process():
+        return compare_export(copy, run.path / "probes")
 
 
 def failures(report):
@@ -137,7 +137,7 @@ def test_a_field_that_a_later_transformers_derives_is_no_difference():
 def test_a_stored_run_s_base_is_checked_too():
     shutil.copytree(Path(__file__).parents[1] / "stored/format-1", ".", dirs_exist_ok=True)
     AutoConfig.from_pretrained("model", max_position_embeddings=99).save_pretrained("model")
-    with live.stranger_in_process(), pytest.raises(truetune.CheckFailed, match=r"embeddings in config\.json is 99"):
+    with live.verifier_in_process(), pytest.raises(truetune.CheckFailed, match=r"embeddings in config\.json is 99"):
         truetune.verify("finished-lora")
 
 

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.support import live, tiny
 from tests.support.files import edit_json, edit_tensors, weights
 from truetune.standalone import verifier
-from truetune.verification.comparison import judge
+from truetune.verification.comparison import compare_export
 
 KINDS = {"dense": "llama", "MoE": "mixtral", "hybrid": "lfm2_moe"}
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -189,8 +189,8 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
         setting("adapter_config.json", base_model_name_or_path=str(base))(copy)
     else:
         fault.plant(copy)
-    with live.stranger_in_process():
-        report = judge(copy, run.path / "probes")
+    with live.verifier_in_process():
+        report = compare_export(copy, run.path / "probes")
     failed = [check["name"] for check in report["checks"] if not check["passed"]]
     found = report.get("diagnosis", {})
     assert not report["passed"]

@@ -14,7 +14,7 @@ from tests.support.ranks import on_ranks
 from truetune.export import tensor_files
 from truetune.model.forward import forward, head
 from truetune.standalone import verifier
-from truetune.standalone.router_ties import CloseCalls
+from truetune.standalone.router_ties import RouterTies
 from truetune.training import loop
 from truetune.verification import comparison
 from truetune.verification.checks import Check, divergence
@@ -36,7 +36,7 @@ def runs(saved, tmp_path_factory):
 def test_a_harmless_re_save_passes(runs, tmp_path):
     for kind in (AutoModelForCausalLM, AutoTokenizer):
         kind.from_pretrained(runs["full"].export).save_pretrained(tmp_path / "copy", max_shard_size="20KB")
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(runs["full"].path, export=tmp_path / "copy")
 
 
@@ -45,7 +45,7 @@ def test_a_re_save_in_a_wider_type_passes_whatever_else_was_exported(saved, toke
     live.export(run, "exact", dtype="fp32")
     AutoModelForCausalLM.from_pretrained(run.export, dtype=torch.float32).save_pretrained("wide")
     AutoTokenizer.from_pretrained(run.export).save_pretrained("wide")
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         for copy in ("exact", "wide"):
             truetune.verify(run, export=copy)
 
@@ -57,7 +57,7 @@ def test_a_re_save_by_peft_passes(saved, chats, tmp_path):
     run = live.train(live.recipe(source, chats, lora__targets="all-linear,lm_head"))
     for kind in (AutoPeftModelForCausalLM, AutoTokenizer):
         kind.from_pretrained(run.export).save_pretrained("copy")
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(run, export="copy")
 
 
@@ -71,7 +71,7 @@ def test_a_re_save_by_peft_passes(saved, chats, tmp_path):
 )
 def test_what_other_servers_read_is_checked_too(runs, tmp_path, file, changes, message):
     edit_json(shutil.copytree(runs["full"].export, tmp_path / "copy") / file, lambda content: content.update(changes))
-    with live.stranger_in_process(), pytest.raises(truetune.CheckFailed, match=message):
+    with live.verifier_in_process(), pytest.raises(truetune.CheckFailed, match=message):
         truetune.verify(runs["full"], export="copy")
 
 
@@ -85,7 +85,7 @@ def test_damage_to_the_reference_is_not_blamed_on_the_export(runs, tmp_path, nam
 def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
     copy = shutil.copytree(runs["full"].export, tmp_path / "copy")
     edit_json(copy / "config.json", lambda config: config.update(initializer_range=0.5, use_cache=False))
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(runs["full"], export=copy)
     assert "initializer_range in config.json is 0.5, not 0.02. That" in capsys.readouterr().out
 
@@ -118,7 +118,7 @@ def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_p
     monkeypatch.setattr(verifier, "logits_at", counting)
     copy = shutil.copytree(run.export, tmp_path / "copy")
     edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "1.self_attn.v_proj" in name).mul_(2))
-    with live.stranger_in_process(room=comparison.LEAST_ROOM):
+    with live.verifier_in_process(room=comparison.LEAST_ROOM):
         truetune.verify(run)
         with pytest.raises(truetune.CheckFailed, match=r"differs: model.layers.1.self_attn.v_proj"):
             truetune.verify(run, export=copy)
@@ -131,15 +131,15 @@ def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, mon
     script.write_text(
         "import os, runpy, sys\n"
         "if len(sys.argv) < 5: os.kill(os.getpid(), 9)\n"
-        f"runpy.run_path({str(comparison.STRANGER)!r}, run_name='__main__')\n"
+        f"runpy.run_path({str(comparison.VERIFIER)!r}, run_name='__main__')\n"
     )
-    monkeypatch.setattr(comparison, "STRANGER", script)
+    monkeypatch.setattr(comparison, "VERIFIER", script)
     truetune.verify(runs["lora"])
 
 
 def test_only_a_close_call_of_the_router_is_replayed():
     def choice(third, recorded=None):
-        with CloseCalls(recorded) as calls:
+        with RouterTies(recorded) as calls:
             values, indices = torch.tensor([[0.1, 0.9, 0.5, third]]).topk(2, dim=-1)
         return indices.tolist(), values.tolist(), calls.seen
 
@@ -183,7 +183,7 @@ def spoiling(monkeypatch, spoil):
 
     def step(job, trainer, number):
         line = take_step(job, trainer, number)
-        spoil(trainer.engine.objective.model)
+        spoil(trainer.engine.sharded_model.model)
         return line
 
     monkeypatch.setattr(loop, "take_step", step)

@@ -19,8 +19,8 @@ from PIL import Image
 from tests.support import live, tiny, vision
 from truetune import BadInput, RunFailed
 from truetune.data.images import download, files
-from truetune.data.prepare import Contents
-from truetune.model.loading.info import Described
+from truetune.data.prepare import DataDigests
+from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
 from truetune.recipe.schema import updated
 from truetune.training.job import data_settings, load_data
@@ -34,9 +34,9 @@ def load(saved):
         Path("set/a.png").write_bytes(png())
         path = tiny.write_jsonl(Path("set/rows.jsonl"), rows) if isinstance(rows, list) else rows
         recipe = live.recipe(saved("llava"), path, **keys)
-        model = Described.of(locate(recipe.model.name), recipe)
+        model = ModelInfo.of(locate(recipe.model.name), recipe)
         return load_data(
-            updated(recipe, data_settings(recipe, model.config)), Contents.of(recipe.data), model, live.Notes()
+            updated(recipe, data_settings(recipe, model.config)), DataDigests.of(recipe.data), model, live.Notes()
         )[0]
 
     return run
@@ -201,7 +201,7 @@ def test_image_tokens_are_never_targets_and_never_cut(load):
 
 def test_a_chat_begins_as_the_processor_begins_it(load):
     train = load([marked("a.png"), tiny.chat("what?", "it is")]).train
-    processor = train.sight.processor
+    processor = train.vision_processor.processor
     for number, shown in enumerate([[{"type": "image", "image": vision.image(0)}], []]):
         chat = [{"role": "user", "content": [*shown, {"type": "text", "text": "what?"}]}]
         (prompt,) = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True)

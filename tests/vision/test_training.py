@@ -77,12 +77,12 @@ def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
         ),
     ],
 )
-def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved, tmp_path, keys, learning):
+def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved, tmp_path, keys, trainable):
     data = vision.chats(tmp_path, counts=(1, 0, 0))
     step = on_ranks(2, live.first_step, live.recipe(saved("qwen2_5_vl"), data[0], **keys), detail=True)[0]
     assert {
         name.removeprefix("model.").removeprefix("visual.").partition(".")[0] for name in step.gradients
-    } == learning
+    } == trainable
     assert_plain(saved("qwen2_5_vl"), data, step)
 
 
@@ -106,7 +106,7 @@ def test_an_adapter_carries_the_processor_and_a_changed_normalisation_is_caught(
     for change, cause in [({"image_mean": [0.49] * 3}, "image_mean"), ({"do_image_splitting": True}, "other tokens")]:
         shutil.copytree(run.export, "copy", dirs_exist_ok=True)
         edit_json(Path("copy/processor_config.json"), lambda own, change=change: own["image_processor"].update(change))
-        with live.stranger_in_process(), pytest.raises(CheckFailed, match=rf"(?s)logits.*cause \(processor\).*{cause}"):
+        with live.verifier_in_process(), pytest.raises(CheckFailed, match=rf"(?s)logits.*cause \(processor\).*{cause}"):
             truetune.verify(run, export="copy")
 
 
@@ -136,7 +136,7 @@ def test_a_rehearsal_passes_on_two_ranks(saved, data, tmp_path):
     keys = {"vision__processor": {"image_std": [0.3] * 3}, "train__batch_size": 3, **LORA}
     keys |= {"vision__projector": "trained", "model__precision": "bf16"}
     findings = on_ranks(2, stages.on_each_rank, live.recipe(saved("gemma3"), data[0], **keys), tmp_path / "scratch")[0]
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         assert [row.passed for row in stages.conclude(findings, Terminal(quiet=True))] == [True] * 6
 
 
@@ -160,7 +160,7 @@ def test_a_marker_without_a_column_is_text_and_size_wins_over_its_older_spelling
 
 
 def job_of(recipe):
-    return live.plan_job(recipe, torch.device("cpu"), live.Notes())
+    return live.prepare_job(recipe, torch.device("cpu"), live.Notes())
 
 
 def test_other_axes_are_refused(saved, data, monkeypatch):

@@ -32,11 +32,11 @@ from truetune.checkpoint.run import (
     read_versioned,
     sealed,
 )
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.files.durable import write_atomically, write_json, writing
 from truetune.recipe import syntax
 from truetune.recipe.schema import Recipe, as_written
-from truetune.recipe.training_settings import chosen_maths
+from truetune.recipe.training_settings import chosen_training_settings
 
 LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.
@@ -45,7 +45,7 @@ _BEFORE_THE_MARKER = {WATCH: r"\d{4,}", SLURM: r"job-.*"}  # folders of ours, by
 
 
 @dataclass(frozen=True)
-class Marker:
+class RunInfo:
     """The content of run.json."""
 
     recipe: StoredRecipe  # as it was trained, whatever becomes of recipe.yaml
@@ -57,7 +57,7 @@ class Marker:
     predates_own_balance: bool = False  # it began when a balancing loss was trained only if the recipe gave one
 
     @staticmethod
-    def of(run: Run) -> "Marker | None":
+    def of(run: Run) -> "RunInfo | None":
         """Read the run's run.json, or return None if there is none. Raises BadInput if it is damaged."""
         path = run.path / MARKER
         if not path.is_file():
@@ -65,23 +65,25 @@ class Marker:
         content = read_versioned(path, FORMAT)
         if is_intact(content):
             with suppress(ValidationError):
-                return TypeAdapter(Marker).validate_python(upgrade.marker(content))
+                return TypeAdapter(RunInfo).validate_python(upgrade.run_info(content))
         raise BadInput(f"{path} is damaged, or was not written by truetune.")
 
     def write(self, run: Run) -> None:
         """Write run.json with its own checksum."""
-        fields = TypeAdapter(Marker).dump_python(self)
+        fields = TypeAdapter(RunInfo).dump_python(self)
         write_json(run.path / MARKER, sealed({"format": FORMAT, **fields}))
 
 
-def require_run(run: Run) -> Marker:
-    if (marker := Marker.of(run)) is None:
+def require_run(run: Run) -> RunInfo:
+    if (run_info := RunInfo.of(run)) is None:
         raise BadInput(f"{run.path} is not a run folder.")
-    return marker
+    return run_info
 
 
 def default_output(recipe: Recipe, data_digest: str) -> str:
-    digest = hashlib.sha256(json.dumps([chosen_maths(recipe), data_digest], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(
+        json.dumps([chosen_training_settings(recipe), data_digest], sort_keys=True).encode()
+    ).hexdigest()
     model = re.sub(r"[^\w.-]+", "-", Path(recipe.model.name).resolve().name)
     return f"runs/{model}-{digest[:8]}"
 
@@ -89,10 +91,10 @@ def default_output(recipe: Recipe, data_digest: str) -> str:
 def require_ours(path: Path) -> None:
     """The folder must be new, empty, or a run. Changes nothing."""
     try:
-        if Marker.of(Run(path)):
+        if RunInfo.of(Run(path)):
             return
         if path.exists() and (names := sorted(entry.name for entry in path.iterdir() if _is_content(entry))):
-            raise BadInput(f"output: {path} holds other files ({some(names, 3)}). Name a new or empty folder.")
+            raise BadInput(f"output: {path} holds other files ({join_names(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"output: cannot use {path} as a folder: {error.strerror}.") from None
 
@@ -122,10 +124,10 @@ def locked(run: Run, note: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def begin(run: Run, marker: Marker, done: int, note: Callable[[str], None]) -> None:
+def begin(run: Run, run_info: RunInfo, done: int, note: Callable[[str], None]) -> None:
     """Make the folder that of a run with `done` steps. Any later checkpoint was found damaged."""
-    marker.write(run)
-    owned.replace_text(run, RECIPE, syntax.dump(as_written(marker.recipe)), note)
+    run_info.write(run)
+    owned.replace_text(run, RECIPE, syntax.dump(as_written(run_info.recipe)), note)
     with writing(run.path):
         (run.path / ENDING).unlink(missing_ok=True)
         for step in (step for step in manifest.saved_steps(run) if step > done):

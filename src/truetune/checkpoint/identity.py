@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.errors import some
+from truetune.errors import join_names
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,9 @@ class Identity:
         if old != new:
             edited = [name for name, digest in self.data if digest not in old]
             gone = [name for name, digest in before.data if digest not in new and name not in edited]
-            parts = [f"{what}: {some(names)}" for what, names in (("new or edited", edited), ("gone", gone)) if names]
+            parts = [
+                f"{what}: {join_names(names)}" for what, names in (("new or edited", edited), ("gone", gone)) if names
+            ]
             changes.append(f"the data has changed ({'; '.join(parts) or 'the order of its sources'})")
         elif self.tokens != before.tokens and not changes:
             changes.append("the same data now gives other training samples")
@@ -33,4 +35,4 @@ class Identity:
             return [f"the base model has changed (from {old} to {new})"]
         names = {**before.base_files, **self.base_files}
         edited = [name for name in names if before.base_files.get(name) != self.base_files.get(name)]
-        return [f"the base model has changed ({some(edited)} in {Path(self.base)})"] if edited else []
+        return [f"the base model has changed ({join_names(edited)} in {Path(self.base)})"] if edited else []

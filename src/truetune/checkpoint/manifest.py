@@ -19,7 +19,7 @@ from truetune.files.hashing import file_sha256
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-WITNESS = "probes.json"
+RECORDED_OUTPUTS = "probes.json"
 _OTHER_KEYS = ("format", "defaults", "files", "checksum")  # in manifest.json, beside the fields of Manifest
 THREADS = 8  # with which one rank writes or hashes its files
 
@@ -53,7 +53,7 @@ class Checkpoint:
     @property
     def is_checked(self) -> bool:
         """Whether it records what the live model computed."""
-        return WITNESS in self.files
+        return RECORDED_OUTPUTS in self.files
 
     def require_whole(self, rank: int = 0, ranks: int = 1) -> None:
         """Raise Damaged unless the files match the manifest. Each of `ranks` reads its share of them."""

@@ -12,14 +12,14 @@ def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoin
     """Return that checkpoint, and name those that were skipped. Every rank must call this, and reads a share."""
     for path in sorted((run.path / CHECKPOINTS).glob(".step-*.partial")):
         note(f"Passing over {path}: it is half-written.")
-    for step in mesh.on_leader(lambda: manifest.saved_steps(run)):
+    for step in mesh.on_rank_zero(lambda: manifest.saved_steps(run)):
         checkpoint, damage = None, None
         try:
             checkpoint = manifest.read(run, step)
             checkpoint.require_whole(mesh.rank, mesh.size)
         except Damaged as error:
             damage = str(error)
-        if (damage := mesh.agree(damage)) is None:
+        if (damage := mesh.first_error(damage)) is None:
             return checkpoint
         note(f"Passing over {manifest.place(run, step)}, which is damaged: {damage}.")
     return None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from truetune.checkpoint import manifest
 from truetune.checkpoint.run import CARD, CARD_VERDICT, FAILED, FORMAT, UNVERIFIED, WRITTEN, Run, read_versioned
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.files import durable
 from truetune.files.hashing import file_sha256
 
@@ -23,14 +23,14 @@ Digests = dict[str, str]  # by a file's path within the run folder
 
 # Nobody wants these kept: the marks of a verdict, our own drafts, and what Finder and Python leave behind.
 _LITTER = re.compile(rf"{UNVERIFIED}|{FAILED}|\..*\.partial|\.DS_Store|.*\.pyc")
-_OF_A_CHECKPOINT = re.compile(rf"{manifest.MANIFEST}|{manifest.WITNESS}|\.metadata|.*\.distcp")
+_OF_A_CHECKPOINT = re.compile(rf"{manifest.MANIFEST}|{manifest.RECORDED_OUTPUTS}|\.metadata|.*\.distcp")
 _OF_THE_PROBES = re.compile(r"probes\.(json|safetensors)")
 
 
 @contextmanager
-def replaced_folder(run: Run, name: str, is_leader: bool, note: Note) -> Iterator[Path | None]:
+def replaced_folder(run: Run, name: str, is_rank_zero: bool, note: Note) -> Iterator[Path | None]:
     """Give the leader a folder to fill, which then takes the place of the run's folder `name`."""
-    with durable.published(run.path / name, is_leader) as folder:
+    with durable.published(run.path / name, is_rank_zero) as folder:
         yield folder
         if folder:
             files = _files_in(folder)
@@ -90,7 +90,7 @@ def _remove(folder: Path, is_own: Callable[[Path], bool], note: Note) -> None:
     for path in set(files) - others:
         (kept / path.relative_to(folder)).unlink()
     names = sorted(str(path.relative_to(folder)) for path in others)
-    note(f"{folder} is replaced. The files in it that may be yours have moved to {kept}: {some(names, 5)}.")
+    note(f"{folder} is replaced. The files in it that may be yours have moved to {kept}: {join_names(names, 5)}.")
 
 
 def _files_in(folder: Path) -> list[Path]:

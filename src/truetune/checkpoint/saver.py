@@ -11,7 +11,7 @@ from truetune.checkpoint import manifest, owned
 from truetune.checkpoint.manifest import Checkpoint, Manifest
 from truetune.checkpoint.run import METRICS, Run
 from truetune.checkpoint.tensors import METADATA, State, Writer
-from truetune.errors import RunFailed, brief
+from truetune.errors import RunFailed, one_line
 from truetune.files import durable
 from truetune.parallel.mesh import Mesh
 
@@ -28,7 +28,7 @@ class Saver:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def start(self, state: State, description: Manifest, witness: dict[str, Any] | None, copies: bool) -> None:
+    def start(self, state: State, description: Manifest, recorded: dict[str, Any] | None, copies: bool) -> None:
         """Return once this rank's slices are copied to the host. Without `copies`, they must stay as they are.
 
         A checkpoint without a witness is unchecked. Its model may have diverged, so it takes the place of no other.
@@ -40,11 +40,11 @@ class Saver:
 
         def save() -> None:
             try:
-                self._save(folder, writer, staged, description, witness)
+                self._save(folder, writer, staged, description, recorded)
             except Exception as error:
-                if self._mesh.is_leader:
+                if self._mesh.is_rank_zero:
                     shutil.rmtree(durable.aside(folder), ignore_errors=True)
-                cause = str(error).removesuffix(".") if isinstance(error, RunFailed) else brief(error)
+                cause = str(error).removesuffix(".") if isinstance(error, RunFailed) else one_line(error)
                 self._failure = f"Cannot save {folder}: {cause}."
 
         self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
@@ -64,12 +64,12 @@ class Saver:
             fate = f"The checkpoint of step {kept[0]} is kept" if kept else "There is no earlier checkpoint"
             raise RunFailed(f"{self._failure} {fate}.")
 
-    def add_witness(self, step: int, witness: dict[str, Any]) -> None:
+    def add_recorded_outputs(self, step: int, recorded: dict[str, Any]) -> None:
         """Make the checkpoint of that step a checked one, if it exists and is unchecked."""
 
         def add(checkpoint: Checkpoint) -> None:
-            durable.write_atomically(checkpoint.path / manifest.WITNESS, json.dumps(witness))
-            files = checkpoint.files | manifest.describe_files(checkpoint.path, [manifest.WITNESS])
+            durable.write_atomically(checkpoint.path / manifest.RECORDED_OUTPUTS, json.dumps(recorded))
+            files = checkpoint.files | manifest.describe_files(checkpoint.path, [manifest.RECORDED_OUTPUTS])
             manifest.write(checkpoint.path, checkpoint.manifest, files)
             self._prune(checkpoint.manifest)
 
@@ -91,15 +91,15 @@ class Saver:
                     change(checkpoint)
 
         self.settle()
-        self._mesh.on_leader(apply)
+        self._mesh.on_rank_zero(apply)
 
     def _prune(self, newest: Manifest) -> None:
         for step in manifest.saved_steps(self._run)[newest.recipe.checkpoint.keep :]:
             owned.remove_checkpoint(manifest.place(self._run, step))
 
-    def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, witness: Any) -> None:
+    def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, recorded: Any) -> None:
         mesh, partial = self._mesh, durable.aside(folder)
-        mesh.on_leader(lambda: self._begin(folder, sum(tensor.nbytes for tensor in staged.values())))
+        mesh.on_rank_zero(lambda: self._begin(folder, sum(tensor.nbytes for tensor in staged.values())))
         writer.save(staged, mesh)
         own: dict[str, Any] | str
         try:
@@ -107,11 +107,11 @@ class Saver:
         except OSError as error:
             own = f"rank {mesh.rank}: {error.strerror}"
         files: dict[str, Any] = {}
-        for share in mesh.collect(own):
+        for share in mesh.all_gather_object(own):
             if isinstance(share, str):
                 raise RunFailed(share)
             files |= share
-        mesh.on_leader(lambda: self._publish(folder, description, witness, files))
+        mesh.on_rank_zero(lambda: self._publish(folder, description, recorded, files))
 
     def _begin(self, folder: Path, size: int) -> None:
         try:
@@ -120,18 +120,18 @@ class Saver:
         except OSError as error:
             raise RunFailed(error.strerror) from None
 
-    def _publish(self, folder: Path, description: Manifest, witness: Any, files: dict[str, Any]) -> None:
+    def _publish(self, folder: Path, description: Manifest, recorded: Any, files: dict[str, Any]) -> None:
         partial = durable.aside(folder)
         try:
             if unseen := [name for name in files if not (partial / name).exists()]:
                 raise RunFailed(f"rank 0 cannot see {unseen[0]}. The output has to be on a shared file system")
-            if witness:
-                (partial / manifest.WITNESS).write_text(json.dumps(witness))
-            files |= manifest.describe_files(partial, [METADATA, manifest.WITNESS] if witness else [METADATA])
+            if recorded:
+                (partial / manifest.RECORDED_OUTPUTS).write_text(json.dumps(recorded))
+            files |= manifest.describe_files(partial, [METADATA, manifest.RECORDED_OUTPUTS] if recorded else [METADATA])
             manifest.write(partial, description, files)
             durable.sync(self._run.path / METRICS)  # a resumed run does not write these steps' lines again
             durable.publish(folder)
-            if witness:
+            if recorded:
                 self._prune(description)
         except OSError as error:
             raise RunFailed(error.strerror) from None

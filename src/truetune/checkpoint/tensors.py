@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
 from truetune.checkpoint.manifest import THREADS, Checkpoint
-from truetune.errors import BadInput, RunFailed, brief, some
+from truetune.errors import BadInput, RunFailed, join_names, one_line
 from truetune.parallel.mesh import Mesh
 from truetune.private import torch as private_torch
 
@@ -40,7 +40,7 @@ class Writer(dcp.FileSystemWriter):
         except dcp.CheckpointException as error:  # which is no Exception
             rank, (cause, _) = min(error.failures.items())
             where = f"rank {rank}: " if mesh.size > 1 else ""
-            raise RunFailed(where + (getattr(cause, "strerror", None) or brief(cause))) from None
+            raise RunFailed(where + (getattr(cause, "strerror", None) or one_line(cause))) from None
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         """Write this rank's tensors to several files at once, which can then be hashed at once too.
@@ -82,7 +82,7 @@ class Reader(dcp.FileSystemReader):
                 for name, entry in entries.items()
             }
         except Exception as error:
-            raise BadInput(f"{checkpoint.path / METADATA} was not written by truetune: {brief(error)}") from None
+            raise BadInput(f"{checkpoint.path / METADATA} was not written by truetune: {one_line(error)}") from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._metadata
@@ -91,8 +91,8 @@ class Reader(dcp.FileSystemReader):
         stored = {name: header.shape for name, header in self.headers.items()}
         if odd := [name for name in sorted({*shapes, *stored}) if shapes.get(name) != stored.get(name)]:
             raise BadInput(
-                f"{self.path} does not fit this recipe's model: one of them lacks {some(odd, 3)}, or gives another "
-                "shape. Name a new output."
+                f"{self.path} does not fit this recipe's model: one of them lacks {join_names(odd, 3)}, or gives "
+                "another shape. Name a new output."
             )
 
     def fill(self, state: State) -> None:
@@ -102,7 +102,7 @@ class Reader(dcp.FileSystemReader):
         try:
             dcp.load(dict(state), storage_reader=self, planner=planner, no_dist=True)
         except dcp.CheckpointException as error:
-            raise RunFailed(f"Cannot read {self.path}: {brief(min(error.failures.items())[1][0])}") from None
+            raise RunFailed(f"Cannot read {self.path}: {one_line(min(error.failures.items())[1][0])}") from None
 
     def read(self, name: str) -> torch.Tensor:
         tensor = torch.empty_like(self.headers[name], device="cpu")

@@ -23,12 +23,12 @@ def manifest(content: Content) -> Content:
     return upgraded
 
 
-def marker(content: Content) -> Content:
+def run_info(content: Content) -> Content:
     """Upgrade run.json. A run without `predates_own_balance` began before a model's own balancing loss was trained."""
     return {"asked_warmup": None, "predates_own_balance": True, **content}
 
 
-def witness(content: Content) -> Content:
+def recorded(content: Content) -> Content:
     """Upgrade a checkpoint's probes.json. One without `pictures` has no images."""
     return {"pictures": [None for _ in content["samples"]], **content}
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.run import FAILED, UNVERIFIED, Run
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.export.prompting import Prompting
-from truetune.generation.prompt_template import Form
+from truetune.generation.prompt_template import PromptTemplate
 from truetune.monitor.terminal import Terminal, show_error
 
 _CLEAR, _EXIT = "/clear", "/exit"
@@ -33,7 +33,7 @@ def talk(
         raise BadInput("--prompt is empty.")
     if as_typed and assignments:
         raise BadInput("--field fills in the template that --as-typed leaves out. Use one or the other.")
-    form = None if as_typed else Form.of(prompting.common_template, assignments)
+    form = None if as_typed else PromptTemplate.of(prompting.common_template, assignments)
     for name in (name for name in (UNVERIFIED, FAILED) if (folder / name).exists()):
         aside.note(f"This export has not passed verification. See {folder / name}.")
 
@@ -70,23 +70,23 @@ def talk(
             show_error(str(error)) if isinstance(error, BadInput) else answers.write("\n")
 
 
-def _about_templates(prompting: Prompting, form: Form | None) -> str:
+def _about_templates(prompting: Prompting, form: PromptTemplate | None) -> str:
     if form and form.takes_text:
         return f"Prompts go into training's template, unless you add --as-typed: {form.template!r}"
     if form:
         return f"An empty --prompt stands for that of training, and any other goes as it is typed: {form.template!r}"
     cure = ". Or fill in all fields but the prompt's with --field NAME=TEXT." * bool(prompting.common_template)
-    return f"Write prompts in the form that training had: {some(map(repr, prompting.prompt_templates), 3)}{cure}"
+    return f"Write prompts in the form that training had: {join_names(map(repr, prompting.prompt_templates), 3)}{cure}"
 
 
 def _find(place: Path, aside: Terminal) -> tuple[Path, Prompting]:
     """The model's folder, and how to write its prompts."""
-    if place.is_dir() and (marker := Marker.of(run := Run(place))):
+    if place.is_dir() and (run_info := RunInfo.of(run := Run(place))):
         if not run.export.is_dir():
             raise BadInput(f"{place} has no export yet. `truetune export` makes one of a checkpoint.")
-        if not marker.finished:
+        if not run_info.finished:
             aside.note(f"{place} is being trained further. This is the export of the step at which it had ended.")
-        return run.export, Prompting.read(run.export) or Prompting.of(marker.recipe, {})
+        return run.export, Prompting.read(run.export) or Prompting.of(run_info.recipe, {})
     if not any((place / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise BadInput(f"{place} is no folder of a run, a model or an adapter.")
     return place.absolute(), Prompting.read(place) or Prompting()

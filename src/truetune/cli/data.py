@@ -19,15 +19,15 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     if output:
         _require_free(output, [Path(origin.path) for origin in sources])
 
-    from truetune.data.prepare import Contents
-    from truetune.model.loading.info import Described
+    from truetune.data.prepare import DataDigests
+    from truetune.model.loading.info import ModelInfo
     from truetune.model.loading.source import locate
     from truetune.monitor import preview
     from truetune.monitor.terminal import Terminal
     from truetune.training.job import data_settings, load_data
 
     terminal = Terminal(to_stderr=bool(output and output.is_stdout))
-    model, contents = Described.of(locate(recipe.model.name), recipe), Contents.of(recipe.data)
+    model, contents = ModelInfo.of(locate(recipe.model.name), recipe), DataDigests.of(recipe.data)
     if output:  # only now are a folder's files known
         output.require_no_input(Path(origin.path) for origin, _ in (*contents.train, *contents.validation))
     data, plan = load_data(updated(recipe, data_settings(recipe, model.config)), contents, model, terminal)

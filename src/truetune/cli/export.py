@@ -4,7 +4,7 @@ from pathlib import Path
 
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.run import BASE, CHECKPOINTS, PROBES, Run
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 
 _DTYPES = {name: name for name in ("auto", "source", "fp32", "bf16", "fp16")}
 _DTYPES |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -17,7 +17,7 @@ def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype:
     out = out.expanduser().resolve()
     try:
         if out.exists() and (names := sorted(entry.name for entry in out.iterdir())):
-            raise BadInput(f"--out: {out} holds other files ({some(names, 3)}). Name a new or empty folder.")
+            raise BadInput(f"--out: {out} holds other files ({join_names(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"--out: cannot use {out} as a folder: {error.strerror}.") from None
     _require_outside_what_the_run_needs(run, out)

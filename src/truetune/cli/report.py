@@ -10,7 +10,7 @@ from truetune.cli.outputs import Output
 from truetune.errors import BadInput
 from truetune.files.durable import writing
 from truetune.monitor.report import page
-from truetune.monitor.report.contents import Contents, differences
+from truetune.monitor.report.contents import ReportData, differences
 from truetune.monitor.terminal import Terminal
 
 MOST_RUNS = 12
@@ -21,7 +21,7 @@ def write_report(paths: Sequence[Path], out: Path | None) -> None:
         raise BadInput(f"A report compares up to {MOST_RUNS} runs, not {len(paths)}.")
     runs = [Run(path.expanduser().resolve()) for path in paths]
     common = os.path.commonpath([run.path.parent for run in runs])
-    found = [Contents.of(run, str(run.path.relative_to(common))) for run in runs]
+    found = [ReportData.of(run, str(run.path.relative_to(common))) for run in runs]
     own = runs[0].path / REPORT if len(runs) == 1 else None
     output = Output("--out", out.expanduser() if out else own or Path("comparison.html"), seal.is_unedited)
     terminal, text = Terminal(to_stderr=output.is_stdout), page.render(found)

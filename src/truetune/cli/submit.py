@@ -64,9 +64,9 @@ def _holds(check: Callable[[], object], is_lenient: bool) -> bool:
 
 
 def _default_output(recipe: Recipe) -> str:
-    from truetune.data.prepare import Contents
+    from truetune.data.prepare import DataDigests
 
-    return folder.default_output(recipe, Contents.of(recipe.data).digest)
+    return folder.default_output(recipe, DataDigests.of(recipe.data).digest)
 
 
 def _refuse_a_second_job(output: Path) -> None:

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 
 _SHOWN = 8
 _SEPARATORS = " \n\t"
 _SPACE_MARK, _REPLACEMENT = "\u2581", "\ufffd"
 
 
-class LostText(RowFault):
+class LostText(RowError):
     """The tokenizer cannot write a row's text."""
 
 

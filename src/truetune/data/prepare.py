@@ -12,14 +12,14 @@ import numpy as np
 from truetune.data import cache
 from truetune.data.chat.choice import chosen_templates, plain_template
 from truetune.data.holdout import hold_out
-from truetune.data.prompt_stats import Habits
+from truetune.data.prompt_stats import PromptStats
 from truetune.data.read.folders import as_files
 from truetune.data.read.formats import content_digest
 from truetune.data.read.inheritance import like_training
-from truetune.data.read.sources import Origin, origins
+from truetune.data.read.sources import DataFile, origins
 from truetune.data.render import Renderer
 from truetune.data.samples import Sample, Samples, name_rows
-from truetune.data.tokenise import Account, Tokeniser
+from truetune.data.tokenise import SourceStats, Tokeniser
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Data, Recipe
 
@@ -29,15 +29,15 @@ _SHOWN_REMARKS = 8
 
 
 @dataclass(frozen=True)
-class Contents:
+class DataDigests:
     """The sources with the digest of each. Reading them is the only cost of a second start."""
 
-    train: list[tuple[Origin, str]]
-    validation: list[tuple[Origin, str]]
+    train: list[tuple[DataFile, str]]
+    validation: list[tuple[DataFile, str]]
     template: str | None  # the digest of a chat template that the recipe gives
 
     @staticmethod
-    def of(data: Data) -> "Contents":
+    def of(data: Data) -> "DataDigests":
         for_training = origins(data, "train")
         for_validation = [like_training(origin, for_training) for origin in origins(data, "validation")]
         train, validation = (
@@ -45,7 +45,7 @@ class Contents:
             for sources in (for_training, for_validation)
         )
         template = None if data.chat_template in (None, "plain") else _digest(chosen_templates(data, None))
-        return Contents(train, validation, template)
+        return DataDigests(train, validation, template)
 
     @property
     def named(self) -> list[list[str]]:
@@ -116,18 +116,18 @@ class Dataset:
         return lines
 
 
-def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: int, progress: Progress) -> Dataset:
+def prepare(recipe: Recipe, contents: DataDigests, renderer: Renderer, vocabulary: int, progress: Progress) -> Dataset:
     """`data.max_length` and `data.date` are resolved. `vocabulary` is the number of ids that the model knows."""
     data = recipe.data
     options = [renderer.digest(), vocabulary, data.max_length, data.overlong, data.invalid]
     summaries: list[dict[str, Any]] = []
     accounts: list[dict[str, Any]] = []
 
-    def load(sources: Sequence[tuple[Origin, str]]) -> Samples:
+    def load(sources: Sequence[tuple[DataFile, str]]) -> Samples:
         found = [origin for origin, _ in sources]
 
         def produce(summary: dict[str, Any]) -> Iterator[tuple[int, int, Sample]]:
-            made: list[Account] = []
+            made: list[SourceStats] = []
             is_target = np.zeros(vocabulary, bool)
             with progress(f"Tokenising data.{found[0].purpose}") as update:
                 for source, row, sample in Tokeniser(data, renderer, vocabulary).run(found, made, update):
@@ -136,19 +136,21 @@ def prepare(recipe: Recipe, contents: Contents, renderer: Renderer, vocabulary: 
             summary["images"] = sorted(renderer.image_paths)
             renderer.image_paths.clear()
             summary["target_ids"] = np.flatnonzero(is_target).tolist()
-            summary["habits"], renderer.habits = renderer.habits.as_json(), Habits()
+            summary["habits"], renderer.habits = renderer.habits.as_json(), PromptStats()
             summary["accounts"] = [vars(account) for account in made]
             summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
 
         readings = [[vars(replace(origin, label=None)), digest] for origin, digest in sources]
-        homes = [str(origin.folder.absolute()) for origin in found if renderer.sight]
+        homes = [str(origin.folder.absolute()) for origin in found if renderer.vision_processor]
         arrays, summary = cache.cached(cache.key(options, readings, homes), produce)
         summaries.append(summary)
         accounts.extend(
             {"name": origin.name, "purpose": origin.purpose, "set": origin.label, **account}
             for origin, account in zip(found, summary["accounts"], strict=True)
         )
-        samples = Samples(**arrays, sources=tuple(origin.name for origin in found), sight=renderer.sight)
+        samples = Samples(
+            **arrays, sources=tuple(origin.name for origin in found), vision_processor=renderer.vision_processor
+        )
         if not samples:
             remarks = Dataset(samples, None, (), (), None, accounts, None, {}).remarks()
             raise BadInput("\n".join([f"data.{found[0].purpose} has no samples left.", *remarks]))

@@ -10,7 +10,7 @@ from truetune.data.chat.template import Args
 _MOST_KINDS = 200  # rows that each have their own system message would fill the memory
 
 
-class Habits:
+class PromptStats:
     def __init__(self) -> None:
         self._chats = self._texts = 0
         self._systems: Counter[str] = Counter()

@@ -15,19 +15,19 @@ import numpy as np
 
 from truetune.data.chat import choice
 from truetune.data.chat.encode import Encoder, Encoding
-from truetune.data.chat.flags import FlagFault
+from truetune.data.chat.flags import FlagError
 from truetune.data.chat.messages import Chat
 from truetune.data.chat.omissions import Omission, Omissions
 from truetune.data.chat.template import Template, token_pattern
 from truetune.data.chat.turns import Turn, turns, with_sampled_reasoning
 from truetune.data.images.expand import Expansion
-from truetune.data.images.vision_processor import Sight, lacks_its_start
+from truetune.data.images.vision_processor import VisionProcessor, lacks_its_start
 from truetune.data.lost_text import LostText, TextCheck
-from truetune.data.prompt_stats import Habits
-from truetune.data.read.record import Overlong, Passage, RowFault
+from truetune.data.prompt_stats import PromptStats
+from truetune.data.read.record import Overlong, Passage, RowError
 from truetune.data.rows.shapes import Continuation, Example
 from truetune.data.samples import IGNORE, Sample
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, one_line
 from truetune.recipe.schema import Data
 
 _MOST_THREADS = 16
@@ -36,14 +36,18 @@ Rendered = tuple[list[Sample], set[str]]  # with what the user should know about
 
 
 class Renderer:
-    def __init__(self, data: Data, tokenizer: Any, stop_ids: Collection[int], sight: Sight | None = None) -> None:
+    def __init__(
+        self, data: Data, tokenizer: Any, stop_ids: Collection[int], vision_processor: VisionProcessor | None = None
+    ) -> None:
         """`stop_ids` are those at which the model stops now. `tokenizer` is None for a model without one."""
-        self._data, self.tokenizer, self.sight = data, tokenizer, sight
+        self._data, self.tokenizer, self.vision_processor = data, tokenizer, vision_processor
         self._stop_ids = sorted(stop_ids)
-        self.templates = choice.chosen_templates(data, tokenizer, sight.template if sight else None)
+        self.templates = choice.chosen_templates(
+            data, tokenizer, vision_processor.template if vision_processor else None
+        )
         choice.require_known_args(data, self.templates)
         self._compiled: dict[str, tuple[Template, Omissions]] = {}
-        self.used_plain_template, self.habits = False, Habits()
+        self.used_plain_template, self.habits = False, PromptStats()
         self.image_paths: set[str] = set()  # those that rows have named, whether or not they were of use
         self._far_too_long = max(8 * data.max_length, 20_000) if data.max_length else math.inf  # characters
 
@@ -58,8 +62,8 @@ class Renderer:
             data.allow_omissions,
             self._stop_ids,
         ]
-        if self.sight:
-            parts += [self.sight.folder.name, self.sight.may_fetch]
+        if self.vision_processor:
+            parts += [self.vision_processor.folder.name, self.vision_processor.may_fetch]
         if any("strftime_now" in text for text in self.templates.values()):
             parts.append(str(data.date))
         if tokenizer is not None:
@@ -75,52 +79,54 @@ class Renderer:
         found, self._encoder.stop_ids = sorted(self._encoder.stop_ids), set()
         return found
 
-    def render_all(self, examples: Sequence[Example | RowFault]) -> list[Rendered | RowFault]:
+    def render_all(self, examples: Sequence[Example | RowError]) -> list[Rendered | RowError]:
         """One result for each, in order. Their texts are tokenised, and their images read, on all cores."""
         results, found = self._encode_all(examples)
         chats = {n: chat for n, chat in enumerate(examples) if isinstance(chat, Chat) and chat.images}
 
-        def finished(number: int) -> Rendered | RowFault:
-            if isinstance(result := results[number], RowFault) or isinstance(examples[number], Sample):
+        def finished(number: int) -> Rendered | RowError:
+            if isinstance(result := results[number], RowError) or isinstance(examples[number], Sample):
                 return result
             samples, remarks = result
             written = samples
-            if self.sight and number in chats:
+            if self.vision_processor and number in chats:
                 cut = self._data.max_length if self._data.overlong == "truncate" else None
                 try:
-                    samples = Expansion(self.sight, chats[number], cut, remarks, self.image_paths).of(
+                    samples = Expansion(self.vision_processor, chats[number], cut, remarks, self.image_paths).of(
                         samples, found[number]
                     )
-                except RowFault as fault:
+                except RowError as fault:
                     return fault
             return self._finish(samples, written), remarks
 
-        if not (chats and self.sight and self.sight.processor):  # it is loaded once, before the threads ask for it
+        if not (
+            chats and self.vision_processor and self.vision_processor.processor
+        ):  # it is loaded once, before the threads ask for it
             return [finished(number) for number in range(len(examples))]
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
             return list(threads.map(finished, range(len(examples))))
 
     def _encode_all(
-        self, examples: Sequence[Example | RowFault]
-    ) -> tuple[dict[int, Rendered | RowFault], dict[int, list[Turn]]]:
+        self, examples: Sequence[Example | RowError]
+    ) -> tuple[dict[int, Rendered | RowError], dict[int, list[Turn]]]:
         """Each image is one placeholder still. Also the turns of each."""
-        results: dict[int, Rendered | RowFault] = {}
+        results: dict[int, Rendered | RowError] = {}
         started: dict[int, tuple[Encoding, list[str], set[str]]] = {}
         found: dict[int, list[Turn]] = {}
         texts: list[str] = []
         for number, example in enumerate(examples):
-            if isinstance(example, RowFault | Sample):
-                results[number] = example if isinstance(example, RowFault) else ([example], set())
+            if isinstance(example, RowError | Sample):
+                results[number] = example if isinstance(example, RowError) else ([example], set())
                 continue
             try:
                 encoding, remarks, found[number] = self._start(example)
                 wanted = next(encoding)
                 for text in wanted:
                     text.encode()
-            except RowFault as fault:
+            except RowError as fault:
                 results[number] = fault
             except UnicodeEncodeError:
-                results[number] = RowFault("it holds half of a surrogate pair, which is no character")
+                results[number] = RowError("it holds half of a surrogate pair, which is no character")
             else:
                 started[number] = encoding, wanted, remarks
                 texts += wanted
@@ -128,7 +134,9 @@ class Renderer:
             encoded = iter(self._encoder.encode_all(texts) if texts else ())
         except Exception as error:  # some tokenizers raise where others give an unknown token
             if len(started) == 1:
-                return results | dict.fromkeys(started, LostText(f"the tokenizer fails on it: {brief(error)}")), found
+                return results | dict.fromkeys(
+                    started, LostText(f"the tokenizer fails on it: {one_line(error)}")
+                ), found
             for number in started:
                 results[number] = self._encode_all([examples[number]])[0][0]
             return results, found
@@ -142,7 +150,7 @@ class Renderer:
                 encoding.send(ids)
             except StopIteration as done:
                 results[number] = done.value, remarks
-            except RowFault as fault:
+            except RowError as fault:
                 results[number] = fault
         return results, found
 
@@ -178,9 +186,9 @@ class Renderer:
         remarks |= {f"the chat template does not use {key}" for key in chat.template_args if key not in template.text}
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
-        opens = self.sight is not None and lacks_its_start(self.tokenizer, found[0].added)
+        opens = self.vision_processor is not None and lacks_its_start(self.tokenizer, found[0].added)
         if self._piece_of_an_image and any(self._piece_of_an_image in text for text in texts):
-            raise RowFault(f"its text spells {self._piece_of_an_image}, an image marker, and it has no image for that")
+            raise RowError(f"its text spells {self._piece_of_an_image}, an image marker, and it has no image for that")
         self.habits.see_chat(chat, found[-1].args)
         return self._encoder.chat(found, opens), remarks, found
 
@@ -188,24 +196,24 @@ class Renderer:
         """Refuse a chat that asks for something which the recipe or the rule for replies overrides."""
         for key in choice.RESERVED:
             if key != "add_generation_prompt" and chat.template_args.get(key):
-                raise RowFault(f"its chat_template_kwargs set {key}, which must be a column of its own")
+                raise RowError(f"its chat_template_kwargs set {key}, which must be a column of its own")
         trains_all = self._data.train_on == "all"
         for number, message in enumerate(chat.messages, 1):
             flag, is_reply = message.flag, message.role == "assistant"
             if trains_all and flag and not flag.is_trained:
-                raise FlagFault(f"message {number}: its {flag.key} says not to train it, but data.train_on is all")
+                raise FlagError(f"message {number}: its {flag.key} says not to train it, but data.train_on is all")
             if trains_all and is_reply and not message.is_trained:
-                raise FlagFault(f"message {number}: the reply is only context, but data.train_on is all")
+                raise FlagError(f"message {number}: the reply is only context, but data.train_on is all")
             if not trains_all and not is_reply and flag and flag.is_trained:
-                raise FlagFault(
+                raise FlagError(
                     f"message {number}: its {flag.key} asks to train a {message.role} message, "
                     "which happens only where data.train_on is all"
                 )
 
     def _image_token(self) -> str:
         """For a template that does not write images."""
-        if not (self.sight and (token := getattr(self.sight.processor, "image_token", None))):
-            raise RowFault("the chat template does not write images")
+        if not (self.vision_processor and (token := getattr(self.vision_processor.processor, "image_token", None))):
+            raise RowError("the chat template does not write images")
         return str(token)
 
     def _refuse_if_far_too_long(self, text: str, is_only_sample: bool) -> None:
@@ -220,14 +228,17 @@ class Renderer:
         """`written` are they before the processor has added its tokens."""
         if self._data.train_on != "all":
             return samples
-        own = np.setdiff1d(np.concatenate([s.input_ids for s in written]), [(self.sight and self.sight.token) or -1])
+        own = np.setdiff1d(
+            np.concatenate([s.input_ids for s in written]),
+            [(self.vision_processor and self.vision_processor.token) or -1],
+        )
         return [replace(s, labels=np.where(np.isin(s.input_ids, own), s.input_ids, np.int32(IGNORE))) for s in samples]
 
     def _spelt(self, texts: Sequence[str]) -> set[str]:
         """Inference reads such text as the token itself, and so does training."""
         found = self._reserved.search("\0".join(texts))
         if found and getattr(self.tokenizer, "sanitize_control_tokens", False):
-            raise RowFault(f"its text spells the control token {found[0]}, which this tokenizer would escape")
+            raise RowError(f"its text spells the control token {found[0]}, which this tokenizer would escape")
         return {f"the text spells the control token {found[0]}, and is read as that token"} if found else set()
 
     def _template(self, has_tools: bool) -> tuple[Template, Omissions]:
@@ -251,7 +262,11 @@ class Renderer:
 
     @cached_property
     def _piece_of_an_image(self) -> str:
-        return self.tokenizer.decode([self.sight.token]) if self.sight and self.sight.token is not None else ""
+        return (
+            self.tokenizer.decode([self.vision_processor.token])
+            if self.vision_processor and self.vision_processor.token is not None
+            else ""
+        )
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from truetune.data.images.vision_processor import Pictures, Sight, Tensors
+from truetune.data.images.vision_processor import SampleImages, Tensors, VisionProcessor
 from truetune.errors import number_ranges
 
 IGNORE = -100
@@ -19,7 +19,7 @@ Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
 
 
-class Seen(NamedTuple):
+class ImageSizes(NamedTuple):
     """The sizes of a sample's images."""
 
     patches: int = 0
@@ -40,8 +40,8 @@ class Sample:
 
     input_ids: Ids
     labels: Ids
-    pictures: Pictures | None = None
-    seen: Seen = field(default_factory=Seen)
+    pictures: SampleImages | None = None
+    seen: ImageSizes = field(default_factory=ImageSizes)
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -84,7 +84,18 @@ class Sample:
 
 # One entry per sample. `row` counts the records of source number `source` from 1; `digest` is of the tokens.
 # In `Samples.records`, its `Pictures` lie from `record` to `record_end`, and its values from there to `values_end`.
-_FIELDS = ("start", "length", "targets", "source", "row", "record", "record_end", "values_end", *Seen._fields, "digest")
+_FIELDS = (
+    "start",
+    "length",
+    "targets",
+    "source",
+    "row",
+    "record",
+    "record_end",
+    "values_end",
+    *ImageSizes._fields,
+    "digest",
+)
 INDEX = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
@@ -95,7 +106,7 @@ class Samples:
     records: NDArray[np.uint8]
     index: NDArray[np.void]
     sources: tuple[str, ...]
-    sight: Sight | None = None
+    vision_processor: VisionProcessor | None = None
 
     def __len__(self) -> int:
         return len(self.index)
@@ -104,7 +115,7 @@ class Samples:
         entry = self.index[number]
         span = slice(entry["start"], entry["start"] + entry["length"])
         record = self.records[entry["record"] : entry["record_end"]].data
-        pictures = Pictures(self.sight, record) if self.sight and record else None
+        pictures = SampleImages(self.vision_processor, record) if self.vision_processor and record else None
         encoded = self.records[entry["record_end"] : entry["values_end"]].tobytes()
         values = safetensors.numpy.load(encoded) if encoded else {}
         return Sample(self.input_ids[span], self.labels[span], pictures, values=values)

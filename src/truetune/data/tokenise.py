@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from truetune.data.chat.choice import NONE
-from truetune.data.chat.flags import FlagFault
+from truetune.data.chat.flags import FlagError
 from truetune.data.chat.omissions import Omission
 from truetune.data.chat.turns import TooLong
 from truetune.data.lost_text import LostText
 from truetune.data.read import formats
-from truetune.data.read.record import Empty, Overlong, Passage, RowFault, Unusable
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import Empty, Overlong, Passage, RowError, Unusable
+from truetune.data.read.sources import DataFile
 from truetune.data.render import Renderer
-from truetune.data.rows.columns import ShapeFault
+from truetune.data.rows.columns import RowFormatError
 from truetune.data.rows.shapes import Continuation, Example, Shapes
 from truetune.data.rows.tokenised import Packed
 from truetune.data.samples import IGNORE, Sample
@@ -30,19 +30,19 @@ _IMAGE_CHARACTERS = 1 << 15  # so that a batch holds a few dozen
 _MAX_KINDS = 200  # of remarks on one source
 
 _DROP = "To leave faulty rows out, set data.invalid to drop."
-_CURES: dict[type[RowFault], str] = {
+_CURES: dict[type[RowError], str] = {
     Omission: "To train on what the template does write, set data.allow_omissions to true. "
     "To keep everything, give a template that writes it in data.chat_template.",
-    FlagFault: "Only whole replies are trained or left out: a reply with `weight: 0` is context.",
+    FlagError: "Only whole replies are trained or left out: a reply with `weight: 0` is context.",
     LostText: "Use a model whose tokenizer can write this text, or set data.invalid to drop to leave such rows out.",
     TooLong: "Split such a chat into shorter ones, or set data.train_on to last.",
 }
 
-_Row = tuple[int, int | None, Example | RowFault]  # its number, its line and its content
+_Row = tuple[int, int | None, Example | RowError]  # its number, its line and its content
 
 
 @dataclass
-class Account:
+class SourceStats:
     """What became of one source's rows."""
 
     rows: int = 0
@@ -68,12 +68,12 @@ class Tokeniser:
         self._last_token = np.empty(0, np.int32)
 
     def run(
-        self, origins: Sequence[Origin], accounts: list[Account], progress: Callable[[int], None]
+        self, origins: Sequence[DataFile], accounts: list[SourceStats], progress: Callable[[int], None]
     ) -> Iterator[tuple[int, int, Sample]]:
         """Yields `(source, row, sample)`, and appends to `accounts`. Faults are raised together, several at once."""
         taken: Counter[int] = Counter()  # rows of each of the recipe's entries
         for number, origin in enumerate(origins):
-            accounts.append(account := Account())
+            accounts.append(account := SourceStats())
             room = origin.limit - taken[origin.entry] if origin.limit else None
             try:
                 for batch in self._batches(origin, account, room):
@@ -89,11 +89,13 @@ class Tokeniser:
         if self._faults:
             raise self._refusal()
 
-    def _batches(self, origin: Origin, account: Account, room: int | None) -> Iterator[list[_Row]]:
+    def _batches(self, origin: DataFile, account: SourceStats, room: int | None) -> Iterator[list[_Row]]:
         """`room` is how many rows the limit leaves."""
         renderer = self._renderer
         wants_none = self._data.chat_template == NONE
-        shapes = Shapes(origin, bool(renderer.templates), wants_none, bool(renderer.sight), renderer.tokenizer)
+        shapes = Shapes(
+            origin, bool(renderer.templates), wants_none, bool(renderer.vision_processor), renderer.tokenizer
+        )
         batch: list[_Row] = []
         size = 0
         for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
@@ -103,12 +105,12 @@ class Tokeniser:
                 break
             if isinstance(example, Passage):
                 account.rows, account.shapes["plain text, as one document"] = 1, 1
-            elif not isinstance(example, RowFault):
+            elif not isinstance(example, RowError):
                 try:
                     reading, example = shapes.read(example)
                     how = "; no chat template" if isinstance(example, Continuation) else ""
                     account.shapes[reading.description + how] += 1
-                except RowFault as fault:
+                except RowError as fault:
                     example = fault
             account.rows += not isinstance(record.value, Passage)
             batch.append((account.rows, record.line, example))
@@ -118,12 +120,12 @@ class Tokeniser:
                 batch, size = [], 0
         yield batch
 
-    def _judged(self, origin: Origin, account: Account, batch: Sequence[_Row]) -> Iterator[tuple[int, Sample]]:
+    def _judged(self, origin: DataFile, account: SourceStats, batch: Sequence[_Row]) -> Iterator[tuple[int, Sample]]:
         results = self._renderer.render_all([example for _, _, example in batch])
         for (row, line, example), result in zip(batch, results, strict=True):
             place = f"{origin.name} line {line}" if line else f"{origin.name} row {row}"
             try:
-                if isinstance(result, RowFault):
+                if isinstance(result, RowError):
                     raise result
                 samples, remarks = result
                 if isinstance(example, Packed):
@@ -144,8 +146,8 @@ class Tokeniser:
                     self._fault(
                         place, fault, "To drop or cut over-long samples, set data.overlong to drop or truncate."
                     )
-            except RowFault as fault:
-                if isinstance(fault, ShapeFault) and not account.shapes and self._data.invalid != "drop":
+            except RowError as fault:
+                if isinstance(fault, RowFormatError) and not account.shapes and self._data.invalid != "drop":
                     raise BadInput(f"{place}: {fault}") from None
                 if self._data.invalid == "drop" or (self._data.invalid == "drop_empty" and isinstance(fault, Empty)):
                     account.remark(f"dropped: {fault}", row)
@@ -185,13 +187,17 @@ class Tokeniser:
     def _require_trainable(self, sample: Sample) -> None:
         if not sample.targets:
             raise Empty("no token is a target")
-        ids, sight = sample.input_ids, self._renderer.sight
-        if sight and len(ids := ids[ids != sight.token]) + sample.seen.image_tokens != len(sample):
-            raise RowFault(f"it has token {sight.token}, which stands for a piece of an image, but no image for that")
+        ids, vision_processor = sample.input_ids, self._renderer.vision_processor
+        if vision_processor and len(ids := ids[ids != vision_processor.token]) + sample.seen.image_tokens != len(
+            sample
+        ):
+            raise RowError(
+                f"it has token {vision_processor.token}, which stands for a piece of an image, but no image for that"
+            )
         if (worst := max(ids.max(), sample.labels.max())) >= self._vocabulary:
-            raise RowFault(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
+            raise RowError(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
 
-    def _fault(self, place: str, fault: RowFault, cure: str) -> None:
+    def _fault(self, place: str, fault: RowError, cure: str) -> None:
         self._faults.append(f"{place}: {fault}")
         self._cures[cure] = None
         if len(self._faults) == SHOWN_FAULTS:
@@ -201,11 +207,11 @@ class Tokeniser:
         return BadInput("\n".join([*self._faults, *last, *self._cures]))
 
 
-def _size(example: Example | RowFault) -> int:
+def _size(example: Example | RowError) -> int:
     """Roughly, in characters."""
     if isinstance(example, tuple):
         return sum(len(part) for part in example if isinstance(part, str))
-    if isinstance(example, Sample | RowFault):
+    if isinstance(example, Sample | RowError):
         return len(example) if isinstance(example, Sample) else 0
     # Each reply of a chat that its template rewrites comes with all that went before.
     text = sum(len(message.content) + len(message.reasoning) for message in example.messages)

@@ -45,11 +45,13 @@ class Flops:
     vision: VisionFlops = field(default_factory=VisionFlops)
     doubts: list[str] = field(default_factory=list)  # with any, the count is an estimate
 
-    def of(self, lengths: Indices, targets: int, pasts: Indices | None = None) -> int:
-        """`pasts` are the tokens that each sample borrows from another."""
-        pasts = lengths[:0] if pasts is None else pasts
-        total = self.per_token * int(lengths.sum() - pasts.sum()) + self.per_target * targets
-        return total + sum(cost * (span.pairs(lengths) - span.pairs(pasts)) for span, cost in self.per_pair.items())
+    def of(self, lengths: Indices, targets: int, prefix_lengths: Indices | None = None) -> int:
+        """`prefix_lengths` are the tokens that each sample borrows from another."""
+        prefix_lengths = lengths[:0] if prefix_lengths is None else prefix_lengths
+        total = self.per_token * int(lengths.sum() - prefix_lengths.sum()) + self.per_target * targets
+        return total + sum(
+            cost * (span.pairs(lengths) - span.pairs(prefix_lengths)) for span, cost in self.per_pair.items()
+        )
 
 
 def count_flops(model: Model, used: Mapping[str, bool] | None, has_images: bool = False) -> Flops:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from truetune.estimate.shape_trace import Survey
+from truetune.estimate.shape_trace import ShapeTrace
 from truetune.model import structure, vision
 from truetune.model.checks.narrow import PART_ELEMENTS
 from truetune.model.forward.head import CHUNK_LOGITS
@@ -49,7 +49,7 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryProfile:
     """What a model asks of memory, whatever the layout."""
 
     whole: Size
@@ -62,17 +62,17 @@ class Demand:
     itemsize: int
     kept: list[float]  # bytes for each token, by block
     kept_outside: float
-    is_surveyed: bool
+    is_traced: bool
     longest: int = 0  # sample
 
     @staticmethod
-    def of(model: Model, dtype: torch.dtype, survey: Survey | None, longest: int = 0) -> "Demand":
+    def of(model: Model, dtype: torch.dtype, survey: ShapeTrace | None, longest: int = 0) -> "MemoryProfile":
         """`model` is an unsharded skeleton with its adapters."""
         experts = {p for module in structure.expert_modules(model).values() for p in module.parameters()}
         whole, blocks = Size.of(model, experts), [Size.of(block, experts) for block in structure.blocks(model)]
         outside = Size(*(own - sum(others) for own, *others in zip(whole, *blocks, strict=True)))
         guessed = [dtype.itemsize * _guessed_width(model, block) for block in structure.blocks(model) or [model]]
-        return Demand(
+        return MemoryProfile(
             whole,
             max(blocks, default=Size(0, 0, 0)),
             outside,
@@ -83,11 +83,11 @@ class Demand:
             itemsize=dtype.itemsize,
             kept=(survey.blocks or [0.0]) if survey else guessed,
             kept_outside=survey.outside if survey else 0.0,
-            is_surveyed=survey is not None,
+            is_traced=survey is not None,
             longest=longest,
         )
 
-    def with_tower(self, model: Model, patches: float) -> "Demand":
+    def with_tower(self, model: Model, patches: float) -> "MemoryProfile":
         """With so many patches for each token. The survey has not run the tower, and FSDP2 gathers it all at once."""
         blocks, language = structure.blocks(model), vision.language_blocks(model)
         seeing = [block for block in blocks if block not in language]
@@ -101,7 +101,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Knobs:
+class MemorySettings:
     tokens: int  # in a micro-batch
     recompute: bool
     reshard: bool
@@ -112,13 +112,15 @@ class Knobs:
         return dict(zip(self.KEYS, astuple(self), strict=True))
 
 
-def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str, filled: int | None = None) -> dict[str, int]:
+def footprint(
+    memory_profile: MemoryProfile, layout: Layout, memory_settings: MemorySettings, kind: str, filled: int | None = None
+) -> dict[str, int]:
     """Return the bytes on the fullest rank by what they hold, on a device of that kind.
 
     `filled` is the size of training's largest micro-batch, where that is known. The checks may fill more.
     """
-    whole, narrow = demand.whole, demand.itemsize
-    tokens = knobs.tokens if filled is None else max(demand.longest, filled)
+    whole, narrow = memory_profile.whole, memory_profile.itemsize
+    tokens = memory_settings.tokens if filled is None else max(memory_profile.longest, filled)
     parts = layout.shards * layout.model_parts
 
     def running(size: Size) -> float:
@@ -132,20 +134,22 @@ def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str, filled: i
     def fresh_gradients(size: Size) -> float:
         return size.trained * running(size) * (4 if layout.shards == 1 and narrow == 4 else narrow + 4)
 
-    stays = not knobs.reshard if layout.shards > 1 else not knobs.recompute
-    copied = copies(demand.outside) + (copies(whole) - copies(demand.outside)) / layout.pipeline
-    working = (copied if stays else copies(demand.outside) + 2 * copies(demand.block)) + fresh_gradients(demand.outside)
-    working += fresh_gradients(demand.block)
+    stays = not memory_settings.reshard if layout.shards > 1 else not memory_settings.recompute
+    copied = copies(memory_profile.outside) + (copies(whole) - copies(memory_profile.outside)) / layout.pipeline
+    working = (
+        copied if stays else copies(memory_profile.outside) + 2 * copies(memory_profile.block)
+    ) + fresh_gradients(memory_profile.outside)
+    working += fresh_gradients(memory_profile.block)
 
-    state = narrow * demand.hidden
-    if knobs.recompute:
-        kept = len(demand.kept) * state * layout.residual_share
+    state = narrow * memory_profile.hidden
+    if memory_settings.recompute:
+        kept = len(memory_profile.kept) * state * layout.residual_share
     else:
-        kept = sum(demand.kept) * layout.activation_share
-    backward = _BACKWARD_FACTOR[kind] * max(demand.kept)
+        kept = sum(memory_profile.kept) * layout.activation_share
+    backward = _BACKWARD_FACTOR[kind] * max(memory_profile.kept)
     kept += backward * layout.activation_share + state * layout.buffered_states
-    kept += demand.kept_outside / layout.context
-    logits = tokens / layout.context * demand.vocabulary
+    kept += memory_profile.kept_outside / layout.context
+    logits = tokens / layout.context * memory_profile.vocabulary
     loss = min(logits / layout.tensor, CHUNK_LOGITS[kind]) * (4 + narrow * (narrow < 4))
     found = {
         "weights": (4 * whole.trained + narrow * (whole.total - whole.trained)) / parts,
@@ -153,15 +157,15 @@ def footprint(demand: Demand, layout: Layout, knobs: Knobs, kind: str, filled: i
         "optimizer": 8 * whole.trained / parts,
         "working": working,
         "activations": _SLACK[kind] * tokens * kept,
-        "loss": loss if demand.has_plain_head else 16 * logits,
+        "loss": loss if memory_profile.has_plain_head else 16 * logits,
     }
-    if kind == "cuda" and layout.ranks == 1 and demand.has_plain_head:
+    if kind == "cuda" and layout.ranks == 1 and memory_profile.has_plain_head:
         # The loss's buffers are gone before the first block runs backward. Of its fp32 gradient, a narrow copy stays.
-        outside = demand.outside.trained
-        found["working"] += narrow * outside - fresh_gradients(demand.outside)
-        in_a_block = narrow * outside + fresh_gradients(demand.block) + tokens * backward
+        outside = memory_profile.outside.trained
+        found["working"] += narrow * outside - fresh_gradients(memory_profile.outside)
+        in_a_block = narrow * outside + fresh_gradients(memory_profile.block) + tokens * backward
         found["loss"] = max(0, 4 * outside + max(loss, narrow * outside) - in_a_block)
-    found["checks"] = beyond_a_step(demand, layout, knobs, found) if kind == "cuda" else 0
+    found["checks"] = beyond_a_step(memory_profile, layout, memory_settings, found) if kind == "cuda" else 0
     found["runtime"] = _RUNTIME_BYTES[kind] + (_NCCL_BYTES if kind == "cuda" and layout.ranks > 1 else 0)
     return {name: round(size) for name, size in found.items()}
 
@@ -171,37 +175,46 @@ def fits_with_margin(sizes: Mapping[str, int], kind: str, memory: float) -> bool
     return sum(sizes.values()) <= (1 - MARGIN[kind]) * memory
 
 
-def beyond_a_step(demand: Demand, layout: Layout, knobs: Knobs, sizes: Mapping[str, float]) -> int:
+def beyond_a_step(
+    memory_profile: MemoryProfile, layout: Layout, memory_settings: MemorySettings, sizes: Mapping[str, float]
+) -> int:
     """Return the bytes that the checks add. They run between steps, in the room of what exists only within one."""
     within_a_step = sum(sizes.get(name, 0) for name in ("gradients", "working", "activations", "loss", "reused"))
-    return max(0, round(_reference_weights(demand, layout) + _reference_activations(demand, knobs) - within_a_step))
+    return max(
+        0,
+        round(
+            _reference_weights(memory_profile, layout)
+            + _reference_activations(memory_profile, memory_settings)
+            - within_a_step
+        ),
+    )
 
 
-def _reference_activations(demand: Demand, knobs: Knobs) -> float:
+def _reference_activations(memory_profile: MemoryProfile, memory_settings: MemorySettings) -> float:
     """Return the bytes that an fp32 pass without gradients needs beside its weights, on a whole micro-batch."""
     # Measuring the rounding noise makes a second copy of each layer's output.
-    for_each_token = 1.5 * max(demand.kept) * 4 / demand.itemsize + 4 * 4 * demand.hidden
-    tokens = max(demand.longest, min(knobs.tokens, ENOUGH_TOKENS["cuda"]))
-    return tokens * for_each_token + _MASK_BYTES * min(demand.longest, CHECKED_TOKENS) ** 2
+    for_each_token = 1.5 * max(memory_profile.kept) * 4 / memory_profile.itemsize + 4 * 4 * memory_profile.hidden
+    tokens = max(memory_profile.longest, min(memory_settings.tokens, ENOUGH_TOKENS["cuda"]))
+    return tokens * for_each_token + _MASK_BYTES * min(memory_profile.longest, CHECKED_TOKENS) ** 2
 
 
-def _reference_weights(demand: Demand, layout: Layout) -> float:
+def _reference_weights(memory_profile: MemoryProfile, layout: Layout) -> float:
     """Return the bytes that the fp32 reference pass borrows: one block, and what is outside of all blocks."""
-    block, outside = demand.block, demand.outside
+    block, outside = memory_profile.block, memory_profile.outside
     in_parts = 4 * PART_ELEMENTS  # a 16-bit output layer
     if layout.ranks > 1:  # a gathered tensor is there twice for a moment, and so is a tied one
-        stored = 4 * outside.trained + demand.itemsize * (outside.total - outside.trained)
+        stored = 4 * outside.trained + memory_profile.itemsize * (outside.total - outside.trained)
         return 2 * stored + (4 + 2) * block.total + in_parts
     # An export's reference has the trained weights rounded to 16 bits, a tied one under both names.
     return 2 * 2 * outside.trained + 4 * block.total + 2 * block.trained + in_parts
 
 
-def verifier_room(demand: Demand, planned: Mapping[str, int], knobs: Knobs) -> int:
+def verifier_room(memory_profile: MemoryProfile, planned: Mapping[str, int], memory_settings: MemorySettings) -> int:
     """Return the bytes of weights that the verifier may keep on a GPU, so that it stays within the `planned` ones."""
     # It fetches a block at a time in fp32, while the embedding and the output layer are both there.
     # peft adds an adapter's update to a copy of the experts.
-    fetched = 4 * (demand.outside.total + demand.block.total + 2 * demand.block.experts)
-    one_sample = _reference_activations(demand, replace(knobs, tokens=demand.longest))
+    fetched = 4 * (memory_profile.outside.total + memory_profile.block.total + 2 * memory_profile.block.experts)
+    one_sample = _reference_activations(memory_profile, replace(memory_settings, tokens=memory_profile.longest))
     return max(0, round(sum(planned.values()) - planned["runtime"] - one_sample - fetched))
 
 
@@ -209,12 +222,14 @@ class Work(NamedTuple):
     longest: int  # sample
     step: int  # its tokens, on all ranks
 
-    def filled(self, layout: Layout, knobs: Knobs) -> int:
+    def filled(self, layout: Layout, memory_settings: MemorySettings) -> int:
         """Estimate the size of the largest micro-batch. A rank's share of a step may be less than one can hold."""
-        return min(knobs.tokens, 2 * self.step // layout.data)
+        return min(memory_settings.tokens, 2 * self.step // layout.data)
 
 
-def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, memory: float) -> Knobs:
+def fit(
+    recipe: Recipe, memory_profile: MemoryProfile, layout: Layout, work: Work, kind: str, memory: float
+) -> MemorySettings:
     """The recipe's values, and for each `auto` the fastest that fits in `memory` bytes, or else the smallest."""
     train, wanted = recipe.train, recipe.parallel.reshard_after_forward
     # Two of the longest, so that they can share a prompt.
@@ -222,26 +237,26 @@ def fit(recipe: Recipe, demand: Demand, layout: Layout, work: Work, kind: str, m
     least = enough // 8 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
     least = max(work.longest, min(least, 2 * work.step // layout.data))
 
-    def fits(knobs: Knobs) -> bool:
-        return sum(footprint(demand, layout, knobs, kind).values()) <= AUTO_SHARE * memory
+    def fits(memory_settings: MemorySettings) -> bool:
+        return sum(footprint(memory_profile, layout, memory_settings, kind).values()) <= AUTO_SHARE * memory
 
-    if wanted == "auto" and kind == "cpu" and _gathering_undoes_sharding(demand, layout):
+    if wanted == "auto" and kind == "cpu" and _gathering_undoes_sharding(memory_profile, layout):
         wanted = True
     options = [
-        Knobs(least, recompute, reshard)
+        MemorySettings(least, recompute, reshard)
         for recompute in (
             [False, True] if train.activation_checkpointing == "auto" else [train.activation_checkpointing]
         )
         for reshard in ([False, True][: 1 + (layout.shards > 1)] if wanted == "auto" else [wanted])
     ]
-    knobs = next(filter(fits, options), options[-1])
+    memory_settings = next(filter(fits, options), options[-1])
     if train.micro_batch_tokens != "auto":
-        return replace(knobs, tokens=train.micro_batch_tokens)
-    most = bisect_left(range(1, enough + 1), True, key=lambda tokens: not fits(replace(knobs, tokens=tokens)))
-    return replace(knobs, tokens=min(enough, max(most, work.longest)))
+        return replace(memory_settings, tokens=train.micro_batch_tokens)
+    most = bisect_left(range(1, enough + 1), True, key=lambda tokens: not fits(replace(memory_settings, tokens=tokens)))
+    return replace(memory_settings, tokens=min(enough, max(most, work.longest)))
 
 
-def _gathering_undoes_sharding(demand: Demand, layout: Layout) -> bool:
+def _gathering_undoes_sharding(memory_profile: MemoryProfile, layout: Layout) -> bool:
     """Return whether a CPU rank that keeps all weights gathered needs nearly as much as a single rank, or more.
 
     That is so with LoRA, and with a large vocabulary. The ranks share a machine's memory, and a CPU takes far longer to
@@ -249,7 +264,7 @@ def _gathering_undoes_sharding(demand: Demand, layout: Layout) -> bool:
     """
 
     def for_weights(layout: Layout, reshard: bool) -> int:
-        sizes = footprint(demand, layout, Knobs(0, False, reshard), "cpu")
+        sizes = footprint(memory_profile, layout, MemorySettings(0, False, reshard), "cpu")
         return sum(sizes.values()) - sizes["runtime"]
 
     gathered = for_weights(layout, False)

@@ -17,7 +17,7 @@ from truetune.data.batching.batch import collate
 from truetune.data.samples import Sample
 from truetune.model import structure
 from truetune.model.forward import attention, forward
-from truetune.model.forward.forward import Paths
+from truetune.model.forward.forward import FastPaths
 from truetune.model.forward.kernels.layer import Layer, Visibility
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Survey:
+class ShapeTrace:
     """Bytes are for each token of a sample of the surveyed length."""
 
     used: dict[str, bool] = field(default_factory=dict)  # by parameter: whether a gradient passes through it
@@ -36,12 +36,12 @@ class Survey:
     outside: float = 0.0  # the same of all else, without the loss
 
 
-def survey(skeleton: Model, dtype: torch.dtype, tokens: int) -> Survey | None:
+def trace_shapes(meta_model: Model, dtype: torch.dtype, tokens: int) -> ShapeTrace | None:
     """None for a model whose code needs values to run. Its fused modules count as they would in training."""
-    for paths in (Paths(kernel=_fused_kernel, packed=True, by_position=True), Paths()):
+    for paths in (FastPaths(kernel=_fused_kernel, packed=True, by_position=True), FastPaths()):
         for length in (tokens, _FEW_TOKENS):
             try:
-                return _run(copy.deepcopy(skeleton).train(), paths, dtype, length)
+                return _run(copy.deepcopy(meta_model).train(), paths, dtype, length)
             except _TooLongError:
                 continue
             except Exception:
@@ -49,7 +49,7 @@ def survey(skeleton: Model, dtype: torch.dtype, tokens: int) -> Survey | None:
     return None
 
 
-def _run(model: Model, paths: Paths, dtype: torch.dtype, tokens: int) -> Survey:
+def _run(model: Model, paths: FastPaths, dtype: torch.dtype, tokens: int) -> ShapeTrace:
     for parameter in filter(torch.is_floating_point, model.parameters()):
         parameter.data = parameter.data.to(dtype)
     if paths.kernel:
@@ -67,7 +67,7 @@ def _run(model: Model, paths: Paths, dtype: torch.dtype, tokens: int) -> Survey:
     in_blocks = [trace.kept.get(block, 0) / tokens for block in blocks]
     named = model.named_parameters(remove_duplicate=False)
     used = {name: trace.used[id(p)] is not False for name, p in named if id(p) in trace.used}
-    return Survey(used, in_blocks, trace.kept.get(None, 0) / tokens)
+    return ShapeTrace(used, in_blocks, trace.kept.get(None, 0) / tokens)
 
 
 class _TooLongError(Exception):

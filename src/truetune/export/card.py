@@ -10,7 +10,7 @@ from truetune.export.usage import Usage
 from truetune.files.durable import write_atomically
 from truetune.recipe import syntax
 from truetune.recipe.schema import Recipe, as_written
-from truetune.recipe.training_settings import maths
+from truetune.recipe.training_settings import training_settings
 
 # Any other key of the data may name a file or a column, or quote a prompt.
 _PUBLIC_DATA_KEYS = ("train_on", "max_length", "overlong", "invalid", "shuffle")
@@ -57,7 +57,7 @@ def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
 def _public_settings(recipe: Recipe) -> dict[str, Any]:
     """Return the keys that shaped the model and tell nothing of the user's data or machine."""
     tree: dict[str, Any] = {}
-    for key, value in maths(recipe).items():
+    for key, value in training_settings(recipe).items():
         section, _, name = key.rpartition(".")
         if key not in _PATH_KEYS and (section != "data" or name in _PUBLIC_DATA_KEYS):
             (tree.setdefault(section, {}) if section else tree)[name] = value

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from truetune.export.tensor_files import Types, export_types, usual_type
-from truetune.model.checks.reference_model import Mirror
-from truetune.model.spec import Blueprint
+from truetune.model.checks.reference_model import ReferenceModel
+from truetune.model.spec import ModelSpec
 from truetune.model.values import DTYPES
 from truetune.monitor.rounding import ENOUGH
 from truetune.parallel.mesh import Mesh
 from truetune.standalone import measure
 from truetune.verification.checks import divergence
-from truetune.verification.recording import Inputs, Probe
+from truetune.verification.recording import CheckSample, Inputs
 from truetune.verification.reference import Rounding, type_name
 
 _POSITIONS = 64  # so many are spread over a sample, and so many more are at its end, where a reply is
@@ -30,18 +30,18 @@ class ExportType:
     rounding: Rounding
 
 
-def choose(blueprint: Blueprint, mirror: Mirror, inputs: Inputs, mesh: Mesh) -> ExportType:
+def choose(spec: ModelSpec, reference_model: ReferenceModel, inputs: Inputs, mesh: Mesh) -> ExportType:
     """Return the recipe's type, or for `auto` the first of the source's, fp16 and fp32 that keeps enough.
 
     Every rank calls. The mirror has no adapters.
     """
-    asked = blueprint.recipe.export.dtype
-    outputs = _Outputs(blueprint, mirror, inputs, mesh)
+    asked = spec.recipe.export.dtype
+    outputs = _Outputs(spec, reference_model, inputs, mesh)
     shares: dict[str, float] = {}
 
     def tried(name: str) -> ExportType:
-        types = export_types(blueprint.base, blueprint.weights, name, blueprint.fp32)
-        usual = type_name(usual_type(blueprint.base, types))
+        types = export_types(spec.base, spec.weights, name, spec.fp32)
+        usual = type_name(usual_type(spec.base, types))
         share = outputs.share_kept(types)
         shares.setdefault(usual, share)
         return ExportType(name, types, Rounding(usual, share))
@@ -83,8 +83,8 @@ def share_kept(before: torch.Tensor, trained: torch.Tensor, rounded: torch.Tenso
 class _Outputs:
     """The model's logits on real samples before and after training. Each pass runs only once it is needed."""
 
-    def __init__(self, blueprint: Blueprint, mirror: Mirror, inputs: Inputs, mesh: Mesh) -> None:
-        self._blueprint, self._mirror, self._mesh = blueprint, mirror, mesh
+    def __init__(self, spec: ModelSpec, reference_model: ReferenceModel, inputs: Inputs, mesh: Mesh) -> None:
+        self._spec, self._reference_model, self._mesh = spec, reference_model, mesh
         self._inputs = [_with_more_positions(probe) for probe in inputs]
         self._before = self._trained = torch.empty(0)
         self._largest_activation = 0.0
@@ -95,30 +95,32 @@ class _Outputs:
             return 1.0
         if not len(self._trained):
             self._run_references()
-        rounded = self._logits(self._mirror, types)
-        return self._mesh.on_leader(lambda: share_kept(self._before, self._trained, rounded))
+        rounded = self._logits(self._reference_model, types)
+        return self._mesh.on_rank_zero(lambda: share_kept(self._before, self._trained, rounded))
 
     def fits_fp16(self) -> bool:
         """Return whether the activations stay in fp16's range. Loaders compute in the type that a config names."""
-        return self._mesh.on_leader(lambda: self._largest_activation <= _FP16_ROOM)
+        return self._mesh.on_rank_zero(lambda: self._largest_activation <= _FP16_ROOM)
 
     def _run_references(self) -> None:
-        with _largest_values(self._mirror.model) as largest:
-            self._trained = self._logits(self._mirror, {})
+        with _largest_values(self._reference_model.model) as largest:
+            self._trained = self._logits(self._reference_model, {})
         self._largest_activation = torch.stack(largest).max().item()
-        if self._blueprint.recipe.model.init == "random":  # such a model starts with no preference for any token
+        if self._spec.recipe.model.init == "random":  # such a model starts with no preference for any token
             self._before = torch.zeros_like(self._trained)
-        elif self._mesh.is_leader:  # the base model comes from its files, so no other rank takes part
-            base = Mirror(self._blueprint.base, self._blueprint.base_values(), self._mirror.device)
+        elif self._mesh.is_rank_zero:  # the base model comes from its files, so no other rank takes part
+            base = ReferenceModel(self._spec.base, self._spec.base_values(), self._reference_model.device)
             self._before = self._logits(base, {})
-        self._mesh.wait()
+        self._mesh.barrier()
 
-    def _logits(self, mirror: Mirror, types: Types) -> torch.Tensor:
-        with mirror.running(types) as model:
-            return torch.cat([measure.logits_at(model, [probe], mirror.device).cpu() for probe in self._inputs])
+    def _logits(self, reference_model: ReferenceModel, types: Types) -> torch.Tensor:
+        with reference_model.running(types) as model:
+            return torch.cat(
+                [measure.logits_at(model, [probe], reference_model.device).cpu() for probe in self._inputs]
+            )
 
 
-def _with_more_positions(probe: Probe) -> Probe:
+def _with_more_positions(probe: CheckSample) -> CheckSample:
     first, last = int(probe.positions[0]), int(probe.positions[-1])
     spread = torch.linspace(first, last, _POSITIONS).round().long()
     at_the_end = torch.arange(max(first, last - _POSITIONS + 1), last + 1)

@@ -11,35 +11,35 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truetune.checkpoint import manifest
-from truetune.checkpoint.folder import Marker, require_run
+from truetune.checkpoint.folder import RunInfo, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
 from truetune.checkpoint.newest import newest_whole
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.checkpoint.values import saved_values
-from truetune.errors import BadInput, RunFailed, some
+from truetune.errors import BadInput, RunFailed, join_names
 from truetune.export import model_files, verdict
-from truetune.export.model_files import Companions
+from truetune.export.model_files import ModelFiles
 from truetune.export.procedure import export_model
 from truetune.export.prompting import Prompting
 from truetune.export.trained import TrainedModel
 from truetune.files.durable import published, writing
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.loading.remote import trust
 from truetune.model.loading.remote.files import code_files
 from truetune.model.loading.source import Source, locate
 from truetune.model.lora.targets import accepted_patterns
-from truetune.model.spec import Blueprint, load_model
+from truetune.model.spec import ModelSpec, load_model
 from truetune.monitor.terminal import Terminal
 from truetune.parallel.mesh import Mesh, own_device
 from truetune.recipe.schema import exports_an_adapter, updated
-from truetune.verification.recording import check_rebuilt, stored_witness
+from truetune.verification.recording import check_rebuilt, read_recorded_outputs
 
 
 def export_step(
     run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, terminal: Terminal, trust_code: bool = False
 ) -> None:
     """`out` is new or empty. Without `step`, the newest whole checkpoint; without `dtype`, the recipe's."""
-    marker = require_run(run)
+    run_info = require_run(run)
     checkpoint = _choose(run, step, terminal)
     recipe = checkpoint.manifest.recipe
     if merge and not recipe.lora:
@@ -48,22 +48,22 @@ def export_step(
     if recipe.lora and not merge and dtype not in (None, "auto", "source", "fp32"):
         raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
     model = rebuild(run, checkpoint, dtype, trust_code)
-    for remark in model.blueprint.described.source.remarks():
+    for remark in model.spec.info.source.remarks():
         terminal.note(remark)
     terminal.say(f"Exporting step {model.step} of {run.path}")
-    if model.step != marker.steps and step is None:
-        terminal.note(f"That is not the end of training, which is at step {marker.steps}.")
+    if model.step != run_info.steps and step is None:
+        terminal.note(f"That is not the end of training, which is at step {run_info.steps}.")
     is_full_model = merge or not recipe.lora
     if is_full_model:
-        model.blueprint.weights.require_reversible()
+        model.spec.weights.require_reversible()
 
-    checks = [check_rebuilt(model.witness, model.mirror, "checkpoint")]
+    checks = [check_rebuilt(model.recorded, model.reference_model, "checkpoint")]
     with tempfile.TemporaryDirectory() as scratch:
         probes = Path(scratch)
-        export_model(model, Mesh(model.mirror.device), _new_folder(out), nullcontext(probes), merge, checks)
+        export_model(model, Mesh(model.reference_model.device), _new_folder(out), nullcontext(probes), merge, checks)
         verdict.check(out, [probes], out / VERIFICATION, terminal)
         if is_full_model:
-            _keep_reference(run, marker, checkpoint, probes, out, terminal)
+            _keep_reference(run, run_info, checkpoint, probes, out, terminal)
 
 
 def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_code: bool = False) -> TrainedModel:
@@ -79,27 +79,27 @@ def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_co
     source = locate(str(run.path / BASE)) if has_own_base else _find_base(run, saved)
     if recipe.model.trust_remote_code:
         trust.require(code_files(source), source.name, trust_code)
-    blueprint = load_model(recipe, source, own_device())
-    described = blueprint.described
+    spec = load_model(recipe, source, own_device())
+    info = spec.info
     if saved.template:
-        described.tokenizer.chat_template = saved.template
-    files = model_files.gather(described.source, described.config, described.tokenizer, saved.template, saved.stop_ids)
+        info.tokenizer.chat_template = saved.template
+    files = model_files.gather(info.source, info.config, info.tokenizer, saved.template, saved.stop_ids)
     if not has_own_base:
-        _require_same_base(checkpoint, blueprint, files)
+        _require_same_base(checkpoint, spec, files)
 
-    witness = stored_witness(checkpoint, described.sight)
-    if witness is None:
+    recorded = read_recorded_outputs(checkpoint, info.vision_processor)
+    if recorded is None:
         raise BadInput(
             f"{checkpoint.path} was saved without a record of its outputs, so its export could not be verified. "
             "Run the training command, which goes on from it, or choose another --step."
         )
-    model, adapter_config = blueprint.build()
+    model, adapter_config = spec.build()
     return TrainedModel(
         run=run,
-        blueprint=blueprint,
-        mirror=Mirror(model, saved_values(blueprint, checkpoint), own_device()),
+        spec=spec,
+        reference_model=ReferenceModel(model, saved_values(spec, checkpoint), own_device()),
         adapter_config=adapter_config,
-        witness=witness,
+        recorded=recorded,
         files=files,
         prompting=Prompting.of(recipe, saved.habits),
         step=saved.step,
@@ -115,10 +115,10 @@ def _find_base(run: Run, saved: Manifest) -> Source:
     raise BadInput(f"The base model has left {saved.identity.base}. Run the training command with its new place first.")
 
 
-def _require_same_base(checkpoint: Checkpoint, blueprint: Blueprint, files: Companions) -> None:
+def _require_same_base(checkpoint: Checkpoint, spec: ModelSpec, files: ModelFiles) -> None:
     before = checkpoint.manifest.identity
-    source = blueprint.described.source
-    now = replace(before, base=source.name, base_files=blueprint.file_digests(files.sources))
+    source = spec.info.source
+    now = replace(before, base=source.name, base_files=spec.file_digests(files.sources))
     if changes := now.base_changes_since(before):
         raise BadInput(f"Cannot export {checkpoint.path}: {changes[0]}.")
     if changes := model_files.tokenizer_changes(source, files, checkpoint.manifest.tokenizer_files):
@@ -149,7 +149,7 @@ def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
             return checkpoint
         raise BadInput(f"{run.path} holds no usable checkpoint.")
     if step not in (steps := manifest.saved_steps(run)):
-        raise BadInput(f"{run.path} has no checkpoint of step {step}. It has: {some(steps[::-1], 20) or 'none'}.")
+        raise BadInput(f"{run.path} has no checkpoint of step {step}. It has: {join_names(steps[::-1], 20) or 'none'}.")
     try:
         checkpoint = manifest.read(run, step)
         checkpoint.require_whole()
@@ -159,10 +159,10 @@ def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
 
 
 def _keep_reference(
-    run: Run, marker: Marker, checkpoint: Checkpoint, probes: Path, out: Path, terminal: Terminal
+    run: Run, run_info: RunInfo, checkpoint: Checkpoint, probes: Path, out: Path, terminal: Terminal
 ) -> None:
     """So that `verify` can judge copies of the trained model in this form too."""
-    is_last = marker.finished and marker.steps == checkpoint.manifest.step and (run.path / PROBES).is_dir()
+    is_last = run_info.finished and run_info.steps == checkpoint.manifest.step and (run.path / PROBES).is_dir()
     recipe, place = checkpoint.manifest.recipe, verdict.variant(run, out)
     if not is_last or (not exports_an_adapter(recipe) and place == verdict.variant(run, run.export)):
         return

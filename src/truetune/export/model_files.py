@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer
 
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.files.durable import write_json
 from truetune.files.hashing import file_sha256
 from truetune.model.loading.quantised import without_quantisation
@@ -24,7 +24,7 @@ _TRIAL_TEXT = "It's 12345 naïve  words.\n\n\tЖи, 好!"
 
 
 @dataclass(frozen=True)
-class Companions:
+class ModelFiles:
     """Gathered before training, so that writing them needs no network."""
 
     sources: list[str]  # those of the base model, without its code
@@ -65,7 +65,7 @@ class Companions:
             )
 
 
-def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> Companions:
+def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> ModelFiles:
     """`template` is the one trained on, if it is not the model's own. `stop_ids` end what is trained."""
     files = source.companions(tokenizer)
     sources = list(files)
@@ -101,7 +101,7 @@ def gather(source: Source, config: Any, tokenizer: Any, template: str | None, st
     for section in sections:
         if "return_dict" in section:
             section["return_dict"] = True  # as in training, see `return_outputs_by_name`
-    return Companions(sources, files, edited, raw, template, stops, new, _unnamed_class(source, tokenizer))
+    return ModelFiles(sources, files, edited, raw, template, stops, new, _unnamed_class(source, tokenizer))
 
 
 def _unnamed_class(source: Source, tokenizer: Any) -> Any:
@@ -148,7 +148,7 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, **{name: {**section, key: False} for name, section in sections.items()}, key: False}
 
 
-def tokenizer_digests(source: Source, files: Companions) -> dict[str, str]:
+def tokenizer_digests(source: Source, files: ModelFiles) -> dict[str, str]:
     """Return the digest of each file that comes from `model.tokenizer`. The base model's identity covers its own."""
     if source.words is None:
         return {}
@@ -156,7 +156,7 @@ def tokenizer_digests(source: Source, files: Companions) -> dict[str, str]:
     return {name: file_sha256(path) for name, path in own.items()}
 
 
-def tokenizer_changes(source: Source, files: Companions, before: Mapping[str, str]) -> list[str]:
+def tokenizer_changes(source: Source, files: ModelFiles, before: Mapping[str, str]) -> list[str]:
     """Return a clause that names the files of `model.tokenizer` whose digests differ from `before`, if any do."""
     if not (source.words and before):
         return []
@@ -164,4 +164,4 @@ def tokenizer_changes(source: Source, files: Companions, before: Mapping[str, st
     # Offline, a hub model goes without the files that the cache lacks.
     names = before.keys() & now.keys() if source.words.revision else before.keys() | now.keys()
     edited = sorted(name for name in names if before.get(name) != now.get(name))
-    return [f"model.tokenizer has changed ({some(edited)} in {source.words.name})"] if edited else []
+    return [f"model.tokenizer has changed ({join_names(edited)} in {source.words.name})"] if edited else []

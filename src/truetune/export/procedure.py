@@ -8,7 +8,7 @@ from pathlib import Path
 from truetune.export import writers
 from truetune.export.tensor_files import Types
 from truetune.export.trained import TrainedModel
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.parallel.mesh import Mesh
 from truetune.verification import reference
 from truetune.verification.checks import Check
@@ -17,7 +17,7 @@ from truetune.verification.recording import check_rebuilt, check_training
 # Yields an empty folder on rank 0 and None on the others. It puts the folder in its place when the block ends.
 Destination = AbstractContextManager[Path | None]
 # Returns the validation loss of a model whose tensors are rounded to those dtypes, or None without validation data.
-LossOf = Callable[[Mirror, Types], float | None]
+LossOf = Callable[[ReferenceModel, Types], float | None]
 
 
 def export_model(
@@ -38,12 +38,12 @@ def export_model(
     write: writers.Writer = writers.write_adapter if final.adapter_config else writers.write_model
     with out as folder:
         exported = write(folder, final, mesh)
-    mesh.wait()
+    mesh.barrier()
 
-    witness = model.witness
-    with model.mirror.unchanged(), probes as folder:
-        checks = [*checks, check_training(witness, model.mirror, model.blueprint.dtype)]
+    recorded = model.recorded
+    with model.reference_model.unchanged(), probes as folder:
+        checks = [*checks, check_training(recorded, model.reference_model, model.spec.dtype)]
         if merge:
-            checks.append(check_rebuilt(witness, final.mirror, "merge"))
-        exported = replace(exported, validation_loss=loss_of(final.mirror, exported.types))
-        reference.record(folder, final.mirror, witness.inputs, exported, checks)
+            checks.append(check_rebuilt(recorded, final.reference_model, "merge"))
+        exported = replace(exported, validation_loss=loss_of(final.reference_model, exported.types))
+        reference.record(folder, final.reference_model, recorded.inputs, exported, checks)

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import StateDictSplit, constants, split_state_dict_into_shards_factory
 from safetensors.torch import save
 
-from truetune.errors import RunFailed, some
+from truetune.errors import RunFailed, join_names
 from truetune.files.durable import write_json
 
 SHARD_BYTES = 4 << 30
@@ -36,7 +36,7 @@ def write_shards(
             stream.seek(start)
             stream.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     if places:
-        raise RunFailed(f"The export would lack {some(places)}.")
+        raise RunFailed(f"The export would lack {join_names(places)}.")
 
 
 def split_into_shards(headers: Mapping[str, torch.Tensor]) -> StateDictSplit:

@@ -73,8 +73,8 @@ def write_weights(
         for _ in stream(values):
             pass
         return
-    skeleton = structure.tensors(model)
-    headers = dict(stream(lambda name: skeleton[name].detach().to("meta")))
+    meta_model = structure.tensors(model)
+    headers = dict(stream(lambda name: meta_model[name].detach().to("meta")))
     # Whatever the source holds is announced, so a tensor that nobody accounts for is an error.
     headers |= {name: stored.meta() for name, stored in weights.stored.items() if name not in headers}
     write_shards(folder, headers, everything())

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from truetune.export.model_files import Companions
+from truetune.export.model_files import ModelFiles
 from truetune.model import structure
 from truetune.model.loading import quantised
-from truetune.model.spec import Blueprint
+from truetune.model.spec import ModelSpec
 from truetune.standalone.loading import caps_attention
 
 
@@ -25,20 +25,20 @@ class Base:
     unrounded: Sequence[str] = ()  # globs for the weights that stayed in fp32
 
     @staticmethod
-    def of(blueprint: Blueprint, name: str, revision: str | None) -> "Base":
+    def of(spec: ModelSpec, name: str, revision: str | None) -> "Base":
         """Describe the base model as training held it."""
-        weights = blueprint.weights
-        dtype = blueprint.dtype
-        is_packed = blueprint.recipe.model.init == "pretrained" and not quantised.is_ragged(weights.stored)
-        is_quantised = is_packed and bool(blueprint.described.source.quantisation())
+        weights = spec.weights
+        dtype = spec.dtype
+        is_packed = spec.recipe.model.init == "pretrained" and not quantised.is_ragged(weights.stored)
+        is_quantised = is_packed and bool(spec.info.source.quantisation())
         base = Base(name if revision else None, revision, is_quantised)
 
-        parameters = dict(blueprint.base.named_parameters(remove_duplicate=False))
-        narrowed = [key for key in parameters if key in weights and key not in blueprint.fp32]
+        parameters = dict(spec.base.named_parameters(remove_duplicate=False))
+        narrowed = [key for key in parameters if key in weights and key not in spec.fp32]
         is_exact = all(weights.stored_dtype(key) == dtype and not weights.is_decoded(key) for key in narrowed)
         if is_exact or dtype == torch.float32:
             return base
-        kept = globs([key for key in blueprint.fp32 if key in parameters], parameters)
+        kept = globs([key for key in spec.fp32 if key in parameters], parameters)
         return replace(base, rounded_to=str(dtype).removeprefix("torch."), unrounded=kept)
 
 
@@ -54,16 +54,16 @@ class Usage:
     caps_attention: bool
 
     @staticmethod
-    def of(blueprint: Blueprint, files: Companions, adapter_base: tuple[str, str | None] | None) -> "Usage":
+    def of(spec: ModelSpec, files: ModelFiles, adapter_base: tuple[str, str | None] | None) -> "Usage":
         """Describe a model's export. `adapter_base` is the name and the revision that an adapter refers to."""
-        described = blueprint.described
+        info = spec.info
         return Usage(
-            base=Base.of(blueprint, *adapter_base) if adapter_base else None,
-            processor=described.sight.processor if described.sight else None,
-            has_tokenizer=described.tokenizer is not None,
-            has_code=described.code is not None,
+            base=Base.of(spec, *adapter_base) if adapter_base else None,
+            processor=info.vision_processor.processor if info.vision_processor else None,
+            has_tokenizer=info.tokenizer is not None,
+            has_code=info.code is not None,
             has_generation_config="generation_config.json" in files.files | files.edited,
-            caps_attention=caps_attention(blueprint.base.config),
+            caps_attention=caps_attention(spec.base.config),
         )
 
     @property

@@ -8,25 +8,25 @@ from typing import Any
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.moved import MovedBase, moved_base
 from truetune.checkpoint.run import FAILED, PROBES, UNVERIFIED, VERIFICATION, Run
-from truetune.errors import BadInput, CheckFailed, RunFailed, some
+from truetune.errors import BadInput, CheckFailed, RunFailed, join_names
 from truetune.export import card
 from truetune.files.durable import write_atomically, write_json, writing
 from truetune.monitor import rounding
 from truetune.monitor.terminal import Terminal
 from truetune.verification import reference
-from truetune.verification.comparison import judge
+from truetune.verification.comparison import compare_export
 
 
 def verify(
     run: Run, terminal: Terminal, copy: Path | None = None, trust_code: bool = False, gpu_room: int | None = None
 ) -> dict[str, Any]:
     """Check the run's export and store the verdict, or check `copy` and store nothing. Raises if a check fails."""
-    marker = require_run(run)
+    run_info = require_run(run)
     if not (run.path / PROBES).is_dir():
         raise BadInput(f"{run.path} has not finished, so there is nothing to verify yet. Run its command again.")
     if not (export := copy or run.export).is_dir():
         raise BadInput(f"There is no export at {export}.")
-    if not marker.finished:
+    if not run_info.finished:
         terminal.note(f"{run.path} is being trained further. This checks the export of the step at which it had ended.")
     if copy:
         return check(copy, _probes_for(run, copy), None, terminal, trust_code)
@@ -82,7 +82,7 @@ def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
         terminal.say(f"  The export's own validation loss is {loss:.4g}.")
     note_lost_training(report, terminal)
     if others := report["other_settings"]:
-        terminal.note(f"{some(others, 3)}. That changes nothing that the model computes.")
+        terminal.note(f"{join_names(others, 3)}. That changes nothing that the model computes.")
     terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
 
 
@@ -114,7 +114,7 @@ def variant(run: Run, export: Path) -> Path:
 
 def _report(export: Path, probes: Path, trust_code: bool, gpu_room: int | None) -> dict[str, Any]:
     """Return the checks' results, with what was measured as the export was made."""
-    report, recorded = judge(export, probes, trust_code, gpu_room), reference.read(probes)[0]
+    report, recorded = compare_export(export, probes, trust_code, gpu_room), reference.read(probes)[0]
     report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected", "overflows_fp16") if key in recorded}
     return report | {"validation_loss": recorded.get("validation_loss")}
 

@@ -42,9 +42,9 @@ def aside(path: Path) -> Path:
 
 
 @contextmanager
-def published(folder: Path, is_leader: bool = True, replace: bool = True) -> Iterator[Path | None]:
-    """Yield an empty folder, then sync it and rename it to `folder`. Without `is_leader`, only yield None."""
-    if not is_leader:
+def published(folder: Path, is_rank_zero: bool = True, replace: bool = True) -> Iterator[Path | None]:
+    """Yield an empty folder, then sync it and rename it to `folder`. Without `is_rank_zero`, only yield None."""
+    if not is_rank_zero:
         yield None
         return
     with writing(folder), _draft_of(folder) as draft:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from truetune.data.samples import Sample, Samples
-from truetune.errors import Stopped, brief
-from truetune.generation.generator import Speaker, base_under
+from truetune.errors import Stopped, one_line
+from truetune.generation.generator import HFGenerator, base_under
 from truetune.monitor.preview import decoded
 from truetune.standalone import host
 
@@ -39,11 +39,11 @@ def before_and_after(models: Models, validation: Samples | None, number: int, de
     chosen = validation.select(np.unique(np.linspace(0, len(validation) - 1, number).astype(np.int64)))
     cases = [_split(chosen[n]) for n in range(len(chosen))]
     try:
-        before, after = _answers(models, cases, bool(validation.sight), device)
+        before, after = _answers(models, cases, bool(validation.vision_processor), device)
     except Stopped:
         raise
     except Exception as error:  # a model's own code may train well, and yet not generate
-        return _without(f"generation fails with {brief(error)}")
+        return _without(f"generation fails with {one_line(error)}")
     answers = [
         {
             "place": chosen.select(np.array([n])).rows(),
@@ -71,24 +71,28 @@ def _split(sample: Sample) -> tuple[Sample, np.ndarray]:
 def _answers(
     models: Models, cases: list[tuple[Sample, np.ndarray]], sees: bool, device: torch.device
 ) -> tuple[list[str], list[str]]:
-    def texts(speaker: Speaker, is_bare: bool = False) -> list[str]:
+    def texts(generator: HFGenerator, is_bare: bool = False) -> list[str]:
         found = []
         for prompt, reply in cases:
             inputs = {"input_ids": torch.tensor(prompt.input_ids).long()[None], **prompt.image_inputs()}
-            room = min(MOST_TOKENS, 2 * len(reply) + 8, speaker.room(len(prompt)))
-            with speaker.model.disable_adapter() if is_bare else nullcontext():
-                tokens = np.array(speaker.answer(inputs, max_new_tokens=room, max_time=_SECONDS))
+            room = min(MOST_TOKENS, 2 * len(reply) + 8, generator.room(len(prompt)))
+            with generator.model.disable_adapter() if is_bare else nullcontext():
+                tokens = np.array(generator.answer(inputs, max_new_tokens=room, max_time=_SECONDS))
             found.append(
-                decoded(Sample(tokens, tokens), models.tokenizer) + " …" * (not speaker.has_ended(tokens.tolist()))
+                decoded(Sample(tokens, tokens), models.tokenizer) + " …" * (not generator.has_ended(tokens.tolist()))
             )
         return found
 
-    after = texts(speaker := Speaker.load(models.export, base_under(models.export), models.trust, sees, {"": device}))
-    if speaker.is_adapted:
-        return texts(speaker, is_bare=True), after
-    settings = speaker.settings
-    del speaker
+    after = texts(
+        generator := HFGenerator.load(models.export, base_under(models.export), models.trust, sees, {"": device})
+    )
+    if generator.is_adapted:
+        return texts(generator, is_bare=True), after
+    settings = generator.settings
+    del generator
     gc.collect()
     if models.base is None:
         return [], after
-    return texts(Speaker(Speaker.load(models.base, None, models.trust, sees, {"": device}).model, settings)), after
+    return texts(
+        HFGenerator(HFGenerator.load(models.base, None, models.trust, sees, {"": device}).model, settings)
+    ), after

@@ -17,12 +17,12 @@ from truetune.standalone.stock_attention import bounded_attention
 
 
 @dataclass(frozen=True)
-class Speaker:
+class HFGenerator:
     model: Any  # peft's wrapper, for an adapter
     settings: Any  # the GenerationConfig
 
     @staticmethod
-    def load(folder: Path, base: Source | None, trust: bool, sees: bool, placement: Any) -> "Speaker":
+    def load(folder: Path, base: Source | None, trust: bool, sees: bool, placement: Any) -> "HFGenerator":
         """`base` is an adapter's, and `placement` a `device_map`. A CPU computes in fp32, a GPU in the stored type."""
         name, revision = (base.name, base.revision or "main") if base else (str(folder), "main")
         with _quietly():
@@ -35,7 +35,7 @@ class Speaker:
                 from peft import PeftModel
 
                 model = PeftModel.from_pretrained(model, folder)
-        return Speaker(model.eval(), settings)
+        return HFGenerator(model.eval(), settings)
 
     def answer(self, inputs: Mapping[str, torch.Tensor], **options: Any) -> list[int]:
         """The new tokens. It takes the likeliest unless `options` say otherwise."""

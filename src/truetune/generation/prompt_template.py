@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 from truetune.data.images.marks import MARKER
 from truetune.data.rows.prompt_template import fields, fill
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 
 
 @dataclass(frozen=True)
-class Form:
+class PromptTemplate:
     template: str
     given: dict[str, str]  # all fields but the one that is typed
 
     @staticmethod
-    def of(template: str | None, assignments: Sequence[str]) -> "Form | None":
+    def of(template: str | None, assignments: Sequence[str]) -> "PromptTemplate | None":
         """`assignments` are NAME=TEXT. None where there are none, and it is not plain where a prompt belongs."""
         names = fields(template or "")
         if assignments and not names:
             raise BadInput("--field needs a data.prompt_template with fields, and the same one for all training data.")
         if not template or (len(names) > 1 and not assignments):
             return None
-        return Form(template, _given(assignments, names))
+        return PromptTemplate(template, _given(assignments, names))
 
     @property
     def takes_text(self) -> bool:
@@ -47,10 +47,10 @@ def _given(assignments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     given: dict[str, str] = {}
     for name, equals, text in (assignment.partition("=") for assignment in assignments):
         if not equals or name not in names:
-            raise BadInput(f"--field takes NAME=TEXT, where NAME is one of: {some(names)}. It got {name[:80]!r}.")
+            raise BadInput(f"--field takes NAME=TEXT, where NAME is one of: {join_names(names)}. It got {name[:80]!r}.")
         if name in given:
             raise BadInput(f"--field gives {name} twice.")
         given[name] = text
     if given and len(left := [name for name in names if name not in given]) != 1:
-        raise BadInput(f"--field has to leave one field for the prompt, and it leaves {some(left) or 'none'}.")
+        raise BadInput(f"--field has to leave one field for the prompt, and it leaves {join_names(left) or 'none'}.")
     return given

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from truetune.errors import BadInput, RunFailed, some
+from truetune.errors import BadInput, RunFailed, join_names
 from truetune.launch.caller import torch_state_kept
 
 T = TypeVar("T")
@@ -41,8 +41,8 @@ def on_ranks(work: Callable[[], T], nproc: int | None, late: Sequence[str] = ())
         from truetune.monitor.terminal import Terminal
 
         Terminal(quiet=os.environ["RANK"] != "0").note(
-            f"env: {some(late)} may come too late, since this process has begun without. Call truetune.train before "
-            "importing torch, or set that in the environment of torchrun."
+            f"env: {join_names(late)} may come too late, since this process has begun without. Call truetune.train "
+            "before importing torch, or set that in the environment of torchrun."
         )
     from truetune.parallel import gpus
     from truetune.training import heap

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from truetune.errors import BadInput, count, some
+from truetune.errors import BadInput, count, join_names
 from truetune.files.digests import file_digests
 from truetune.model import structure, vision
 from truetune.model.checks.block_usage import blocks_read_from_outside
 from truetune.model.forward.balance import Balance
 from truetune.model.loading import adapter_advice, audit, fp32, quantised
-from truetune.model.loading.info import Described
+from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import Source
 from truetune.model.loading.stored import open_weights
 from truetune.model.loading.weights import WeightMap, untie
-from truetune.model.lora.trainable import Learning
+from truetune.model.lora.trainable import TrainableParameters
 from truetune.model.structure import Model
 from truetune.model.values import DTYPES, Values
 from truetune.recipe.schema import Recipe, exports_an_adapter
@@ -27,19 +27,19 @@ Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     recipe: Recipe  # its maths resolved
-    described: Described
+    info: ModelInfo
     base: Model  # a skeleton without adapters, which stays as it is
     weights: WeightMap
     fp32: list[str]  # the tensors that are never rounded
-    learning: Learning
+    trainable: TrainableParameters
 
     @staticmethod
-    def of(recipe: Recipe, described: Described, base: Model, learning: Learning, note: Note) -> "Blueprint":
+    def of(recipe: Recipe, info: ModelInfo, base: Model, trainable: TrainableParameters, note: Note) -> "ModelSpec":
         """Match the meta model `base` with the stored tensors. A model on the hub is downloaded here."""
-        weights, kept = _map_weights(recipe, described, base, note)
-        return Blueprint(recipe, described, base, weights, kept, learning)
+        weights, kept = _map_weights(recipe, info, base, note)
+        return ModelSpec(recipe, info, base, weights, kept, trainable)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,9 +54,9 @@ class Blueprint:
     @property
     def loads_plainly(self) -> bool:
         """Whether the base model's name gives this model in plain transformers."""
-        code = self.described.code
+        code = self.info.code
         is_misread = quantised.is_ragged(self.weights.stored) or bool(code and code.added)
-        raw = self.described.source.read_json("config.json")
+        raw = self.info.source.read_json("config.json")
         sections = [raw, *(section for section in raw.values() if isinstance(section, dict))]
         is_altered = self.recipe.model.config or not all(section.get("return_dict", True) for section in sections)
         return self.recipe.model.init == "pretrained" and not (is_misread or is_altered)
@@ -64,14 +64,14 @@ class Blueprint:
     @property
     def has_own_base(self) -> bool:
         """Whether the adapter refers to a base in the run folder. Code in a local folder is kept there too."""
-        is_local_code = self.described.code is not None and self.described.source.revision is None
+        is_local_code = self.info.code is not None and self.info.source.revision is None
         is_needed = exports_an_adapter(self.recipe) or (self.recipe.lora and self.recipe.model.init == "random")
         return bool(is_needed) and (is_local_code or not self.loads_plainly)
 
     def build(self) -> tuple[Model, Any]:
         """A skeleton to train, and peft's config for its adapters if it has any."""
         model = copy.deepcopy(self.base)
-        return model, self.learning.apply(model, self.recipe)
+        return model, self.trainable.apply(model, self.recipe)
 
     def base_values(self) -> Values:
         """Of the base model, as training holds them. Under adapters that is in the compute type."""
@@ -92,7 +92,7 @@ class Blueprint:
 
     def file_digests(self, other_files: Collection[str]) -> dict[str, str]:
         """Return the digests of a local model's config, weights and `other_files`. A commit on the hub needs none."""
-        source = self.described.source
+        source = self.info.source
         if source.revision:
             return {}
         weights = source.weight_files() if self.recipe.model.init == "pretrained" else []
@@ -100,28 +100,28 @@ class Blueprint:
         return file_digests({*filter(Path.is_file, own), *weights}, source.folder)
 
 
-def load_model(recipe: Recipe, source: Source, device: torch.device, note: Note = lambda _: None) -> Blueprint:
+def load_model(recipe: Recipe, source: Source, device: torch.device, note: Note = lambda _: None) -> ModelSpec:
     """Return the model of a resolved recipe. Its weights stay on the disk.
 
     A new run takes the same three steps, and prepares its data between them, since its recipe depends on the data.
     """
-    described = Described.of(source, recipe)
-    base = base_model(recipe, described, device, note)
-    learning = Learning.choose(base, recipe, bool(described.sight), note)
-    return Blueprint.of(recipe, described, base, learning, note)
+    info = ModelInfo.of(source, recipe)
+    base = base_model(recipe, info, device, note)
+    trainable = TrainableParameters.choose(base, recipe, bool(info.vision_processor), note)
+    return ModelSpec.of(recipe, info, base, trainable, note)
 
 
-def base_model(recipe: Recipe, described: Described, device: torch.device, note: Note) -> Model:
+def base_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note) -> Model:
     """A skeleton that plain transformers would load as we do."""
-    base, code = described.skeleton(), described.code
-    if described.sight and vision.tower(base) is None:
+    base, code = info.meta_model(), info.code
+    if info.vision_processor and vision.tower(base) is None:
         raise BadInput(f"truetune cannot tell the vision tower of a {base.config.model_type} model from the rest.")
     if faults := audit.loading_faults(copy.deepcopy(base), base):
         raise BadInput(
             f"transformers cannot load a {base.config.model_type} model as it was saved, so the export would not be "
             f"the trained model: {faults[0]}."
         )
-    if not code and "AutoModelForCausalLM" in described.source.read_json("config.json").get("auto_map", {}):
+    if not code and "AutoModelForCausalLM" in info.source.read_json("config.json").get("auto_map", {}):
         note(
             "The model has code of its own, but transformers' class is trained, since model.trust_remote_code is off. "
             "Load the export without trust_remote_code too."
@@ -130,10 +130,13 @@ def base_model(recipe: Recipe, described: Described, device: torch.device, note:
         place = "The adapter's base in the run folder" if recipe.lora else "The export"
         note(
             f"Plain transformers cannot load this model's code correctly: {'; '.join(code.faults)}. "
-            f"{place} gets the compatibility {'modules' if code.added[1:] else 'module'} {some(code.added)}."
+            f"{place} gets the compatibility {'modules' if code.added[1:] else 'module'} {join_names(code.added)}."
         )
     if code and code.model_class and (names := blocks_read_from_outside(copy.deepcopy(base), device)):
-        note(f"The model reads the weights of {some(names, 3)} from outside, so they stay gathered all through a pass.")
+        note(
+            f"The model reads the weights of {join_names(names, 3)} from outside, so they stay gathered all through a "
+            "pass."
+        )
         for name in names:
             structure.mark_as_no_unit(base.get_submodule(name))
     if recipe.train.balancing_loss and not structure.experts_per_token(base.config):
@@ -141,13 +144,13 @@ def base_model(recipe: Recipe, described: Described, device: torch.device, note:
     return base
 
 
-def require_whole_model(recipe: Recipe, described: Described, base: Model) -> None:
+def require_whole_model(recipe: Recipe, info: ModelInfo, base: Model) -> None:
     """Refuse to train where the skeleton `base` is only a part of what others load under the model's name."""
-    source = described.source
+    source = info.source
     if recipe.model.init == "pretrained" and source.is_known_to_have(adapter_advice.ADAPTER_CONFIG):
         raise BadInput(f"model.name: {adapter_advice.beside_a_model(source.name, source.revision is not None)}")
-    named, built = described.config.architectures, type(base).__name__
-    if exports_an_adapter(recipe) and type(base.config) is not type(described.config) and named and built not in named:
+    named, built = info.config.architectures, type(base).__name__
+    if exports_an_adapter(recipe) and type(base.config) is not type(info.config) and named and built not in named:
         raise BadInput(
             f"The config of {source.name} names {named[0]}, but without a processor for images only its language model "
             f"can be trained, as a {built}. An adapter for that would bind to no layer of the {named[0]} that servers "
@@ -156,20 +159,20 @@ def require_whole_model(recipe: Recipe, described: Described, base: Model) -> No
         )
 
 
-def _map_weights(recipe: Recipe, described: Described, base: Model, note: Note) -> tuple[WeightMap, list[str]]:
+def _map_weights(recipe: Recipe, info: ModelInfo, base: Model, note: Note) -> tuple[WeightMap, list[str]]:
     """Also the tensors that stay in fp32. Unties in `base` what the stored values show to be apart."""
-    source, kept = described.source, fp32.by_name(base, recipe.model.keep_fp32)
+    source, kept = info.source, fp32.by_name(base, recipe.model.keep_fp32)
     if recipe.model.init == "random":
-        weights = WeightMap.for_new(base, described.config.dtype or torch.float32, kept)
+        weights = WeightMap.for_new(base, info.config.dtype or torch.float32, kept)
     else:
         stored = open_weights(source.weight_files())
-        stored = quantised.dequantised(stored, source.quantisation(), described.config.dtype, source.name)
+        stored = quantised.dequantised(stored, source.quantisation(), info.config.dtype, source.name)
         weights = WeightMap(base, stored, source.name)
         for first, other in list(weights.contradicted_ties()):
             note(f"The config ties {other} to {first}, but their stored values differ. They stay apart.")
             untie(base, other)
     if unused := weights.unused:
         fate = "" if exports_an_adapter(recipe) else ", and they are exported unchanged"
-        note(f"The model does not use {count(len(unused), 'stored tensor')}{fate}: {some(unused, 3)}.")
+        note(f"The model does not use {count(len(unused), 'stored tensor')}{fate}: {join_names(unused, 3)}.")
     kept |= fp32.by_storage(base, weights)
     return weights, [name for name in structure.tensors(base) if name in kept]

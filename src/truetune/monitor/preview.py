@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from truetune.data.batching.order import StepPlan
+from truetune.data.batching.order import BatchSampler
 from truetune.data.prepare import Dataset
 from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.errors import BadInput, count
@@ -28,7 +28,7 @@ def summary(samples: Samples) -> str:
     return f"{count(len(samples), 'sample')}{seeing}, {tokens:,} tokens, {targets:,} of them targets"
 
 
-def show(data: Dataset, plan: StepPlan, tokenizer: Any, samples: int, terminal: Terminal) -> None:
+def show(data: Dataset, plan: BatchSampler, tokenizer: Any, samples: int, terminal: Terminal) -> None:
     for number in range(min(samples, len(data.train))):
         sample, place = data.train[number], data.train.select(np.array([number])).rows()
         terminal.say(f"\n{place}: {len(sample):,} tokens, {count(sample.targets, 'target')} in {OPEN} {CLOSE}", "bold")
@@ -93,7 +93,11 @@ def decoded(sample: Sample, tokenizer: Any) -> str:
     """Shortened in the middle if it is long."""
     ids = sample.input_ids.tolist()
     text = " ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids)
-    if sample.pictures and (token := sample.pictures.sight.token) is not None and (name := tokenizer.decode([token])):
+    if (
+        sample.pictures
+        and (token := sample.pictures.vision_processor.token) is not None
+        and (name := tokenizer.decode([token]))
+    ):
         text = re.sub(f"(?:{re.escape(name)}){{2,}}", lambda run: f"{name} x {len(run[0]) // len(name)} ", text)
     if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"

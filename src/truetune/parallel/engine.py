@@ -14,7 +14,7 @@ from truetune.data.samples import Ids, Indices, Sample
 from truetune.model.forward.forward import Losses
 from truetune.model.values import local
 from truetune.parallel.axes import data_parallel
-from truetune.parallel.axes.replicated import Copies
+from truetune.parallel.axes.replicated import ReplicatedGradients
 from truetune.parallel.axes.schedule import Goal, Pipeline
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
@@ -26,9 +26,9 @@ _CHUNK = 1024  # samples that an evaluation collates at a time
 _IMAGE_CHUNK = 16  # the same for each rank, where samples have images
 
 
-class Share(NamedTuple):
+class RankBatches(NamedTuple):
     batches: list[MicroBatch]  # this rank's
-    pasts: Indices  # for each sample on any rank, how many of its tokens it borrows from another
+    prefix_lengths: Indices  # for each sample on any rank, how many of its tokens it borrows from another
     members: list[list[int]]  # for each of the batches, the numbers of its samples
 
     def weighted(self, weights: Sequence[torch.Tensor] | None) -> list[MicroBatch]:
@@ -44,28 +44,28 @@ class Share(NamedTuple):
 class Engine:
     def __init__(self, placed: Placed, mesh: Mesh, micro_batch_tokens: int, sample: Sample) -> None:
         """`sample` is a short one, to try the stages on."""
-        self.objective, self.mesh, self.micro_batch_tokens = placed.objective, mesh, micro_batch_tokens
-        self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
+        self.sharded_model, self.mesh, self.micro_batch_tokens = placed.sharded_model, mesh, micro_batch_tokens
+        self.parameters = [parameter for parameter in self.sharded_model.parameters() if parameter.requires_grad]
         self.has_dropout = False
         self.largest_batch = 0  # tokens, in the latest pass
-        self._copies = Copies(self.parameters, placed.stages, mesh)
-        self._pipeline = Pipeline(self.objective, mesh, sample) if self.objective.stages else None
+        self._copies = ReplicatedGradients(self.parameters, placed.stages, mesh)
+        self._pipeline = Pipeline(self.sharded_model, mesh, sample) if self.sharded_model.stages else None
 
-    def share(self, samples: Iterable[Sample]) -> Share:
+    def share(self, samples: Iterable[Sample]) -> RankBatches:
         """Split the samples over the data ranks, and collate this rank's. Every rank computes the same split."""
         samples = list(samples)
-        form = self.objective.form
+        form = self.sharded_model.form
         rows = [form.inputs(sample) for sample in samples]
         shares = self._distribute(rows, self.mesh.layout.data)
-        pasts = np.zeros(len(samples), np.int64)
+        prefix_lengths = np.zeros(len(samples), np.int64)
         for share in shares:
             for members in share:
-                pasts[members] = form.pasts([rows[number] for number in members])
+                prefix_lengths[members] = form.prefix_lengths([rows[number] for number in members])
         own = shares[self.mesh.data_rank]
-        batches = [self.objective.collate([samples[number] for number in members]) for members in own]
-        return Share(batches, pasts, own)
+        batches = [self.sharded_model.collate([samples[number] for number in members]) for members in own]
+        return RankBatches(batches, prefix_lengths, own)
 
-    def shares_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, Share]]:
+    def shares_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, RankBatches]]:
         """Yield consecutive slices of the samples, each with its share, so that few are collated at a time."""
         if not samples:
             return
@@ -83,8 +83,8 @@ class Engine:
         The loss is the weighted cross-entropy of all ranks' micro-batches, divided by `divisor`. The balancing loss is
         a mean over the step's targets, so give their number as `targets` if `divisor` counts something else.
         """
-        self.objective.train(dropout)
-        balance = self.objective.balance
+        self.sharded_model.train(dropout)
+        balance = self.sharded_model.balance
         balancing_divisor = targets or divisor
 
         def goal(losses: Losses) -> torch.Tensor:
@@ -131,13 +131,13 @@ class Engine:
         """
         samples = list(samples)
         logprobs: list[torch.Tensor] = []
-        with nullcontext() if adapters else self.objective.without_adapters():
+        with nullcontext() if adapters else self.sharded_model.without_adapters():
             for chunk, share in self.shares_in_chunks(samples):
                 counts = [sample.targets for sample in samples[chunk]]
                 logprobs += self._gathered_losses(share, counts).neg().cpu().split(counts)
         return logprobs
 
-    def _gathered_losses(self, share: Share, counts: Sequence[int]) -> torch.Tensor:
+    def _gathered_losses(self, share: RankBatches, counts: Sequence[int]) -> torch.Tensor:
         """Return all ranks' cross-entropies, [targets] in the samples' order. `counts` gives each sample's targets."""
         device = self.mesh.device
         gathered = torch.zeros(sum(counts), device=device)
@@ -156,17 +156,17 @@ class Engine:
 
         Unlike in `logprobs`, every data rank runs all samples, so that one rank can record how they are routed.
         """
-        share = self._distribute([self.objective.form.inputs(sample) for sample in samples], 1)[0]
-        batches = [self.objective.collate([samples[n] for n in members]) for members in share]
+        share = self._distribute([self.sharded_model.form.inputs(sample) for sample in samples], 1)[0]
+        batches = [self.sharded_model.collate([samples[n] for n in members]) for members in share]
         found = {n: torch.zeros(sample.targets, device=self.mesh.device) for n, sample in enumerate(samples)}
         for members, batch, losses in zip(share, batches, self._evaluate(batches), strict=False):
-            each = self.objective.at_every_target(batch, losses.each)
+            each = self.sharded_model.at_every_target(batch, losses.each)
             found.update(zip(members, each.split([samples[n].targets for n in members]), strict=True))
         return self.mesh.pipeline.sum(torch.cat(list(found.values())))
 
     def _distribute(self, rows: Sequence[Ids], ranks: int) -> packing.Shares:
         """A schedule takes micro-batches in rounds of one for each pipeline rank."""
-        count, paths = ranks * self.mesh.pipeline.size, self.objective.paths
+        count, paths = ranks * self.mesh.pipeline.size, self.sharded_model.paths
         if paths.shared:
             lanes = sharing.distribute(rows, count, self.micro_batch_tokens)
         else:
@@ -178,17 +178,17 @@ class Engine:
     def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """This rank's shares of the losses, if it computes any. With `goal`, also the backward passes."""
         self.largest_batch = max((batch.input_ids.numel() for batch in batches), default=0)
-        with full_precision(), bounded_attention(self.objective):
+        with full_precision(), bounded_attention(self.sharded_model):
             found = self._pipeline.run(batches, goal) if self._pipeline else self._run_in_turn(batches, goal)
-        data_parallel.release(self.objective)
+        data_parallel.release(self.sharded_model)
         return found
 
     def _run_in_turn(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         found = []
         for number, batch in enumerate(batches, 1):
-            data_parallel.sync_replicas(self.objective, number == len(batches))
+            data_parallel.sync_replicas(self.sharded_model, number == len(batches))
             with self.mesh.activity.during("forward" if goal else "evaluation"):
-                losses = self.objective(batch)
+                losses = self.sharded_model(batch)
             if goal:
                 goal(losses).backward()
             found.append(losses.detached())
@@ -196,7 +196,7 @@ class Engine:
 
     @torch.no_grad()
     def _evaluate(self, batches: Sequence[MicroBatch]) -> list[Losses]:
-        self.objective.eval()
+        self.sharded_model.eval()
         with self.mesh.activity.during("evaluation"):
             return self._run(batches, None)
 

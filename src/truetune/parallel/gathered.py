@@ -22,7 +22,7 @@ class Gathered(Mapping[str, torch.Tensor]):
         self._places, self._everywhere = headers, set(headers)
         if mesh.pipeline.size > 1:
             per_stage = mesh.size // mesh.pipeline.size
-            stages = mesh.collect(None if mesh.rank % per_stage else headers)[::per_stage]
+            stages = mesh.all_gather_object(None if mesh.rank % per_stage else headers)[::per_stage]
             self._places = {}
             for stage in stages:
                 self._places |= {name: place for name, place in (stage or {}).items() if name not in self._places}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from truetune.errors import BadInput, brief, count
+from truetune.errors import BadInput, count, one_line
 
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
@@ -51,5 +51,5 @@ def _start_error() -> str:
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:
-        return brief(error)
+        return one_line(error)
     return ""

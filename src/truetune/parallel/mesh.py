@@ -57,7 +57,7 @@ class Mesh:
         return self.rank if self.layout.sequence else self.rank - self.tensor.rank
 
     @property
-    def is_leader(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def view(self, **sizes: int) -> DeviceMesh:
@@ -119,30 +119,30 @@ class Mesh:
             dist.all_reduce(tensor)
         return tensor
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank. Waits for as long as the slowest needs."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.patient)
         return values
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """After slow work, such as on the disk, so that it does not count against the timeout of a step."""
-        self.collect(None)
+        self.all_gather_object(None)
 
-    def agree(self, objection: str | None) -> str | None:
+    def first_error(self, objection: str | None) -> str | None:
         """The first rank's objection, if any has one."""
-        return next(filter(None, self.collect(objection)), None)
+        return next(filter(None, self.all_gather_object(objection)), None)
 
-    def on_leader(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do `work` on one rank. All get its result, or its error."""
         outcome: T | TruetuneError | None = None
-        if self.is_leader:
+        if self.is_rank_zero:
             try:
                 outcome = work()
             except TruetuneError as error:
                 outcome = error
-        outcome = self.collect(outcome)[0]
+        outcome = self.all_gather_object(outcome)[0]
         if isinstance(outcome, TruetuneError):
             raise outcome
         return outcome  # type: ignore[return-value]

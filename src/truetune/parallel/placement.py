@@ -14,7 +14,7 @@ from truetune.model.forward.mixed import MixedTypes
 from truetune.model.structure import Model
 from truetune.parallel.axes import data_parallel, pipeline, shard_spec
 from truetune.parallel.mesh import Mesh
-from truetune.parallel.sharded_model import Objective, Plan
+from truetune.parallel.sharded_model import ParallelPlan, ShardedModel
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Settings:
 
 @dataclass(frozen=True)
 class Placed:
-    objective: Objective
+    sharded_model: ShardedModel
     mixed: MixedTypes
     stages: dict[nn.Parameter, int]  # how many pipeline ranks hold each
 
 
-def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, settings: Settings) -> Placed:
+def parallelize(model: Model, balance: Balance | None, plan: ParallelPlan, mesh: Mesh, settings: Settings) -> Placed:
     """`model` has its adapters already, or each rank would train its own. No collective is used."""
     dtype, mixed = settings.dtype, MixedTypes(settings.dtype, settings.compiled)
 
@@ -46,29 +46,29 @@ def place(model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, setting
         data_parallel.round_frozen(set(model.parameters()) - kept(), dtype)
     is_wide = not kept().isdisjoint(structure.embedding(model).parameters()) if plan.stages else False
     experts = list(structure.expert_modules(model).values()) if plan.experts else []
-    objective = Objective(model, balance, plan, mesh, torch.float32 if is_wide else dtype)
+    sharded_model = ShardedModel(model, balance, plan, mesh, torch.float32 if is_wide else dtype)
     held_by = pipeline.holders(model, plan.stages, mesh.pipeline.size) if plan.stages else {}
     if plan.stages:
         pipeline.drop_foreign(model, held_by, mesh.pipeline.rank, mesh.device)
-    shard_spec.distribute(model, objective.cuts, settings.fp32)
+    shard_spec.distribute(model, sharded_model.cuts, settings.fp32)
     for block in structure.blocks(model):
         if settings.compiled:
             settings.compiled.cover(block)
-    objective.use_pieces()
+    sharded_model.use_pieces()
 
     experts = [module for module in experts if any(True for _ in module.parameters())]
     expert_weights = plan.experts.weights if plan.experts else None
     if dtype != torch.float32:
-        unmanaged = [objective] if mesh.weights is None else experts if expert_weights is None else []
-        own = {p for module in unmanaged for p in module.parameters()} | data_parallel.unshardable(objective, mesh)
-        data_parallel.cast_in_forward(objective, own - kept(), dtype)
-        for unit in (objective, *structure.blocks(model)):
+        unmanaged = [sharded_model] if mesh.weights is None else experts if expert_weights is None else []
+        own = {p for module in unmanaged for p in module.parameters()} | data_parallel.unshardable(sharded_model, mesh)
+        data_parallel.cast_in_forward(sharded_model, own - kept(), dtype)
+        for unit in (sharded_model, *structure.blocks(model)):
             mixed.cover(unit)
     if settings.recompute:
         recompute_blocks(model)
     seeing = {model.get_submodule(name) for name in settings.sometimes}
     data_parallel.shard(
-        objective, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard, seeing
+        sharded_model, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard, seeing
     )
     stages = {p: len(held_by.get(structure.plain_name(name), [0])) for name, p in model.named_parameters()}
-    return Placed(objective, mixed, stages)
+    return Placed(sharded_model, mixed, stages)

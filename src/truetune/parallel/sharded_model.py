@@ -9,27 +9,27 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from truetune.data.batching.batch import Form, MicroBatch, collate
+from truetune.data.batching.batch import BatchFormat, MicroBatch, collate
 from truetune.data.samples import Sample
 from truetune.model.forward import balance as balancing
 from truetune.model.forward.balance import Balance
-from truetune.model.forward.forward import Losses, Paths, score
+from truetune.model.forward.forward import FastPaths, Losses, score
 from truetune.model.hooks import slots_by_unit, substitute_in_forward
 from truetune.model.lora.lora import adapted_layers
 from truetune.model.structure import Model
 from truetune.parallel.axes import context, expert, tensor
 from truetune.parallel.axes.pipeline import Stages
-from truetune.parallel.axes.shard_spec import Cut
+from truetune.parallel.axes.shard_spec import ShardSpec
 from truetune.parallel.axes.tensor_plan import Split
 from truetune.parallel.axis import Axis
 from truetune.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
-class Plan:
+class ParallelPlan:
     """What each axis does to one model. The defaults do nothing."""
 
-    paths: Paths = field(default_factory=Paths)
+    paths: FastPaths = field(default_factory=FastPaths)
     splits: Sequence[Split] = ()
     vocabulary: bool = False
     sequence: bool = False
@@ -46,13 +46,15 @@ class Passed(NamedTuple):
     tally: torch.Tensor  # [samples, 2, experts]: for the balancing loss
 
 
-class Objective(nn.Module):
+class ShardedModel(nn.Module):
     """The model and its weighted cross-entropy as one module, so that a sharded output layer is gathered for both.
 
     Built in two steps, between which the caller may remove and distribute parameters.
     """
 
-    def __init__(self, model: Model, balance: Balance | None, plan: Plan, mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Model, balance: Balance | None, plan: ParallelPlan, mesh: Mesh, dtype: torch.dtype
+    ) -> None:
         """Split `model` as `plan` says. `dtype` is the dtype of the embedding's output."""
         super().__init__()
         self.model = model
@@ -70,7 +72,7 @@ class Objective(nn.Module):
             self.paths = replace(self.paths, vocabulary=part)
         if plan.context:
             self.paths = replace(self.paths, across=partial(context.attend_by_heads, mesh.context))
-        self.cuts: dict[str, Cut] = self._layer_cuts | (
+        self.cuts: dict[str, ShardSpec] = self._layer_cuts | (
             expert.split_experts(model, plan.experts) if plan.experts else {}
         )
         self.stages = Stages(model, plan.stages, plan.returns, dtype) if plan.stages else None
@@ -83,7 +85,7 @@ class Objective(nn.Module):
                 substitute_in_forward(unit, own, lambda name, parameter: cuts[name].piece(parameter))
 
     @property
-    def form(self) -> Form:
+    def form(self) -> BatchFormat:
         """The balancing loss reads every token."""
         multiple = self._context.size * (self._tensor.size if self.plan.sequence else 1)
         trims, part = self.paths.packed and not self.balance, (self._context.rank, self._context.size)

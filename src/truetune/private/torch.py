@@ -27,7 +27,7 @@ def ran_out(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def raise_if_of_the_machine(error: Exception) -> None:
+def reraise_if_fatal(error: Exception) -> None:
     """Such an error says nothing about the code that was being tried."""
     if ran_out(error) or recorder.is_from_peer(error):
         raise error

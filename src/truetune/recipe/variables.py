@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.recipe import secrets
 
 Variables = Mapping[str, str | None]
@@ -57,7 +57,7 @@ def resolved(variables: Variables, environment: Mapping[str, str]) -> dict[str, 
     found = {}
     for name, value in variables.items():
         if missing := [other for other in _REFERENCE.findall(value or "") if other and other not in environment]:
-            raise BadInput(f"env.{name} refers to {some(missing)}, which is not set in the environment.")
+            raise BadInput(f"env.{name} refers to {join_names(missing)}, which is not set in the environment.")
         if sum(len(environment[other]) for other in _REFERENCE.findall(value or "") if other) > _LONGEST_VALUE:
             raise BadInput(_too_long(name))
         found[name] = value and _REFERENCE.sub(lambda match: environment[match[1]] if match[1] else "${", value)

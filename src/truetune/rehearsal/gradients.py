@@ -14,7 +14,7 @@ import torch
 from truetune.checkpoint.run import Run
 from truetune.data.batching.order import derive_seed
 from truetune.data.samples import Sample, Samples
-from truetune.errors import BadInput, brief, count
+from truetune.errors import BadInput, count, one_line
 from truetune.model import structure
 from truetune.model.loading import load
 from truetune.model.noise import NOISE_FACTOR, noisy
@@ -26,11 +26,11 @@ from truetune.recipe.schema import updated
 from truetune.rehearsal import plain, truncated_model
 from truetune.rehearsal.table import GRADIENTS, NotRun, Row, crashed
 from truetune.standalone.precision import full_precision
-from truetune.standalone.router_ties import CloseCalls
+from truetune.standalone.router_ties import RouterTies
 from truetune.standalone.stock_attention import bounded_attention
 from truetune.training import finish, memory
-from truetune.training.build import assemble
-from truetune.training.job import Job, plan_job
+from truetune.training.build import build_trainer
+from truetune.training.job import Job, prepare_job
 from truetune.verification.checks import Check
 
 _MAX_SAMPLES = 64
@@ -52,21 +52,21 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     """Every rank calls."""
     recipe = updated(job.recipe, {"model.precision": "fp32", "output": str(scratch / "gradients")})
     job = replace(job, model=replace(job.model, recipe=recipe), run=Run(scratch / "gradients"))
-    layers = truncated_model.layers_that_fit(job.model, mesh.collect(truncated_model.room(mesh.device))[0])
+    layers = truncated_model.layers_that_fit(job.model, mesh.all_gather_object(truncated_model.room(mesh.device))[0])
     subject = "the whole model" if layers is None else f"a twin with the first {count(layers, 'layer')}"
     if layers == 0:
         return NotRun(GRADIENTS, "not even one layer fits the plain loop on one device")
     if layers:
-        mesh.on_leader(lambda: truncated_model.write_twin(scratch / "twin", job.model, layers))
+        mesh.on_rank_zero(lambda: truncated_model.write_truncated_model(scratch / "twin", job.model, layers))
         mesh = mesh.rearranged(layout := mesh.layout.shallower(layers))
         keys: dict[str, Any] = {"parallel.pipeline": layout.pipeline, "parallel.virtual_stages": layout.virtual_stages}
         keys |= {"model.name": str(scratch / "twin"), "model.config": {}}  # the twin's file has the changes
         try:
-            job = plan_job(updated(recipe, keys), mesh.device, Terminal(quiet=True))
+            job = prepare_job(updated(recipe, keys), mesh.device, Terminal(quiet=True))
             fault = None if len(structure.blocks(job.model.base)) == layers else "its config does not set its depth"
         except BadInput as error:  # the recipe was accepted, so it does not apply to fewer layers
             fault = str(error)
-        if fault := mesh.agree(fault):
+        if fault := mesh.first_error(fault):
             return NotRun(GRADIENTS, f"the model is too large for the plain loop, and {subject} fails: {fault}")
 
     samples = _choose(job, mesh.size)
@@ -74,7 +74,7 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     memory.release()
     ranks = count(mesh.size, "rank") + f" ({mesh.layout})" * mesh.layout.splits_the_model
     where = f"{subject}, {count(len(samples), 'sample')}, {ranks}, fp32"
-    return mesh.on_leader(lambda: _against_plain(job, found, samples, mesh.device, where))
+    return mesh.on_rank_zero(lambda: _against_plain(job, found, samples, mesh.device, where))
 
 
 def _choose(job: Job, ranks: int) -> Samples:
@@ -93,28 +93,30 @@ def _choose(job: Job, ranks: int) -> Samples:
 
 
 def _on_the_layout(job: Job, mesh: Mesh, samples: Samples) -> _Found:
-    trainer = assemble(job, mesh, Terminal(quiet=True))
+    trainer = build_trainer(job, mesh, Terminal(quiet=True))
     if not job.model.loads_plainly:
         finish.write_base(job, trainer, Terminal(quiet=True))
-    model = trainer.engine.objective.model
+    model = trainer.engine.sharded_model.model
     trained = {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
     for name in (name for name in trained if ".lora_B." in name):  # or A gets no gradient
         generator = torch.Generator().manual_seed(derive_seed(0, name))
         load.fill(trained[name], 0.01 * torch.randn(trained[name].shape, generator=generator))
     engine = trainer.engine
     engine.micro_batch_tokens = min(engine.micro_batch_tokens, math.ceil(samples.lengths.sum() / (2 * mesh.size)))
-    with CloseCalls() as calls:
+    with RouterTies() as calls:
         engine.forward_backward(engine.share(samples).batches, int(samples.targets.sum()), dropout=False)
 
-    def on_leader(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
-        return {name: value.to("cpu" if mesh.is_leader else "meta") for name, value in Gathered(tensors, mesh).items()}
+    def on_rank_zero(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {
+            name: value.to("cpu" if mesh.is_rank_zero else "meta") for name, value in Gathered(tensors, mesh).items()
+        }
 
     return _Found(
-        on_leader({name: parameter.grad for name, parameter in trained.items()}),
+        on_rank_zero({name: parameter.grad for name, parameter in trained.items()}),
         engine.clip(None),
-        on_leader(trained if job.recipe.lora else {}),
+        on_rank_zero(trained if job.recipe.lora else {}),
         trainer.adapter_config,
-        [call for seen in mesh.collect(calls.seen) for call in seen],
+        [call for seen in mesh.all_gather_object(calls.seen) for call in seen],
     )
 
 
@@ -123,14 +125,14 @@ def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.devi
     frozen = [name for name, p in job.model.base.named_parameters() if not (p.requires_grad or job.recipe.lora)]
     each: list[Sample] = [samples[number] for number in range(len(samples))]
     try:
-        trust, sees = job.recipe.model.trust_remote_code, bool(job.model.described.sight)
+        trust, sees = job.recipe.model.trust_remote_code, bool(job.model.info.vision_processor)
         model = plain.load(folder, trust, sees, found.adapter_config, found.adapters, device)
         for name in frozen:  # loading unfreezes what the model's own code froze
             model.get_parameter(name).requires_grad = False
-        if (whole := job.model.learning.trained) is not None:
+        if (whole := job.model.trainable.trained) is not None:
             for name, parameter in model.named_parameters():
                 parameter.requires_grad = ".lora_" in name or structure.plain_name(name) in whole
-        with CloseCalls(found.close_calls), full_precision(), bounded_attention(model):
+        with RouterTies(found.close_calls), full_precision(), bounded_attention(model):
             exact = plain.gradients(model, each, balance)
             with noisy(model, torch.float32, device):
                 noise = {
@@ -138,7 +140,7 @@ def _against_plain(job: Job, found: _Found, samples: Samples, device: torch.devi
                 }
     except (Exception, SystemExit) as error:
         if private_torch.ran_out(error):
-            return NotRun(GRADIENTS, f"the plain loop does not fit in memory: {brief(error)}")
+            return NotRun(GRADIENTS, f"the plain loop does not fit in memory: {one_line(error)}")
         return crashed(GRADIENTS, "the plain loop", error)
     if odd := sorted(exact.keys() ^ found.gradients.keys()):
         return Check(GRADIENTS, len(odd), 0, f"only one of the two trains {odd[0]}")

@@ -9,7 +9,7 @@ import torch
 from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.run import Run
 from truetune.checkpoint.tensors import Reader
-from truetune.errors import BadInput, RunFailed, count, some
+from truetune.errors import BadInput, RunFailed, count, join_names
 from truetune.export.from_checkpoint import rebuild
 from truetune.launch.local import launch
 from truetune.launch.ranks import Interrupted
@@ -23,12 +23,12 @@ from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row, crashed
 from truetune.standalone import host
 from truetune.standalone.measure import describe_tensor
 from truetune.training.build import Trainer
-from truetune.training.job import Job, plan_job
+from truetune.training.job import Job, prepare_job
 from truetune.training.resume import Start
 from truetune.training.runner import prepare
 from truetune.training.saving import state
 from truetune.verification.checks import Check
-from truetune.verification.recording import Witness, check_rebuilt
+from truetune.verification.recording import RecordedOutputs, check_rebuilt
 
 Digests = Mapping[str, str]
 
@@ -36,28 +36,28 @@ Digests = Mapping[str, str]
 def live_digests(job: Job, trainer: Trainer) -> Digests:
     """Of the weights and the optimizer's state. Every rank calls; the leader has them."""
     tensors = Gathered(state(job.model, trainer), trainer.engine.mesh).items()
-    return _digests((name, tensor) for name, tensor in tensors if trainer.engine.mesh.is_leader)
+    return _digests((name, tensor) for name, tensor in tensors if trainer.engine.mesh.is_rank_zero)
 
 
 def check_reload(name: str, expected: Digests, found: Digests, behaviour: Check, how: str) -> Check:
     if differing := [key for key in {**expected, **found} if expected.get(key) != found.get(key)]:
-        return Check(name, len(differing), 0, f"{how}; these differ: {some(differing, 3)}")
+        return Check(name, len(differing), 0, f"{how}; these differ: {join_names(differing, 3)}")
     return replace(behaviour, name=name, detail=f"{how}; {len(found):,} tensors bit for bit, then the logits' mean KL")
 
 
-def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, witness: Witness) -> list[Row]:
+def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, recorded: RecordedOutputs) -> list[Row]:
     """What several ranks saved is read by this process, and what one saved by two. Call once the ranks have ended."""
     reader = Reader(checkpoint)
     rebuilt = rebuild(run, checkpoint)
     recipe, saved = checkpoint.manifest.recipe, f"saved on {count(checkpoint.manifest.ranks, 'rank')}"
-    needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *rebuilt.blueprint.base.parameters()))
+    needed = sum(tensor.nbytes for tensor in (*reader.headers.values(), *rebuilt.spec.base.parameters()))
 
     def on_ranks(name: str, ranks: int, parallel: Parallel) -> Row:
         on_cpu = torch.cuda.device_count() < ranks
         if on_cpu and needed > 0.8 * host.free_memory():
             return NotRun(name, f"{count(ranks, 'rank')} on the CPU would need {needed / 1e9:.3g} GB of memory")
         try:
-            work = partial(_reload_rank, updated(recipe, {"parallel": parallel}), checkpoint, witness)
+            work = partial(_reload_rank, updated(recipe, {"parallel": parallel}), checkpoint, recorded)
             found, behaviour = launch(work, ranks, on_cpu)
         except LayoutRefused as error:
             return NotRun(name, f"the recipe is refused on {count(ranks, 'rank')}: {error}")
@@ -70,7 +70,7 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, wit
     def in_this_process() -> Row:
         try:
             found = _digests((name, reader.read(name)) for name in reader.headers)
-            behaviour = check_rebuilt(witness, rebuilt.mirror, "")
+            behaviour = check_rebuilt(recorded, rebuilt.reference_model, "")
         except (Exception, SystemExit) as error:
             return crashed(OTHER_LAYOUT, "the reload in one process", error)
         return check_reload(OTHER_LAYOUT, expected, found, behaviour, f"{saved}, read by 1")
@@ -82,12 +82,12 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, wit
     return rows
 
 
-def _reload_rank(recipe: Recipe, checkpoint: Checkpoint, witness: Witness) -> tuple[Digests, Check]:
+def _reload_rank(recipe: Recipe, checkpoint: Checkpoint, recorded: RecordedOutputs) -> tuple[Digests, Check]:
     terminal, device = Terminal(quiet=True), own_device()
-    job = plan_job(recipe, device, terminal)
+    job = prepare_job(recipe, device, terminal)
     with join(job.recipe.parallel, device) as mesh, watched(job.run, mesh, job.recipe.parallel.timeout_seconds):
         trainer = prepare(job, mesh, Start(checkpoint), terminal)
-        return live_digests(job, trainer), check_rebuilt(witness, trainer.mirror, "")
+        return live_digests(job, trainer), check_rebuilt(recorded, trainer.reference_model, "")
 
 
 def _digests(tensors: Iterable[tuple[str, torch.Tensor]]) -> Digests:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truetune.errors import CheckFailed, TruetuneError, brief, count
+from truetune.errors import CheckFailed, TruetuneError, count, one_line
 from truetune.monitor.terminal import Terminal
 from truetune.verification.checks import Check
 
 LOADED = "the loaded model equals plain transformers"
 GRADIENTS = "the layout's gradients equal the plain loop's"
 RELOAD = "our own reload is exact"
-STRANGER = "the stranger's reload passes"
+VERIFIER = "the stranger's reload passes"
 OTHER_LAYOUT = "a reload on another layout passes"
 RESUME = "a resumed run equals the continuous one"
 
@@ -28,7 +28,7 @@ Row = Check | NotRun
 
 def crashed(name: str, what: str, error: BaseException) -> Check:
     """Return a failed check for one that ended with an exception. `what` names the part that raised it."""
-    cause = str(error) if isinstance(error, TruetuneError) else brief(error)
+    cause = str(error) if isinstance(error, TruetuneError) else one_line(error)
     return Check(name, 1, 0, f"{what} crashed: {cause}")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from truetune.model import structure
-from truetune.model.spec import Blueprint
+from truetune.model.spec import ModelSpec
 from truetune.standalone import host
 from truetune.training import memory
 
@@ -22,18 +22,18 @@ def room(device: torch.device) -> int:
     return int(on_host / 20)
 
 
-def layers_that_fit(blueprint: Blueprint, parameters: int) -> int | None:
+def layers_that_fit(spec: ModelSpec, parameters: int) -> int | None:
     """None if all do."""
-    sizes = [sum(p.numel() for p in block.parameters()) for block in structure.blocks(blueprint.base)]
-    total = sum(parameter.numel() for parameter in blueprint.base.parameters())
+    sizes = [sum(p.numel() for p in block.parameters()) for block in structure.blocks(spec.base)]
+    total = sum(parameter.numel() for parameter in spec.base.parameters())
     if total <= parameters:
         return None
     return next((kept for kept in reversed(range(len(sizes))) if total - sum(sizes[kept:]) <= parameters), 0)
 
 
-def write_twin(folder: Path, blueprint: Blueprint, layers: int) -> None:
+def write_truncated_model(folder: Path, spec: ModelSpec, layers: int) -> None:
     """A shorter config, beside links to the model's other files."""
-    source, text = blueprint.described.source, blueprint.described.config.get_text_config()
+    source, text = spec.info.source, spec.info.config.get_text_config()
     raw = copy.deepcopy(source.read_json("config.json"))
     section = raw.get("text_config") or raw
     depth = text.num_hidden_layers

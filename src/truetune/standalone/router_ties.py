@@ -7,10 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 CLOSE_CALL = 1e-4  # of the largest score
-MAX_CLOSE_CALLS = 4096
+MAX_ROUTER_TIES = 4096
 
 
-class CloseCalls(TorchFunctionMode):
+class RouterTies(TorchFunctionMode):
     """Breaks near-ties in `topk` as another pass did, or records how this one breaks them.
 
     Where two experts score alike, rounding picks one, and the logits move far more than rounding explains. Calls are
@@ -35,12 +35,12 @@ class CloseCalls(TorchFunctionMode):
             return result
         best, contenders = scores.detach().reshape(-1, scores.shape[-1]).topk(k + 1)
         margin, chosen = CLOSE_CALL * best.abs().amax(-1), result.indices.reshape(-1, k).clone()
-        for row in (best[:, -2] - best[:, -1] < margin).nonzero()[:MAX_CLOSE_CALLS, 0].tolist():
+        for row in (best[:, -2] - best[:, -1] < margin).nonzero()[:MAX_ROUTER_TIES, 0].tolist():
             ranked, score = contenders[row].tolist(), best[row, -1].item()
             earlier = [(abs(score - at), loser) for at, loser in self._recorded.get(tuple(sorted(ranked)), ())]
             if earlier and min(earlier)[0] < margin[row] and min(earlier)[1] in ranked[-2:]:
                 chosen[row] = chosen.new_tensor([expert for expert in ranked if expert != min(earlier)[1]])
-            if len(self.seen) < MAX_CLOSE_CALLS:
+            if len(self.seen) < MAX_ROUTER_TIES:
                 self.seen.append([sorted(ranked), score, (set(ranked) - set(chosen[row].tolist()) or {-1}).pop()])
         indices = chosen.view_as(result.indices)
         return result if indices.equal(result.indices) else type(result)((scores.gather(-1, indices), indices))

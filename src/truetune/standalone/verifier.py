@@ -25,7 +25,7 @@ from .measure import (
     watched,
 )
 from .precision import full_precision
-from .router_ties import CloseCalls
+from .router_ties import RouterTies
 from .stock_attention import bounded_attention
 
 
@@ -49,7 +49,7 @@ def main(export: Path, probes: Path, out: Path, room: int | None = None, gpu_roo
         full_precision(),
         bounded_attention(model),
         watched(model) as sketches,
-        CloseCalls(request["close_calls"]),
+        RouterTies(request["close_calls"]),
         recorded_reads() as read,
     ):
         logits = logits_at(model, inputs, device)

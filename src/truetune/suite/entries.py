@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from truetune.errors import BadInput, did_you_mean, some
+from truetune.errors import BadInput, did_you_mean, join_names
 from truetune.recipe import arguments, keys, read, secrets
 from truetune.recipe.schema import Recipe, Section
 from truetune.recipe.values import Count, Patterns, Place, Variables
@@ -51,7 +51,7 @@ def read_suite(path: Path) -> list[Entry]:
         faults = dict.fromkeys(f"{path}: {_explain(failure)}" for failure in error.errors()[:20])
         raise BadInput("\n".join(faults)) from None
     if twice := [name for name, times in Counter(entry.name.lower() for entry in suite.recipes).items() if times > 1]:
-        raise BadInput(f"{path}: each entry needs a name of its own, but {some(twice)} is given twice.")
+        raise BadInput(f"{path}: each entry needs a name of its own, but {join_names(twice)} is given twice.")
     return [_with_defaults(entry, suite.defaults, path) for entry in suite.recipes]
 
 
@@ -60,7 +60,7 @@ def chosen(entries: Sequence[Entry], wanted: Sequence[str]) -> list[Entry]:
     words = [word.strip() for text in wanted for word in text.split(",")]
     known = list(dict.fromkeys(word for entry in entries for word in (entry.name, *entry.tags)))
     for word in (word for word in words if word not in known):
-        hint = did_you_mean(word, known) or f" There are {some(known, 20)}."
+        hint = did_you_mean(word, known) or f" There are {join_names(known, 20)}."
         raise BadInput(f"--only: no entry has the name or tag {word!r}.{hint}")
     return [entry for entry in entries if not words or {entry.name, *entry.tags} & set(words)]
 

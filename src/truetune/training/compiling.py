@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from truetune.data.batching.batch import MicroBatch
-from truetune.errors import RunFailed, brief
+from truetune.errors import RunFailed, one_line
 from truetune.model.forward.compiled import Compiled
 from truetune.model.forward.fused import fusion
 from truetune.model.noise import noisy
@@ -37,7 +37,7 @@ def switch_on(
     note: Callable[[str], None],
 ) -> None:
     """Tried on the first of a step's micro-batches. Every rank calls."""
-    if not (fault := engine.mesh.agree(_compiler_fault(engine.mesh.device))):
+    if not (fault := engine.mesh.first_error(_compiler_fault(engine.mesh.device))):
         with _without_zeros(engine.parameters):
             try:
                 fault = _model_fault(compiled, engine, batches[: engine.mesh.pipeline.size], dtype, must_pay)
@@ -61,7 +61,7 @@ def _compiler_fault(device: torch.device) -> str | None:
             torch.ones(8, device=device, requires_grad=True)
         ).sum().backward()
     except Exception as error:
-        return f"it fails with {brief(error)}"
+        return f"it fails with {one_line(error)}"
     return None
 
 
@@ -88,25 +88,25 @@ def _model_fault(
         return some, time.perf_counter() - started
 
     mesh, exact = engine.mesh, run()[0]
-    with noisy(engine.objective, dtype, mesh.device, fusion.fused_adapters(engine.objective)):
-        limit = _NOISE_FACTOR[dtype] * max(mesh.collect(_distance(run()[0], exact)))
+    with noisy(engine.sharded_model, dtype, mesh.device, fusion.fused_adapters(engine.sharded_model)):
+        limit = _NOISE_FACTOR[dtype] * max(mesh.all_gather_object(_distance(run()[0], exact)))
     plain_seconds, compiled.is_on = run()[1], True
     try:
         error = _distance(run()[0], exact)
         if engine.has_dropout:
             run(dropout=True)  # another graph
     except Exception as failure:
-        private_torch.raise_if_of_the_machine(failure)
+        private_torch.reraise_if_fatal(failure)
         if mesh.size > 1:  # sharded weights and the other ranks are left in the middle of a pass
             raise RunFailed(
-                f"Rank {mesh.rank} cannot compile this model. Run it with --train.compile false.\n{brief(failure)}"
+                f"Rank {mesh.rank} cannot compile this model. Run it with --train.compile false.\n{one_line(failure)}"
             ) from None
-        return f"it fails with {brief(failure)}"
-    if fault := mesh.agree(
+        return f"it fails with {one_line(failure)}"
+    if fault := mesh.first_error(
         None if error <= limit else f"a gradient is off by {error:.1e}, and rounding explains {limit:.1e}"
     ):
         return fault
-    return mesh.agree("it is no faster" if must_pay and run()[1] >= plain_seconds and mesh.is_leader else None)
+    return mesh.first_error("it is no faster" if must_pay and run()[1] >= plain_seconds and mesh.is_rank_zero else None)
 
 
 def _distance(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:

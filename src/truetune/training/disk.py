@@ -107,7 +107,7 @@ def _own_base(job: Job) -> int:
         return 0
     if job.recipe.model.init == "random" or is_ragged(model.weights.stored):
         return _whole_model(job, None)
-    files = [path.stat() for path in model.described.source.weight_files()]
+    files = [path.stat() for path in model.info.source.weight_files()]
     return sum(file.st_size for file in files if file.st_dev != job.run.path.stat().st_dev)
 
 

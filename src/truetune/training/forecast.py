@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from truetune.data.batching import packing, sharing
-from truetune.data.batching.order import StepPlan
-from truetune.data.prepare import Contents
+from truetune.data.batching.order import BatchSampler
+from truetune.data.prepare import DataDigests
 from truetune.data.samples import Samples
-from truetune.errors import BadInput, did_you_mean, some
+from truetune.errors import BadInput, did_you_mean, join_names
 from truetune.estimate import footprint, step_time
 from truetune.estimate.devices import DEVICES, peak_of
 from truetune.estimate.sizing import Sizing
 from truetune.model import structure
 from truetune.model.forward.fused import fusion
-from truetune.model.loading.info import Described
+from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
 from truetune.model.spec import base_model, require_whole_model
 from truetune.model.values import DTYPES
@@ -49,7 +49,9 @@ class Hardware:
         if name is not None and name.lower() != "cpu":
             if not (known := DEVICES.get(name.lower())):
                 names = ["cpu", *DEVICES]
-                raise BadInput(f"--device {name} is unknown.{did_you_mean(name, names)} Known: {some(names, 20)}.")
+                raise BadInput(
+                    f"--device {name} is unknown.{did_you_mean(name, names)} Known: {join_names(names, 20)}."
+                )
             precision = recipe.model.precision.replace("auto", "bf16" if known.bf16 else "fp32")
             peak = recipe.train.peak_tflops or known.peak(precision)
             return Hardware(name.lower(), "cuda", int(known.gibibytes * 2**30), precision, peak)
@@ -72,46 +74,46 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     least = Layout.of(recipe.parallel, 1).fewest_ranks
     layout = Layout.of(recipe.parallel, world or max(least, gpus.count_usable() if device is None else 1))
     hardware = Hardware.of(device, layout.ranks, recipe)
-    contents = Contents.of(recipe.data)
-    described = Described.of(locate(recipe.model.name), recipe)
-    model = base_model(recipe, described, _CPU, terminal.note)
-    require_whole_model(recipe, described, model)
+    contents = DataDigests.of(recipe.data)
+    info = ModelInfo.of(locate(recipe.model.name), recipe)
+    model = base_model(recipe, info, _CPU, terminal.note)
+    require_whole_model(recipe, info, model)
     check_layout(layout, model)
     layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()
-    recipe = updated(recipe, data_settings(recipe, described.config) | method_defaults(recipe))
-    recipe, learning, data, plan = settle(recipe, contents, described, model, terminal)
+    recipe = updated(recipe, data_settings(recipe, info.config) | method_defaults(recipe))
+    recipe, trainable, data, plan = settle(recipe, contents, info, model, terminal)
     layouts = [other for other in layouts if not (data.with_images and other.splits_the_model)]
-    learning.apply(model, recipe)
+    trainable.apply(model, recipe)
     fusion.fuse_experts(model, _CPU, terminal.note)
     fusion.fuse(model, _CPU, terminal.note)
     sizing = Sizing.of(model, DTYPES[hardware.precision], data, plan)
-    demand, work, kind = sizing.demand, sizing.work, hardware.kind
+    memory_profile, work, kind = sizing.memory_profile, sizing.work, hardware.kind
     shares = recipe.data.packing is not False and not (structure.may_drop_out(model) or data.with_images)
 
     def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
-        knobs = footprint.fit(recipe, demand, layout, work, kind, hardware.memory)
-        held, accumulates = work.filled(layout, knobs), True
+        memory_settings = footprint.fit(recipe, memory_profile, layout, work, kind, hardware.memory)
+        held, accumulates = work.filled(layout, memory_settings), True
         if is_exact:
-            held, accumulates = _micro_batches(data.train, plan, layout, knobs.tokens, shares)
-        sizes = footprint.footprint(demand, layout, knobs, kind, held)
+            held, accumulates = _micro_batches(data.train, plan, layout, memory_settings.tokens, shares)
+        sizes = footprint.footprint(memory_profile, layout, memory_settings, kind, held)
         # In a step's first backward pass, gradients take the room that activations leave.
         room = sizes["activations"]
         if kind == "cpu" and layout.shards > 1:  # the last weights' shards come only as their whole gradients go
-            room += round(4 * demand.outside.trained / (layout.shards * layout.model_parts))
+            room += round(4 * memory_profile.outside.trained / (layout.shards * layout.model_parts))
         sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], room)
         if kind == "cuda" and not accumulates:  # but the checks may need that room
-            sizes["checks"] = footprint.beyond_a_step(demand, layout, knobs, sizes)
+            sizes["checks"] = footprint.beyond_a_step(memory_profile, layout, memory_settings, sizes)
         return {
             "layout": str(layout),
-            "keys": layout.as_keys() | knobs.as_keys(),
+            "keys": layout.as_keys() | memory_settings.as_keys(),
             "memory": sizes | {"total": sum(sizes.values())},
             "fits": footprint.fits_with_margin(sizes, kind, hardware.memory),
             "seconds_per_step": step_time.seconds(
-                demand, layout, knobs, work, sizing.run_flops / plan.steps, hardware.cluster
+                memory_profile, layout, memory_settings, work, sizing.run_flops / plan.steps, hardware.cluster
             ),
         }
 
-    free = updated(recipe, dict.fromkeys(footprint.Knobs.KEYS, "auto"))
+    free = updated(recipe, dict.fromkeys(footprint.MemorySettings.KEYS, "auto"))
     options = {other: under(other, free, is_exact=other == layout) for other in layouts}
     fitting = sorted(
         (other for other in layouts if options[other]["fits"]), key=lambda o: options[o]["seconds_per_step"]
@@ -124,7 +126,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
         option["seconds_per_step"] = None
     return {
         "parameters": parameters,
-        "trained_parameters": int(demand.whole.trained),
+        "trained_parameters": int(memory_profile.whole.trained),
         "steps": plan.steps,
         "flops": sizing.run_flops,
         "flops_estimated": bool(sizing.flops.doubts),
@@ -138,7 +140,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     }
 
 
-def _micro_batches(samples: Samples, plan: StepPlan, layout: Layout, budget: int, shares: bool) -> tuple[int, bool]:
+def _micro_batches(samples: Samples, plan: BatchSampler, layout: Layout, budget: int, shares: bool) -> tuple[int, bool]:
     """The computed tokens of the largest, and whether a rank has several in a step. From steps all over the run."""
     most, accumulates = 0, layout.pipeline > 1
     for step in np.unique(np.linspace(1, min(plan.steps, len(samples)), _SAMPLED_STEPS).astype(int)):
@@ -154,7 +156,9 @@ def _micro_batches(samples: Samples, plan: StepPlan, layout: Layout, budget: int
 
 
 def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
-    counted = "counted on a pass over shapes" if sizing.demand.is_surveyed else "guessed from the sizes of the matrices"
+    counted = (
+        "counted on a pass over shapes" if sizing.memory_profile.is_traced else "guessed from the sizes of the matrices"
+    )
     found = [
         f"A layout fits if it leaves {footprint.MARGIN[hardware.kind]:.0%} of a rank's memory for fragmentation.",
         f"Activations are {counted}, for a longest sample of {sizing.work.longest:,} tokens.",
@@ -162,7 +166,7 @@ def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
         "FLOPs count every sample in full. Shared prompts lower them.",
     ]
     if sizing.flops.doubts:
-        found.append(f"FLOPs are an estimate: there is no formula for {some(sizing.flops.doubts, 3)}.")
+        found.append(f"FLOPs are an estimate: there is no formula for {join_names(sizing.flops.doubts, 3)}.")
     if hardware.kind == "cuda":
         peak = f"{hardware.peak:g} TFLOP/s" if hardware.peak else "its peak"
         found.append(

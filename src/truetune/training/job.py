@@ -12,23 +12,23 @@ import numpy as np
 import torch
 
 from truetune.checkpoint import folder, manifest
-from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.run import Run
-from truetune.data.batching.order import StepPlan
-from truetune.data.prepare import Contents, Dataset, prepare
+from truetune.data.batching.order import BatchSampler
+from truetune.data.prepare import DataDigests, Dataset, prepare
 from truetune.data.render import Renderer
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.export import model_files
-from truetune.export.model_files import Companions
+from truetune.export.model_files import ModelFiles
 from truetune.model.checks.own_balance import own_weight
-from truetune.model.loading.info import Described
+from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import context_length, locate, vocabulary
 from truetune.model.loading.untrained import untrained_tokens
 from truetune.model.loading.weights import WeightMap
 from truetune.model.lora.targets import accepted_patterns
-from truetune.model.lora.trainable import Learning, treatments
-from truetune.model.spec import Blueprint, base_model, require_whole_model
+from truetune.model.lora.trainable import TrainableParameters, treatments
+from truetune.model.spec import ModelSpec, base_model, require_whole_model
 from truetune.model.structure import Model, returns_router_logits
 from truetune.monitor.terminal import Terminal
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
@@ -52,7 +52,9 @@ def data_settings(recipe: Recipe, config: Any, earlier: Recipe | None = None) ->
     }
 
 
-def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Terminal) -> tuple[Dataset, StepPlan]:
+def load_data(
+    recipe: Recipe, contents: DataDigests, model: ModelInfo, terminal: Terminal
+) -> tuple[Dataset, BatchSampler]:
     """Tells the user how the data was understood. A template that is not the model's own becomes the tokenizer's."""
 
     @contextmanager
@@ -60,7 +62,7 @@ def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Te
         with terminal.progress(label, None) as update:
             yield lambda rows: update(rows, "rows")
 
-    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config), model.sight)
+    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config), model.vision_processor)
     data = prepare(recipe, contents, renderer, vocabulary(model.config), progress)
     for line in data.readings():
         terminal.say(f"Read   {line}")
@@ -70,17 +72,17 @@ def load_data(recipe: Recipe, contents: Contents, model: Described, terminal: Te
         if recipe.data.chat_template is None:
             terminal.note("The model has no chat template, so a plain one is used. The export carries it.")
         model.tokenizer.chat_template = data.template
-    return data, StepPlan(data.train.lengths, recipe)
+    return data, BatchSampler(data.train.lengths, recipe)
 
 
 @dataclass(frozen=True)
 class Job:
     run: Run
     identity: Identity
-    model: Blueprint
-    files: Companions  # those that go into the export beside the weights
+    model: ModelSpec
+    files: ModelFiles  # those that go into the export beside the weights
     data: Dataset
-    plan: StepPlan
+    plan: BatchSampler
     asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
     predates_own_balance: bool  # as in the run's marker
 
@@ -90,19 +92,19 @@ class Job:
         return self.model.recipe
 
 
-def plan_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
+def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
     """Load the model's description and the data, and resolve every setting that affects the result."""
-    contents = Contents.of(given.data)
+    contents = DataDigests.of(given.data)
     output = given.output or folder.default_output(given, contents.digest)
     run = Run(Path(output).expanduser())
     folder.require_ours(run.path)
-    begun = _marker_if_begun(run)
+    begun = _info_if_begun(run)
     earlier = begun.recipe if begun else None
 
     revision = begun.identity.revision if begun and begun.identity.base == given.model.name else None
-    described = Described.of(locate(given.model.name, revision), given)
-    base = base_model(given, described, device, terminal.note)
-    require_whole_model(given, described, base)
+    info = ModelInfo.of(locate(given.model.name, revision), given)
+    base = base_model(given, info, device, terminal.note)
+    require_whole_model(given, info, base)
     check_layout(Layout.of(given.parallel, world()[1]), base)
 
     predates_own_balance = bool(begun and begun.predates_own_balance and not begun.recipe.train.balancing_loss)
@@ -111,46 +113,46 @@ def plan_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
         "train.balancing_loss": _balancing_weight(given, base, device, predates_own_balance, terminal),
         "model.precision": compute_precision(given, earlier, device),
         **accepted_patterns(given, earlier),
-        **data_settings(given, described.config, earlier),
+        **data_settings(given, info.config, earlier),
         **method_defaults(given),
     }
-    recipe, learning, data, plan = settle(updated(given, settings), contents, described, base, terminal)
+    recipe, trainable, data, plan = settle(updated(given, settings), contents, info, base, terminal)
     recipe, asked_warmup = _with_warmup(recipe, plan.steps, begun, terminal)
 
-    source = described.source
-    files = model_files.gather(source, described.config, described.tokenizer, data.template, data.stop_ids)
+    source = info.source
+    files = model_files.gather(source, info.config, info.tokenizer, data.template, data.stop_ids)
     if source.words and not exports_an_adapter(recipe):
-        files.require_same_tokenizer(described.tokenizer)
-    blueprint = Blueprint.of(recipe, described, base, learning, terminal.note)
+        files.require_same_tokenizer(info.tokenizer)
+    spec = ModelSpec.of(recipe, info, base, trainable, terminal.note)
     for remark in source.remarks():
         terminal.note(remark)
     if not exports_an_adapter(recipe) or recipe.model.init == "random":
-        blueprint.weights.require_reversible()
-    if described.tokenizer is not None and recipe.model.init == "pretrained":
-        _mind_untrained_tokens(base, blueprint.weights, learning, data, described.tokenizer, terminal)
+        spec.weights.require_reversible()
+    if info.tokenizer is not None and recipe.model.init == "pretrained":
+        _mind_untrained_tokens(base, spec.weights, trainable, data, info.tokenizer, terminal)
 
     samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
-    identity = Identity(contents.named, samples, source.name, source.revision, blueprint.file_digests(files.sources))
-    return Job(run, identity, blueprint, files, data, plan, asked_warmup, predates_own_balance)
+    identity = Identity(contents.named, samples, source.name, source.revision, spec.file_digests(files.sources))
+    return Job(run, identity, spec, files, data, plan, asked_warmup, predates_own_balance)
 
 
 def settle(
-    recipe: Recipe, contents: Contents, described: Described, base: Model, terminal: Terminal
-) -> tuple[Recipe, Learning, Dataset, StepPlan]:
+    recipe: Recipe, contents: DataDigests, info: ModelInfo, base: Model, terminal: Terminal
+) -> tuple[Recipe, TrainableParameters, Dataset, BatchSampler]:
     """Prepare the data, and choose the trainable parameters. For an image-text model, that resolves `vision`."""
     # A text model's choice does not depend on the data, so a wrong LoRA pattern is found before tokenising.
-    learning = None if described.sight else Learning.choose(base, recipe, False, terminal.note)
-    data, plan = load_data(recipe, contents, described, terminal)
+    trainable = None if info.vision_processor else TrainableParameters.choose(base, recipe, False, terminal.note)
+    data, plan = load_data(recipe, contents, info, terminal)
     axes = [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]
     if data.with_images and axes:
         raise LayoutRefused(
             f"parallel.{axes[0]} does not work with images. Set it to 1: data parallelism, with or without "
             "parallel.replicas, then shards the model over all ranks."
         )
-    if learning is None:
+    if trainable is None:
         recipe = updated(recipe, treatments(base, recipe, bool(data.train.has_images.any())))
-        learning = Learning.choose(base, recipe, True, terminal.note)
-    return recipe, learning, data, plan
+        trainable = TrainableParameters.choose(base, recipe, True, terminal.note)
+    return recipe, trainable, data, plan
 
 
 def method_defaults(recipe: Recipe) -> dict[str, float]:
@@ -173,10 +175,10 @@ def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.devi
     return "bf16" if has_bf16 else "fp32"
 
 
-def _marker_if_begun(run: Run) -> Marker | None:
+def _info_if_begun(run: Run) -> RunInfo | None:
     """Return the run's marker if it has a checkpoint or an export. Only then do its earlier settings count."""
-    marker = Marker.of(run)
-    return marker if marker and (run.export.is_dir() or manifest.saved_steps(run)) else None
+    run_info = RunInfo.of(run)
+    return run_info if run_info and (run.export.is_dir() or manifest.saved_steps(run)) else None
 
 
 def _balancing_weight(
@@ -198,7 +200,7 @@ def _balancing_weight(
 
 
 def _with_warmup(
-    recipe: Recipe, steps: int, begun: Marker | None, terminal: Terminal
+    recipe: Recipe, steps: int, begun: RunInfo | None, terminal: Terminal
 ) -> tuple[Recipe, int | str | None]:
     """Return the recipe with its warm-up resolved for that many steps, and the warm-up that the user asked for."""
     earlier = schedule.Earlier(begun.recipe.optimizer, begun.steps, begun.asked_warmup) if begun else None
@@ -212,7 +214,7 @@ def _with_warmup(
 
 
 def _mind_untrained_tokens(
-    base: Model, weights: WeightMap, learning: Learning, data: Dataset, tokenizer: Any, terminal: Terminal
+    base: Model, weights: WeightMap, trainable: TrainableParameters, data: Dataset, tokenizer: Any, terminal: Terminal
 ) -> None:
     """A frozen output layer can never prefer a token to another whose row is the same."""
     added = set(tokenizer.added_tokens_decoder)
@@ -220,10 +222,10 @@ def _mind_untrained_tokens(
     used = sorted(added.intersection(data.target_ids))
     if not (tokens := untrained_tokens(base, weights, used, [*added, *spare])):
         return
-    names = some(tokenizer.convert_ids_to_tokens(tokens))
+    names = join_names(tokenizer.convert_ids_to_tokens(tokens))
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
-    is_trained = not learning.layers if learning.trained is None else f"{head}.weight" in learning.whole(base)
-    if not is_trained and head not in learning.layers:
+    is_trained = not trainable.layers if trainable.trained is None else f"{head}.weight" in trainable.whole(base)
+    if not is_trained and head not in trainable.layers:
         raise BadInput(
             f"The base model never trained {names}: its output layer cannot tell them from other reserved tokens. "
             f"LoRA leaves that layer frozen, so the model could not learn to write them. Adapt it too "

@@ -15,14 +15,14 @@ from truetune.errors import RunFailed
 from truetune.model.seeds import seed_generators
 from truetune.monitor.record import Recorder
 from truetune.objectives.protocol import Objective, Weighting
-from truetune.parallel.engine import Engine, Share
+from truetune.parallel.engine import Engine, RankBatches
 from truetune.training.build import Trainer
 from truetune.training.job import Job
 from truetune.training.saving import Checkpointer
 from truetune.training.schedule import learning_rate
 
 
-def cost(trainer: Trainer, samples: Samples, share: Share, started: float) -> dict[str, float]:
+def cost(trainer: Trainer, samples: Samples, share: RankBatches, started: float) -> dict[str, float]:
     """Of the step that has just ended."""
     mesh, peak, targets = trainer.engine.mesh, trainer.peak_tflops, int(samples.targets.sum())
     if mesh.device.type == "cuda":
@@ -30,7 +30,7 @@ def cost(trainer: Trainer, samples: Samples, share: Share, started: float) -> di
     seconds = time.perf_counter() - started
     mesh.activity.enter("logging")  # so that a rank that waits here is known to be past the update
     memory = mesh.largest(_peak_memory(mesh.device))  # stages and experts differ, and the fullest rank is the limit
-    flops = trainer.flops.of(samples.lengths, targets, share.pasts) + trainer.flops.vision.of(samples.index)
+    flops = trainer.flops.of(samples.lengths, targets, share.prefix_lengths) + trainer.flops.vision.of(samples.index)
     rate = flops / seconds / mesh.size / 1e12
     line = {"tokens": int(samples.lengths.sum()), "target_tokens": targets, "flops": flops, "seconds": seconds}
     line |= {"tflops_per_second": rate, "memory_bytes": memory}
@@ -83,7 +83,7 @@ def train(
         return trainer.savings.retried(lambda: validate(trainer.engine, trainer.objective, validation))
 
     if validation and done in (0, steps):  # an earlier start may have failed in its last validation
-        line = trainer.engine.mesh.on_leader(lambda: _stored_line(job, done))
+        line = trainer.engine.mesh.on_rank_zero(lambda: _stored_line(job, done))
         if "validation_loss" not in line:
             record(line | validated())
     for step in range(done + 1, steps + 1):
@@ -94,7 +94,7 @@ def train(
         if validation and (step == steps or (every and step % every == 0)):
             line |= validated()
         record(line)
-        compare(trainer.feed.own_tokens)
+        compare(trainer.prefetcher.own_tokens)
         if step < steps:
             checkpointer.after(step)
 
@@ -111,9 +111,9 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     recipe = job.recipe
     started = time.perf_counter()
 
-    def forward_backward() -> tuple[Samples, Share, Weighting, list[float]]:
+    def forward_backward() -> tuple[Samples, RankBatches, Weighting, list[float]]:
         engine.mesh.activity.enter("data", step)
-        samples, share = trainer.feed.take(step)
+        samples, share = trainer.prefetcher.take(step)
         weighting = objective.weigh(samples, engine.logprobs)
         batches = share.weighted(weighting.weights)
         targets = int(samples.targets.sum())

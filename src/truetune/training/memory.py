@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import torch
 
-from truetune.errors import RunFailed, brief
+from truetune.errors import RunFailed, one_line
 from truetune.estimate.footprint import ENOUGH_TOKENS
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.forward.compiled import Compiled
 from truetune.model.forward.forward import recompute_blocks
 from truetune.parallel.engine import Engine
@@ -82,7 +82,7 @@ def naming_the_cure(recipe: Recipe, rank: int, longest: int) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         if private_torch.ran_out(error):
-            raise RunFailed(f"Rank {rank} ran out of memory. {advice(recipe, longest)}\n{brief(error)}") from None
+            raise RunFailed(f"Rank {rank} ran out of memory. {advice(recipe, longest)}\n{one_line(error)}") from None
         raise
 
 
@@ -151,18 +151,20 @@ class Savings:
             return f"micro-batches hold up to {engine.micro_batch_tokens:,} tokens"
         if self._may_recompute:
             self._may_recompute = False
-            recompute_blocks(engine.objective.model)
+            recompute_blocks(engine.sharded_model.model)
             return "activation checkpointing is on"
         return None
 
 
-def on_host_if_short(work: Callable[[Mirror], T], mirror: Mirror, mesh: Mesh, note: Callable[[str], None]) -> T:
+def on_host_if_short(
+    work: Callable[[ReferenceModel], T], reference_model: ReferenceModel, mesh: Mesh, note: Callable[[str], None]
+) -> T:
     """Return `work(mirror)`. If the GPU has no room for its fp32 passes, they run on the CPU."""
     try:
-        return work(mirror)
+        return work(reference_model)
     except torch.OutOfMemoryError:
         if not can_recover(mesh):
             raise
     release()
     note("The GPU has no room for the fp32 reference pass, so that runs on the CPU, which is slower.")
-    return work(mirror.on_host())
+    return work(reference_model.on_host())

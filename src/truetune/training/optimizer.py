@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from truetune.errors import brief
+from truetune.errors import one_line
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Optimizer
 
@@ -17,7 +17,7 @@ def adam(
     parameters: Sequence[nn.Parameter], options: Optimizer, mesh: Mesh, note: Callable[[str], None]
 ) -> torch.optim.Adam:
     """The loop sets the learning rate."""
-    if fault := mesh.agree(_fused_fault(options, mesh.device)):
+    if fault := mesh.first_error(_fused_fault(options, mesh.device)):
         note(f"Fused AdamW is off: {fault}.")
     return _build(parameters, options, 0.0, fused=not fault)
 
@@ -82,5 +82,5 @@ def _fused_fault(options: Optimizer, device: torch.device) -> str | None:
     try:
         error = (moved(True) - plain).norm() / plain.norm()
     except RuntimeError as failure:
-        return brief(failure)
+        return one_line(failure)
     return None if error <= 1e-4 else f"its update is off by {error:.1e} of the plain one"

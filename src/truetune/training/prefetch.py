@@ -2,19 +2,19 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from truetune.data.batching.order import StepPlan
+from truetune.data.batching.order import BatchSampler
 from truetune.data.samples import Samples
-from truetune.parallel.engine import Engine, Share
+from truetune.parallel.engine import Engine, RankBatches
 
 
-class Feed:
-    def __init__(self, samples: Samples, plan: StepPlan, engine: Engine) -> None:
+class Prefetcher:
+    def __init__(self, samples: Samples, plan: BatchSampler, engine: Engine) -> None:
         self._samples, self._plan, self._engine = samples, plan, engine
         self._thread = ThreadPoolExecutor(1, "feed")
-        self._ahead: dict[tuple[int, int], Future[Share]] = {}  # by step and micro-batch size
+        self._ahead: dict[tuple[int, int], Future[RankBatches]] = {}  # by step and micro-batch size
         self.own_tokens = 0  # of this rank, in the step that was taken last
 
-    def take(self, step: int) -> tuple[Samples, Share]:
+    def take(self, step: int) -> tuple[Samples, RankBatches]:
         """Return the step's samples, and this rank's micro-batches of the size that the engine has now."""
         samples, budget = self._of(step), self._engine.micro_batch_tokens
         ahead = self._ahead.pop((step, budget), None)

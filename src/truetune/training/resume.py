@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from truetune.checkpoint import folder, manifest
-from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.manifest import Checkpoint
 from truetune.checkpoint.newest import newest_whole
@@ -16,7 +16,7 @@ from truetune.errors import BadInput
 from truetune.export.model_files import tokenizer_changes
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Recipe
-from truetune.recipe.training_settings import maths
+from truetune.recipe.training_settings import training_settings
 from truetune.training.job import Job
 from truetune.training.schedule import learning_rate
 
@@ -38,25 +38,29 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
     """None if the run has finished. Every rank calls, while the leader holds the lock."""
     run, steps = job.run, job.plan.steps
     require_shared(run.path / folder.LOCK, mesh)
-    marker = mesh.on_leader(lambda: Marker.of(run))
-    has_export, has_probes = mesh.on_leader(lambda: (run.export.is_dir(), (run.path / PROBES).is_dir()))
-    if marker and marker.finished and has_export and has_probes and steps <= marker.steps:
+    run_info = mesh.on_rank_zero(lambda: RunInfo.of(run))
+    has_export, has_probes = mesh.on_rank_zero(lambda: (run.export.is_dir(), (run.path / PROBES).is_dir()))
+    if run_info and run_info.finished and has_export and has_probes and steps <= run_info.steps:
         any_type = ("export.dtype",) if job.recipe.export.dtype == "auto" else ()
-        changes = _changes(marker.recipe, marker.identity, job, ignored=(*_LENGTH, *any_type))
-        changes += [f"steps: {marker.steps} there, {steps} here"] * (steps != marker.steps)
+        changes = _changes(run_info.recipe, run_info.identity, job, ignored=(*_LENGTH, *any_type))
+        changes += [f"steps: {run_info.steps} there, {steps} here"] * (steps != run_info.steps)
         if changes:
             raise _refusal(
                 f"{run.path} holds the finished model of another recipe. Name a new output, train it further with more "
                 "train.steps and --accept-changes, or get an earlier step or another type with `truetune export`.",
                 changes,
             )
-        if job.identity.base != marker.identity.base and mesh.is_leader and not Path(marker.identity.base).exists():
-            replace(marker, identity=job.identity).write(run)
+        if (
+            job.identity.base != run_info.identity.base
+            and mesh.is_rank_zero
+            and not Path(run_info.identity.base).exists()
+        ):
+            replace(run_info, identity=job.identity).write(run)
             note(f"The base model has moved. `truetune export` now finds it in {job.identity.base}.")
         return None
 
     if (checkpoint := newest_whole(run, mesh, note)) is None:
-        if damaged := mesh.on_leader(lambda: manifest.saved_steps(run)):
+        if damaged := mesh.on_rank_zero(lambda: manifest.saved_steps(run)):
             raise BadInput(
                 f"output: every checkpoint in {run.path} is damaged, so the training up to step {damaged[0]} cannot "
                 f"go on. Nothing was changed. Restore a checkpoint from a backup, or name a new output to start again."
@@ -67,7 +71,7 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
 
     then = checkpoint.manifest
     changes = _changes(then.recipe, then.identity, job, ignored=(*_LENGTH, "export.dtype"))
-    changes += tokenizer_changes(job.model.described.source, job.files, then.tokenizer_files)
+    changes += tokenizer_changes(job.model.info.source, job.files, then.tokenizer_files)
     changes += _other_rates(then.recipe, then.steps, job, then.step)
     if steps < then.step or (changes and steps == then.step):
         raise _refusal(
@@ -91,12 +95,12 @@ def require_shared(path: Path, mesh: Mesh) -> None:
     deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
     while not (is_seen := path.exists()) and time.monotonic() < deadline:
         time.sleep(0.5)
-    if fault := mesh.agree(None if is_seen else f"rank {mesh.rank} cannot see {path.parent}"):
+    if fault := mesh.first_error(None if is_seen else f"rank {mesh.rank} cannot see {path.parent}"):
         raise BadInput(f"output: {fault}. Every rank writes checkpoints there, so it needs a shared file system.")
 
 
 def _changes(before: Recipe, identity: Identity, job: Job, ignored: tuple[str, ...]) -> list[str]:
-    old, new = maths(before), maths(job.recipe)
+    old, new = training_settings(before), training_settings(job.recipe)
     changes = job.identity.changes_since(identity)
     # What a name stands for is compared by its content.
     ignored += ("model.name",)

@@ -10,7 +10,7 @@ import torch
 
 from truetune import signals
 from truetune.checkpoint import folder, owned
-from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.run import ANSWERS, BASE, DATA, FORMAT, METRICS, REPORT, Run
 from truetune.errors import BadInput, RunFailed, count
 from truetune.export import verdict
@@ -25,10 +25,10 @@ from truetune.monitor.watchdog.stragglers import stragglers
 from truetune.monitor.watchdog.watchdog import watched
 from truetune.parallel.mesh import Mesh, join, own_device, world
 from truetune.recipe.schema import Recipe
-from truetune.recipe.training_settings import maths
+from truetune.recipe.training_settings import training_settings
 from truetune.training import disk, finish, loop, memory, summary
-from truetune.training.build import Trainer, assemble
-from truetune.training.job import Job, plan_job
+from truetune.training.build import Trainer, build_trainer
+from truetune.training.job import Job, prepare_job
 from truetune.training.optimizer import allocate_state
 from truetune.training.resume import Start, find_start
 from truetune.training.saving import Checkpointer, require_same_model, restore, stopped
@@ -40,11 +40,11 @@ _BACKSTOP_SECONDS = 600  # for a hang in native code that stops the watchdog of 
 def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     """The model and the optimizer as they were at the start."""
     mesh.activity.enter("loading", 0)
-    trainer = assemble(job, mesh, terminal)
+    trainer = build_trainer(job, mesh, terminal)
     memory.tune_for_steps(mesh.device, trainer.recipe.train)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
-        mesh.wait()
+        mesh.barrier()
     else:  # so that the first step needs the memory of all others
         allocate_state(trainer.optimizer, 0)
     return trainer
@@ -64,8 +64,8 @@ def train(
     The leader calls `observe` once the folder is the run's.
     """
     mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal, saves_last)
-    mesh.on_leader(lambda: _begin(job, trainer, start, terminal))
-    track = _observe_on_leader(observe, mesh)
+    mesh.on_rank_zero(lambda: _begin(job, trainer, start, terminal))
+    track = _observe_on_rank_zero(observe, mesh)
     is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
     if job.model.has_own_base and (is_stale or not start.checkpoint):
         finish.write_base(job, trainer, terminal)
@@ -73,7 +73,7 @@ def train(
         with (
             memory.naming_the_cure(trainer.recipe, mesh.rank, job.data.longest),
             recording(
-                job.run.path / METRICS if mesh.is_leader else None, terminal, start.done, job.plan.steps, track
+                job.run.path / METRICS if mesh.is_rank_zero else None, terminal, start.done, job.plan.steps, track
             ) as record,
             stragglers(mesh, terminal.note) as compare,
             mesh.limited(2 * job.recipe.parallel.timeout_seconds + _BACKSTOP_SECONDS),
@@ -88,34 +88,34 @@ def train(
 
 def require_one_job(job: Job, mesh: Mesh) -> None:
     """Nodes read their own copies of the recipe and the data."""
-    settings = {key: value for key, value in maths(job.recipe).items() if key != "data.date"}
-    views = mesh.collect((settings, job.identity))
+    settings = {key: value for key, value in training_settings(job.recipe).items() if key != "data.date"}
+    views = mesh.all_gather_object((settings, job.identity))
     for rank, (others, identity) in enumerate(views):
         if others != views[0][0] or identity.changes_since(views[0][1]):
             raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
 
 
-def _observe_on_leader(observe: Callable[[], Record] | None, mesh: Mesh) -> Record:
+def _observe_on_rank_zero(observe: Callable[[], Record] | None, mesh: Mesh) -> Record:
     """Return what takes this rank's lines of metrics. If a tracker cannot start, every rank raises."""
     records: list[Record] = []
     if observe:
-        mesh.on_leader(lambda: records.append(observe()))
+        mesh.on_rank_zero(lambda: records.append(observe()))
     return records[0] if records else lambda _: None
 
 
 def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
-    earlier = Marker.of(job.run)
+    earlier = RunInfo.of(job.run)
     accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
     accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
-    marker = Marker(
+    run_info = RunInfo(
         trainer.recipe, job.identity, job.plan.steps, False, accepted, job.asked_warmup, job.predates_own_balance
     )
-    folder.begin(job.run, marker, start.done, terminal.note)
+    folder.begin(job.run, run_info, start.done, terminal.note)
     if not job.model.has_own_base:
         owned.remove_folder(job.run, BASE, terminal.note)  # of an earlier recipe
     write_json(
         job.run.path / DATA,
-        {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.described.tokenizer)},
+        {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.info.tokenizer)},
     )
     if earlier and (lost := start.done - sum("loss" in line for line in job.run.metrics)):
         terminal.note(f"{METRICS} has lost the lines of {count(lost, 'earlier step')}.")
@@ -125,14 +125,14 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     terminal, request = Terminal(quiet=world()[0] != 0), signals.StopRequest()
     device = own_device()
     memory.tune_for_loading(device)
-    job = plan_job(recipe, device, terminal)
+    job = prepare_job(recipe, device, terminal)
     gpu_room = None
     with ExitStack() as handlers, ExitStack() as stack:  # the handlers stay while a failure is diagnosed
         with join(recipe.parallel, device) as mesh:
             require_one_job(job, mesh)
-            mesh.on_leader(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
+            mesh.on_rank_zero(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             if start := find_start(job, mesh, accept_changes, terminal.note):
-                mesh.on_leader(partial(disk.require_room, job, start.done, mesh, terminal.note))
+                mesh.on_rank_zero(partial(disk.require_room, job, start.done, mesh, terminal.note))
                 observers = stack.enter_context(ExitStack())  # they end after a failure has been diagnosed
                 observe = partial(observers.enter_context, _observed(job, start, terminal))
                 publish = partial(page.record_ending, job.run, note=terminal.note)
@@ -144,12 +144,12 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                     gpu_room = _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
             else:
                 terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
-                mesh.on_leader(partial(_track_finished_run, job, stack, terminal))
-        if mesh.is_leader:
+                mesh.on_rank_zero(partial(_track_finished_run, job, stack, terminal))
+        if mesh.is_rank_zero:
             mesh.activity.enter("verifying")
             with summary.naming_the_command(job, mesh):
                 _conclude(job, request, device, gpu_room, terminal)
-    if mesh.is_leader:
+    if mesh.is_rank_zero:
         summary.say_how_to_go_on(job, terminal)
     return job.run
 
@@ -196,7 +196,7 @@ def _run(
     handlers.enter_context(signals.handled(request))  # from here on there is something to save
     checkpointer = train(job, trainer, start, request, terminal, observe)
     memory.release()
-    witness, unsaved = checkpointer.check_last(job.plan.steps), None
+    recorded, unsaved = checkpointer.check_last(job.plan.steps), None
     try:
         checkpointer.saver.wait()
     except RunFailed as error:
@@ -204,10 +204,10 @@ def _run(
             raise
         unsaved = error
         terminal.note(f"{error} The export is much smaller, so it is tried all the same.")
-    if not unsaved and (name := mesh.agree(request.name)):
+    if not unsaved and (name := mesh.first_error(request.name)):
         raise stopped(name, job.plan.steps)
     trainer.optimizer.state.clear()
-    finish.export_and_record(job, trainer, witness, terminal)
+    finish.export_and_record(job, trainer, recorded, terminal)
     if unsaved:
         raise RunFailed(f"{unsaved} The export is written. Run the same command to verify it.")
     return trainer.verifier_room

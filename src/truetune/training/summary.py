@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 import torch
 
 from truetune.checkpoint import manifest
-from truetune.checkpoint.folder import Marker
+from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.run import ANSWERS, FORMAT, PROBES, RECIPE, REPORT
-from truetune.errors import BadInput, RunFailed, TruetuneError, count, some
-from truetune.estimate.footprint import Knobs
+from truetune.errors import BadInput, RunFailed, TruetuneError, count, join_names
+from truetune.estimate.footprint import MemorySettings
 from truetune.export.trained import adapter_base
 from truetune.export.usage import Usage
 from truetune.files.durable import write_json
@@ -32,17 +32,19 @@ from truetune.training.resume import Start
 
 
 def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
-    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.learning.layers
-    trained = sum(parameter.numel() for parameter in trainer.mirror.model.parameters() if parameter.requires_grad)
+    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.trainable.layers
+    trained = sum(
+        parameter.numel() for parameter in trainer.reference_model.model.parameters() if parameter.requires_grad
+    )
     method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
-    if job.model.described.sight:
+    if job.model.info.vision_processor:
         parts = ", ".join(f"{part} {getattr(recipe.vision, part)}" for part in vision.PARTS)
         method = f"{method} ({parts})" if recipe.lora else parts
     if recipe.lora and not exports_an_adapter(recipe):
         terminal.note("A part is trained in full, so the export is a whole model, with the adapters merged into it.")
     held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
     model, is_random = job.model, recipe.model.init == "random"
-    packed = None if is_random else model.described.source.quantisation()
+    packed = None if is_random else model.info.source.quantisation()
     layout = f"; {mesh.layout}" * mesh.layout.splits_the_model
     decoded = f", dequantised from {packed.method}" if packed else ""
     kept = f"fp32   {count(len(model.fp32), 'tensor')}, never rounded: {fp32.summary(model.fp32)}\n" * bool(model.fp32)
@@ -58,7 +60,7 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
     elif reason := gpus.why_unused():
         terminal.note(reason)
     if trainer.flops.doubts:
-        terminal.note(f"FLOPs are an estimate: there is no formula for {some(trainer.flops.doubts, 3)}.")
+        terminal.note(f"FLOPs are an estimate: there is no formula for {join_names(trainer.flops.doubts, 3)}.")
     if start.checkpoint:
         terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
         if (ranks := start.checkpoint.manifest.ranks) != mesh.size:
@@ -70,7 +72,7 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
 
 def _gpu_line(trainer: Trainer) -> str:
     """Name the card, the planned memory, and the settings that decide the speed."""
-    train, kernel = trainer.recipe.train, trainer.engine.objective.paths.kernel
+    train, kernel = trainer.recipe.train, trainer.engine.sharded_model.paths.kernel
     settings = [f"micro-batches of up to {train.micro_batch_tokens:,} tokens"]
     if isinstance(kernel, Kernels):
         settings += sorted(kernel.names)
@@ -87,9 +89,7 @@ def record_answers(job: Job, device: torch.device, terminal: Terminal) -> None:
     if validation and recipe.report.answers:
         terminal.say("Answering a few validation prompts, for the report")
     base = finish.plain_base(job) if finish.plain_base(job).is_dir() else None
-    models = Models(
-        job.run.export, base, model.base.num_parameters(), bool(model.described.code), model.described.tokenizer
-    )
+    models = Models(job.run.export, base, model.base.num_parameters(), bool(model.info.code), model.info.tokenizer)
     with torch.random.fork_rng([]):  # a caller's own draws go on as they would
         answers = before_and_after(models, validation, recipe.report.answers, device)
     memory.release()
@@ -125,13 +125,13 @@ def naming_the_command(job: Job, mesh: Mesh) -> Iterator[None]:
 
 def _how_to_finish(job: Job, mesh: Mesh) -> str:
     run = job.run
-    marker, folder = Marker.of(run), shlex.quote(str(run.path))
-    if marker and marker.finished and (run.path / PROBES).is_dir():
+    run_info, folder = RunInfo.of(run), shlex.quote(str(run.path))
+    if run_info and run_info.finished and (run.path / PROBES).is_dir():
         return f"The export is written. To finish the job, run:\n  truetune verify {folder}"
     command = ["truetune", "train", str(run.path / RECIPE)]
     if mesh.device.type == "cuda":  # the stored recipe has the first choices, which may have been too large
         given = dict(flatten(job.recipe))
-        command += [f"--{key}=auto" for key in Knobs.KEYS if given[key] == "auto"]
+        command += [f"--{key}=auto" for key in MemorySettings.KEYS if given[key] == "auto"]
     where = f" on {mesh.size} ranks, as before" if mesh.size > 1 else ""
     lines = [f"To finish the job, run this{where}:", f"  {shlex.join(command)}"]
     if manifest.read(run, job.plan.steps).is_checked:

@@ -15,18 +15,18 @@ import torch
 from safetensors.torch import load
 
 from truetune.checkpoint import run as layout
-from truetune.errors import RunFailed, some
+from truetune.errors import RunFailed, join_names
 from truetune.model.noise import NOISE_FACTOR
 from truetune.recipe.variables import LAUNCHER_VARIABLES
 from truetune.verification import code, diagnosis, reference
 from truetune.verification.checks import Check, divergence
 
 _SHORTAGE = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
-STRANGER = Path(__file__).parents[1] / "standalone/__main__.py"
+VERIFIER = Path(__file__).parents[1] / "standalone/__main__.py"
 LEAST_ROOM = 1  # every weight stays on the disk until it is used
 
 
-def judge(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | None = None) -> dict[str, Any]:
+def compare_export(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | None = None) -> dict[str, Any]:
     """Return the verdict, in the form of verification.json. `gpu_room` limits the bytes of weights on a GPU."""
     expected, recorded = reference.read(probes)
     checks = [Check(**check) for check in expected["checks"]]
@@ -34,8 +34,10 @@ def judge(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         if expected["code"] and (foreign := code.foreign(export, expected["code"], trust_code)):
-            checks.append(Check("code", len(foreign), 0, f"not run, since it is not what was trained: {some(foreign)}"))
-        elif failure := run_stranger(export, probes, scratch, gpu_room):
+            checks.append(
+                Check("code", len(foreign), 0, f"not run, since it is not what was trained: {join_names(foreign)}")
+            )
+        elif failure := run_verifier(export, probes, scratch, gpu_room):
             _require_fair(failure, scratch, expected["base"])
             checks.append(Check("loads", 1, 0, f"plain transformers fails on it: {failure}"))
         else:
@@ -56,7 +58,7 @@ def judge(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | 
     }
 
 
-def run_stranger(export: Path, probes: Path, out: Path, gpu_room: int | None = None) -> str | None:
+def run_verifier(export: Path, probes: Path, out: Path, gpu_room: int | None = None) -> str | None:
     """Run the verifier, and return its last line of error output if it failed.
 
     If it runs out of memory, try again with the weights left on the disk.
@@ -65,7 +67,7 @@ def run_stranger(export: Path, probes: Path, out: Path, gpu_room: int | None = N
     environment = {key: value for key, value in os.environ.items() if key not in LAUNCHER_VARIABLES}
     environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # -P keeps the script's own folder off the import path.
-    command = [sys.executable, "-P", str(STRANGER), str(export.absolute()), str(probes.absolute()), str(out)]
+    command = [sys.executable, "-P", str(VERIFIER), str(export.absolute()), str(probes.absolute()), str(out)]
     for limits in ({"gpu_room": gpu_room}, {"room": LEAST_ROOM}):
         done = subprocess.run(
             [*command, json.dumps(limits)],
@@ -149,4 +151,4 @@ def _text_checks(expected: dict[str, Any], found: dict[str, Any]) -> list[Check]
 
 
 def _none_of(name: str, faults: list[Any], if_none: str, otherwise: str) -> Check:
-    return Check(name, len(faults), 0, otherwise.format(some(faults)) if faults else if_none)
+    return Check(name, len(faults), 0, otherwise.format(join_names(faults)) if faults else if_none)

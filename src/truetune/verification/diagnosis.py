@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truetune.errors import some
+from truetune.errors import join_names
 from truetune.model.noise import NOISE_FACTOR
 
 Findings = Mapping[str, Any]
@@ -80,11 +80,11 @@ def _causes(expected: Findings, found: Findings) -> Iterator[tuple[str, str]]:
     unexplained = [name for name in differing if name in held and name in expected["tensors"]]
     is_other_shape = len(unexplained) < len(differing)
     if faults := processor_faults(expected, found):
-        yield "processor", some(faults)
+        yield "processor", join_names(faults)
     if is_other_shape:  # an adapter's choice of layers shows only here
         settings += differing_settings(found, matters=False)
     if settings and is_other_shape:
-        yield "config", some(settings, 3)
+        yield "config", join_names(settings, 3)
 
     before, now = ({frozenset(group) for group in side["ties"]} for side in (expected, found))
     for group in (group for group in before ^ now if group & set(differing)):
@@ -93,25 +93,25 @@ def _causes(expected: Findings, found: Findings) -> Iterator[tuple[str, str]]:
         unexplained = [name for name in unexplained if name not in group]
     absent = found["missing"] or [name for name in differing if name not in held]
     if absent or found["unbound"]:
-        parts = [f"the export lacks {some(absent, 3)}"] * bool(absent)
-        parts += [f"no layer takes {some(found['unbound'], 3)}"] * bool(found["unbound"])
+        parts = [f"the export lacks {join_names(absent, 3)}"] * bool(absent)
+        parts += [f"no layer takes {join_names(found['unbound'], 3)}"] * bool(found["unbound"])
         yield "missing tensor", "; ".join(parts)
         unexplained = [name for name in unexplained if not any(key.endswith(name) for key in absent)]
 
     narrowed = [name for name in unexplained if _is_rounded(expected["tensors"][name], held[name])]
     if narrowed:
-        yield "type", f"rounded to {held[narrowed[0]]['type']}: {some(narrowed, 3)}"
+        yield "type", f"rounded to {held[narrowed[0]]['type']}: {join_names(narrowed, 3)}"
     elif declares_a_narrower_type(expected, found):
         yield "type", f"config.json declares {found['type']}, so loading it would round the weights"
     unexplained = [name for name in unexplained if name not in set(narrowed)] if len(narrowed) < len(differing) else []
     if changed := [name for name in unexplained if name not in found["buffers"]]:
-        yield "changed tensor", some(changed, 3)
+        yield "changed tensor", join_names(changed, 3)
     if settings and not is_other_shape:
-        yield "config", some(settings, 3)
+        yield "config", join_names(settings, 3)
     buffers = [name for name in unexplained if name in found["buffers"]]
     buffers += [name for name, own in expected["buffers"].items() if name in held and _gap(own, held[name]) > 1e-6]
     if buffers:
-        yield "buffer", f"other values than in training in {some(buffers, 3)}"
+        yield "buffer", f"other values than in training in {join_names(buffers, 3)}"
 
 
 def _is_rounded(expected: Findings, found: Findings) -> bool:

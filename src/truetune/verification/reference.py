@@ -14,12 +14,12 @@ from safetensors.torch import load, save
 
 from truetune.checkpoint import upgrade
 from truetune.checkpoint.run import is_intact, read_versioned, sealed
-from truetune.data.images.vision_processor import Sight
+from truetune.data.images.vision_processor import VisionProcessor
 from truetune.errors import BadInput
 from truetune.model import structure
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.standalone import images, measure
-from truetune.standalone.router_ties import CloseCalls
+from truetune.standalone.router_ties import RouterTies
 from truetune.verification.checks import Check, divergence
 from truetune.verification.recording import Inputs, logits_of
 
@@ -53,28 +53,30 @@ class Exported:
     fp32: Sequence[str] = ()  # the tensors that are never rounded
     stored_fp32: Sequence[str] = ()  # their names in a whole model's files
     code: Mapping[str, str] = field(default_factory=dict)  # the digest of each of the model's own modules, if they run
-    sight: Sight | None = None
+    vision_processor: VisionProcessor | None = None
     template: str | None = None  # the chat template, if it is not the model's own
     has_processor: bool = True  # or else the stranger takes the one of training
 
 
-def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Exported, checks: Sequence[Check]) -> None:
+def record(
+    folder: Path | None, reference_model: ReferenceModel, inputs: Inputs, exported: Exported, checks: Sequence[Check]
+) -> None:
     """Every rank calls; `folder` is None on all but the leader. `checks` have been made already, and are kept."""
 
     def run(close_calls: Any = None) -> tuple[torch.Tensor, dict[str, torch.Tensor], Any]:
         with (
-            mirror.running(exported.types) as model,
+            reference_model.running(exported.types) as model,
             measure.watched(model) as sketches,
-            CloseCalls(close_calls) as calls,
+            RouterTies(close_calls) as calls,
         ):
-            return measure.logits_at(model, inputs, mirror.device), sketches, calls.seen
+            return measure.logits_at(model, inputs, reference_model.device), sketches, calls.seen
 
     logits, sketches, close_calls = run()
-    with mirror.noisy(torch.float32):
+    with reference_model.noisy(torch.float32):
         disturbed, disturbed_sketches, _ = run(close_calls)
     is_rounded = any(kind != torch.float32 for kind in exported.types.values())
-    trained = logits_of(mirror, inputs) if is_rounded else logits
-    tensors = _describe_tensors(mirror, exported, folder is not None)
+    trained = logits_of(reference_model, inputs) if is_rounded else logits
+    tensors = _describe_tensors(reference_model, exported, folder is not None)
     if folder is None:
         return
 
@@ -97,7 +99,7 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
     description = {
         "format": FORMAT,
         "samples": len(inputs),
-        "parameters": sum(parameter.numel() for parameter in mirror.model.parameters()),
+        "parameters": sum(parameter.numel() for parameter in reference_model.model.parameters()),
         "vocabulary": logits.shape[-1],
         "transformers": transformers.__version__,
         "base_dtype": exported.base_dtype and type_name(exported.base_dtype),
@@ -108,18 +110,18 @@ def record(folder: Path | None, mirror: Mirror, inputs: Inputs, exported: Export
         "stored_fp32": list(exported.stored_fp32),
         "code": dict(exported.code),
         "arrays": hashlib.sha256(stored).hexdigest(),
-        "own_stop_ids": measure.stop_ids(mirror.model.config.get_text_config(), tokenizer),
+        "own_stop_ids": measure.stop_ids(reference_model.model.config.get_text_config(), tokenizer),
         "checks": [asdict(check) for check in checks],
         "close_calls": close_calls,
         "modules": {
             name: {"sketch": value.tolist(), "noise": (disturbed_sketches.get(name, value) - value).norm().item()}
             for name, value in sketches.items()
         },
-        "config": measure.describe_settings(mirror.model.config.to_dict()),
+        "config": measure.describe_settings(reference_model.model.config.to_dict()),
         "adapter": measure.describe_settings(adapter.to_dict()) if adapter else {},
-        "ties": structure.ties(mirror.model),
+        "ties": structure.ties(reference_model.model),
         "stop_ids": list(exported.stop_ids),
-        "sees": exported.sight is not None,
+        "sees": exported.vision_processor is not None,
         "processor": _describe_processor(inputs, exported),
         "texts": texts,
         "validation_loss": exported.validation_loss,
@@ -145,11 +147,14 @@ def _as_png(image: Any) -> torch.Tensor:
 
 
 def _describe_processor(inputs: Inputs, exported: Exported) -> dict[str, Any] | None:
-    if not (exported.sight and any(probe.pictures for probe in inputs)):
+    if not (exported.vision_processor and any(probe.pictures for probe in inputs)):
         return None
-    processor, seeing = exported.sight.processor, {n: probe for n, probe in enumerate(inputs) if probe.pictures}
+    processor, seeing = (
+        exported.vision_processor.processor,
+        {n: probe for n, probe in enumerate(inputs) if probe.pictures},
+    )
     return {
-        "folder": None if exported.has_processor else str(exported.sight.folder),
+        "folder": None if exported.has_processor else str(exported.vision_processor.folder),
         "is_pil": type(processor.image_processor).__name__.endswith("Pil"),
         "samples": {str(n): [own.text, len(own.files)] for n, probe in seeing.items() if (own := probe.pictures)},
         "inputs": {str(n): measure.describe_image_inputs(probe.images) for n, probe in seeing.items()},
@@ -158,12 +163,12 @@ def _describe_processor(inputs: Inputs, exported: Exported) -> dict[str, Any] | 
     }
 
 
-def _describe_tensors(mirror: Mirror, exported: Exported, is_leader: bool) -> dict[str, Any]:
+def _describe_tensors(reference_model: ReferenceModel, exported: Exported, is_rank_zero: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"tensors": {}, "buffers": {}}
-    buffers = {structure.plain_name(name) for name, _ in mirror.model.named_buffers(remove_duplicate=False)}
-    for name in structure.tensors(mirror.model):
-        value = mirror.values(name)
-        if not is_leader:
+    buffers = {structure.plain_name(name) for name, _ in reference_model.model.named_buffers(remove_duplicate=False)}
+    for name in structure.tensors(reference_model.model):
+        value = reference_model.values(name)
+        if not is_rank_zero:
             continue
         # The buffers that are in no file come from the model's code, and so only help to find a cause.
         kind = "buffers" if name in buffers and name not in exported.types else "tensors"

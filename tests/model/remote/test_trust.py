@@ -10,7 +10,7 @@ from tests.support import live, remote
 from truetune import BadInput, CheckFailed
 from truetune.cli.data import show_data
 
-WITNESS = "\nopen('ran', 'w').close()\n"
+RECORDED_OUTPUTS = "\nopen('ran', 'w').close()\n"
 
 
 def append(path, text):
@@ -20,7 +20,7 @@ def append(path, text):
 def test_without_the_key_nothing_runs(tmp_path, tokens):
     remote.save(folder := tmp_path / "model")
     for path in folder.glob("*.py"):
-        append(path, WITNESS)
+        append(path, RECORDED_OUTPUTS)
     for command in (live.train, lambda recipe: show_data(recipe, 1, None)):
         with pytest.raises(BadInput, match=r"needs the model's own code.*model\.trust_remote_code"):
             command(live.recipe(folder, tokens))
@@ -34,7 +34,7 @@ def test_without_the_key_nothing_runs(tmp_path, tokens):
 def test_a_run_from_another_machine_needs_consent_again(tmp_path, tokens, monkeypatch, method):
     remote.save(tmp_path / "model", "rotary buffer")
     run = live.train(live.recipe(tmp_path / "model", tokens, model__trust_remote_code=True, **method))
-    with live.stranger_in_process():
+    with live.verifier_in_process():
         truetune.verify(run)
         for number, command in enumerate(
             (lambda **k: truetune.verify(run, trust_remote_code=bool(k)), lambda **k: live.export(run, "out", **k))
@@ -55,7 +55,7 @@ def test_changed_code_fails_in_a_copy_without_running_and_stops_a_resume(tmp_pat
         live.train(recipe)
     (folder / "modeling_old.py").write_text(before)
     copy = shutil.copytree(live.train(recipe).export, tmp_path / "copy")
-    append(copy / "modeling_old.py", WITNESS * 2)
-    with live.stranger_in_process(), pytest.raises(CheckFailed, match=r"code: not run.*modeling_old\.py"):
+    append(copy / "modeling_old.py", RECORDED_OUTPUTS * 2)
+    with live.verifier_in_process(), pytest.raises(CheckFailed, match=r"code: not run.*modeling_old\.py"):
         truetune.verify("run", export=copy)
     assert not Path("ran").exists()

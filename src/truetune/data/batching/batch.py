@@ -16,21 +16,21 @@ class Segments:
     """Where the samples of a row begin and end, and which earlier places they see. Attention reads this."""
 
     lengths: tuple[int, ...]  # of the tokens that are a sample's own
-    pasts: tuple[int, ...]  # how many it borrows before those
+    prefix_lengths: tuple[int, ...]  # how many it borrows before those
     bounds: torch.Tensor  # int32 [samples + 1] on the device, as variable-length kernels take them
     key_bounds: torch.Tensor  # the same of `keys`
     keys: torch.Tensor | None  # each sample's borrowed and own places in turn; None when nothing is borrowed
 
     @staticmethod
-    def of(places: Sequence[Indices], pasts: Sequence[int], device: torch.device) -> "Segments":
-        lengths = tuple(len(own) - past for own, past in zip(places, pasts, strict=True))
+    def of(places: Sequence[Indices], prefix_lengths: Sequence[int], device: torch.device) -> "Segments":
+        lengths = tuple(len(own) - prefix_length for own, prefix_length in zip(places, prefix_lengths, strict=True))
         bounds, key_bounds = send(np.cumsum([[0, *lengths], [0, *map(len, places)]], 1), device, torch.int32)
-        keys = send(np.concatenate(places), device) if any(pasts) else None
-        return Segments(lengths, tuple(pasts), bounds, key_bounds, keys)
+        keys = send(np.concatenate(places), device) if any(prefix_lengths) else None
+        return Segments(lengths, tuple(prefix_lengths), bounds, key_bounds, keys)
 
     @property
     def key_lengths(self) -> list[int]:
-        return [past + length for past, length in zip(self.pasts, self.lengths, strict=True)]
+        return [prefix_length + length for prefix_length, length in zip(self.prefix_lengths, self.lengths, strict=True)]
 
     def seen(self, states: torch.Tensor) -> torch.Tensor:
         """Keys or values [1, heads, tokens, size] in the order of `keys`. The borrowers' gradients add up in fp32."""
@@ -67,7 +67,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Form:
+class BatchFormat:
     """How samples are laid out. The default is one after the other, whole."""
 
     pad: int | None = None  # with this token, one row for each sample
@@ -83,28 +83,30 @@ class Form:
         # Models take a single token for a step of generation.
         return sample.input_ids[: np.flatnonzero(sample.labels != IGNORE).max(initial=2)]
 
-    def pasts(self, rows: Sequence[Ids]) -> list[int]:
+    def prefix_lengths(self, rows: Sequence[Ids]) -> list[int]:
         return sharing.borrowed(rows) if self.shares else [0] * len(rows)
 
 
-def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()) -> MicroBatch:
+def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat = BatchFormat()) -> MicroBatch:
     """Lay the samples out as one micro-batch on `device`, with their weights if any sample has them.
 
     With no samples, the batch is a stand-in without targets: its rank joins the collectives and adds nothing.
     """
     samples = samples or [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
     rows = [form.inputs(sample) for sample in samples]
-    pasts = form.pasts(rows)
+    prefix_lengths = form.prefix_lengths(rows)
     sizes = [len(row) for row in rows]
     if form.pad is not None:
         width = max(sizes) + -max(sizes) % form.multiple
         rows = [np.pad(row, (0, width - len(row)), constant_values=form.pad) for row in rows]
-    elif missing := (sum(pasts) - sum(sizes)) % form.multiple:
+    elif missing := (sum(prefix_lengths) - sum(sizes)) % form.multiple:
         rows.append(np.zeros(missing, np.int32))
-        pasts.append(0)
-    places = lay_out([len(row) for row in rows], pasts)
-    ids = np.concatenate([row[past:] for row, past in zip(rows, pasts, strict=True)])
-    positions = np.concatenate([np.arange(past, len(row)) for row, past in zip(rows, pasts, strict=True)])
+        prefix_lengths.append(0)
+    places = lay_out([len(row) for row in rows], prefix_lengths)
+    ids = np.concatenate([row[prefix_length:] for row, prefix_length in zip(rows, prefix_lengths, strict=True)])
+    positions = np.concatenate(
+        [np.arange(prefix_length, len(row)) for row, prefix_length in zip(rows, prefix_lengths, strict=True)]
+    )
 
     before_targets = [np.flatnonzero(sample.labels[1:] != IGNORE) for sample in samples]
     scored = np.concatenate([own[before] for own, before in zip(places, before_targets, strict=False)])
@@ -121,7 +123,7 @@ def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()
         scored=send(scored[numbers] - first, device),
         targets=send(targets[numbers], device),
         numbers=send(numbers, device),
-        segments=Segments.of(places, pasts, device),
+        segments=Segments.of(places, prefix_lengths, device),
         places=tuple(own[:size] for own, size in zip(places, sizes, strict=False)),
         counts=tuple(map(len, before_targets)),
         first_place=first,
@@ -132,11 +134,13 @@ def collate(samples: Sequence[Sample], device: torch.device, form: Form = Form()
     return batch
 
 
-def lay_out(lengths: Sequence[int], pasts: Sequence[int]) -> list[Indices]:
+def lay_out(lengths: Sequence[int], prefix_lengths: Sequence[int]) -> list[Indices]:
     """The places of each sample's tokens, borrowed ones included."""
     places, start = [np.arange(0)], 0
-    for length, past in zip(lengths, pasts, strict=True):
-        places.append(np.concatenate([places[-1][:past], np.arange(start, start := start + length - past)]))
+    for length, prefix_length in zip(lengths, prefix_lengths, strict=True):
+        places.append(
+            np.concatenate([places[-1][:prefix_length], np.arange(start, start := start + length - prefix_length)])
+        )
     return places[1:]
 
 

@@ -24,7 +24,7 @@ def permutation(size: int, seed: int) -> Indices:
     return np.argsort(keys ^ (keys >> np.uint64(31)), kind="stable")
 
 
-class StepPlan:
+class BatchSampler:
     """Every sample once per epoch. A step never spans two epochs, so an epoch's last step may be short."""
 
     def __init__(self, lengths: Indices, recipe: Recipe) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from truetune.data.chat.turns import Turn, prompts, require_few_characters
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 from truetune.data.samples import IGNORE, Sample
 
 _BATCH_CHARACTERS = 1 << 22
@@ -68,7 +68,7 @@ class Encoder:
                 samples.append(([], []))
             reply = joint[len(seam) :] if is_natural else self._apart(seam, piece.reply, joint)
             if not reply or reply[-1] != self._id(piece.stop):
-                raise RowFault(f"the tokenizer does not keep {piece.stop} as one token at the end of the reply")
+                raise RowError(f"the tokenizer does not keep {piece.stop} as one token at the end of the reply")
             self.stop_ids.add(reply[-1])
             samples[-1][0].extend(prompt + reply)
             samples[-1][1].extend([IGNORE] * len(prompt) + reply)
@@ -116,7 +116,7 @@ class Encoder:
             ids, skipped = self._encode(lead + reply), self._encode(lead)
             if ids[: len(skipped)] == skipped and self._tokenizer.decode([*prompt, *ids[len(skipped) :]]) == wanted:
                 return ids[len(skipped) :]
-        raise RowFault("the reply cannot be tokenised so that it follows its prompt's tokens")
+        raise RowError("the reply cannot be tokenised so that it follows its prompt's tokens")
 
     def _splits(self, token: str) -> bool:
         """Whether what stands before this control token has no bearing on what follows it."""
@@ -125,7 +125,7 @@ class Encoder:
 
     def _ended(self, ids: list[int]) -> list[int]:
         if (eos := self._tokenizer.eos_token_id) is None:
-            raise RowFault("the tokenizer has no end-of-text token")
+            raise RowError("the tokenizer has no end-of-text token")
         self.stop_ids.add(eos)
         return ids if ids[-1:] == [eos] else [*ids, eos]
 

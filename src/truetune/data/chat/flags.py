@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from truetune.data.chat.roles import ROLES
-from truetune.data.read.record import Empty, RowFault
+from truetune.data.read.record import Empty, RowError
 from truetune.data.rows.columns import IF_HARMLESS
 from truetune.data.rows.values import as_number, as_structure, is_absent
 
@@ -64,7 +64,7 @@ class Flag(NamedTuple):
     is_trained: bool
 
 
-class FlagFault(RowFault):
+class FlagError(RowError):
     """A key says what to train in a way that cannot be obeyed."""
 
 
@@ -86,7 +86,7 @@ def agreed(flags: Iterable[Flag | None]) -> Flag | None:
     for other in given:
         if other.is_trained != given[0].is_trained:
             keys = " and ".join(dict.fromkeys((given[0].key, other.key)))
-            raise FlagFault(f"its flags disagree about whether it is trained ({keys})")
+            raise FlagError(f"its flags disagree about whether it is trained ({keys})")
     return given[0] if given else None
 
 
@@ -97,7 +97,7 @@ def of_whole(own: Flag | None, pieces: Sequence[Flag | None], default: bool) -> 
         return own
     inherited = own.is_trained if own else default
     if len({piece.is_trained if piece else inherited for piece in pieces}) > 1:
-        raise FlagFault(
+        raise FlagError(
             f"the key {flag.key} leaves only a part of it to train, but a turn is trained whole or not at all"
         )
     return agreed([own, flag])
@@ -112,8 +112,8 @@ def check_columns(row: Mapping[str, Any], unused: Iterable[str], trained: Sequen
                 continue
             try:
                 flag = _flag(key, found)
-            except FlagFault as fault:
-                raise FlagFault(f"{fault}. {IF_HARMLESS}") from None
+            except FlagError as fault:
+                raise FlagError(f"{fault}. {IF_HARMLESS}") from None
             if flag and not flag.is_trained:
                 raise Empty(f"its column {key} says that it is not to be trained. {IF_HARMLESS}")
 
@@ -121,7 +121,7 @@ def check_columns(row: Mapping[str, Any], unused: Iterable[str], trained: Sequen
 def _within(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the flags in an object such as `metadata`, each with its path. In a table the object is JSON text."""
     if isinstance(value, str) and value.startswith('{"'):
-        with suppress(RowFault):
+        with suppress(RowError):
             value = as_structure(value, dict, path)
     if not isinstance(value, dict) or path.rpartition(".")[2].lower() in _OF_TOOLS:
         return
@@ -177,12 +177,12 @@ def _flag(key: str, value: Any) -> Flag | None:
     meaning = _meaning(key, value)
     if meaning is None:
         if _number(value) is not None and _meaning(key, True) is not None:
-            raise FlagFault(f"its {key} must be 0 or 1, not {value!r}")
-        raise FlagFault(f"its {key} says what to train, in a form that truetune cannot obey")
+            raise FlagError(f"its {key} must be 0 or 1, not {value!r}")
+        raise FlagError(f"its {key} says what to train, in a form that truetune cannot obey")
     if _PROMPTS.isdisjoint(words) and _PARTS.isdisjoint(words):
         return Flag(key, meaning)
     if meaning != _PROMPTS.isdisjoint(words):
-        raise FlagFault(f"its {key} asks for other targets than whole replies")
+        raise FlagError(f"its {key} asks for other targets than whole replies")
     return None
 
 

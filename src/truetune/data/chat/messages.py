@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from truetune.data.chat import flags
 from truetune.data.chat.flags import Flag
 from truetune.data.chat.roles import CALL_ROLES, ROLES, written_role
-from truetune.data.read.record import Empty, RowFault
+from truetune.data.read.record import Empty, RowError
 from truetune.data.rows.values import as_structure, as_text, is_absent
-from truetune.errors import some
+from truetune.errors import join_names
 
 MAX_MESSAGES = 4000
 THINK, END_THINK = "<think>", "</think>"
@@ -71,7 +71,7 @@ def read_messages(value: Any, is_context: bool = False) -> list[Message]:
     """Read OpenAI's messages, ShareGPT's conversations or Gemini's contents. With `is_context`, none is trained."""
     items = as_structure(value, list, "the chat")
     if len(items) > MAX_MESSAGES:
-        raise RowFault(f"the chat has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}")
+        raise RowError(f"the chat has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}")
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
         try:
@@ -81,7 +81,7 @@ def read_messages(value: Any, is_context: bool = False) -> list[Message]:
                 message = _as_context(message)
             if _is_call(item) and messages and messages[-1].role == "assistant":
                 message = _joined(messages.pop(), message)
-        except RowFault as fault:
+        except RowError as fault:
             raise type(fault)(f"message {number}: {fault}") from None
         messages.append(message)
     return messages
@@ -94,7 +94,7 @@ def read_system(value: Any, what: str) -> str:
     item = value if isinstance(value, dict) else {"content": value}
     message = _message({**item, "role": "system"}, may_be_empty=False)
     if message.images or (message.flag and message.flag.is_trained):
-        raise RowFault(f"{what} holds more than text. Write it as the first message of the chat")
+        raise RowError(f"{what} holds more than text. Write it as the first message of the chat")
     return message.content
 
 
@@ -112,7 +112,7 @@ def reply(content: str, reasoning: str = "", calls: tuple[Call, ...] = (), is_tr
     may_mention = not (message.inline or message.reasoning)
     tags = (THINK,) if may_mention else (THINK, END_THINK)
     if any(tag in text for tag in tags for text in (message.reasoning, message.content)):
-        raise RowFault(f"its {THINK} and {END_THINK} tags do not form one block at the start of the reply")
+        raise RowError(f"its {THINK} and {END_THINK} tags do not form one block at the start of the reply")
     if is_trained and not message.content.strip() and not calls:
         raise Empty("the reply is empty or null")
     return message
@@ -146,7 +146,7 @@ def _is_call(item: Any) -> bool:
 
 def _as_context(message: Message) -> Message:
     if message.flag and message.flag.is_trained:
-        raise flags.FlagFault(f"its {message.flag.key} asks to train it, but it is a part of the prompt")
+        raise flags.FlagError(f"its {message.flag.key} asks to train it, but it is a part of the prompt")
     return replace(message, is_trained=False)
 
 
@@ -165,28 +165,28 @@ def _joined(first: Message, call: Message) -> Message:
 def _message(item: dict[str, Any], may_be_empty: bool) -> Message:
     written = written_role(item)
     if not written:
-        raise RowFault(f"it has no role, only {', '.join(item) or 'nothing'}")
+        raise RowError(f"it has no role, only {', '.join(item) or 'nothing'}")
     role = ROLES.get(written)
     if role is None:
-        raise RowFault(f"the role {written[:40]!r} is unknown; use system, user, assistant or tool")
+        raise RowError(f"the role {written[:40]!r} is unknown; use system, user, assistant or tool")
     others = {key: other for key, other in item.items() if key not in _READ and other is not None}
     flag = flags.of_message(others) if others else None
     value, calls, reasoning = _one_of(item, _CONTENT), _one_of(item, _CALLS), _one_of(item, _REASONING)
     if others and not (calls or reasoning or may_be_empty) and item.keys().isdisjoint(_CONTENT):
-        raise RowFault(f"it has none of {', '.join(_CONTENT)}, but has {some(list(others), 8)}")
+        raise RowError(f"it has none of {', '.join(_CONTENT)}, but has {join_names(list(others), 8)}")
     if role != "assistant":
         if calls or reasoning:
-            raise RowFault(f"it has {'tool calls' if calls else 'reasoning'}, but its role is {role}")
+            raise RowError(f"it has {'tool calls' if calls else 'reasoning'}, but its role is {role}")
         return _prompting_message(role, value, others, flag)
 
     if written in CALL_ROLES and not calls:
         calls, value = value, ""
     content = _content(value)
     if content.images:
-        raise RowFault("a reply holds an image, which no model could be trained to write")
+        raise RowError("a reply holds an image, which no model could be trained to write")
     reasoning = as_text(reasoning or None, "its reasoning")
     if reasoning and content.reasoning not in ("", reasoning):
-        raise RowFault("it has reasoning in a key, and other reasoning in its content")
+        raise RowError("it has reasoning in a key, and other reasoning in its content")
     flagged_calls = _calls(calls) if calls else []
     flag = flags.of_whole(flag, [*content.flags, *(own for _, own in flagged_calls)], default=True)
     is_trained = flag is None or flag.is_trained
@@ -206,10 +206,10 @@ def _prompting_message(role: str, value: Any, others: dict[str, Any], flag: Flag
     if role == "tool" and isinstance(value, dict | list) and not _is_parts(value):
         value = json.dumps(value, ensure_ascii=False, default=str)
     if value is None:
-        raise RowFault(f"the {role} message is null")
+        raise RowError(f"the {role} message is null")
     content = _content(value)
     if content.reasoning:
-        raise RowFault(f"it has reasoning, but its role is {role}")
+        raise RowError(f"it has reasoning, but its role is {role}")
     flag = flags.of_whole(flag, content.flags, default=False)
     return Message(role, content.text, others=others, images=content.images, flag=flag)
 
@@ -222,7 +222,7 @@ def _one_of(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
             given = [key for key in given if key != "value"]
         given = [key for key in given if item[key] not in ("", [], {})] or given
         if any(item[key] and item[key] != item[given[0]] for key in given):
-            raise RowFault(f"it has both {' and '.join(given)}, and they differ")
+            raise RowError(f"it has both {' and '.join(given)}, and they differ")
     return item[given[0]] if given else None
 
 
@@ -243,7 +243,7 @@ def _content(value: Any) -> _Content:
         if not part.get("type") and any(part.get(key) for key in _TEXT):
             for key in part:
                 if part[key] and _BESIDE_TEXT.fullmatch(str(key)):
-                    raise RowFault(f"it has a content part without a type, whose {key} would be lost beside its text")
+                    raise RowError(f"it has a content part without a type, whose {key} would be lost beside its text")
         found.append(flags.of_message(part, (*_TEXT, *_IMAGE, *_REASONING)))
         if kind in ("image", "image_url", "input_image"):
             images.append((len(text), next((part[key] for key in _IMAGE if part.get(key) is not None), None)))
@@ -252,14 +252,14 @@ def _content(value: Any) -> _Content:
         elif kind in ("text", "input_text", "output_text"):
             text += _text_of(part, _TEXT)
         else:
-            raise RowFault(f"it has a content part of type {kind}, and only text and images can be trained")
+            raise RowError(f"it has a content part of type {kind}, and only text and images can be trained")
     return _Content(text, reasoning, tuple(images), tuple(found))
 
 
 def _text_of(part: dict[str, Any], keys: tuple[str, ...]) -> str:
     given = [key for key, value in part.items() if value is not None]
     if set(keys).isdisjoint(given):
-        raise RowFault(f"it has a content part without text, whose keys are: {some(given, 8) or 'none'}")
+        raise RowError(f"it has a content part without text, whose keys are: {join_names(given, 8) or 'none'}")
     return as_text(_one_of(part, keys), "a part's text")
 
 
@@ -273,11 +273,11 @@ def _call(item: Any) -> tuple[Call, Flag | None]:
     function = as_structure(call.get("function", call), dict, "a tool call's function")
     name = function.get("name")
     if not isinstance(name, str) or not name:
-        raise RowFault("a tool call has no name")
+        raise RowError("a tool call has no name")
     flag = flags.agreed(flags.of_message(own, ("function", *_ARGUMENTS)) for own in (call, function))
     arguments = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
     odd = function.keys() - {"name", "id", "type", "index", *_ARGUMENTS, *([flag.key] if flag else [])}
     if arguments is None and odd:
-        raise RowFault(f"the call of {name} has no arguments, but has {', '.join(sorted(odd))}")
+        raise RowError(f"the call of {name} has no arguments, but has {', '.join(sorted(odd))}")
     arguments = {} if is_absent(arguments) else as_structure(arguments, dict, f"the arguments of {name}")
     return Call(name, arguments, call.get("id")), flag

@@ -12,7 +12,7 @@ from typing import Any
 from truetune.data.chat.messages import END_THINK, THINK, Chat, Message
 from truetune.data.chat.template import Args, Template
 from truetune.data.chat.turns import Turn, holds_reasoning, turns
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 
 _REMEMBERED = 4096
 _REASONING = "a trained reply's reasoning"
@@ -25,7 +25,7 @@ _SUBSTANCE = re.compile(r"tools|functions|tool_?calls?|function_?calls?|thoughts
 _INSTRUCTIONS = re.compile("instructions?$|system(_prompt|_message)?$")
 
 
-class Omission(RowFault):
+class Omission(RowError):
     """The template leaves out a part of the chat."""
 
 
@@ -69,7 +69,7 @@ class Omissions:
         try:
             # Rendering each reply of a long chat again would double its cost, and the last prompt holds all the others.
             missing = self._of_twin(chat, last_only=self._train_on != "replies" or len(found) > _MANY_REPLIES)
-        except RowFault:  # the template depends on what the texts say
+        except RowError:  # the template depends on what the texts say
             return _of_texts(chat, found)
         if len(self._known) < _REMEMBERED:
             self._known[key] = missing

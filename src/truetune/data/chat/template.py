@@ -14,8 +14,8 @@ from typing import Any
 from truetune.data.chat.incremental import IncrementalProgram, Passes
 from truetune.data.chat.messages import THINK, Call, Message
 from truetune.data.chat.sandbox import Program, parse
-from truetune.data.read.record import RowFault
-from truetune.errors import BadInput, brief
+from truetune.data.read.record import RowError
+from truetune.errors import BadInput, one_line
 
 # Texts for trial chats, which no template writes by itself.
 ASKED, ANSWERED, THOUGHT = "Zqasked", "Zqanswered", "Zqthought"
@@ -62,7 +62,7 @@ class Template:
         except BadInput:
             raise
         except Exception as error:
-            raise BadInput(f"The chat template is not valid Jinja: {brief(error)}") from None
+            raise BadInput(f"The chat template is not valid Jinja: {one_line(error)}") from None
         self.steps = 0  # that its renderings have taken
         self._passes: dict[str, dict[int, Passes]] | None = None
         self._as_parts = self._as_json = False
@@ -96,7 +96,7 @@ class Template:
         except BadInput:
             raise
         except Exception as error:  # a template is a program, and fails in any way on a chat that it does not expect
-            raise RowFault(f"the chat template refuses it: {' '.join(str(error).split())[:300]}") from None
+            raise RowError(f"the chat template refuses it: {' '.join(str(error).split())[:300]}") from None
         return "".join(pieces)
 
     def for_chat(self, length: int) -> "Template":
@@ -146,7 +146,7 @@ class Template:
         parts = [{"type": "image"}, {"type": "text", "text": ASKED}]
         try:
             one, other = (self.render([{"role": "user", "content": own}], None, {}, True) for own in (parts, parts[1:]))
-        except RowFault:
+        except RowError:
             return False
         return one != other and "{'type'" not in one
 
@@ -168,7 +168,7 @@ class Template:
         """For a template that leaves the stop token out: the one that opens a tool's result."""
         try:
             call, result = (self._write(chat, {}) for chat in ([QUESTION, _CALL], [QUESTION, _CALL, _RESULT]))
-        except RowFault:
+        except RowError:
             return None
         found = self.controls.match(result.partition("zqvalue")[2].removeprefix(call.partition("zqvalue")[2]).lstrip())
         return found[0] if found else None
@@ -210,14 +210,14 @@ class Template:
     def _shows(self, messages: Sequence[Message], *texts: str, args: Args | None = None) -> bool:
         try:
             written = self._write(messages, args or {})
-        except RowFault:
+        except RowError:
             return False
         return all(text in written for text in texts) and "{'type': 'text'" not in written
 
     def _trial(self, messages: Sequence[Message]) -> str:
         try:
             return self._write(messages, {})
-        except RowFault as fault:
+        except RowError as fault:
             raise BadInput(f"A simple chat was tried, but {fault}") from None
 
 

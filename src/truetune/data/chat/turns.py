@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from truetune.data.chat.messages import END_THINK, THINK, Chat, Message, split_reasoning
 from truetune.data.chat.template import ANSWER, ANSWERED, ASKED, OPEN_THOUGHT, QUESTION, SWITCHES, Args, Template
-from truetune.data.read.record import Empty, RowFault
+from truetune.data.read.record import Empty, RowError
 
 MAX_STEPS = 2_500_000  # of the template, for all the replies of one chat
 MAX_CHARACTERS = 50_000_000  # in the prompts of one chat's samples
@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     args: Args  # with which the template wrote it
 
 
-class TooLong(RowFault):
+class TooLong(RowError):
     """A chat would take too long to prepare."""
 
 
@@ -42,7 +42,7 @@ def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterat
     if not trained:
         raise Empty("the chat has no assistant message to train on")
     if trained[0] == 0 and not (last_only and len(trained) > 1):
-        raise RowFault("the chat begins with a reply, which no prompt could ask for; give it a weight of 0")
+        raise RowError("the chat begins with a reply, which no prompt could ask for; give it a weight of 0")
     trained = trained[-1:] if last_only else trained
     template = template.for_chat(len(chat.messages))
     spelt = [template.spell(message) for message in chat.messages]
@@ -53,8 +53,8 @@ def turns(template: Template, chat: Chat, args: Args, last_only: bool) -> Iterat
         try:
             prompt, written, mode = _Reply(template, message, spelt[:number], chat.tools).best(args)
             return prompt, *_stopped(template, written, message), mode
-        except RowFault as fault:
-            raise RowFault(f"message {number + 1}: {fault}") from None
+        except RowError as fault:
+            raise RowError(f"message {number + 1}: {fault}") from None
 
     if len(trained) > _FEW_REPLIES:
         _require_affordable(template, trained, write)
@@ -159,11 +159,11 @@ class _Reply:
         if without_reasoning:
             return without_reasoning
         if message.calls and not self._template.writes_calls:
-            raise RowFault("the chat template does not write tool calls")
+            raise RowError("the chat template does not write tool calls")
         if END_THINK in message.content:
-            raise RowFault(f"the reply mentions {END_THINK}, which the chat template takes for the end of reasoning")
+            raise RowError(f"the reply mentions {END_THINK}, which the chat template takes for the end of reasoning")
         what = "tool call" if message.calls else "reply"
-        raise RowFault(f"the chat template does not write this {what} as a continuation of its prompt")
+        raise RowError(f"the chat template does not write this {what} as a continuation of its prompt")
 
     def _as_written(self, prompt: str, mode: Args, message: Message) -> str | None:
         finished = self._finished(self._before, message, mode)
@@ -238,7 +238,7 @@ def _stopped(template: Template, written: str, message: Message) -> tuple[str, s
         reply = reply.rstrip()
         stop = next((token[0] for token in template.controls.finditer(reply) if token.end() == len(reply)), None)
     if stop is None or not reply.endswith(stop):
-        raise RowFault("the chat template does not end it with a token that could stop generation")
+        raise RowError("the chat template does not end it with a token that could stop generation")
     if stop in message.content or stop in message.reasoning:
-        raise RowFault(f"the reply spells {stop}, so generation would stop in the middle of it")
+        raise RowError(f"the reply spells {stop}, so generation would stop in the middle of it")
     return reply, stop

@@ -9,21 +9,23 @@ import numpy as np
 from truetune.data.chat.messages import Chat
 from truetune.data.chat.turns import Turn, prompts
 from truetune.data.images import files, patches
-from truetune.data.images.vision_processor import Pictures, Sight
-from truetune.data.read.record import Empty, RowFault
+from truetune.data.images.vision_processor import SampleImages, VisionProcessor
+from truetune.data.read.record import Empty, RowError
 from truetune.data.samples import IGNORE, Sample
 
 
 class Expansion:
     """Of one chat."""
 
-    def __init__(self, sight: Sight, chat: Chat, cut: int | None, remarks: set[str], paths: set[str]) -> None:
+    def __init__(
+        self, vision_processor: VisionProcessor, chat: Chat, cut: int | None, remarks: set[str], paths: set[str]
+    ) -> None:
         """`cut` is the length at which samples will be truncated. Adds to `remarks` and to `paths`."""
-        self._sight, self._cut, self._remarks = sight, cut, remarks
+        self._vision_processor, self._cut, self._remarks = vision_processor, cut, remarks
         self._files: list[files.ImageFile] = []
         self._images: list[Any] = []
         for value in (value for message in chat.messages for _, value in message.images):
-            file, name = files.find(value, chat.folder, sight.may_fetch, paths.add)
+            file, name = files.find(value, chat.folder, vision_processor.may_fetch, paths.add)
             self._files.append(file)
             self._images.append(files.decode(file.read(), name, remarks.add))
 
@@ -39,16 +41,18 @@ class Expansion:
         sample, done, seen = short.head(0), 0, 0
         for run, turn, prompt in replies:
             if turn.images > seen:
-                ids, _, inputs = self._sight.process(prompt, self._images[: turn.images])
+                ids, _, inputs = self._vision_processor.process(prompt, self._images[: turn.images])
                 if self._cut and len(ids) >= self._cut:
                     self._remarks.add(f"some replies dropped: their images end after {self._cut:,} tokens")
                     break
                 if not np.array_equal(ids[: len(sample)], sample.input_ids):
-                    raise RowFault("the processor writes its earlier turns differently once there is a later image")
-                tokens, own = int((ids == self._sight.token).sum()), self._files[: turn.images]
-                cost = patches.count(inputs, self._sight.config.vision_config, tokens, sum(f.size for f in own))
+                    raise RowError("the processor writes its earlier turns differently once there is a later image")
+                tokens, own = int((ids == self._vision_processor.token).sum()), self._files[: turn.images]
+                cost = patches.count(
+                    inputs, self._vision_processor.config.vision_config, tokens, sum(f.size for f in own)
+                )
                 labels = np.pad(sample.labels, (0, len(ids) - len(sample)), constant_values=IGNORE)
-                sample = Sample(ids, labels, Pictures.of(self._sight, prompt, own), cost)
+                sample = Sample(ids, labels, SampleImages.of(self._vision_processor, prompt, own), cost)
                 done, seen = run.start, turn.images
             ids, labels = (
                 np.concatenate([getattr(sample, key), getattr(short, key)[done : run.stop]])

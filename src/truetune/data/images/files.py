@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from truetune.data.images.download import download
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 from truetune.data.rows.values import kind
-from truetune.errors import brief
+from truetune.errors import one_line
 
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 64_000_000
@@ -37,7 +37,7 @@ class ImageFile:
     def read(self) -> bytes:
         content = _read(Path(self.path)) if self.path else bytes(self.content)
         if _digest(content) != self.digest:
-            raise RowFault(f"the image {self.path} has changed since the run began")
+            raise RowError(f"the image {self.path} has changed since the run began")
         return content
 
 
@@ -51,7 +51,7 @@ def find(
     if isinstance(value, bytes):
         content = value
     elif not isinstance(value, str) or not value.strip():
-        raise RowFault(f"an image must be a path, bytes or a data URI, not {'empty' if value == '' else kind(value)}")
+        raise RowError(f"an image must be a path, bytes or a data URI, not {'empty' if value == '' else kind(value)}")
     elif value[:5].lower() == "data:":
         content = _of_data_uri(value)
     elif (scheme := _SCHEME.match(value)) and scheme[1].lower() != "file":
@@ -77,15 +77,15 @@ def decode(content: bytes, name: str = "an image", remark: Callable[[str], None]
             remark("only the first frame of an animated image is used")
         image = ImageOps.exif_transpose(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise RowFault(f"{name} has more pixels than the limit of {MAX_PIXELS:,}") from None
+        raise RowError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Image.UnidentifiedImageError:
-        raise RowFault(f"{name} is broken, or is none of {', '.join(_FORMATS)}") from None
+        raise RowError(f"{name} is broken, or is none of {', '.join(_FORMATS)}") from None
     except Exception as error:
-        raise RowFault(f"{name} is broken: {brief(error)}") from None
+        raise RowError(f"{name} is broken: {one_line(error)}") from None
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
-        raise RowFault(f"{name} has 32 bits a pixel, and so no agreed white. Save it with 8 or 16")
+        raise RowError(f"{name} has 32 bits a pixel, and so no agreed white. Save it with 8 or 16")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -101,12 +101,12 @@ def silence_pillow() -> None:
 def _read(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise RowFault(f"there is no image file {path}")
+            raise RowError(f"there is no image file {path}")
         if path.stat().st_size > MAX_BYTES:
-            raise RowFault(f"the image {path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+            raise RowError(f"the image {path} is larger than the limit of {MAX_BYTES >> 20} MiB")
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise RowFault(f"the image {str(path)[:200]} cannot be read: {getattr(error, 'strerror', error)}") from None
+        raise RowError(f"the image {str(path)[:200]} cannot be read: {getattr(error, 'strerror', error)}") from None
 
 
 def _of_data_uri(uri: str) -> bytes:
@@ -117,21 +117,21 @@ def _of_data_uri(uri: str) -> bytes:
         # Unlike `urlopen`, the handler alone ignores proxy settings.
         return urllib.request.DataHandler().data_open(request).read()
     except ValueError as error:
-        raise RowFault(f"an image's data URI is not valid base64, or lacks the comma before it: {error}") from None
+        raise RowError(f"an image's data URI is not valid base64, or lacks the comma before it: {error}") from None
 
 
 def _fetched(url: str, may_fetch: bool) -> bytes:
     shown = _without_secrets(url)
     if not url.lower().startswith(("http://", "https://")):
-        raise RowFault(f"the image {shown} is at an address that is not http or https. Download it, and give its path")
+        raise RowError(f"the image {shown} is at an address that is not http or https. Download it, and give its path")
     if not may_fetch:
-        raise RowFault(f"the image {shown} is at a URL, and nothing is fetched unless vision.fetch is true")
+        raise RowError(f"the image {shown} is at a URL, and nothing is fetched unless vision.fetch is true")
     try:
         content = download(url, MAX_BYTES)
     except Exception as error:
-        raise RowFault(f"the image {shown} cannot be fetched: {brief(error)}") from None
+        raise RowError(f"the image {shown} cannot be fetched: {one_line(error)}") from None
     if len(content) > MAX_BYTES:
-        raise RowFault(f"the image {shown} is larger than the limit of {MAX_BYTES >> 20} MiB")
+        raise RowError(f"the image {shown} is larger than the limit of {MAX_BYTES >> 20} MiB")
     return content
 
 

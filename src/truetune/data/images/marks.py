@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.data.chat.messages import Message
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 from truetune.data.rows.values import as_structure, is_absent
 from truetune.errors import count
 
@@ -24,14 +24,14 @@ def placed(messages: Sequence[Message], column: Any) -> list[Message]:
     messages = [m if m.role == "assistant" or column is None else _with_markers(m) for m in messages]
     slots = [image for message in messages for _, image in message.images]
     if len(slots) > MAX_IMAGES:
-        raise RowFault(f"it has {len(slots):,} images, and the limit is {MAX_IMAGES}")
+        raise RowError(f"it has {len(slots):,} images, and the limit is {MAX_IMAGES}")
     waiting = [image for image in slots if _is_open(image)]
     if len(waiting) != len(given):
         cure = f". Write {MARKER} where each belongs, if need be in data.prompt_template" * (not waiting)
-        raise RowFault(f"it has {count(len(waiting), 'image marker')} and {count(len(given), 'image')} for them{cure}")
+        raise RowError(f"it has {count(len(waiting), 'image marker')} and {count(len(given), 'image')} for them{cure}")
     order = [number if index is None else index for number, index in enumerate(waiting)]
     if sorted(order) != list(range(len(given))):
-        raise RowFault("the indexes of its image parts do not name each of its images once")
+        raise RowError("the indexes of its image parts do not name each of its images once")
     rest = (given[index] for index in order)
     return [
         replace(m, images=tuple((at, next(rest) if _is_open(own) else own) for at, own in m.images)) for m in messages

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from truetune.data.images.vision_processor import Tensors
-from truetune.data.samples import Seen
+from truetune.data.samples import ImageSizes
 
 
-def count(inputs: Tensors, config: Any, image_tokens: int, image_bytes: int) -> Seen:
+def count(inputs: Tensors, config: Any, image_tokens: int, image_bytes: int) -> ImageSizes:
     """Each frame or tile is a sequence of its own. `config` is the tower's."""
     grids = _grids(inputs, config)
     side = getattr(config, "window_size", None)
@@ -19,7 +19,7 @@ def count(inputs: Tensors, config: Any, image_tokens: int, image_bytes: int) -> 
         return length**2 if side is None else length // side * side**2 + (length % side) ** 2
 
     shapes = repr({key: tuple(value.shape[1:]) for key, value in inputs.items()})
-    return Seen(
+    return ImageSizes(
         patches=sum(frames * rows * columns for frames, rows, columns in grids),
         pairs=sum(frames * (rows * columns) ** 2 for frames, rows, columns in grids),
         window_pairs=sum(frames * squares(rows) * squares(columns) for frames, rows, columns in grids),

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from truetune.data.images.files import ImageFile, decode
-from truetune.data.read.record import RowFault
-from truetune.errors import RunFailed, brief
+from truetune.data.read.record import RowError
+from truetune.errors import RunFailed, one_line
 
 Tensors = dict[str, torch.Tensor]
 _OF_THE_TEXT = ("input_ids", "attention_mask", "labels")
@@ -24,7 +24,7 @@ def lacks_its_start(tokenizer: Any, prompt: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionProcessor:
     """Of a model that takes images."""
 
     load: Callable[[], Any]  # the processor, which needs Pillow, and so is left alone until there is an image
@@ -55,25 +55,27 @@ class Sight:
             ids = found["input_ids"][0].numpy().astype(np.int32)
             inputs = {key: torch.as_tensor(value) for key, value in found.items() if key not in _OF_THE_TEXT}
         except Exception as error:
-            raise RowFault(f"the processor refuses it: {brief(error)}") from None
+            raise RowError(f"the processor refuses it: {one_line(error)}") from None
         maybe = inputs.keys() - set(processor.image_processor.model_input_names)
         by_token = {key: value[0] for key, value in inputs.items() if key in maybe and value.shape[:2] == (1, len(ids))}
         return ids, by_token, {key: value for key, value in inputs.items() if key not in by_token}
 
 
 @dataclass(frozen=True)
-class Pictures:
+class SampleImages:
     """A sample's images. Until its step they are a record, which may lie on the disk."""
 
-    sight: Sight
+    vision_processor: VisionProcessor
     record: bytes | memoryview
 
     @staticmethod
-    def of(sight: Sight, text: str, files: Sequence[ImageFile]) -> "Pictures":
+    def of(vision_processor: VisionProcessor, text: str, files: Sequence[ImageFile]) -> "SampleImages":
         """`text` is the sample's last prompt with a new image, as the template writes it."""
         header = {"text": text, "files": [[file.digest, file.size, file.path] for file in files]}
         content = json.dumps(header).encode()
-        return Pictures(sight, b"".join([len(content).to_bytes(8, "little"), content, *(f.content for f in files)]))
+        return SampleImages(
+            vision_processor, b"".join([len(content).to_bytes(8, "little"), content, *(f.content for f in files)])
+        )
 
     @property
     def text(self) -> str:
@@ -83,9 +85,11 @@ class Pictures:
     def files(self) -> list[ImageFile]:
         return self._parsed[1]
 
-    def self_contained(self) -> "Pictures":
+    def self_contained(self) -> "SampleImages":
         """With the bytes of its files."""
-        return Pictures.of(self.sight, self.text, [replace(f, path=None, content=_read(f)) for f in self.files])
+        return SampleImages.of(
+            self.vision_processor, self.text, [replace(f, path=None, content=_read(f)) for f in self.files]
+        )
 
     def images(self) -> list[Any]:
         return [decode(_read(file)) for file in self.files]
@@ -93,8 +97,8 @@ class Pictures:
     def inputs(self, tokens: np.ndarray) -> tuple[Tensors, Tensors]:
         """Those with a value for each of `tokens`, and the others. What follows the prompt is text, like its end."""
         try:
-            ids, by_token, others = self.sight.process(self.text, self.images())
-        except RowFault as fault:
+            ids, by_token, others = self.vision_processor.process(self.text, self.images())
+        except RowError as fault:
             raise RunFailed(f"A sample can no longer be made: {fault}.") from None
         if not np.array_equal(ids[: len(tokens)], tokens[: len(ids)]):
             raise RunFailed("The processor now gives a sample other tokens than when the data was prepared.")
@@ -113,5 +117,5 @@ class Pictures:
 def _read(file: ImageFile) -> bytes:
     try:
         return file.read()
-    except RowFault as fault:
+    except RowError as fault:
         raise RunFailed(f"A sample can no longer be made: {fault}.") from None

@@ -14,16 +14,16 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from truetune.data import cache
-from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record, RowFault
+from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record, RowError
 from truetune.data.read.slices import choose_split, shuffled_slice
-from truetune.data.read.sources import Origin
+from truetune.data.read.sources import DataFile
 from truetune.data.read.text import open_bytes
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, one_line
 
 _BATCH_ROWS = 256
 
 
-def read_columnar(origin: Origin) -> Iterator[Record]:
+def read_columnar(origin: DataFile) -> Iterator[Record]:
     if origin.format == "dataset":
         dataset = load_dataset(origin)
         if dataset.info.builder_name == "csv" and not is_saved(origin):  # its card has options for pandas' parser
@@ -43,10 +43,10 @@ def read_columnar(origin: Origin) -> Iterator[Record]:
             else:
                 yield from _records(pyarrow.ipc.open_stream(file))
         except pyarrow.ArrowException as error:
-            raise BadInput(f"{origin.name} cannot be read as {origin.format.title()}: {brief(error)}") from None
+            raise BadInput(f"{origin.name} cannot be read as {origin.format.title()}: {one_line(error)}") from None
 
 
-def load_dataset(origin: Origin, text_columns: Sequence[str] = ()) -> Any:
+def load_dataset(origin: DataFile, text_columns: Sequence[str] = ()) -> Any:
     """The split that `origin` names, as `datasets` loads it. `text_columns` keeps it from guessing types in CSV."""
     if origin.shuffle_seed is not None:
         split, rows = shuffled_slice(origin)
@@ -74,17 +74,17 @@ def load_dataset(origin: Origin, text_columns: Sequence[str] = ()) -> Any:
     return found[choose_split(origin, found, Path(path).exists(), split)]
 
 
-def own_cache(origin: Origin) -> str | None:
+def own_cache(origin: DataFile) -> str | None:
     """Where `datasets` keeps its copy of a folder's data. Its usual cache can be read by other users."""
     return str(cache.private_home() / "datasets") if Path(origin.path).exists() and not is_saved(origin) else None
 
 
-def cannot_load(origin: Origin, error: Exception) -> BadInput:
+def cannot_load(origin: DataFile, error: Exception) -> BadInput:
     what = "cannot be loaded" if Path(origin.path).exists() else "is no file or folder, and the hub did not supply it"
-    return BadInput(f"data.{origin.purpose}: {origin.path} {what}: {brief(error.__cause__ or error)}")
+    return BadInput(f"data.{origin.purpose}: {origin.path} {what}: {one_line(error.__cause__ or error)}")
 
 
-def is_saved(origin: Origin) -> bool:
+def is_saved(origin: DataFile) -> bool:
     return any(Path(origin.path, name).exists() for name in ("state.json", "dataset_dict.json"))
 
 
@@ -97,7 +97,7 @@ def _records(batches: Iterable[Any]) -> Iterator[Record]:
                 continue
             for row in (rows.slice(number, 1) for number in range(len(rows))):
                 is_small = row.nbytes <= MAX_ROW_CHARACTERS
-                yield Record(_plain(row.to_pylist()[0], is_top=True) if is_small else RowFault(TOO_LARGE))
+                yield Record(_plain(row.to_pylist()[0], is_top=True) if is_small else RowError(TOO_LARGE))
 
 
 def _shortest_floats(batch: Any) -> Any:

@@ -11,12 +11,12 @@ from truetune.data.read.formats import file_digest
 from truetune.data.read.layout import may_be_a_topic, splits_of
 from truetune.data.read.listing import Listing, fetched, listing
 from truetune.data.read.slices import is_sliced, named_splits
-from truetune.data.read.sources import Origin, format_inside, format_of
+from truetune.data.read.sources import DataFile, format_inside, format_of
 from truetune.data.read.survey import Survey, card_keys, holds_rows, survey
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 
 
-def as_files(origin: Origin) -> list[Origin]:
+def as_files(origin: DataFile) -> list[DataFile]:
     """A whole split of a folder gives an origin for each file. Any other data set is one, with its files as parts."""
     if origin.format != "dataset" or is_saved(origin):
         return [origin]
@@ -28,7 +28,7 @@ def as_files(origin: Origin) -> list[Origin]:
     return [_in_parts(_as_listed(origin, listed), listed.files, named_splits(origin, listed.files, is_local=False))]
 
 
-def _of_folder(origin: Origin) -> list[Origin]:
+def _of_folder(origin: DataFile) -> list[DataFile]:
     folder, found = Path(origin.path), survey(origin)
     if found.is_image_folder:
         return [origin]
@@ -67,21 +67,21 @@ def _of_folder(origin: Origin) -> list[Origin]:
     return [_in_parts(replace(origin, is_listed=is_listed), paths, names)]
 
 
-def _file(origin: Origin, file: str) -> Origin:
+def _file(origin: DataFile, file: str) -> DataFile:
     kind = origin.stated_format or str(format_of(file))
     return replace(origin, path=str(Path(origin.path, file)), format=kind, subset=None, split=None)
 
 
-def _in_parts(origin: Origin, files: dict[str, list[str]], splits: list[str]) -> Origin:
+def _in_parts(origin: DataFile, files: dict[str, list[str]], splits: list[str]) -> DataFile:
     parts = [part for split in splits for file in files[split] for part in fetched(origin, split, file)]
     return replace(origin, parts=tuple(part._replace(digest=file_digest(part.path).hex()) for part in parts))
 
 
-def _as_listed(origin: Origin, listed: Listing) -> Origin:
+def _as_listed(origin: DataFile, listed: Listing) -> DataFile:
     return replace(origin, encoding=origin.encoding or listed.encoding, rows_key=listed.rows_key, is_listed=True)
 
 
-def _listing(origin: Origin, found: Survey) -> Listing:
+def _listing(origin: DataFile, found: Survey) -> Listing:
     try:
         return listing(origin)
     except BadInput:
@@ -91,7 +91,7 @@ def _listing(origin: Origin, found: Survey) -> Listing:
         raise BadInput("\n".join(lines)) from None
 
 
-def _datasets_agrees(origin: Origin, splits: dict[str, list[str]]) -> bool:
+def _datasets_agrees(origin: DataFile, splits: dict[str, list[str]]) -> bool:
     try:
         listed = _within(Path(origin.path), listing(origin))
     except BadInput:
@@ -99,7 +99,7 @@ def _datasets_agrees(origin: Origin, splits: dict[str, list[str]]) -> bool:
     return all(listed.get(name) == files for name, files in splits.items())
 
 
-def _require_plain_layout(origin: Origin, splits: dict[str, list[str]], found: Survey) -> None:
+def _require_plain_layout(origin: DataFile, splits: dict[str, list[str]], found: Survey) -> None:
     """Beside test.jsonl the other files may be the training data, and among many topics train.jsonl may be one."""
     named = [file for files in splits.values() for file in files]
     others = sorted(found.formats.keys() - set(named))
@@ -111,8 +111,9 @@ def _require_plain_layout(origin: Origin, splits: dict[str, list[str]], found: S
         others = [file for file in others if holds_rows(origin, file, found.formats[file])]
     if others and (not has_the_split or (len(splits) == 1 and len(others) > len(named))):
         raise BadInput(
-            f"data.{origin.purpose}: it is not clear which files of {origin.path} to read. The name of {some(named)} "
-            f"says a split, and that of {some(others)} does not. Name the files in a list or with a glob."
+            f"data.{origin.purpose}: it is not clear which files of {origin.path} to read. The name of "
+            f"{join_names(named)} says a split, and that of {join_names(others)} does not. Name the files in a list or "
+            "with a glob."
         )
 
 

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from truetune.data.read.columnar import load_dataset, read_columnar
 from truetune.data.read.json_rows import read_json
-from truetune.data.read.record import IsHeader, Record, RowFault
+from truetune.data.read.record import IsHeader, Record, RowError
 from truetune.data.read.slices import selected
-from truetune.data.read.sources import Origin, Part
+from truetune.data.read.sources import DataFile, Part
 from truetune.data.read.tables import read_table
 from truetune.data.read.text import read_passages
 from truetune.errors import BadInput
 from truetune.files.hashing import file_sha256
 
 
-def records(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+def records(origin: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
     for text in origin.notes:
         note(text)
     try:
@@ -40,7 +40,7 @@ def records(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) ->
         raise BadInput(f"Cannot read {origin.name}; is it complete? {error}") from None
 
 
-def _of_parts(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+def _of_parts(origin: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
     """The rows of a data set are known by their numbers in it, so they have no line."""
 
     def of_part(part: Part, note: Callable[[str], None]) -> Iterator[Record]:
@@ -51,7 +51,7 @@ def _of_parts(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) 
             yield Record({"text": "".join(record.value.text for record in found)})
             return
         for value, line in found:
-            is_fault = isinstance(value, RowFault) and line
+            is_fault = isinstance(value, RowError) and line
             yield Record(type(value)(f"{value} ({part.name} line {line})") if is_fault else value)
 
     def read(split: str, is_counting: bool) -> Iterator[Record]:
@@ -62,7 +62,7 @@ def _of_parts(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) 
     return selected(origin, read)
 
 
-def content_digest(origin: Origin) -> str:
+def content_digest(origin: DataFile) -> str:
     """What a run knows its data by. For a data set that `datasets` can load, it covers the copy that it makes."""
     if origin.format != "dataset":
         return hashlib.sha256(file_digest(origin.path)).hexdigest()
@@ -74,7 +74,7 @@ def content_digest(origin: Origin) -> str:
     return hashlib.sha256(repr([origin.split, *(part.digest for part in origin.parts)]).encode()).hexdigest()
 
 
-def _dataset_digest(origin: Origin) -> str:
+def _dataset_digest(origin: DataFile) -> str:
     dataset = load_dataset(origin)
     total = hashlib.sha256(f"{origin.split} {len(dataset)}".encode())
     for entry in dataset.cache_files:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from truetune.data.read.record import IsHeader, RowFault
+from truetune.data.read.record import IsHeader, RowError
 
 _MESSAGE_KEYS = {"role", "from", "content", "value"}
 
-Rows = Iterable[dict[str, Any] | RowFault]
+Rows = Iterable[dict[str, Any] | RowError]
 
 
 def frame_rows(value: Any, is_row: IsHeader, is_alone: bool) -> Rows | None:
@@ -37,11 +37,11 @@ def _split(names: Any, rows: Any) -> Rows | None:
         return None
     names = [str(name) for name in names]
     if len(set(names)) < len(names):
-        return [RowFault(f"two columns are called {max(names, key=names.count)}")] * len(rows)
+        return [RowError(f"two columns are called {max(names, key=names.count)}")] * len(rows)
     return (
         dict(zip(names, row, strict=True))
         if len(row) == len(names)
-        else RowFault(f"the row has {len(row)} values for {len(names)} columns")
+        else RowError(f"the row has {len(row)} values for {len(names)} columns")
         for row in rows
     )
 

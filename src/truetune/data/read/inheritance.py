@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from truetune.data.read.sources import Origin
+from truetune.data.read.sources import DataFile
 
 _WHOLE_SHAPES = {"prompt", "context", "messages", "text", "input_ids"}  # columns beside which no template fits
 
 
-def like_training(origin: Origin, training: list[Origin]) -> Origin:
+def like_training(origin: DataFile, training: list[DataFile]) -> DataFile:
     """Gives a validation source each key that it lacks and on which all training sources agree."""
     missing = []
     if origin.system_prompt is None:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from truetune.data.read.frames import frame_rows
-from truetune.data.read.record import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, IsHeader, Record, RowFault
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, IsHeader, Record, RowError
+from truetune.data.read.sources import DataFile
 from truetune.data.read.text import lines, open_text, require_decoded
-from truetune.errors import BadInput, count, some
+from truetune.errors import BadInput, count, join_names
 
 MAX_DOCUMENT_CHARACTERS = 256 << 20  # of one object that holds all rows, as SQuAD's files do
 _CHUNK = 1 << 20
@@ -47,11 +47,11 @@ def parse(text: str) -> Any:
     try:
         return _checked(_DECODER.decode(text))
     except RecursionError:
-        raise RowFault(TOO_DEEP) from None
+        raise RowError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise RowFault(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}") from None
+        raise RowError(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}") from None
     except ValueError as error:
-        raise RowFault(f"not valid JSON: {error}") from None
+        raise RowError(f"not valid JSON: {error}") from None
 
 
 def _checked(value: Any) -> Any:
@@ -61,16 +61,16 @@ def _checked(value: Any) -> Any:
         for item in level:
             if type(item) is dict:
                 if _REPEATED in item:
-                    raise RowFault(f"the key {item[_REPEATED]} is given twice")
+                    raise RowError(f"the key {item[_REPEATED]} is given twice")
                 below += [inner for inner in item.values() if type(inner) in (dict, list)]
             elif type(item) is list and not set(map(type, item)).isdisjoint((dict, list)):
                 below += item
         if not (level := below):
             return value
-    raise RowFault(TOO_DEEP)
+    raise RowError(TOO_DEEP)
 
 
-def read_json(origin: Origin, is_row: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+def read_json(origin: DataFile, is_row: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
     """The content decides between the two: people mix up the endings. `is_row` knows the keys of a row."""
     with open_text(origin) as file:
         start = file.read(_CHUNK).lstrip()
@@ -85,7 +85,7 @@ def read_json(origin: Origin, is_row: IsHeader, note: Callable[[str], None]) -> 
     with open_text(origin) as file:
         if is_by_line or (origin.format == "jsonl" and not opens_document):
             for number, text in lines(file, origin):
-                if isinstance(text, RowFault):
+                if isinstance(text, RowError):
                     yield Record(text, number)
                 elif text.strip():
                     value = _attempt(parse, text.strip())
@@ -94,13 +94,16 @@ def read_json(origin: Origin, is_row: IsHeader, note: Callable[[str], None]) -> 
             yield from _Document(file, origin, rows).records(note)
     if rows.without_questions:
         places = rows.without_questions
-        note(f"{origin.name}: no row comes from {count(len(places), 'passage')} without a question: {some(places)}.")
+        note(
+            f"{origin.name}: no row comes from {count(len(places), 'passage')} without a question: "
+            f"{join_names(places)}."
+        )
 
 
 def _attempt(function: Any, argument: Any) -> Any:
     try:
         return function(argument)
-    except RowFault as fault:
+    except RowError as fault:
         return fault
 
 
@@ -123,7 +126,7 @@ class _Rows:
             self.without_questions.append(article)
         for number, paragraph in enumerate(value["paragraphs"], 1):
             if not (isinstance(paragraph, dict) and isinstance(paragraph.get("qas"), list)):
-                yield Record(RowFault("a paragraph of this article has no list `qas`"), line)
+                yield Record(RowError("a paragraph of this article has no list `qas`"), line)
                 continue
             if not paragraph["qas"]:
                 self.without_questions.append(f"paragraph {number} of {article}")
@@ -136,15 +139,15 @@ class _Rows:
         if rows is None:
             return None
         checked = _attempt(_checked, value)
-        if isinstance(checked, RowFault):  # an index that repeats would lose rows
+        if isinstance(checked, RowError):  # an index that repeats would lose rows
             return iter([Record(checked)])
-        return (Record(row if isinstance(row, RowFault) else _attempt(_sized, row)) for row in rows)
+        return (Record(row if isinstance(row, RowError) else _attempt(_sized, row)) for row in rows)
 
 
 class _Document:
     """Top-level values one after another. The items of a list are read one at a time, however long it is."""
 
-    def __init__(self, file: TextIO, origin: Origin, rows: _Rows) -> None:
+    def __init__(self, file: TextIO, origin: DataFile, rows: _Rows) -> None:
         self._file, self._origin, self._rows = file, origin, rows
         self._text, self._place, self._line = "", 0, 1
 
@@ -159,7 +162,7 @@ class _Document:
                 is_alone = is_first and not self._peek()
                 rows = self._rows.of_frame(value, is_alone) or self._wrapped(value, line, note)
                 if rows is None:
-                    row = RowFault(TOO_LARGE) if size > MAX_ROW_CHARACTERS else _attempt(_checked, value)
+                    row = RowError(TOO_LARGE) if size > MAX_ROW_CHARACTERS else _attempt(_checked, value)
                     rows = self._rows.of(row, line)
                 yield from rows
             is_first = False
@@ -178,7 +181,7 @@ class _Document:
         if shared := [key for key in value if key.lower() in _PROMPTS]:
             raise self._error(f"{shared[0]} stands beside the rows in {lists[0]}. Put it into each row", line)
         if unread := [key for key in value if key not in (*lists, "version", "schema")]:
-            note(f"{self._origin.name}: the rows are those in {lists[0]}. Not read: {some(unread)}.")
+            note(f"{self._origin.name}: the rows are those in {lists[0]}. Not read: {join_names(unread)}.")
         return (record for item in value[lists[0]] for record in self._rows.of(_attempt(_sized, item), None))
 
     def _items(self) -> Iterator[Record]:
@@ -238,5 +241,5 @@ class _Document:
 
 def _sized(item: Any) -> Any:
     if len(json.dumps(_checked(item), ensure_ascii=False)) > MAX_ROW_CHARACTERS:
-        raise RowFault(TOO_LARGE)
+        raise RowError(TOO_LARGE)
     return item

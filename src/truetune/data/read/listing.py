@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import DatasetCard, constants
 
 from truetune.data.read.columnar import cannot_load, own_cache
-from truetune.data.read.sources import Origin, Part, format_inside, format_of
+from truetune.data.read.sources import DataFile, Part, format_inside, format_of
 from truetune.errors import BadInput
 
 # What a card may say about CSV files that our reader finds out by itself, or obeys.
@@ -22,7 +22,7 @@ class Listing(NamedTuple):
     has_options: bool = False  # the card says how to parse its CSV files, in terms that only pandas knows
 
 
-def listing(origin: Origin) -> Listing:
+def listing(origin: DataFile) -> Listing:
     import datasets
 
     try:
@@ -36,7 +36,7 @@ def listing(origin: Origin) -> Listing:
     return Listing({}, builder.info.builder_name)
 
 
-def fetched(origin: Origin, split: str, file: str) -> list[Part]:
+def fetched(origin: DataFile, split: str, file: str) -> list[Part]:
     """The file on this machine, downloaded and unpacked. An archive gives all the files in it."""
     import datasets
 
@@ -71,7 +71,7 @@ def _of(builder: Any) -> Listing:
     )
 
 
-def _offline(origin: Origin, cached: Any) -> Listing:
+def _offline(origin: DataFile, cached: Any) -> Listing:
     """Without the hub, `datasets` offers only its converted copy. The files as written are in the hub's own cache."""
     import datasets
 

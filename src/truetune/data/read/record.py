@@ -11,19 +11,19 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 IsHeader = Callable[[Sequence[str]], bool]  # whether a row with these columns can be read
 
 
-class RowFault(Exception):
+class RowError(Exception):
     """What is wrong with one record. The message is a clause: whoever catches it adds the place."""
 
 
-class Overlong(RowFault):
+class Overlong(RowError):
     """A sample has more tokens than data.max_length."""
 
 
-class Empty(RowFault):
+class Empty(RowError):
     """A row has nothing to train on."""
 
 
-class Unusable(RowFault):
+class Unusable(RowError):
     """A row shows that its source is of a kind that cannot be trained as it is. Leaving rows out is no cure."""
 
 

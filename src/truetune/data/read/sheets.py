@@ -14,10 +14,10 @@ from openpyxl.utils.cell import range_boundaries
 from truetune.data.read.cells import shown
 from truetune.data.read.header import HEADER_WITHIN, Line, column_name, find_header, require_distinct
 from truetune.data.read.layout import split_called
-from truetune.data.read.record import IsHeader, Record, RowFault
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import IsHeader, Record, RowError
+from truetune.data.read.sources import DataFile
 from truetune.data.read.text import open_bytes
-from truetune.errors import BadInput, brief, some
+from truetune.errors import BadInput, join_names, one_line
 
 MAX_UNPACKED_BYTES = 512 << 20
 _MAX_RATIO = 100  # of unpacked to packed size. Real workbooks reach about 20.
@@ -26,10 +26,10 @@ _MAX_ROWS = 1 << 20  # Excel's own limit
 _MAX_CELLS = 32 << 20  # counting the empty ones within a row, which cost time and no space
 _MERGED = re.compile(rb"<(?:\w+:)?mergeCell\s+ref=[\"']([A-Z]+\d+:[A-Z]+\d+)")
 
-Cells = list[str | RowFault]  # a cell that holds no value is a fault only if its column is used
+Cells = list[str | RowError]  # a cell that holds no value is a fault only if its column is used
 
 
-def read_workbook(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+def read_workbook(origin: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
     """The rows of each sheet that holds data, one sheet after another."""
     with _opened(origin, with_values=True) as values, _opened(origin, with_values=False) as formulas:
         sheets = [_Sheet(origin, sheet, formulas[sheet.title], is_header) for sheet in values.worksheets]
@@ -37,13 +37,13 @@ def read_workbook(origin: Origin, is_header: IsHeader, note: Callable[[str], Non
         chosen = _chosen(origin, filled)
         others = [sheet.title for sheet in filled if sheet not in chosen]
         if others and not (origin.subset or origin.split):
-            note(f"{origin.name}: these sheets are not read: {some(others)}. To read one, name it in `subset`.")
+            note(f"{origin.name}: these sheets are not read: {join_names(others)}. To read one, name it in `subset`.")
         for sheet in chosen:
             yield from sheet.records(note, is_only=len(chosen) == 1)
 
 
-def _chosen(origin: Origin, sheets: list["_Sheet"]) -> list["_Sheet"]:
-    titles = some((sheet.title for sheet in sheets), 10)
+def _chosen(origin: DataFile, sheets: list["_Sheet"]) -> list["_Sheet"]:
+    titles = join_names((sheet.title for sheet in sheets), 10)
     wanted = origin.subset or origin.split
     if wanted:
         found = [sheet for sheet in sheets if sheet.title.lower() == wanted.lower()]
@@ -63,7 +63,7 @@ def _chosen(origin: Origin, sheets: list["_Sheet"]) -> list["_Sheet"]:
 
 
 @contextmanager
-def _opened(origin: Origin, with_values: bool) -> Iterator[Any]:
+def _opened(origin: DataFile, with_values: bool) -> Iterator[Any]:
     """openpyxl gives either a formula or its stored result, so a workbook is opened once for each."""
     with open_bytes(origin.path) as file:
         with _faults_of(origin), warnings.catch_warnings(action="ignore"):  # they are about styles and charts
@@ -74,7 +74,7 @@ def _opened(origin: Origin, with_values: bool) -> Iterator[Any]:
 
 
 @contextmanager
-def _faults_of(origin: Origin) -> Iterator[None]:
+def _faults_of(origin: DataFile) -> Iterator[None]:
     """A damaged workbook raises errors of any type."""
     try:
         yield
@@ -82,12 +82,12 @@ def _faults_of(origin: Origin) -> Iterator[None]:
         raise
     except Exception as error:
         raise BadInput(
-            f"{origin.name} cannot be read as an Excel workbook: {brief(error.__cause__ or error)}. "
+            f"{origin.name} cannot be read as an Excel workbook: {one_line(error.__cause__ or error)}. "
             "Save it again as .xlsx without a password, or as CSV."
         ) from None
 
 
-def _require_modest_size(origin: Origin, file: IO[bytes]) -> None:
+def _require_modest_size(origin: DataFile, file: IO[bytes]) -> None:
     """zipfile never unpacks more than the sizes that an archive declares."""
     with zipfile.ZipFile(file) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
@@ -101,7 +101,7 @@ def _require_modest_size(origin: Origin, file: IO[bytes]) -> None:
 
 
 class _Sheet:
-    def __init__(self, origin: Origin, values: Any, formulas: Any, is_header: IsHeader) -> None:
+    def __init__(self, origin: DataFile, values: Any, formulas: Any, is_header: IsHeader) -> None:
         self._origin, self._values, self._formulas = origin, values, formulas
         self.title, self.is_visible = values.title, values.sheet_state == "visible"
         for sheet in (values, formulas):
@@ -119,7 +119,7 @@ class _Sheet:
         if self._top[0][0] < header.number:
             note(f"{place}: the header is in row {header.number}. What stands above it is not read.")
         merged = self._merged_downwards()
-        above: dict[int, tuple[int, str | RowFault]] = {}  # by column: the last row of a merged cell, and its value
+        above: dict[int, tuple[int, str | RowError]] = {}  # by column: the last row of a merged cell, and its value
         for number, cells in chain(self._top, self._rest):
             if number <= header.number:
                 continue
@@ -148,16 +148,16 @@ class _Sheet:
                         f"or {_MAX_CELLS:,} cells. Save it as CSV."
                     )
                 cells = [self._cell(value, formula) for value, formula in zip(values, formulas, strict=True)]
-                if any(isinstance(cell, RowFault) or cell.strip() for cell in cells):
+                if any(isinstance(cell, RowError) or cell.strip() for cell in cells):
                     yield number, cells
 
-    def _cell(self, cell: Any, formula: Any) -> str | RowFault:
+    def _cell(self, cell: Any, formula: Any) -> str | RowError:
         if cell.data_type == "e":
-            return RowFault(f"cell {cell.coordinate} of the sheet {self.title} shows the error {cell.value}")
+            return RowError(f"cell {cell.coordinate} of the sheet {self.title} shows the error {cell.value}")
         if cell.value is not None:
             return shown(cell.value, cell.number_format)
         if formula.data_type == "f" and cell.data_type != "str":  # the type of a result that is empty text
-            return RowFault(
+            return RowError(
                 f"cell {formula.coordinate} of the sheet {self.title} holds a formula that was never calculated. "
                 "Open the workbook in a spreadsheet program and save it"
             )

@@ -11,29 +11,29 @@ from itertools import islice
 import numpy as np
 
 from truetune.data.read.record import Record
-from truetune.data.read.sources import Origin
-from truetune.errors import BadInput, brief, some
+from truetune.data.read.sources import DataFile
+from truetune.errors import BadInput, join_names, one_line
 
 # Takes the name of a split, and whether this pass over its rows is only to count them.
 Reader = Callable[[str, bool], Iterable[Record]]
 
 
-def is_sliced(origin: Origin) -> bool:
+def is_sliced(origin: DataFile) -> bool:
     """Whether the source takes anything but one whole split in its own order."""
     return origin.shuffle_seed is not None or origin.split == "all" or bool(re.search(r"[\[+]", origin.split or ""))
 
 
-def choose_split(origin: Origin, splits: Collection[str], is_local: bool, wanted: str | None) -> str:
+def choose_split(origin: DataFile, splits: Collection[str], is_local: bool, wanted: str | None) -> str:
     """By default it is the split that is called as the source's purpose is, or a folder's only one."""
     if (wanted or origin.purpose) in splits:
         return wanted or origin.purpose
     if len(splits) == 1 and not wanted and is_local:
         return next(iter(splits))
     key = f"data.{origin.purpose}"
-    raise BadInput(f"{key}: {origin.path} has the splits {some(splits, 10)}. Name one in {key}.split.")
+    raise BadInput(f"{key}: {origin.path} has the splits {join_names(splits, 10)}. Name one in {key}.split.")
 
 
-def named_splits(origin: Origin, splits: Collection[str], is_local: bool) -> list[str]:
+def named_splits(origin: DataFile, splits: Collection[str], is_local: bool) -> list[str]:
     """The splits from which the source takes rows."""
     if origin.split == "all":
         return list(splits)
@@ -41,7 +41,7 @@ def named_splits(origin: Origin, splits: Collection[str], is_local: bool) -> lis
     return list(dict.fromkeys(choose_split(origin, splits, is_local, name) for name in names))
 
 
-def shuffled_slice(origin: Origin) -> tuple[str | None, slice]:
+def shuffled_slice(origin: DataFile) -> tuple[str | None, slice]:
     """The split and its rows. They are taken after the shuffle, so slices under one seed have no row in common."""
     parts = re.fullmatch(r"([^\[+]*)(?:\[(-?\d*):(-?\d*)\])?", (origin.split or "").replace(" ", ""))
     if not parts:
@@ -50,7 +50,7 @@ def shuffled_slice(origin: Origin) -> tuple[str | None, slice]:
     return parts[1] or None, slice(start, stop)
 
 
-def selected(origin: Origin, read: Reader) -> Iterator[Record]:
+def selected(origin: DataFile, read: Reader) -> Iterator[Record]:
     splits = list(dict.fromkeys(part.split for part in origin.parts))
     whole = (record for split in splits for record in read(split, False))
     if origin.shuffle_seed is not None:
@@ -61,7 +61,7 @@ def selected(origin: Origin, read: Reader) -> Iterator[Record]:
         yield from _sliced(origin, splits, read)
 
 
-def _sliced(origin: Origin, splits: list[str], read: Reader) -> Iterator[Record]:
+def _sliced(origin: DataFile, splits: list[str], read: Reader) -> Iterator[Record]:
     import datasets
 
     sizes = {}
@@ -71,7 +71,9 @@ def _sliced(origin: Origin, splits: list[str], read: Reader) -> Iterator[Record]
     try:
         terms = datasets.ReadInstruction.from_spec(origin.split).to_absolute(sizes)
     except ValueError as error:
-        raise BadInput(f"data.{origin.purpose}: cannot take {origin.split} of {origin.path}: {brief(error)}") from None
+        raise BadInput(
+            f"data.{origin.purpose}: cannot take {origin.split} of {origin.path}: {one_line(error)}"
+        ) from None
     for term in terms:
         yield from islice(read(term.splitname, False), term.from_, term.to)
 

@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class DataFile:
     """One file, or one split of a data set."""
 
     path: str
@@ -79,7 +79,7 @@ class Origin:
         return self.shown_as or (f"{self.path} ({part})" if part else self.path)
 
 
-def origins(data: Data, purpose: str) -> list[Origin]:
+def origins(data: Data, purpose: str) -> list[DataFile]:
     """The sources of `data.train` or `data.validation`, with each glob expanded."""
     value = getattr(data, purpose)
     found = []
@@ -90,7 +90,7 @@ def origins(data: Data, purpose: str) -> list[Origin]:
         template, encoding = source.prompt_template or data.prompt_template, source.encoding or data.encoding
         _require_encoding(encoding)
         own = (entry, source.name, source.limit, source.shuffle_seed, source.system_prompt, source.tokenise_apart)
-        origin = Origin("", "", source.subset, source.split, columns, template, encoding, purpose, (), *own)
+        origin = DataFile("", "", source.subset, source.split, columns, template, encoding, purpose, (), *own)
         origin = replace(origin, ignored=tuple(data.ignore_columns))
         names = [source.path] if isinstance(source.path, str) else source.path
         for path in (path for name in names for path in _expand(name, purpose)):
@@ -103,7 +103,7 @@ def origins(data: Data, purpose: str) -> list[Origin]:
     return found
 
 
-def require_sources(data: Data) -> list[Origin]:
+def require_sources(data: Data) -> list[DataFile]:
     """Those for training and for validation."""
     return [*origins(data, "train"), *origins(data, "validation")]
 

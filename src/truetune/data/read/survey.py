@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from truetune.data.read.formats import records
-from truetune.data.read.sources import Origin, format_inside
+from truetune.data.read.sources import DataFile, format_inside
 from truetune.data.read.text import open_bytes
 from truetune.data.rows.columns import Columns
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 
 _TOOLS_OWN = ("__pycache__", "__MACOSX")
 _ABOUT_THE_FOLDER = re.compile(
@@ -46,7 +46,7 @@ class Survey:
 
     def notes(self, folder: str) -> tuple[str, ...]:
         return tuple(
-            f"{folder}: not read, as {reason}: {some(Path(folder, file) for file in files)}."
+            f"{folder}: not read, as {reason}: {join_names(Path(folder, file) for file in files)}."
             for reason, files in self.unread.items()
         )
 
@@ -60,7 +60,7 @@ def card_keys(folder: Path) -> list[str]:
     return _CARD_KEY.findall(text.partition("\n---")[0]) if text.startswith("---") else []
 
 
-def survey(origin: Origin) -> Survey:
+def survey(origin: DataFile) -> Survey:
     found, folder, media = Survey(), Path(origin.path), []
     try:
         for file in _files(folder):
@@ -109,7 +109,7 @@ def _files(folder: Path) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file() or not file.exists())
 
 
-def _leave_out_readmes(found: Survey, origin: Origin) -> None:
+def _leave_out_readmes(found: Survey, origin: DataFile) -> None:
     """A README is a document among documents of its own kind. Beside other data, it describes that data."""
     readmes = [file for file in found.formats if _README.fullmatch(Path(file).name)]
     others = {file: kind for file, kind in found.formats.items() if file not in readmes}
@@ -146,7 +146,7 @@ def _is_blank(path: Path) -> bool:
     return path.stat().st_size < _SNIFFED_BYTES and not _start(path).removeprefix(codecs.BOM_UTF8).strip()
 
 
-def holds_rows(folder: Origin, name: str, kind: str) -> bool:
+def holds_rows(folder: DataFile, name: str, kind: str) -> bool:
     """A file whose first row is faulty counts as holding rows, so that the fault is reported."""
     if kind == "text":
         return False

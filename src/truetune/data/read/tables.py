@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from truetune.data.read.header import HEADER_WITHIN, Line, column_name, find_header, require_distinct
 from truetune.data.read.quotes import has_bare_mark, is_unquoted_tsv, joins_rows
-from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, IsHeader, Record, RowFault
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, IsHeader, Record, RowError
+from truetune.data.read.sources import DataFile
 from truetune.data.read.text import lines, open_text
 from truetune.errors import BadInput, count
 
@@ -25,10 +25,10 @@ class _Written(NamedTuple):
 
     line: int  # where it begins
     lines: list[str]
-    cells: list[str] | RowFault
+    cells: list[str] | RowError
 
 
-def read_table(origin: Origin, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+def read_table(origin: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
     """`is_header` recognises usable column names, and so finds the delimiter and the header below a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(origin) as file:
@@ -43,7 +43,7 @@ def read_table(origin: Origin, is_header: IsHeader, note: Callable[[str], None])
 
     table = _Table(origin, header, top[header.number - 1])
     for line, _, cells in table.records():
-        if isinstance(cells, RowFault):
+        if isinstance(cells, RowError):
             yield Record(cells, line)
         elif [cell.strip() for cell in cells] == header.cells:
             note(f"{origin.name} line {line} repeats the header, and is not read as a row.")
@@ -59,7 +59,7 @@ def _split(number: int, text: str, delimiter: str) -> Line:
 class _Table:
     """The lines below a header."""
 
-    def __init__(self, origin: Origin, header: Line, as_written: str) -> None:
+    def __init__(self, origin: DataFile, header: Line, as_written: str) -> None:
         self._origin, self._header, self._delimiter = origin, header, header.delimiter
         later_cells = as_written.split(header.delimiter)[1:]
         self._is_padded = len(header.cells) > 1 and all(cell.startswith(" ") for cell in later_cells)
@@ -75,10 +75,10 @@ class _Table:
         )
         return self._records(is_unquoted)
 
-    def row(self, cells: Sequence[str]) -> dict[str, str] | RowFault:
+    def row(self, cells: Sequence[str]) -> dict[str, str] | RowError:
         if not self._fits(cells):
             cure = f"put a cell that holds {self._delimiter!r} or a line break in quotation marks"
-            return RowFault(f"the row has {count(len(cells), 'cell')} but the header {self._width}; {cure}")
+            return RowError(f"the row has {count(len(cells), 'cell')} but the header {self._width}; {cure}")
         named = enumerate(zip(self._header.cells, cells, strict=False))
         return {column_name(self._header, place): cell for place, (name, cell) in named if name or cell.strip()}
 
@@ -104,7 +104,7 @@ class _Table:
         def texts() -> Iterator[str]:
             with open_text(self._origin) as file:
                 for _, text in islice(lines(file, self._origin), self._header.number, None):
-                    taken.append(_OVERSIZED if isinstance(text, RowFault) else text)
+                    taken.append(_OVERSIZED if isinstance(text, RowError) else text)
                     yield taken[-1]
 
         reader = csv.reader(
@@ -116,15 +116,15 @@ class _Table:
         )
         line = self._header.number + 1
         while True:
-            cells: list[str] | RowFault
+            cells: list[str] | RowError
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error as error:
-                cells = RowFault(f"a quotation mark is not closed or not doubled ({error})")
+                cells = RowError(f"a quotation mark is not closed or not doubled ({error})")
             if sum(map(len, taken)) > MAX_ROW_CHARACTERS or _OVERSIZED in taken:
-                cells = RowFault(TOO_LARGE)
+                cells = RowError(TOO_LARGE)
             yield _Written(line, taken.copy(), cells)
             line += len(taken)
             taken.clear()
@@ -139,7 +139,7 @@ class _Table:
         proofs = 0
         with suppress(BadInput):
             for record in self._parsed(is_unquoted=False):
-                if isinstance(record.cells, RowFault) or has_bare_mark("".join(record.lines), self._delimiter):
+                if isinstance(record.cells, RowError) or has_bare_mark("".join(record.lines), self._delimiter):
                     return False
                 has_lines = len(record.lines) > 1 and not self._joins_rows(record)
                 proofs += has_lines or any('"' in cell for cell in record.cells)
@@ -148,7 +148,7 @@ class _Table:
     def _require_one_row(self, record: _Written) -> None:
         """A doubtful record of several lines is never just dropped: nobody knows how many rows it has swallowed."""
         cure = "Put a cell that begins with a quotation mark in two more, and double those inside it."
-        if isinstance(record.cells, RowFault):
+        if isinstance(record.cells, RowError):
             cause = str(record.cells)
         elif self._joins_rows(record) and not self._is_quoted_with_care:
             cause = "a quotation mark joins several rows"

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO
 
-from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Passage, Record, RowFault
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import MAX_ROW_CHARACTERS, TOO_LARGE, Passage, Record, RowError
+from truetune.data.read.sources import DataFile
 from truetune.errors import BadInput
 
 _PASSAGE_CHARACTERS = 1 << 20
@@ -33,7 +33,7 @@ def open_bytes(path: str) -> IO[bytes]:
 
 
 @contextmanager
-def open_text(origin: Origin) -> Iterator[TextIO]:
+def open_text(origin: DataFile) -> Iterator[TextIO]:
     """Every line ends in LF. Bytes that do not decode are kept, for `require_decoded` to find with their line."""
     with open_bytes(origin.path) as file:
         start = file.read(4096)
@@ -56,7 +56,7 @@ def _encoding(start: bytes, stated: str | None) -> str:
     return detected if _SEPARATOR.search(start.decode(detected, "ignore")) else "utf-8"
 
 
-def require_decoded(text: str, origin: Origin, line: int) -> None:
+def require_decoded(text: str, origin: DataFile, line: int) -> None:
     """Code pages cannot be told apart, so none is guessed. The whole file is in doubt, so no row is just dropped."""
     if not text.isascii() and (found := _UNDECODED.search(text)):
         line += text.count("\n", 0, found.start())
@@ -67,7 +67,7 @@ def require_decoded(text: str, origin: Origin, line: int) -> None:
         )
 
 
-def lines(file: TextIO, origin: Origin) -> Iterator[tuple[int, str | RowFault]]:
+def lines(file: TextIO, origin: DataFile) -> Iterator[tuple[int, str | RowError]]:
     """Numbered from 1. A line past the limit is never held whole."""
     number = 0
     while text := file.readline(MAX_ROW_CHARACTERS + 1):
@@ -75,13 +75,13 @@ def lines(file: TextIO, origin: Origin) -> Iterator[tuple[int, str | RowFault]]:
         if len(text) > MAX_ROW_CHARACTERS:
             while text and not text.endswith("\n"):
                 text = file.readline(MAX_ROW_CHARACTERS)
-            yield number, RowFault(TOO_LARGE)
+            yield number, RowError(TOO_LARGE)
         else:
             require_decoded(text, origin, number)
             yield number, text.removeprefix("\ufeff")  # files that were joined keep their marks
 
 
-def read_passages(origin: Origin) -> Iterator[Record]:
+def read_passages(origin: DataFile) -> Iterator[Record]:
     """The file is one document. It is handed on in stretches, cut before white space, to keep memory bounded."""
     with open_text(origin) as file:
         line, held, is_first = 1, file.read(_PASSAGE_CHARACTERS), True

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from truetune.data.read.record import RowFault
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import RowError
+from truetune.data.read.sources import DataFile
 from truetune.data.rows.prompt_template import fields
-from truetune.errors import did_you_mean, some
+from truetune.errors import did_you_mean, join_names
 
 _ANSWERS = ("answer", "response", "output", "completion", "solution")
 IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
@@ -52,12 +52,12 @@ _NAMED = "the named columns"
 _NEEDED = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})
 
 
-class ShapeFault(RowFault):
+class RowFormatError(RowError):
     """The columns, not this row's values, are the trouble."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class ColumnMapping:
     shape: str
     paths: Mapping[str, tuple[str, ...]]  # for each role: its column as written, then any keys within it
     columns: tuple[str, ...]
@@ -68,7 +68,7 @@ class Reading:
     def is_named(self) -> bool:
         return self.shape == _NAMED
 
-    def without(self, role: str) -> "Reading":
+    def without(self, role: str) -> "ColumnMapping":
         """Return the reading in which the column of this role is not used."""
         paths = {other: path for other, path in self.paths.items() if other != role}
         return replace(self, paths=paths, unused=(*self.unused, self.paths[role][0]))
@@ -76,7 +76,7 @@ class Reading:
     @cached_property
     def description(self) -> str:
         used = ", ".join(dict.fromkeys(".".join(path) for path in self.paths.values()))
-        return f"{self.shape} ({used})" + (f"; not used: {some(self.unused, 8)}" if self.unused else "")
+        return f"{self.shape} ({used})" + (f"; not used: {join_names(self.unused, 8)}" if self.unused else "")
 
 
 def normalised(name: str) -> str:
@@ -92,7 +92,7 @@ def snake_case(name: str) -> str:
 class Columns:
     """Of one source."""
 
-    def __init__(self, origin: Origin, takes_images: bool = False) -> None:
+    def __init__(self, origin: DataFile, takes_images: bool = False) -> None:
         self._columns, self._template = origin.columns, origin.prompt_template
         self._takes_images = takes_images
         self._ignored = {normalised(name) for name in origin.ignored}
@@ -111,33 +111,34 @@ class Columns:
         if self._is_inherited and _candidates(names):
             try:
                 self._named(names)
-            except ShapeFault:
+            except RowFormatError:
                 return False
         return bool(self._columns or self._template)
 
     def is_header(self, names: Sequence[str]) -> bool:
         try:
             return bool(self._named(tuple(names)) if self._uses_keys(tuple(names)) else _candidates(tuple(names)))
-        except ShapeFault:
+        except RowFormatError:
             return False
 
-    def reading(self, names: tuple[str, ...]) -> Reading:
+    def reading(self, names: tuple[str, ...]) -> ColumnMapping:
         if self._uses_keys(names):
             return replace(self._named(names), template=self._template)
         found = _candidates(names)
         if not found:
-            raise ShapeFault(
-                f"no known shape has the columns {some(names, 12) or '(none)'}. Say which to use in data.columns, "
+            raise RowFormatError(
+                f"no known shape has the columns {join_names(names, 12) or '(none)'}. Say which to use in "
+                "data.columns, "
                 "such as {prompt: COLUMN, completion: COLUMN}, {messages: COLUMN} or {text: COLUMN}"
             )
         if len(found) > 1:
             options = " or ".join(
                 "{" + ", ".join(f"{role}: {path[0]}" for role, path in _as_columns(reading)) + "}" for reading in found
             )
-            raise ShapeFault(f"the row can be read in {len(found)} ways. Choose one in data.columns: {options}")
+            raise RowFormatError(f"the row can be read in {len(found)} ways. Choose one in data.columns: {options}")
         return found[0]
 
-    def unanswered(self, row: Mapping[str, object], reading: Reading) -> str | None:
+    def unanswered(self, row: Mapping[str, object], reading: ColumnMapping) -> str | None:
         """The column of a null reply, if the row was read in another shape only for that."""
         for other in [] if reading.is_named else _candidates(tuple(row)):
             prompt, answer = other.paths.get("prompt"), other.paths.get("completion") or other.paths.get("answers")
@@ -145,14 +146,14 @@ class Columns:
                 return answer[0]
         return None
 
-    def _named(self, names: tuple[str, ...]) -> Reading:
+    def _named(self, names: tuple[str, ...]) -> ColumnMapping:
         paths = {role: _find(name, names, f"data.columns.{role}") for role, name in self._columns.items()}
         roles = set(paths)
         if [normalised(key) for key in paths.get("completion", ())] == ["answers"]:
             paths["answers"] = paths.pop("completion")
         if self._template:
             if roles & {"prompt", "context"}:
-                raise ShapeFault("data.prompt_template makes the prompt, so data.columns cannot name one too")
+                raise RowFormatError("data.prompt_template makes the prompt, so data.columns cannot name one too")
             paths |= {f"{{{name}}}": _find(name, names, "data.prompt_template") for name in fields(self._template)}
             used = {path[0] for path in paths.values()}
             answers = [name for name in names if normalised(name) in (*_ANSWERS, "answers") and name not in used]
@@ -163,7 +164,7 @@ class Columns:
         complete = [needed for needed in _NEEDED if needed <= roles]
         allowed = {role for main in roles for role in _OPTIONAL.get(main, ())}
         if len(complete) != 1 or roles - complete[0] - allowed:
-            raise ShapeFault(
+            raise RowFormatError(
                 f"data.columns gives the roles {', '.join(sorted(roles))}, which make no one shape. "
                 "It needs messages, or prompt and completion, or text, or input_ids"
             )
@@ -178,8 +179,8 @@ class Columns:
         return _reading(_NAMED, paths, names, with_optional="completion" not in roles)
 
 
-def _candidates(names: tuple[str, ...]) -> list[Reading]:
-    found: list[Reading] = []
+def _candidates(names: tuple[str, ...]) -> list[ColumnMapping]:
+    found: list[ColumnMapping] = []
     for shape, roles in _SHAPES:
         options: list[dict[str, tuple[str, ...]]] = [{}]
         for role, wanted in roles.items():
@@ -190,16 +191,18 @@ def _candidates(names: tuple[str, ...]) -> list[Reading]:
     return found
 
 
-def _reading(shape: str, paths: dict[str, tuple[str, ...]], names: tuple[str, ...], with_optional: bool) -> Reading:
+def _reading(
+    shape: str, paths: dict[str, tuple[str, ...]], names: tuple[str, ...], with_optional: bool
+) -> ColumnMapping:
     for main in [main for main in _OPTIONAL if main in paths and with_optional]:
         for role, wanted in _OPTIONAL[main].items():
             free = [name for name in names if normalised(name) in wanted and (name,) not in paths.values()]
             paths = {**paths, role: (free[0],)} if free and role not in paths else paths
     used = {path[0] for path in paths.values()}
-    return Reading(shape, paths, names, tuple(name for name in names if name not in used))
+    return ColumnMapping(shape, paths, names, tuple(name for name in names if name not in used))
 
 
-def _as_columns(reading: Reading) -> list[tuple[str, tuple[str, ...]]]:
+def _as_columns(reading: ColumnMapping) -> list[tuple[str, tuple[str, ...]]]:
     """The reading as data.columns would spell it, as far as it can."""
     hidden = ("args", "history", "endings", "label")
     return [(role.replace("answers", "completion"), path) for role, path in reading.paths.items() if role not in hidden]
@@ -213,6 +216,5 @@ def _find(wanted: str, names: tuple[str, ...], key: str) -> tuple[str, ...]:
         ]
         if len(matches) == 1:
             return (matches[0], *inner)
-    raise ShapeFault(
-        f"{key} names the column {wanted}, but the row has {some(names, 12)}.{did_you_mean(wanted, names)}".rstrip(".")
-    )
+    message = f"{key} names the column {wanted}, but the row has {join_names(names, 12)}."
+    raise RowFormatError(f"{message}{did_you_mean(wanted, names)}".rstrip("."))

@@ -8,9 +8,9 @@ from typing import Any
 
 from truetune.data.chat.messages import Message
 from truetune.data.read import formats
-from truetune.data.read.record import IsHeader, RowFault
-from truetune.data.read.sources import Origin
-from truetune.data.rows.columns import IF_HARMLESS, Reading, normalised, snake_case
+from truetune.data.read.record import IsHeader, RowError
+from truetune.data.read.sources import DataFile
+from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, normalised, snake_case
 from truetune.data.rows.values import as_number, is_absent, last_text
 
 _PREFIX = "((is|was|user|human|kto)_)?"
@@ -35,11 +35,11 @@ _CLASS_NAME = re.compile(r"[\w -]{1,32}")
 class Verdicts:
     """Finds the rows of one source that are marked as unwanted, as in data for KTO."""
 
-    def __init__(self, origin: Origin, is_header: IsHeader) -> None:
+    def __init__(self, origin: DataFile, is_header: IsHeader) -> None:
         self._origin, self._is_header = origin, is_header
         self._holds_verdicts: dict[str, bool] = {}
 
-    def require_wanted(self, row: Mapping[str, Any], reading: Reading) -> None:
+    def require_wanted(self, row: Mapping[str, Any], reading: ColumnMapping) -> None:
         has_reply = not reading.paths.keys().isdisjoint(("messages", "completion", "answers"))
         for name in reading.unused:
             value = row[name]
@@ -48,12 +48,12 @@ class Verdicts:
             else:
                 is_unwanted = _says_no(name, value, has_reply) and self._judges(name, reading)
             if is_unwanted:
-                raise RowFault(
+                raise RowError(
                     f"this is feedback data, and its column {name} marks it as unwanted ({str(value)[:80]}). "
                     f"Training would imitate it. {IF_HARMLESS}"
                 )
 
-    def _judges(self, name: str, reading: Reading) -> bool:
+    def _judges(self, name: str, reading: ColumnMapping) -> bool:
         """One row cannot tell whether 0 is a verdict or a topic, so the whole source is consulted."""
         if name not in self._holds_verdicts:
             column = (reading.paths.get("completion") or reading.paths.get("messages") or ("",))[0]
@@ -69,7 +69,7 @@ def require_wanted_replies(messages: Iterable[Message]) -> None:
     for number, message in enumerate(messages, 1):
         for key, value in message.others.items() if message.is_trained else ():
             if _is_condemned(value if isinstance(value, dict) else {key: value}):
-                raise RowFault(
+                raise RowError(
                     f"message {number}: its {key} marks it as unwanted ({str(value)[:80]}). Training would imitate "
                     "it. With `weight: 0` it is only context"
                 )

@@ -8,7 +8,7 @@ from typing import Any
 from truetune.data.chat.messages import Message
 from truetune.data.chat.roles import is_reply
 from truetune.data.read.record import Unusable
-from truetune.data.rows.columns import IF_HARMLESS, Reading, normalised, snake_case
+from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, normalised, snake_case
 from truetune.data.rows.values import as_chat, as_number, is_absent, is_mode, last_text
 
 _CHOSEN = re.compile(r"(?<!non_)(?<!not_)(?<![a-z])(chosen|preferred|winner|winning|accepted|better)(?![a-z])")
@@ -26,7 +26,7 @@ _TRAINED = ("messages", "completion", "answers", "text", "input_ids", "endings")
 _PROMPTS = ("messages", "conversations", "conversation", "prompt", "instruction", "question", "query", "input", "text")
 
 
-def require_no_preference(row: Mapping[str, Any], reading: Reading | None) -> None:
+def require_no_preference(row: Mapping[str, Any], reading: ColumnMapping | None) -> None:
     """Refuses a row with a chosen and a rejected reply, unless the chosen one is what `reading` trains.
 
     `reading` is None for a row of no known shape.
@@ -54,7 +54,7 @@ def require_no_preference(row: Mapping[str, Any], reading: Reading | None) -> No
     )
 
 
-def require_no_reply_aside(row: Mapping[str, Any], reading: Reading, messages: Sequence[Message]) -> None:
+def require_no_reply_aside(row: Mapping[str, Any], reading: ColumnMapping, messages: Sequence[Message]) -> None:
     """Refuses a chat that ends in a question while a column that is not read holds a reply."""
     if not messages or messages[-1].role == "assistant":
         return

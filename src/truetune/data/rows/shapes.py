@@ -8,17 +8,17 @@ from truetune.data.chat.flags import check_columns
 from truetune.data.chat.messages import Chat, Message, read_messages, read_system, read_tools, reply
 from truetune.data.chat.roles import is_reply
 from truetune.data.images import marks
-from truetune.data.read.record import Empty, Passage, RowFault
-from truetune.data.read.sources import Origin
+from truetune.data.read.record import Empty, Passage, RowError
+from truetune.data.read.sources import DataFile
 from truetune.data.rows import tokenised
-from truetune.data.rows.columns import IMAGES, Columns, Reading, ShapeFault, normalised
+from truetune.data.rows.columns import IMAGES, ColumnMapping, Columns, RowFormatError, normalised
 from truetune.data.rows.feedback import Verdicts, require_wanted_replies
 from truetune.data.rows.padding import Padding
 from truetune.data.rows.prompt_template import fill
 from truetune.data.rows.replies import require_no_preference, require_no_reply_aside
 from truetune.data.rows.values import as_chat, as_structure, as_text, is_absent, is_broken_chat, is_mode, kind
 from truetune.data.samples import Sample
-from truetune.errors import some
+from truetune.errors import join_names
 
 
 class Continuation(NamedTuple):
@@ -36,7 +36,7 @@ class Shapes:
     """Turns the rows of one source into examples."""
 
     def __init__(
-        self, origin: Origin, has_template: bool, wants_none: bool, takes_images: bool, tokenizer: Any
+        self, origin: DataFile, has_template: bool, wants_none: bool, takes_images: bool, tokenizer: Any
     ) -> None:
         """`wants_none`: the recipe asks for no chat template. `tokenizer` is None for a model without one."""
         self.columns = Columns(origin, takes_images)
@@ -44,17 +44,17 @@ class Shapes:
         self._has_template, self._wants_none = has_template, wants_none
         self._system, self._is_apart, self._inherited = origin.system_prompt, origin.is_apart, origin.inherited
         self._verdicts, self._padding = Verdicts(origin, self.columns.is_header), Padding(tokenizer)
-        self._readings: dict[tuple[str, ...], Reading] = {}
+        self._readings: dict[tuple[str, ...], ColumnMapping] = {}
 
-    def read(self, row: Any) -> tuple[Reading, Example]:
+    def read(self, row: Any) -> tuple[ColumnMapping, Example]:
         if isinstance(row, list) and row and isinstance(row[0], dict):
             row = {"messages": row}
         if not isinstance(row, dict):
-            raise RowFault(f"a row must be an object, not {kind(row)}")
+            raise RowError(f"a row must be an object, not {kind(row)}")
         row = self.columns.visible(row)
         try:
             reading = self._reading(row)
-        except ShapeFault:
+        except RowFormatError:
             require_no_preference(row, None)
             raise
         require_no_preference(row, reading)
@@ -67,17 +67,17 @@ class Shapes:
         check_columns(row, unused, [message.is_trained for message in messages])
         idle_images = [name for name in reading.unused if normalised(name) in IMAGES and row[name]]
         if self._takes_images and idle_images and "images" not in values:
-            raise RowFault(
+            raise RowError(
                 f"its column {idle_images[0]} would not be used: images need a prompt. For "
                 f"captions, set data.prompt_template to {marks.MARKER} and name data.columns.completion"
             )
         if self._system is not None and not isinstance(example, Chat) and "system_prompt" not in self._inherited:
-            raise ShapeFault("its source has a system_prompt, but it is no chat")
+            raise RowFormatError("its source has a system_prompt, but it is no chat")
         if self._is_apart and not isinstance(example, Continuation) and "is_apart" not in self._inherited:
-            raise ShapeFault("its source has tokenise_apart, but it is no prompt and completion without a template")
+            raise RowFormatError("its source has tokenise_apart, but it is no prompt and completion without a template")
         return reading, example
 
-    def _reading(self, row: dict[str, Any]) -> Reading:
+    def _reading(self, row: dict[str, Any]) -> ColumnMapping:
         # Where shapes were stored together, each row has the others' columns as nulls.
         names = tuple(name for name, value in row.items() if value is not None)
         reading = self._readings.get(names)
@@ -96,7 +96,7 @@ class Shapes:
             return reading.without("reasoning")  # it says whether the reply has any
         return reading
 
-    def _example(self, row: dict[str, Any], reading: Reading, values: dict[str, Any]) -> Example:
+    def _example(self, row: dict[str, Any], reading: ColumnMapping, values: dict[str, Any]) -> Example:
         def text(role: str) -> str:
             return as_text(values.get(role), _column(reading, role))
 
@@ -127,7 +127,7 @@ class Shapes:
         system = read_system(values.get("system"), "the system prompt")
         if system:
             if messages and messages[0].role == "system" and messages[0].content != system:
-                raise RowFault("the chat has a system message, and the system column holds another")
+                raise RowError("the chat has a system message, and the system column holds another")
             messages = messages if messages and messages[0].role == "system" else [Message("system", system), *messages]
         if self._system is not None and not (messages and messages[0].role == "system"):
             messages = [Message("system", self._system), *messages]
@@ -135,27 +135,27 @@ class Shapes:
         if self._takes_images:
             messages = marks.placed(messages, values.get("images"))
         elif any(message.images for message in messages) or not (is_absent(own := values.get("images")) or own == []):
-            raise RowFault(
+            raise RowError(
                 "it has an image, but the model takes none, or its processor is missing or needs code of its own. To "
                 "leave a column of images out, name the others in data.columns"
             )
         return Chat(tuple(messages), read_tools(values.get("tools")), args, self._folder)
 
-    def _is_joined(self, reading: Reading) -> bool:
+    def _is_joined(self, reading: ColumnMapping) -> bool:
         """Without a template, a prompt that is meant literally runs straight on into its completion."""
         is_chat = self._system is not None or reading.paths.keys() & {"system", "history", "tools", "reasoning"}
         if self._has_template or is_chat:
             return False
         return self._wants_none or bool(reading.template) or normalised(reading.paths["prompt"][-1]) == "prompt"
 
-    def _prompt(self, reading: Reading, text: Callable[[str], str]) -> str:
+    def _prompt(self, reading: ColumnMapping, text: Callable[[str], str]) -> str:
         if reading.template:
             fields = [role for role in reading.paths if role[0] == "{"]
             if fields and not any(map(text, fields)):
-                raise RowFault("every column that data.prompt_template names is empty or null")
+                raise RowError("every column that data.prompt_template names is empty or null")
             return fill(reading.template, lambda name: text(f"{{{name}}}"))
         if not text("prompt").strip():
-            raise RowFault(f"the column {reading.paths['prompt'][0]} is empty or null")
+            raise RowError(f"the column {reading.paths['prompt'][0]} is empty or null")
         # A passage comes before its question; Alpaca's input comes after its instruction.
         is_after = normalised(reading.paths["prompt"][0]) == "instruction"
         parts = (text("prompt"), text("context")) if is_after else (text("context"), text("prompt"))
@@ -164,33 +164,33 @@ class Shapes:
 
 def _follow(row: dict[str, Any], path: tuple[str, ...]) -> Any:
     value = row[path[0]]
-    if isinstance(value, RowFault):  # a spreadsheet's cell that has no value
+    if isinstance(value, RowError):  # a spreadsheet's cell that has no value
         raise value
     for key in path[1:]:
         try:
             value = value[int(key)] if isinstance(value, list) else as_structure(value, dict, path[0])[key]
         except (KeyError, IndexError, ValueError):
-            raise RowFault(f"the row has nothing at {'.'.join(path)}") from None
+            raise RowError(f"the row has nothing at {'.'.join(path)}") from None
     return value
 
 
-def _column(reading: Reading, role: str) -> str:
+def _column(reading: ColumnMapping, role: str) -> str:
     return ".".join(reading.paths.get(role, (role,)))
 
 
-def _passage(text: str, reading: Reading) -> Passage:
+def _passage(text: str, reading: ColumnMapping) -> Passage:
     if not text.strip():
         raise Empty("the text is empty or null")
     if not reading.is_named and text.startswith("[") and as_chat(text):
         column = _column(reading, "text")
-        raise ShapeFault(
+        raise RowFormatError(
             f"its column {column} holds a chat. Set data.columns to {{messages: {column}}}, or to {{text: {column}}} "
             "to train its brackets and all"
         )
     return Passage(text)
 
 
-def _chats(reading: Reading, values: dict[str, Any]) -> tuple[list[Any] | None, list[Any] | None]:
+def _chats(reading: ColumnMapping, values: dict[str, Any]) -> tuple[list[Any] | None, list[Any] | None]:
     """The messages in the prompt and those in the completion. Each is None where it is plain text."""
     prompt, completion = values.get("prompt"), values.get("completion")
     asked, answered = as_chat(prompt), as_chat(completion) or _calls(values)
@@ -203,10 +203,10 @@ def _chats(reading: Reading, values: dict[str, Any]) -> tuple[list[Any] | None, 
         answered = answered if completion.lstrip().startswith("[") and is_reply(answered[0]) else None
     if is_broken_chat(prompt) or (asked and is_broken_chat(completion)):
         column = _column(reading, "prompt" if is_broken_chat(prompt) else "completion")
-        raise RowFault(f"its column {column} begins like a list of messages, but is not valid JSON")
+        raise RowError(f"its column {column} begins like a list of messages, but is not valid JSON")
     if answered and not asked and not is_reply(answered[0]):
         column = _column(reading, "completion")
-        raise ShapeFault(f"its column {column} holds a whole chat. Set data.columns to {{messages: {column}}}")
+        raise RowFormatError(f"its column {column} holds a whole chat. Set data.columns to {{messages: {column}}}")
     if asked and answered and answered[: len(asked)] == asked:  # the completion is the whole chat
         answered = answered[len(asked) :] or answered
     return asked, answered
@@ -225,27 +225,27 @@ def _calls(values: dict[str, Any]) -> list[Any] | None:
     return [{"role": "assistant", "tool_calls": listed}] if is_call else None
 
 
-def _as_context(prompt: list[Any], reading: Reading, values: dict[str, Any]) -> list[Message]:
+def _as_context(prompt: list[Any], reading: ColumnMapping, values: dict[str, Any]) -> list[Message]:
     """A prompt that is itself a chat. Replies within it are context."""
     try:
         messages = read_messages(prompt, is_context=True)
-    except RowFault as fault:
+    except RowError as fault:
         raise type(fault)(f"in {_column(reading, 'prompt')}, {fault}") from None
     context = as_text(values.get("context"), _column(reading, "context")).strip()
     if not any(context in message.content for message in messages):
-        raise RowFault(
+        raise RowError(
             f"its {_column(reading, 'prompt')} is a chat, so its column {_column(reading, 'context')} has no place. "
             "Put that into a message, or name the other columns in data.columns"
         )
     return messages
 
 
-def _replies(completion: list[Any], reading: Reading, reasoning: str) -> list[Message]:
+def _replies(completion: list[Any], reading: ColumnMapping, reasoning: str) -> list[Message]:
     """A completion that is a chat. Reasoning from a column of its own belongs to the first reply."""
     first, *others = read_messages(completion)
     if reasoning.strip():
         if first.role != "assistant" or first.reasoning not in ("", reasoning):
-            raise RowFault(f"its column {_column(reading, 'reasoning')} holds other reasoning than its reply does")
+            raise RowError(f"its column {_column(reading, 'reasoning')} holds other reasoning than its reply does")
         first = replace(first, reasoning=reasoning)
     return [first, *others]
 
@@ -253,7 +253,7 @@ def _replies(completion: list[Any], reading: Reading, reasoning: str) -> list[Me
 def _ending(values: dict[str, Any]) -> str:
     endings, label = as_structure(values["endings"], list, "endings"), as_text(values["label"], "label").strip()
     if not label.isdecimal() or int(label) >= len(endings):
-        raise RowFault(f"the label {label!r} is not the number of one of the {len(endings)} endings")
+        raise RowError(f"the label {label!r} is not the number of one of the {len(endings)} endings")
     return as_text(endings[int(label)], "an ending")
 
 
@@ -266,7 +266,9 @@ def _first_answer(answers: Any) -> str:
         raise Empty("the question has no answer")
     first = options[0] if isinstance(options, list) else options
     if isinstance(first, dict) and "text" not in first:
-        raise RowFault(f"its answers hold neither text nor tool calls, but objects with {some(first) or 'no keys'}")
+        raise RowError(
+            f"its answers hold neither text nor tool calls, but objects with {join_names(first) or 'no keys'}"
+        )
     return as_text(first.get("text") if isinstance(first, dict) else first, "the answer").strip()
 
 
@@ -275,7 +277,7 @@ def _history(value: Any) -> list[Message]:
     messages = []
     for pair in [] if is_absent(value) else as_structure(value, list, "history"):
         if not isinstance(pair, list) or len(pair) != 2:
-            raise RowFault("history must be a list of [prompt, reply] pairs")
+            raise RowError("history must be a list of [prompt, reply] pairs")
         messages += [
             Message("user", as_text(pair[0], "a prompt in history")),
             reply(as_text(pair[1], "a reply in history")),

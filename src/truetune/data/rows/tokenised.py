@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from truetune.data.read.record import Empty, RowFault, Unusable
+from truetune.data.read.record import Empty, RowError, Unusable
 from truetune.data.rows import boundaries
-from truetune.data.rows.columns import IF_HARMLESS, Reading, snake_case
+from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, snake_case
 from truetune.data.rows.padding import Padding
 from truetune.data.rows.values import as_number, as_structure, is_absent
 from truetune.data.samples import IGNORE, Sample
@@ -61,7 +61,9 @@ def about_the_row(row: Mapping[str, Any], names: Sequence[str]) -> list[str]:
     return [name for name in names if not _is_list(row[name])]
 
 
-def read_tokenised(row: Mapping[str, Any], reading: Reading, values: Mapping[str, Any], padding: Padding) -> Sample:
+def read_tokenised(
+    row: Mapping[str, Any], reading: ColumnMapping, values: Mapping[str, Any], padding: Padding
+) -> Sample:
     """`values` holds the columns that have a role."""
     ids = [] if is_absent(values["input_ids"]) else _numbers(values["input_ids"], "input_ids")
     with_roles = {reading.paths[role][0] for role in ("input_ids", "labels") if role in values}
@@ -71,7 +73,7 @@ def read_tokenised(row: Mapping[str, Any], reading: Reading, values: Mapping[str
     labels = _labels(ids, values, others)
     tokens = [*ids, *(label for label in labels if label != IGNORE)]
     if tokens and not 0 <= min(tokens) <= max(tokens) < 2**31:
-        raise RowFault(f"token id {min(tokens) if min(tokens) < 0 else max(tokens)} is outside the model's vocabulary")
+        raise RowError(f"token id {min(tokens) if min(tokens) < 0 else max(tokens)} is outside the model's vocabulary")
 
     markers = {
         snake_case(name): as_structure(value, list, name)
@@ -101,13 +103,13 @@ def _is_list(value: Any) -> bool:
 def _numbers(value: Any, name: str) -> list[int]:
     numbers = as_structure(value, list, name)
     if not set(map(type, numbers)) <= {int}:
-        raise RowFault(f"{name} must hold whole numbers only")
+        raise RowError(f"{name} must hold whole numbers only")
     return numbers
 
 
 def _require_aligned(numbers: Sequence[Any], ids: Sequence[int], name: str) -> None:
     if len(numbers) != len(ids):
-        raise RowFault(f"it has {len(ids)} input_ids but {len(numbers)} values in {name}")
+        raise RowError(f"it has {len(ids)} input_ids but {len(numbers)} values in {name}")
 
 
 def _labels(ids: list[int], values: Mapping[str, Any], others: Mapping[str, Any]) -> list[int]:
@@ -128,7 +130,7 @@ def _labels(ids: list[int], values: Mapping[str, Any], others: Mapping[str, Any]
     for name, value in deciding.items():
         # Where rows with different columns were stored together, each has the others' columns as nulls.
         if is_absent(value) and not (value is None and has_context):
-            raise RowFault(f"its {name} is empty or null, so nothing says which tokens are targets")
+            raise RowError(f"its {name} is empty or null, so nothing says which tokens are targets")
     for name, value in others.items():
         if name not in masks and not boundaries.is_marker(snake_case(name)) and not is_absent(value):
             _require_harmless(name, value, given, labels)
@@ -139,7 +141,7 @@ def _mask(value: Any, ids: list[int], name: str) -> list[Any]:
     mask = as_structure(value, list, name)
     _require_aligned(mask, ids, name)
     if not all(entry in (0, 1) for entry in mask):
-        raise RowFault(f"{name} must hold only 0 and 1: a token is a target or it is not")
+        raise RowError(f"{name} must hold only 0 and 1: a token is a target or it is not")
     return mask
 
 
@@ -148,7 +150,7 @@ def _require_whole_weight(name: str, value: Any) -> None:
     if as_number(value) == 0:
         raise Empty(f"its column {name} says that it is not to be trained")
     if as_number(value) != 1:
-        raise RowFault(f"its {name} must be 0 or 1, not {str(value)[:40]}")
+        raise RowError(f"its {name} must be 0 or 1, not {str(value)[:40]}")
 
 
 def _require_harmless(name: str, value: Any, given: list[int], labels: list[int]) -> None:
@@ -163,7 +165,7 @@ def _require_harmless(name: str, value: Any, given: list[int], labels: list[int]
         return
     try:
         entries = as_structure(value, list, name)
-    except RowFault:
+    except RowError:
         return
     is_by_token = len(entries) == len(labels) and all(isinstance(entry, int | float) for entry in entries)
     if not is_by_token and "mask" not in plain and "loss" not in plain:

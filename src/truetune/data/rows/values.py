@@ -11,7 +11,7 @@ from typing import Any
 
 from truetune.data.chat.roles import ROLES, written_role
 from truetune.data.read.json_rows import Decimal, parse
-from truetune.data.read.record import RowFault
+from truetune.data.read.record import RowError
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _WRITTEN_CHAT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["']""", re.DOTALL)
@@ -42,7 +42,7 @@ def as_text(value: Any, what: str) -> str:
         return repr(value).removesuffix(".0")
     if isinstance(value, int | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    raise RowFault(f"{what} must be text, not {kind(value)}")
+    raise RowError(f"{what} must be text, not {kind(value)}")
 
 
 def as_structure(value: Any, expected: type, what: str) -> Any:
@@ -52,10 +52,10 @@ def as_structure(value: Any, expected: type, what: str) -> Any:
     if isinstance(value, str):
         try:
             value = parse(value)
-        except RowFault as fault:
-            raise RowFault(f"{what} must be {kind(expected())}, but is text that is {fault}") from None
+        except RowError as fault:
+            raise RowError(f"{what} must be {kind(expected())}, but is text that is {fault}") from None
     if not isinstance(value, expected):
-        raise RowFault(f"{what} must be {kind(expected())}, not {kind(value)}")
+        raise RowError(f"{what} must be {kind(expected())}, not {kind(value)}")
     return value
 
 
@@ -107,13 +107,13 @@ def _literal(text: str) -> Any:
     """The value that JSON or Python's `repr` spells, or None."""
     try:
         return parse(text)
-    except RowFault:
+    except RowError:
         pass
     text = _NUMPY_GAP.sub(lambda found: found[1] or ", ", text)
     try:
         with warnings.catch_warnings(action="ignore"):  # about unknown escapes
             return parse(json.dumps(ast.literal_eval(text.strip())))
-    except (RowFault, SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+    except (RowError, SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return None
 
 

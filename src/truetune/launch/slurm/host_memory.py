@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from truetune.launch.slurm import request
-from truetune.model.loading.info import Described
+from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
-from truetune.model.lora.trainable import Learning, treatments
+from truetune.model.lora.trainable import TrainableParameters, treatments
 from truetune.monitor.terminal import Terminal
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.forecast import forecast
@@ -31,12 +31,12 @@ class Parameters:
     @staticmethod
     def of(recipe: Recipe) -> "Parameters":
         """Count them on a skeleton. An image-text model is taken to train on images."""
-        described = Described.of(locate(recipe.model.name), recipe)
-        model = described.skeleton()
+        info = ModelInfo.of(locate(recipe.model.name), recipe)
+        model = info.meta_model()
         recipe = updated(recipe, method_defaults(recipe))
-        if described.sight:
+        if info.vision_processor:
             recipe = updated(recipe, treatments(model, recipe, has_images=True))
-        Learning.choose(model, recipe, has_sight=bool(described.sight)).apply(model, recipe)
+        TrainableParameters.choose(model, recipe, takes_images=bool(info.vision_processor)).apply(model, recipe)
         sizes = [parameter.numel() for parameter in model.parameters()]
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         return Parameters(sum(sizes), trained, max(sizes))

@@ -10,65 +10,69 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from truetune.data.samples import IGNORE, Sample
-from truetune.errors import BadInput, brief, some
-from truetune.model.checks.logit_comparer import SCORED, Baseline, Gauge, excess
-from truetune.model.forward.forward import Paths
+from truetune.errors import BadInput, join_names, one_line
+from truetune.model.checks.logit_comparer import SCORED, Baseline, LogitComparer, excess
+from truetune.model.forward.forward import FastPaths
 from truetune.private import torch as private_torch
 
 
-def of_text(gauge: Gauge, sample: Sample) -> Baseline:
+def of_text(comparer: LogitComparer, sample: Sample) -> Baseline:
     replaced: list[str] = []
-    before = _changes(gauge)
+    before = _changes(comparer)
     with register_module_parameter_registration_hook(partial(_note_new_value, replaced)):
-        own = _own_logits(gauge, sample, f"The model's forward pass fails on {len(sample)} tokens")
-    after = _changes(gauge)
+        own = _own_logits(comparer, sample, f"The model's forward pass fails on {len(sample)} tokens")
+    after = _changes(comparer)
     if rewritten := [name for name in before if before[name] != after[name]] + replaced:
         raise BadInput(
-            f"The model's code rewrites {some(rewritten, 3)} when it evaluates, so checkpoints and the export "
+            f"The model's code rewrites {join_names(rewritten, 3)} when it evaluates, so checkpoints and the export "
             "would hold other weights. If its config has a switch for that, turn it off in a copy."
         )
     if own.isnan().any():
         raise BadInput("The model gives NaN before any training. Its weights or its config are damaged.")
-    limit = gauge.limit(Paths(), sample, own)
-    half, changed = len(sample) // 2, gauge.logits(Paths(), [gauge.sibling(sample)])
-    _require_causal(gauge, excess(changed[:half], own[:half], limit, "later tokens change earlier logits"))
+    limit = comparer.limit(FastPaths(), sample, own)
+    half, changed = len(sample) // 2, comparer.logits(FastPaths(), [comparer.sibling(sample)])
+    _require_causal(comparer, excess(changed[:half], own[:half], limit, "later tokens change earlier logits"))
     return Baseline(sample, own, limit)
 
 
-def of_images(gauge: Gauge, samples: Sequence[Sample], least_limit: float) -> list[Baseline]:
+def of_images(comparer: LogitComparer, samples: Sequence[Sample], least_limit: float) -> list[Baseline]:
     """`samples` are real ones that have images."""
     found = []
     for sample in map(_scored_at_its_end, samples):
-        own = _own_logits(gauge, sample, "The model fails on what its processor makes of an image")
-        found.append(Baseline(sample, own, max(least_limit, gauge.limit(Paths(), sample, own))))
+        own = _own_logits(comparer, sample, "The model fails on what its processor makes of an image")
+        found.append(Baseline(sample, own, max(least_limit, comparer.limit(FastPaths(), sample, own))))
     for first in found[:1]:
-        ids = np.concatenate([first.sample.input_ids[:-1], gauge.sample(1).input_ids])
-        changed = gauge.logits(Paths(), [replace(first.sample, input_ids=ids)])
-        _require_causal(gauge, first.excess(changed, "after an image, later tokens change earlier logits"))
+        ids = np.concatenate([first.sample.input_ids[:-1], comparer.sample(1).input_ids])
+        changed = comparer.logits(FastPaths(), [replace(first.sample, input_ids=ids)])
+        _require_causal(comparer, first.excess(changed, "after an image, later tokens change earlier logits"))
     return found
 
 
-def require_unchanged(gauge: Gauge, baseline: Baseline) -> None:
+def require_unchanged(comparer: LogitComparer, baseline: Baseline) -> None:
     """For after the long probes, which a model with a memory of its inputs would not have forgotten."""
-    if fault := gauge.agree(baseline.excess(gauge.logits(Paths(), [baseline.sample]), "the same tokens give others")):
+    if fault := comparer.first_error(
+        baseline.excess(comparer.logits(FastPaths(), [baseline.sample]), "the same tokens give others")
+    ):
         raise BadInput(f"The model's logits depend on its earlier inputs, and so on the layout: {fault}.")
 
 
-def _own_logits(gauge: Gauge, sample: Sample, failure: str) -> torch.Tensor:
+def _own_logits(comparer: LogitComparer, sample: Sample, failure: str) -> torch.Tensor:
     try:
-        return gauge.logits(Paths(), [sample])
+        return comparer.logits(FastPaths(), [sample])
     except Exception as error:
-        private_torch.raise_if_of_the_machine(error)
-        raise BadInput(f"{failure}: {brief(error)}") from None
+        private_torch.reraise_if_fatal(error)
+        raise BadInput(f"{failure}: {one_line(error)}") from None
 
 
-def _require_causal(gauge: Gauge, own_fault: str | None) -> None:
-    if fault := gauge.agree(own_fault):
+def _require_causal(comparer: LogitComparer, own_fault: str | None) -> None:
+    if fault := comparer.first_error(own_fault):
         raise BadInput(f"The model is not causal, so it would learn to read its targets: {fault}.")
 
 
-def _changes(gauge: Gauge) -> dict[str, int]:
-    return {name: private_torch.changes(parameter) for name, parameter in gauge.mirror.model.named_parameters()}
+def _changes(comparer: LogitComparer) -> dict[str, int]:
+    return {
+        name: private_torch.changes(parameter) for name, parameter in comparer.reference_model.model.named_parameters()
+    }
 
 
 def _note_new_value(names: list[str], module: nn.Module, name: str, parameter: torch.Tensor) -> None:

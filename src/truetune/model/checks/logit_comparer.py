@@ -9,9 +9,9 @@ import torch
 
 from truetune.data.batching.batch import collate
 from truetune.data.samples import IGNORE, Sample
-from truetune.errors import brief
-from truetune.model.checks.reference_model import Mirror
-from truetune.model.forward.forward import Paths
+from truetune.errors import one_line
+from truetune.model.checks.reference_model import ReferenceModel
+from truetune.model.forward.forward import FastPaths
 from truetune.model.loading.source import vocabulary
 from truetune.model.noise import NOISE_FACTOR
 from truetune.private import torch as private_torch
@@ -31,12 +31,17 @@ class Baseline:
         return excess(logits, self.logits, self.limit, what)
 
 
-class Gauge:
-    """Every rank uses it alike. `agree` turns one rank's objection into that of all."""
+class LogitComparer:
+    """Every rank uses it alike. `first_error` turns one rank's objection into that of all."""
 
-    def __init__(self, mirror: Mirror, agree: Callable[[str | None], str | None], can_recover: bool = False) -> None:
+    def __init__(
+        self,
+        reference_model: ReferenceModel,
+        first_error: Callable[[str | None], str | None],
+        can_recover: bool = False,
+    ) -> None:
         """With `can_recover`, a probe that runs out of GPU memory objects instead of raising."""
-        self.mirror, self.agree, self._can_recover = mirror, agree, can_recover
+        self.reference_model, self.first_error, self._can_recover = reference_model, first_error, can_recover
         self._random = np.random.default_rng(0)
 
     def attempt(self, probe: Callable[[], str | None]) -> str | None:
@@ -50,20 +55,20 @@ class Gauge:
                 raise
             fault = "the GPU has no room to check it"
         except Exception as error:
-            private_torch.raise_if_of_the_machine(error)
-            fault = f"the model fails with {brief(error)}"
-        return self.agree(fault)
+            private_torch.reraise_if_fatal(error)
+            fault = f"the model fails with {one_line(error)}"
+        return self.first_error(fault)
 
-    def limit(self, paths: Paths, sample: Sample, exact: torch.Tensor) -> float:
-        with self.mirror.noisy(torch.float32):
+    def limit(self, paths: FastPaths, sample: Sample, exact: torch.Tensor) -> float:
+        with self.reference_model.noisy(torch.float32):
             return NOISE_FACTOR * _distance(self.logits(paths, [sample]), exact)
 
-    def logits(self, paths: Paths, samples: Sequence[Sample]) -> torch.Tensor:
-        return self.mirror.logits(paths, collate(samples, self.mirror.device, paths.form))
+    def logits(self, paths: FastPaths, samples: Sequence[Sample]) -> torch.Tensor:
+        return self.reference_model.logits(paths, collate(samples, self.reference_model.device, paths.form))
 
     def sample(self, length: int, scored: int = SCORED) -> Sample:
         """Random tokens from the middle of the vocabulary, away from control tokens. Only its end is scored."""
-        size = vocabulary(self.mirror.model.config)
+        size = vocabulary(self.reference_model.model.config)
         ids = self._random.integers(size // 8, max(size // 2, 2), length, dtype=np.int32)
         labels = np.where(np.arange(length) >= length - scored, ids, IGNORE).astype(np.int32)
         return Sample(ids, labels)

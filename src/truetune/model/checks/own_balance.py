@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, one_line
 from truetune.model import structure
-from truetune.model.checks.reference_model import Mirror
+from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.checks.stand_in import stand_in_values
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
@@ -30,9 +30,9 @@ def own_weight(base: Model, device: torch.device) -> float:
     try:
         added, aux_loss = _added_loss(base, device)
     except Exception as error:
-        private_torch.raise_if_of_the_machine(error)
+        private_torch.reraise_if_fatal(error)
         if is_on and has_experts:
-            raise _refusal(f"the model fails to compute it: {brief(error)}") from None
+            raise _refusal(f"the model fails to compute it: {one_line(error)}") from None
         return 0.0
     if not added:
         return 0.0
@@ -48,10 +48,10 @@ def own_weight(base: Model, device: torch.device) -> float:
 
 def _added_loss(base: Model, device: torch.device) -> tuple[float, float]:
     """Return what the model adds to the cross-entropy, and its `aux_loss`. Either is 0 where there is none."""
-    mirror = Mirror(base, stand_in_values(base, device), device)
+    reference_model = ReferenceModel(base, stand_in_values(base, device), device)
     tokens = torch.arange(3, 11, device=device)[None]
     own_draws = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with own_draws, mirror.running() as model, _WithoutCrossEntropy() as mode:
+    with own_draws, reference_model.running() as model, _WithoutCrossEntropy() as mode:
         output = model.train()(input_ids=tokens, labels=tokens, use_cache=False, return_dict=True)
     loss, aux_loss = getattr(output, "loss", None), getattr(output, "aux_loss", None)
     if loss is not None and not mode.was_called:

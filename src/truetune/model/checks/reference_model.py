@@ -14,7 +14,7 @@ from truetune.data.batching.batch import MicroBatch
 from truetune.model import structure
 from truetune.model.checks.narrow import widened
 from truetune.model.forward import attention, forward
-from truetune.model.forward.forward import Paths
+from truetune.model.forward.forward import FastPaths
 from truetune.model.hooks import slots_by_unit, substitute_in_forward, substituted
 from truetune.model.noise import noisy
 from truetune.model.structure import Model
@@ -27,22 +27,22 @@ _SMALL_BYTES = 1 << 20
 _HELD_BYTES = 64 << 20
 
 
-class Mirror:
+class ReferenceModel:
     def __init__(
-        self, skeleton: Model, values: Values, device: torch.device, prepare: Callable[[Model], None] = lambda _: None
+        self, meta_model: Model, values: Values, device: torch.device, prepare: Callable[[Model], None] = lambda _: None
     ) -> None:
         """`skeleton` is unsharded. Where `values` are sharded, every rank must make the same calls afterwards.
 
         `prepare` may hook into the mirror's own model, where it will see the borrowed weights.
         """
-        self.model = copy.deepcopy(skeleton).eval()
+        self.model = copy.deepcopy(meta_model).eval()
         prepare(self.model)
-        self._skeleton, self._prepare = skeleton, prepare
+        self._meta_model, self._prepare = meta_model, prepare
         self._source = self._lender = values
         self._held: dict[str, torch.Tensor] | None = None
         self._room = 0
         self.device = device
-        self._own_attention = private_transformers.attention_implementation(skeleton)
+        self._own_attention = private_transformers.attention_implementation(meta_model)
         buffers, stored = dict(self.model.named_buffers(remove_duplicate=False)), self.model.state_dict().keys()
         self._buffers = {name: buffer.dtype for name, buffer in buffers.items() if name in stored}
         # The others are its own. A model may grow them as it runs, and note their size elsewhere.
@@ -53,9 +53,11 @@ class Mirror:
         for block, slots in units.items():
             substitute_in_forward(block, slots, self._borrow)
 
-    def on_host(self) -> "Mirror":
+    def on_host(self) -> "ReferenceModel":
         """Return the same model, computing on the CPU."""
-        return Mirror(self._skeleton, lambda name: self._source(name).cpu(), torch.device("cpu"), self._prepare)
+        return ReferenceModel(
+            self._meta_model, lambda name: self._source(name).cpu(), torch.device("cpu"), self._prepare
+        )
 
     def values(self, name: str) -> torch.Tensor:
         if self._held is None or name not in self._held:
@@ -86,14 +88,14 @@ class Mirror:
             yield self.model
 
     @contextmanager
-    def on(self, paths: Paths, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
+    def on(self, paths: FastPaths, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
         with self.running(types) as model, ExitStack() as stack:
             if paths.kernel:
                 stack.callback(model.set_attn_implementation, self._own_attention)
                 attention.install(model)
             yield model
 
-    def logits(self, paths: Paths, batch: MicroBatch) -> torch.Tensor:
+    def logits(self, paths: FastPaths, batch: MicroBatch) -> torch.Tensor:
         with self.on(paths) as model:
             return forward.logits(model, paths, batch)
 

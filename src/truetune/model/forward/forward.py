@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from truetune.data.batching.batch import Form, MicroBatch
+from truetune.data.batching.batch import BatchFormat, MicroBatch
 from truetune.data.batching.packing import Batching
 from truetune.data.images.join import Positions
 from truetune.model import structure
@@ -23,7 +23,7 @@ from truetune.model.structure import Model
 
 
 @dataclass(frozen=True)
-class Paths:
+class FastPaths:
     """The defaults are plain transformers: one sample at a time, with the model's own attention and logits."""
 
     head: Head | None = None  # the chunked loss
@@ -41,8 +41,8 @@ class Paths:
         return "packed" if self.packed else "single" if self.pad is None else "padded"
 
     @property
-    def form(self) -> Form:
-        return Form(self.pad, self.shared, positions=self.positions)
+    def form(self) -> BatchFormat:
+        return BatchFormat(self.pad, self.shared, positions=self.positions)
 
 
 class Losses(NamedTuple):
@@ -54,7 +54,7 @@ class Losses(NamedTuple):
         return Losses(*(tensor.detach() for tensor in self))
 
 
-def score(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
+def score(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
     """Run the forward pass. Return `total` and `each` as `Losses` describes them, and the model's output."""
     if paths.head is None:
         output = call(model, paths, batch, **options)
@@ -67,7 +67,7 @@ def score(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tupl
     return total, each, output
 
 
-def logits(model: Model, paths: Paths, batch: MicroBatch) -> torch.Tensor:
+def logits(model: Model, paths: FastPaths, batch: MicroBatch) -> torch.Tensor:
     """[targets, vocabulary] in fp32, at the batch's scored places."""
     if paths.head is None:
         return _scored(call(model, paths, batch).logits, batch).float()
@@ -95,7 +95,7 @@ class _SharedTensors(TorchFunctionMode):
         return args[0] if function is torch.Tensor.__deepcopy__ else function(*args, **(kwargs or {}))
 
 
-def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
+def call(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> Any:
     # With a cache or an attention mask, transformers does not look for the boundaries in the positions.
     # Padding needs no mask, since no token of a causal model sees what comes after it.
     options |= {"position_ids": batch.position_ids} if paths.packed else {}
@@ -117,7 +117,7 @@ def call(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> Any:
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)
 
 
-def head_input(model: Model, paths: Paths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
+def head_input(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
     """What the model feeds its output layer at the scored places, and its output. The layer gets no positions."""
     layer = model.get_output_embeddings()
     seen = []

@@ -54,7 +54,7 @@ class MixedTypes(TorchFunctionMode):
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            private_torch.raise_if_of_the_machine(error)
+            private_torch.reraise_if_fatal(error)
             floats = [leaf for leaf in private_torch.leaves((args, kwargs)) if leaf.is_floating_point()]
             if {tensor.dtype for tensor in floats} != {torch.float32, self._narrow}:
                 raise

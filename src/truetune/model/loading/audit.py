@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.distributed.tensor import DTensor
 
-from truetune.errors import BadInput, count, some
+from truetune.errors import BadInput, count, join_names
 from truetune.model import structure
 from truetune.model.loading.weights import WeightMap
 from truetune.model.lora import lora
@@ -24,10 +24,10 @@ def loading_faults(model: Model, built: Model) -> list[str]:
     """What `from_pretrained` would get wrong once it has read the weights. Uses up `model`, which is like `built`."""
     faults = []
     if rewritten := private_transformers.finish_loading(model):
-        faults.append(f"it overwrites the stored values of {some(rewritten, 3)}")
+        faults.append(f"it overwrites the stored values of {join_names(rewritten, 3)}")
     found = structure.constants(model)
-    if lost := [name for name, value in structure.constants(built).items() if not _agree(found.get(name), value)]:
-        faults.append(f"it leaves {some(lost, 3)} without the values that the constructor computes")
+    if lost := [name for name, value in structure.constants(built).items() if not _first_error(found.get(name), value)]:
+        faults.append(f"it leaves {join_names(lost, 3)} without the values that the constructor computes")
     return faults
 
 
@@ -41,14 +41,14 @@ def loaded_fault(model: Model, base: Model, fp32: Collection[str]) -> str | None
     """Of this rank's part of the model, after sharding and loading. Its storage held NaN before."""
     tensors, built = structure.tensors(model), structure.constants(base, attributes=False)
     if broken := broken_ties(model, base):
-        return f"the tie of {some(broken)} is broken"
-    unknown = [name for name in tensors if name in built and not _agree(tensors[name], built[name])]
+        return f"the tie of {join_names(broken)} is broken"
+    unknown = [name for name in tensors if name in built and not _first_error(tensors[name], built[name])]
     unknown += [name for name, tensor in tensors.items() if name not in built and _has_nan(local(tensor))]
     if unknown:
-        return f"no checkpoint, tie or constructor gave their values to {some(unknown, 10)}"
+        return f"no checkpoint, tie or constructor gave their values to {join_names(unknown, 10)}"
     kept = {name: tensors[name] for name in fp32 if name in tensors}
     if split := [name for name, own in kept.items() if isinstance(own, DTensor) or own.dtype != torch.float32]:
-        return f"these should be whole and in fp32: {some(split, 10)}"
+        return f"these should be whole and in fp32: {join_names(split, 10)}"
     return None
 
 
@@ -84,7 +84,7 @@ def _has_nan(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or bool(tensor.numel() and tensor.is_floating_point() and tensor.detach().max().isnan())
 
 
-def _agree(found: torch.Tensor | None, expected: torch.Tensor) -> bool:
+def _first_error(found: torch.Tensor | None, expected: torch.Tensor) -> bool:
     if found is None or found.is_meta or found.shape != expected.shape:
         return False
     return torch.allclose(found.cpu().to(expected.dtype), expected.cpu(), rtol=1e-6, atol=0)

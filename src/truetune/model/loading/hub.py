@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, one_line
 from truetune.files.cache_home import cache_home
 
 _IF_CACHED = "Try again later. If the model is in the cache, HF_HUB_OFFLINE=1 does without the hub."
@@ -82,7 +82,7 @@ def fetch(repository: str, commit: str, name: str) -> Path | None:
     try:
         cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
     except ValueError as error:
-        raise BadInput(f"{repository} names a file {name}, which cannot be on the hub: {brief(error)}") from None
+        raise BadInput(f"{repository} names a file {name}, which cannot be on the hub: {one_line(error)}") from None
     if cached is not None:  # a path, or the client's record that there is no such file
         return Path(cached) if isinstance(cached, str) else None
     names = None
@@ -141,7 +141,7 @@ def _status(error: Exception) -> int | None:
 def _cause(error: Exception) -> str:
     status = _status(error)
     is_outage = status is not None and status >= HTTPStatus.INTERNAL_SERVER_ERROR
-    return f"the server answered with status {status}." if is_outage else brief(_original(error))
+    return f"the server answered with status {status}." if is_outage else one_line(_original(error))
 
 
 def _original(error: Exception) -> BaseException:

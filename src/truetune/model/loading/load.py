@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from truetune.data.batching.order import derive_seed
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.model import structure
 from truetune.model.hooks import slots_by_unit, substituted
 from truetune.model.loading import audit
@@ -76,7 +76,7 @@ def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tup
             private_transformers.initialise(base, set(base.modules()) - in_blocks if unit is base else unit.modules())
             values = {slot.name: getattr(slot.module, slot.attribute) for slot in slots}
         if unset := [name for name, value in values.items() if value.isnan().any()]:
-            raise BadInput(f"model.init is random, but the model's code has no initial values for {some(unset)}.")
+            raise BadInput(f"model.init is random, but the model's code has no initial values for {join_names(unset)}.")
         yield from values.items()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from truetune.errors import BadInput, brief, some
+from truetune.errors import BadInput, join_names, one_line
 from truetune.model import structure
 from truetune.model.loading.remote.shipped.modeling_compat import drop_weights, weightless
 from truetune.model.structure import Model
@@ -21,7 +21,7 @@ _HUGE_ELEMENTS = 1 << 30  # a stack of experts can be larger than all the memory
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn)
 
 
-def skeleton(config: Any, model_class: Any = None) -> Model:
+def meta_model(config: Any, model_class: Any = None) -> Model:
     """The model in fp32 with its parameters on the meta device. `model_class` is for one with images or its own code.
 
     Buffers stay real. Most are in no checkpoint, so what the constructor computes is their only source.
@@ -30,14 +30,14 @@ def skeleton(config: Any, model_class: Any = None) -> Model:
     constants = structure.constants(model)
     if blank := [name for name, value in constants.items() if value.is_meta or value.isnan().any()]:
         raise BadInput(
-            f"No checkpoint holds {some(blank)}, and the model's constructor leaves them unwritten or takes them from "
-            "weights that are not loaded yet. truetune does not train on values of unknown origin."
+            f"No checkpoint holds {join_names(blank)}, and the model's constructor leaves them unwritten or takes them "
+            "from weights that are not loaded yet. truetune does not train on values of unknown origin."
         )
     if has_drawn and constants:
         again = structure.constants(_build(config, model_class, seed=1)[0])
         if drawn := [name for name, value in constants.items() if not value.equal(again[name])]:
             raise BadInput(
-                f"No checkpoint holds {some(drawn)}, and the model's constructor draws them at random. "
+                f"No checkpoint holds {join_names(drawn)}, and the model's constructor draws them at random. "
                 "Every load would give another model."
             )
     return model
@@ -55,7 +55,7 @@ def _build(config: Any, model_class: Any, seed: int) -> tuple[Model, bool]:
                 else:
                     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         except Exception as error:
-            cause = brief(error).partition(" Model type should be")[0]
+            cause = one_line(error).partition(" Model type should be")[0]
             raise BadInput(f"Cannot build a causal language model of type {config.model_type}: {cause}") from error
         has_drawn = not torch.get_rng_state().equal(before)
     for parameter in model.parameters():

@@ -11,8 +11,8 @@ from typing import Any
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from truetune.data.images.files import silence_pillow
-from truetune.data.images.vision_processor import Sight
-from truetune.errors import BadInput, brief, did_you_mean
+from truetune.data.images.vision_processor import VisionProcessor
+from truetune.errors import BadInput, did_you_mean, one_line
 from truetune.model.loading.altered import merged
 from truetune.model.loading.remote.staging import stage
 from truetune.model.loading.source import Source
@@ -27,7 +27,9 @@ def takes_images(source: Source, config: Any) -> bool:
     return is_known and hasattr(config, "vision_config") and any(source.file(name) for name in (_WHOLE, _IMAGES))
 
 
-def with_sight(source: Source, config: Any, tokenizer: Any, options: Vision, loader: Loader) -> tuple[Source, Sight]:
+def with_vision_processor(
+    source: Source, config: Any, tokenizer: Any, options: Vision, loader: Loader
+) -> tuple[Source, VisionProcessor]:
     """The source then has the options, and so has the export."""
     if options.processor:
         edited = _edited(source, _load(loader, _folder(source, tokenizer)), options.processor)
@@ -36,7 +38,7 @@ def with_sight(source: Source, config: Any, tokenizer: Any, options: Vision, loa
         _require_effective(_load(loader, _folder(source, tokenizer)), options.processor)
     folder = _folder(source, tokenizer)
     template = source.read_json("chat_template.json").get("chat_template")
-    return source, Sight(partial(_load, loader, folder), folder, config, template, options.fetch)
+    return source, VisionProcessor(partial(_load, loader, folder), folder, config, template, options.fetch)
 
 
 def _folder(source: Source, tokenizer: Any) -> Path:
@@ -51,7 +53,7 @@ def _load(loader: Loader, folder: Path) -> Any:
     try:
         return loader(folder)
     except Exception as error:
-        raise BadInput(f"Cannot load the model's processor: {brief(error)}") from None
+        raise BadInput(f"Cannot load the model's processor: {one_line(error)}") from None
 
 
 def _edited(source: Source, processor: Any, changes: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -85,7 +87,7 @@ def _require_effective(processor: Any, changes: dict[str, Any]) -> None:
     try:
         usual, told = call(), call(**stated)
     except Exception as error:
-        raise BadInput(f"vision.processor: with these settings the processor fails: {brief(error)}") from None
+        raise BadInput(f"vision.processor: with these settings the processor fails: {one_line(error)}") from None
     if not all(key in usual and usual[key].equal(value) for key, value in told.items()):
         raise BadInput(
             f"vision.processor: this processor overrules its files for some of {', '.join(stated)}, so the export "

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.model.loading.stored import Part, Stored
 
 _KEYS = ("quantization_config", "compression_config")
@@ -88,8 +88,9 @@ def dequantised(
     for names, needed in ((packed, "mxfp4"), (small, "fp8")):
         if names and method != needed:
             raise BadInput(
-                f"{origin} holds {needed} tensors ({some(names, 2)}), but its config.json has no quantization_config "
-                f"for {needed}. transformers would load other values in their place. Restore the original config.json."
+                f"{origin} holds {needed} tensors ({join_names(names, 2)}), but its config.json has no "
+                f"quantization_config for {needed}. transformers would load other values in their place. Restore the "
+                "original config.json."
             )
     plain = Counter(t.dtype for t in stored.values() if t.dtype.is_floating_point and t.dtype.itemsize == 2)
     dtype = declared or (plain.most_common(1)[0][0] if plain else torch.float32)
@@ -106,7 +107,7 @@ def dequantised(
         for key in (f"{layer}.activation_scale", f"{layer}.input_scale", f"{name}_activation_scale"):
             found.pop(key, None)  # for rounding activations at inference
     if orphans := [name for name in found if name.endswith("_scale_inv") and name.removesuffix("_scale_inv") in found]:
-        raise BadInput(f"{origin} holds scales for tensors that are not fp8: {some(orphans, 3)}.")
+        raise BadInput(f"{origin} holds scales for tensors that are not fp8: {join_names(orphans, 3)}.")
     return found
 
 

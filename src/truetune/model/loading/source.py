@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from truetune.errors import BadInput, brief, some
+from truetune.errors import BadInput, join_names, one_line
 from truetune.model.loading import adapter_advice, hub, spare
 from truetune.model.loading.adapter_advice import ADAPTER_CONFIG
 from truetune.model.loading.quantised import Quantisation
@@ -80,8 +80,8 @@ class Source:
         notes = self.words.remarks() if self.words else []
         if self.skipped:
             notes.append(
-                f"HF_HUB_OFFLINE is set, and the cache lacks {some(sorted(self.skipped), 8)}. Training does not need "
-                f"them, and the export goes without any that {self.name} has."
+                f"HF_HUB_OFFLINE is set, and the cache lacks {join_names(sorted(self.skipped), 8)}. Training does not "
+                f"need them, and the export goes without any that {self.name} has."
             )
         return notes
 
@@ -133,7 +133,7 @@ class Source:
             config = AutoConfig.from_pretrained(home, trust_remote_code=False)
             sections = (config, config.get_text_config())
         except Exception as error:
-            raise BadInput(f"transformers refuses the config.json of {self.name}: {brief(error)}") from None
+            raise BadInput(f"transformers refuses the config.json of {self.name}: {one_line(error)}") from None
         for section in sections:
             vars(section).pop("quantization_config", None)
         return_outputs_by_name(config)
@@ -167,7 +167,7 @@ class Source:
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise BadInput(f"The tokenizer of {self.name} needs its own code. {TRUST}") from None
-            cause = ("tiktoken" in str(error) and reading_fault(self.folder)) or brief(error)
+            cause = ("tiktoken" in str(error) and reading_fault(self.folder)) or one_line(error)
             raise BadInput(f"Cannot load the tokenizer of {self.name}: {cause}") from None
 
     def stop_ids(self, config: Any) -> list[int]:

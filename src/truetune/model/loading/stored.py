@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, one_line
 
 _MAPPED_BYTES = 32 << 20
 Part = tuple[slice, ...]  # of a tensor: a range for each leading dimension; () is all of it
@@ -82,5 +82,5 @@ def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
                     f"{path} holds Python objects beside its tensors, and loading those could run code. "
                     "Save the model's state_dict alone, best as model.safetensors."
                 ) from None
-            raise BadInput(f"Cannot read the weights in {path}; is the file complete? {brief(error)}") from None
+            raise BadInput(f"Cannot read the weights in {path}; is the file complete? {one_line(error)}") from None
     return tensors

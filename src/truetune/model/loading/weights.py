@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from truetune.errors import BadInput, brief, count, some
+from truetune.errors import BadInput, count, join_names, one_line
 from truetune.model import structure
 from truetune.model.loading.quantised import Decoded
 from truetune.model.loading.stored import Part, Stored
@@ -40,9 +40,11 @@ class WeightMap:
             if found := [name for name in group if name in self._link_of]:
                 expected = {name: tensor for name, tensor in expected.items() if name not in group or name in found}
         if missing := [name for name in expected if name not in self._link_of]:
-            extra = f" It holds {count(len(self.unused), 'other')}: {some(self.unused, 3)}." if self.unused else ""
+            extra = (
+                f" It holds {count(len(self.unused), 'other')}: {join_names(self.unused, 3)}." if self.unused else ""
+            )
             raise BadInput(
-                f"{origin} lacks {count(len(missing), 'tensor')} of the model: {some(missing)}.{extra} "
+                f"{origin} lacks {count(len(missing), 'tensor')} of the model: {join_names(missing)}.{extra} "
                 "truetune does not fill gaps with random values."
             )
 
@@ -97,9 +99,13 @@ class WeightMap:
             try:
                 saved = self.as_stored(link, lambda name: state[name].to("meta"))
             except Exception as error:
-                raise BadInput(f"{some(link.targets)} could not be saved after training: {brief(error)}") from None
+                raise BadInput(
+                    f"{join_names(link.targets)} could not be saved after training: {one_line(error)}"
+                ) from None
             if {name: value.shape for name, value in saved.items()} != {n: self.stored[n].shape for n in link.sources}:
-                raise BadInput(f"{some(link.targets)} could not be saved as {some(link.sources)} after training.")
+                raise BadInput(
+                    f"{join_names(link.targets)} could not be saved as {join_names(link.sources)} after training."
+                )
 
     def contradicted_ties(self) -> Iterator[tuple[str, str]]:
         """Pairs that the config ties although the checkpoint gives them different values."""
@@ -122,7 +128,7 @@ class WeightMap:
             try:
                 results = conversion.apply(self._model, headers)
             except Exception as error:
-                raise BadInput(f"{self._origin}: cannot combine {some(sources)}: {brief(error)}") from None
+                raise BadInput(f"{self._origin}: cannot combine {join_names(sources)}: {one_line(error)}") from None
         results = {name: value for name, value in results.items() if name in expected}
         for name, value in results.items():
             if value.shape != expected[name].shape:

@@ -14,7 +14,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.data.batching.order import derive_seed
-from truetune.errors import BadInput, brief, some
+from truetune.errors import BadInput, join_names, one_line
 from truetune.model import structure
 from truetune.model.hooks import Slot, substituted
 from truetune.model.structure import Model
@@ -41,9 +41,9 @@ def add_adapters(model: Model, lora: Lora, layers: Sequence[str]) -> Any:
     if stacks and inject(copy.deepcopy(model), config) != set(layers):
         config.target_modules = set(linear)
     if isinstance(adapted := inject(model, config), ValueError):
-        raise BadInput(f"peft cannot adapt these layers; see lora.targets and lora.exclude. {brief(adapted)}")
+        raise BadInput(f"peft cannot adapt these layers; see lora.targets and lora.exclude. {one_line(adapted)}")
     if differing := sorted(adapted ^ set(layers)):
-        raise BadInput(f"peft reads lora.targets differently for {some(differing)}. Choose other layers.")
+        raise BadInput(f"peft reads lora.targets differently for {join_names(differing)}. Choose other layers.")
     for layer in adapted_layers(model).values() if lora.dropout else ():
         if not isinstance(layer, ParamWrapper) and lora.dropout_on == "input":
             layer.lora_dropout["default"] = nn.Dropout(lora.dropout)

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from truetune.errors import BadInput, did_you_mean, some
+from truetune.errors import BadInput, did_you_mean, join_names
 from truetune.model import structure
 from truetune.model.lora.lora import inject
 from truetune.model.structure import Model
@@ -53,20 +53,22 @@ def choose_layers(
         excluded |= found
     if not explicit | broad - unfit:
         raise BadInput(
-            f"lora.targets selects only layers that peft cannot adapt in this model: {some(sorted(unfit), 3)}."
+            f"lora.targets selects only layers that peft cannot adapt in this model: {join_names(sorted(unfit), 3)}."
         )
     if not (chosen := (explicit | broad - unfit) - excluded):
         raise BadInput("lora.exclude removes every layer that lora.targets selects.")
     if lost := _lost_on_loading(model, chosen - set(stacks)):
         if named := sorted(lost & explicit):
-            raise BadInput(f"lora.targets: peft would rename and then drop the saved adapters of {some(named, 3)}.")
+            raise BadInput(
+                f"lora.targets: peft would rename and then drop the saved adapters of {join_names(named, 3)}."
+            )
         chosen, unfit = chosen - lost, unfit | lost
     for pattern, found in matches.items():
         if found and found <= unfit - chosen and pattern not in lora.optional:
             raise BadInput(f"lora.targets: {pattern} matches only layers that peft cannot adapt in this model.")
     if left_out := sorted({_short(name, chosen) for name in unfit - chosen - excluded}):
         subject = ALL_LINEAR if ALL_LINEAR in lora.targets else "LoRA"
-        note(f"{subject} leaves out {some(left_out)}, which peft cannot adapt in this model.")
+        note(f"{subject} leaves out {join_names(left_out)}, which peft cannot adapt in this model.")
     if lora.dropout and chosen <= set(stacks):
         raise BadInput("lora.dropout must be 0 when only routed experts are adapted: peft has no dropout for them.")
     if lora.dropout and chosen & set(stacks):
@@ -111,7 +113,7 @@ def _unmatched(key: str, pattern: str, names: Collection[str], lora: Lora, note:
 
 def _layer_names(layers: Collection[str]) -> str:
     kinds = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-    return f"Its layers end in {some(kinds, 20)}; a whole name is {next(iter(layers), 'missing')}."
+    return f"Its layers end in {join_names(kinds, 20)}; a whole name is {next(iter(layers), 'missing')}."
 
 
 def _unfit(model: Model, names: Sequence[str], stacks: Sequence[str]) -> set[str]:
@@ -162,5 +164,5 @@ def _is_a_product(layer: Any) -> bool:
     try:
         return layer(layer.weight.new_zeros(1, 3, layer.weight.shape[1])).shape == (1, 3, len(layer.weight))
     except Exception as error:
-        private_torch.raise_if_of_the_machine(error)
+        private_torch.reraise_if_fatal(error)
         return False

@@ -13,17 +13,17 @@ from truetune.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
-class Learning:
+class TrainableParameters:
     layers: list[str]  # those with adapters
     trained: set[str] | None  # of an image-text model, the parameters that are trained in full
 
     @staticmethod
     def choose(
-        base: Model, recipe: Recipe, has_sight: bool, note: Callable[[str], None] = lambda _: None
-    ) -> "Learning":
+        base: Model, recipe: Recipe, takes_images: bool, note: Callable[[str], None] = lambda _: None
+    ) -> "TrainableParameters":
         """`recipe` has its vision section resolved."""
-        if not has_sight:
-            return Learning(choose_layers(base, recipe.lora, note) if recipe.lora else [], None)
+        if not takes_images:
+            return TrainableParameters(choose_layers(base, recipe.lora, note) if recipe.lora else [], None)
         treated = {name: getattr(recipe.vision, part) for name, part in vision.parts(base).items()}
 
         def may_adapt(name: str) -> bool:
@@ -32,7 +32,7 @@ class Learning:
         layers = choose_layers(base, recipe.lora, note, may_adapt) if recipe.lora else []
         # What the model's own code has frozen stays so.
         trained = {name for name, p in base.named_parameters() if treated.get(name) == "trained" and p.requires_grad}
-        return Learning(layers, trained)
+        return TrainableParameters(layers, trained)
 
     def whole(self, base: Model) -> set[str]:
         """`trained`, under every name of a tie."""

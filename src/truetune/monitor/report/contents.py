@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.checkpoint.folder import Marker, require_run
+from truetune.checkpoint.folder import RunInfo, require_run
 from truetune.checkpoint.run import ANSWERS, DATA, ENDING, FORMAT, METRICS, VERIFICATION, Run, read_versioned
 from truetune.errors import BadInput
 from truetune.monitor import rounding
@@ -18,9 +18,9 @@ Line = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Contents:
+class ReportData:
     name: str
-    marker: Marker
+    run_info: RunInfo
     metrics: list[Line]
     verdict: dict[str, Any]
     data: dict[str, Any]
@@ -28,8 +28,8 @@ class Contents:
     ending: dict[str, Any]  # why it has not finished
 
     @staticmethod
-    def of(run: Run, name: str) -> "Contents":
-        marker = require_run(run)
+    def of(run: Run, name: str) -> "ReportData":
+        run_info = require_run(run)
 
         def read(file: str, is_current: bool = True) -> dict[str, Any]:
             return read_versioned(run.path / file, FORMAT) if is_current and (run.path / file).is_file() else {}
@@ -43,19 +43,19 @@ class Contents:
 
         metrics = run.metrics if (run.path / METRICS).is_file() else []
         # While a run is trained further, these two are of the export that it had before.
-        verdict, answers = read(VERIFICATION, marker.finished), aside(ANSWERS, marker.finished)
-        return Contents(name, marker, metrics, verdict, aside(DATA), answers, aside(ENDING, not marker.finished))
+        verdict, answers = read(VERIFICATION, run_info.finished), aside(ANSWERS, run_info.finished)
+        return ReportData(name, run_info, metrics, verdict, aside(DATA), answers, aside(ENDING, not run_info.finished))
 
     @property
     def state(self) -> str:
         if self.verdict:
             return "passed" if self.verdict["passed"] else "failed"
-        return "unverified" if self.marker.finished else self.ending.get("state", "unfinished")
+        return "unverified" if self.run_info.finished else self.ending.get("state", "unfinished")
 
     @property
     def variables(self) -> dict[str, str]:
         """The names of `env`. A report is passed around, so it has none of their values."""
-        return dict.fromkeys(self.marker.recipe.env, "(not shown)")
+        return dict.fromkeys(self.run_info.recipe.env, "(not shown)")
 
     @property
     def done(self) -> int:
@@ -79,7 +79,7 @@ class Contents:
         seconds, tokens = (sum(value for _, value in self.curve(key)) for key in ("seconds", "tokens"))
         export_loss = self.verdict.get("validation_loss")
         found = {
-            "Steps": f"{self.done:,} of {self.marker.steps:,}",
+            "Steps": f"{self.done:,} of {self.run_info.steps:,}",
             "Loss": change("loss"),
             "Validation loss": change("validation_loss"),
             "Export's validation loss": None if export_loss is None else f"{export_loss:.4g}",
@@ -89,11 +89,11 @@ class Contents:
         return {name: text for name, text in found.items() if text}
 
 
-def differences(runs: Sequence[Contents]) -> dict[str, list[str]]:
+def differences(runs: Sequence[ReportData]) -> dict[str, list[str]]:
     """For each key of the recipe on which the runs differ, each one's value. Data and models count by content too."""
-    recipes = [dict(flatten(run.marker.recipe)) for run in runs]
+    recipes = [dict(flatten(run.run_info.recipe)) for run in runs]
     for recipe, run in zip(recipes, runs, strict=True):
-        identity = run.marker.identity
+        identity = run.run_info.identity
         recipe["(the training samples)"] = identity.tokens[:12]
         recipe["(the base model's commit)"] = identity.revision
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key not in ("output", "lora"))

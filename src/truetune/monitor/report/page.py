@@ -13,10 +13,10 @@ from markupsafe import Markup
 
 from truetune.checkpoint import owned, seal
 from truetune.checkpoint.run import ENDING, FORMAT, MARKER, REPORT, Run
-from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, brief, some
+from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, join_names, one_line
 from truetune.files.durable import write_atomically, write_json
 from truetune.monitor.report import plots
-from truetune.monitor.report.contents import Contents, Line, differences
+from truetune.monitor.report.contents import Line, ReportData, differences
 from truetune.monitor.terminal import printable
 from truetune.recipe import syntax
 from truetune.recipe.schema import as_written
@@ -35,31 +35,31 @@ _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
 }
 
 
-def render(runs: Sequence[Contents]) -> str:
+def render(runs: Sequence[ReportData]) -> str:
     """Of one run, or of several side by side."""
     try:
         return seal.sealed(_render(runs))
     except (KeyError, TypeError, AttributeError, jinja2.UndefinedError) as error:
         raise BadInput(
-            f"A file of {some(run.name for run in runs)} was not written by truetune: {brief(error)}"
+            f"A file of {join_names(run.name for run in runs)} was not written by truetune: {one_line(error)}"
         ) from None
 
 
-def _render(runs: Sequence[Contents]) -> str:
+def _render(runs: Sequence[ReportData]) -> str:
     return _template().render(
         runs=runs,
         signature=Markup(SIGNATURE),
         plots=list(_plots(runs)),
         frame=plots,
         differences=differences(runs),
-        recipes=[syntax.dump(as_written(run.marker.recipe) | {"env": run.variables}) for run in runs],
+        recipes=[syntax.dump(as_written(run.run_info.recipe) | {"env": run.variables}) for run in runs],
     )
 
 
 def refresh(run: Run, note: Callable[[str], None]) -> None:
     """The run's own report, which is never a reason to fail."""
     try:
-        text = render([Contents.of(run, run.path.name)])
+        text = render([ReportData.of(run, run.path.name)])
         keep_edits(run.path / REPORT, note)
         write_atomically(run.path / REPORT, text, is_shared=True)
     except Exception as error:
@@ -99,7 +99,7 @@ def record_ending(run: Run, error: BaseException, note: Callable[[str], None]) -
 
 
 def _message(error: BaseException) -> str:
-    return str(error) if isinstance(error, TruetuneError) else brief(error)
+    return str(error) if isinstance(error, TruetuneError) else one_line(error)
 
 
 @cache
@@ -109,7 +109,7 @@ def _template() -> jinja2.Template:
     return environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
 
 
-def _plots(runs: Sequence[Contents]) -> Iterator[plots.Plot]:
+def _plots(runs: Sequence[ReportData]) -> Iterator[plots.Plot]:
     for title, (key, value) in _PLOTS.items():
         series = {(run.name, number): run.curve(key, value) for number, run in enumerate(runs)}
         named = dict.fromkeys(own for line in runs[0].metrics for own in line if own.startswith(f"{key}/"))

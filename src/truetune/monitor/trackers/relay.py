@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.checkpoint.run import FORMAT, METRICS, TRACKERS, Run, read_versioned
-from truetune.errors import BadInput, Stopped, brief
+from truetune.errors import BadInput, Stopped, one_line
 from truetune.files.durable import write_json
 from truetune.monitor.trackers.clients import CLIENTS, Client, Ending, Start, SwitchedOff
 from truetune.monitor.trackers.packages import how_to_install
@@ -143,7 +143,7 @@ def _values(line: Line) -> dict[str, float]:
 
 def _cause(error: BaseException) -> str:
     """Return a client's error as a sentence, without the password that an address in it may hold."""
-    return re.sub(r"://[^/\s]*@", "://", brief(error)).removesuffix(".") + "."
+    return re.sub(r"://[^/\s]*@", "://", one_line(error)).removesuffix(".") + "."
 
 
 def _stored_ids(run: Run, done: int) -> dict[str, str]:

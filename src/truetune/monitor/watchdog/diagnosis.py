@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from truetune.errors import number_ranges
-from truetune.monitor.watchdog.evidence import Collective, Evidence, Fate, Pulse, Report
+from truetune.monitor.watchdog.evidence import Collective, Evidence, Fate, Heartbeat, Report
 from truetune.monitor.watchdog.mismatch import Mismatch, first_mismatch
 
 K = TypeVar("K")
@@ -42,7 +42,7 @@ def diagnose(evidence: Evidence, fates: Mapping[int, Fate], signals: Mapping[int
     return "\n\n".join([*filter(None, parts), f"Each rank's stacks and recent collectives are in {evidence.path}"])
 
 
-def places(reports: Mapping[int, Report], pulses: Mapping[int, Pulse]) -> list[str]:
+def places(reports: Mapping[int, Report], pulses: Mapping[int, Heartbeat]) -> list[str]:
     """A line for each set of ranks that are in the same place."""
     seen = [(f"{_at(pulse)}, when last heard of", rank) for rank, pulse in pulses.items()]
     for rank, report in reports.items():
@@ -91,7 +91,7 @@ def _of_failure(reports: Mapping[int, Report]) -> _Cause | None:
     return _Cause(alike, verdict, [_hosts(reports[n].host for n in alike), *details.strip().splitlines(), *others])
 
 
-def _of_silence(mute: Mapping[int, Pulse], fates: Mapping[int, Fate], signals: Mapping[int, str]) -> _Cause | None:
+def _of_silence(mute: Mapping[int, Heartbeat], fates: Mapping[int, Fate], signals: Mapping[int, str]) -> _Cause | None:
     if not mute:
         return None
     ends = {rank: _end(pulse, fates.get(rank, "gone"), signals.get(rank)) for rank, pulse in mute.items()}
@@ -105,7 +105,7 @@ def _of_silence(mute: Mapping[int, Pulse], fates: Mapping[int, Fate], signals: M
 _TERMINATED = "was ended by SIGTERM"
 
 
-def _end(pulse: Pulse, fate: Fate, signal: str | None) -> tuple[str, str]:
+def _end(pulse: Heartbeat, fate: Fate, signal: str | None) -> tuple[str, str]:
     if pulse.last_words.startswith("Fatal"):
         return "crashed", ""
     if fate == "frozen":
@@ -120,7 +120,7 @@ def _end(pulse: Pulse, fate: Fate, signal: str | None) -> tuple[str, str]:
     return (f"was killed by {signal}", hint) if signal else ("was killed", f"It left no word. {hint}")
 
 
-def _of_crash(reports: Mapping[int, Report], pulses: Mapping[int, Pulse]) -> _Cause | None:
+def _of_crash(reports: Mapping[int, Report], pulses: Mapping[int, Heartbeat]) -> _Cause | None:
     crashed = {rank: pulse for rank, pulse in pulses.items() if pulse.last_words.startswith("Fatal")}
     return _of_silence(crashed, {}, {}) if reports else None
 
@@ -185,14 +185,14 @@ def _of_deadlock(reports: Mapping[int, Report]) -> _Cause:
     return _Cause([], f"no rank is behind {_at(next(iter(reports.values())))}", [hint, *broken[:1]])
 
 
-def _native_stacks(pulse: Pulse) -> list[str]:
+def _native_stacks(pulse: Heartbeat) -> list[str]:
     """faulthandler lists the training thread last, and each thread's innermost frame first."""
     blocks = [block.splitlines() for block in pulse.last_words.split("\n\n") if "most recent call first" in block]
     title = pulse.last_words.splitlines()[:1] if pulse.last_words.startswith("Fatal") else []
     return title + (blocks[-1][: _SHOWN_FRAMES + 1] if blocks else [])
 
 
-def _at(place: Pulse | Report | Collective) -> str:
+def _at(place: Heartbeat | Report | Collective) -> str:
     return f"at step {place.step} in {place.phase}" if place.step else f"in {place.phase}, before the first step"
 
 

@@ -62,7 +62,7 @@ def _start_of(pid: int) -> float:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     process: Process
     step: int
     phase: str
@@ -108,7 +108,7 @@ class Report:
     groups: dict[str, list[int]]
 
 
-_PULSE, _REPORT = TypeAdapter(Pulse), TypeAdapter(Report)
+_PULSE, _REPORT = TypeAdapter(Heartbeat), TypeAdapter(Report)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Evidence:
     def pulse_file(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.pulse"
 
-    def pulse(self, rank: int) -> Pulse | None:
+    def pulse(self, rank: int) -> Heartbeat | None:
         """None once the rank has finished."""
         for _ in range(3):  # it may be read in the middle of a write
             with suppress(OSError, ValueError, TypeError):
@@ -141,7 +141,7 @@ class Evidence:
                 return _PULSE.validate_python({**json.loads(content[:PULSE_BYTES]), "last_words": words})
         return None
 
-    def pulses(self) -> dict[int, Pulse]:
+    def pulses(self) -> dict[int, Heartbeat]:
         return {rank: pulse for rank in self._ranks("pulse") if (pulse := self.pulse(rank))}
 
     def reporters(self) -> list[int]:
@@ -208,7 +208,7 @@ class Evidence:
         return sorted(int(name) for name in names if name.isdecimal())
 
 
-def pulse_line(pulse: Pulse) -> bytes:
+def pulse_line(pulse: Heartbeat) -> bytes:
     fields = {"format": FORMAT, **vars(pulse), "process": vars(pulse.process)}
     del fields["last_words"]
     return json.dumps(fields).encode().ljust(PULSE_BYTES - 1) + b"\n"

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truetune.files.durable import writing
-from truetune.monitor.watchdog.evidence import PULSE_BYTES, Process, Pulse, pulse_line
+from truetune.monitor.watchdog.evidence import PULSE_BYTES, Heartbeat, Process, pulse_line
 from truetune.parallel.activity import Activity
 
 
@@ -79,4 +79,4 @@ class PulseFile:
             os.close(self._file)
 
     def _line(self, is_busy: bool) -> bytes:
-        return pulse_line(Pulse(self._process, self._activity.step, self._activity.phase, self._beats, is_busy))
+        return pulse_line(Heartbeat(self._process, self._activity.step, self._activity.phase, self._beats, is_busy))

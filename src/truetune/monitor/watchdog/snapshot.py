@@ -6,7 +6,7 @@ import time
 import traceback
 from typing import Any
 
-from truetune.errors import TruetuneError, brief
+from truetune.errors import TruetuneError, one_line
 from truetune.monitor.watchdog.evidence import Collective, Failure, Report
 from truetune.parallel.activity import Activity
 from truetune.parallel.mesh import BACKGROUND, Mesh
@@ -68,7 +68,7 @@ def _failure(error: BaseException) -> Failure:
     if isinstance(error, TruetuneError):
         return Failure(str(error).partition("\n")[0], str(error), False, True)
     details = "".join(traceback.format_exception(error)).rstrip()
-    return Failure(brief(error), details, recorder.is_from_peer(error), False)
+    return Failure(one_line(error), details, recorder.is_from_peer(error), False)
 
 
 def _of_training(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

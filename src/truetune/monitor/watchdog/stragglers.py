@@ -88,7 +88,7 @@ class _Meter:
         seconds = min(max(_LEAST_SECONDS, (now - self._began) / 10), _MOST_SECONDS)
         length = max(_LEAST_STEPS, math.ceil(seconds * self._length / (now - self._opened)))
         own = Load(*self._working(now - self._opened), self._tokens, self._mesh.pipeline.rank, self._host)
-        loads, lengths = zip(*self._mesh.collect((own, length)), strict=True)
+        loads, lengths = zip(*self._mesh.all_gather_object((own, length)), strict=True)
         slow = slow_ranks(loads) if self._length > 1 else {}
         for rank in sorted(slow.keys() & self._suspects - self._named):
             self._named.add(rank)

@@ -39,7 +39,7 @@ def watched(run: Run, mesh: Mesh, timeout: float, publish: Publish = lambda _: N
     A hang ends the process, since its training thread cannot be interrupted. One rank alone keeps nobody waiting, and
     may just be a slow CPU, so it only leaves its stacks. One rank gives the diagnosis to `publish`.
     """
-    evidence = mesh.on_leader(lambda: Evidence.begin(run))
+    evidence = mesh.on_rank_zero(lambda: Evidence.begin(run))
     pulse = PulseFile(evidence.pulse_file(mesh.rank), mesh.activity)
     dog, handlers, is_clean = _Watchdog(evidence, pulse, mesh, timeout, publish), ExitStack(), True
     mesh.activity.on_change = pulse.write

@@ -22,16 +22,16 @@ def round_frozen(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None
             parameter.data = parameter.data.to(dtype)
 
 
-def cast_in_forward(objective: nn.Module, parameters: Set[nn.Parameter], dtype: torch.dtype) -> None:
+def cast_in_forward(sharded_model: nn.Module, parameters: Set[nn.Parameter], dtype: torch.dtype) -> None:
     """For those that FSDP2 does not gather. It would do this on one rank too, but copy frozen weights in every pass."""
     cast = {parameter for parameter in parameters if parameter.dtype == torch.float32}
-    for unit, slots in slots_by_unit(objective).items():
+    for unit, slots in slots_by_unit(sharded_model).items():
         if masters := [slot for slot in slots if getattr(slot.module, slot.attribute) in cast]:
             substitute_in_forward(unit, masters, lambda _, parameter: parameter.to(dtype))
 
 
 def shard(
-    objective: nn.Module,
+    sharded_model: nn.Module,
     mesh: Mesh,
     apart: Mapping[nn.Module, DeviceMesh | None],
     dtype: torch.dtype,
@@ -48,22 +48,25 @@ def shard(
         return
     # Inputs are left as the model made them: rotary tables may be fp32 on purpose.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    whole = {*fp32, *(parameter for parameter in objective.parameters() if not parameter.ndim)}  # it refuses scalars
+    whole = {
+        *fp32,
+        *(parameter for parameter in sharded_model.parameters() if not parameter.ndim),
+    }  # it refuses scalars
     whole |= {parameter for module, own in apart.items() if own is None for parameter in module.parameters()}
-    whole |= unshardable(objective, mesh)
+    whole |= unshardable(sharded_model, mesh)
     unit = partial(fully_shard, mp_policy=policy, ignored_params=whole)
-    blocks = [block for block in structure.blocks(objective) if block not in sometimes]
+    blocks = [block for block in structure.blocks(sharded_model) if block not in sometimes]
     for module, own in apart.items():
         if own is not None:
             unit(module, mesh=own, reshard_after_forward=reshard, shard_placement_fn=partial(_evenly, own.shape[-1]))
-    for module in (*blocks, objective):
+    for module in (*blocks, sharded_model):
         unit(
             module,
             mesh=mesh.weights,
-            reshard_after_forward=reshard and module is not objective,
+            reshard_after_forward=reshard and module is not sharded_model,
             shard_placement_fn=_across_a_ragged_cut,
         )
-    for sharded in _units(objective):
+    for sharded in _units(sharded_model):
         # The loss is already divided by the step's targets over all ranks, so gradients are summed, not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
@@ -73,30 +76,30 @@ def shard(
         sharded.set_reshard_after_backward(reshard, recurse=False)
 
 
-def unshardable(objective: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
+def unshardable(sharded_model: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
     """Those with a ragged cut and no other dimension that FSDP2 could divide."""
-    ragged = filter(_is_ragged, objective.parameters())
+    ragged = filter(_is_ragged, sharded_model.parameters())
     return {parameter for parameter in ragged if parameter.ndim < 2 or parameter.shape[1] % mesh.layout.shards}
 
 
-def sync_replicas(objective: nn.Module, wanted: bool) -> None:
+def sync_replicas(sharded_model: nn.Module, wanted: bool) -> None:
     """Whether the next backward pass also sums over HSDP's replicas. Once per step is enough."""
-    if isinstance(objective, FSDPModule):
-        objective.set_requires_all_reduce(wanted)
+    if isinstance(sharded_model, FSDPModule):
+        sharded_model.set_requires_all_reduce(wanted)
 
 
-def reduce_all_but(objective: nn.Module, idle: Collection[nn.Module], is_last: bool) -> None:
+def reduce_all_but(sharded_model: nn.Module, idle: Collection[nn.Module], is_last: bool) -> None:
     """Before the backward pass of one stage. The layers of the rank's other stages would each add up zeros."""
-    if isinstance(objective, FSDPModule):
+    if isinstance(sharded_model, FSDPModule):
         resting = {unit for layer in idle for unit in _units(layer)}
-        for unit in _units(objective):
+        for unit in _units(sharded_model):
             unit.set_requires_gradient_sync(unit not in resting, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
 
 
-def release(objective: nn.Module) -> None:
+def release(sharded_model: nn.Module) -> None:
     """Free the weights that are still gathered. They would hide the next update."""
-    for unit in _units(objective):
+    for unit in _units(sharded_model):
         unit.reshard()
 
 
@@ -120,5 +123,5 @@ def _evenly(ranks: int, parameter: nn.Parameter) -> Shard:
     return Shard(next((dim for dim, size in enumerate(shape) if size % ranks == 0), 0))
 
 
-def _units(objective: nn.Module) -> list[FSDPModule]:
-    return [module for module in objective.modules() if isinstance(module, FSDPModule)]
+def _units(sharded_model: nn.Module) -> list[FSDPModule]:
+    return [module for module in sharded_model.modules() if isinstance(module, FSDPModule)]

@@ -11,7 +11,7 @@ from truetune.model.forward.compiled import never_compiled
 from truetune.model.forward.fused.experts import Experts
 from truetune.model.hooks import slots_of, substituted
 from truetune.model.structure import Model
-from truetune.parallel.axes.shard_spec import Cut
+from truetune.parallel.axes.shard_spec import ShardSpec
 from truetune.parallel.axis import Axis
 from truetune.parallel.mesh import Mesh, within
 
@@ -35,11 +35,11 @@ class Spread:
         return Spread(Axis.of(within(view, "expert", "expert_tensor")), within(view, "replicate", "shard"), alike)
 
 
-def split_experts(model: Model, spread: Spread) -> dict[str, Cut]:
+def split_experts(model: Model, spread: Spread) -> dict[str, ShardSpec]:
     """Returns the parameters to cut, by plain name. Adapters stay whole: peft interleaves the experts in theirs."""
-    cuts: dict[str, Cut] = {}
+    cuts: dict[str, ShardSpec] = {}
     for name, module in structure.expert_modules(model).items():
-        experts, cut = Experts.of(model, name), Cut(spread.axis, 0)
+        experts, cut = Experts.of(model, name), ShardSpec(spread.axis, 0)
         experts.piece = cut.piece
         cuts |= {structure.plain_name(f"{name}.{key}"): cut for key, _ in module.named_parameters()}
         module.forward = _Dispatch(experts, spread).__call__

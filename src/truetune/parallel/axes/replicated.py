@@ -14,7 +14,7 @@ from truetune.parallel.mesh import Mesh
 _BUCKET = 1 << 22  # elements that share a collective
 
 
-class Copies:
+class ReplicatedGradients:
     def __init__(self, parameters: Sequence[nn.Parameter], stages: Mapping[nn.Parameter, int], mesh: Mesh) -> None:
         """`stages` says how many pipeline ranks hold each. FSDP2 has done its part by the time `add_up` is called."""
         self.counts = [mesh.size // mesh.pipeline.size * stages[p] // _pieces(p) for p in parameters]

@@ -11,12 +11,12 @@ from torch.nn import functional
 
 from truetune.data.batching.batch import MicroBatch
 from truetune.data.samples import Sample
-from truetune.errors import BadInput, brief
+from truetune.errors import BadInput, one_line
 from truetune.model.forward.forward import Losses
 from truetune.parallel.axes import data_parallel
 from truetune.parallel.layout import ROUNDS
 from truetune.parallel.mesh import Mesh
-from truetune.parallel.sharded_model import Objective, Passed
+from truetune.parallel.sharded_model import Passed, ShardedModel
 from truetune.private import torch as private_torch
 
 Goal = Callable[[Losses], torch.Tensor]  # what the backward pass begins from
@@ -32,19 +32,19 @@ class _Border:
 
 
 class Pipeline:
-    def __init__(self, objective: Objective, mesh: Mesh, sample: Sample) -> None:
+    def __init__(self, sharded_model: ShardedModel, mesh: Mesh, sample: Sample) -> None:
         """Finds out the borders, by running one stage after the other on a few tokens. Every rank calls."""
-        self.objective, self.mesh = objective, mesh
+        self.sharded_model, self.mesh = sharded_model, mesh
         self._own = range(mesh.pipeline.rank, mesh.layout.stages, mesh.pipeline.size)
         self._borders: list[_Border] = []
-        batch = objective.eval().collate([sample])
+        batch = sharded_model.eval().collate([sample])
         for stage in range(mesh.layout.stages):
             found = self._try(stage, batch) if stage in self._own else None
-            outcomes = [outcome for outcome in mesh.collect(found) if outcome]
+            outcomes = [outcome for outcome in mesh.all_gather_object(found) if outcome]
             if faults := [outcome for outcome in outcomes if isinstance(outcome, str)]:
                 raise BadInput(f"parallel.pipeline does not work with this model: stage {stage} fails with {faults[0]}")
             self._borders += outcomes[:1]  # type: ignore[arg-type]
-        data_parallel.release(objective)
+        data_parallel.release(sharded_model)
 
     def run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
         """The last stage gets each micro-batch's losses, and the others nothing. Without `goal`, no backward pass."""
@@ -78,7 +78,7 @@ class Pipeline:
 
     def _shapes(self, border: int, batch: MicroBatch) -> list[tuple[int, ...]]:
         rows, tokens = batch.input_ids.shape
-        tokens //= self.mesh.tensor.size if self.objective.plan.sequence else 1
+        tokens //= self.mesh.tensor.size if self.sharded_model.plan.sequence else 1
         return [(rows, tokens, *self._borders[border].per_token), (len(batch.counts), 2, self._borders[border].experts)]
 
     def _wires(
@@ -92,10 +92,10 @@ class Pipeline:
     def _try(self, stage: int, batch: MicroBatch) -> _Border | str | None:
         received = self.received(stage, batch, self._wires(stage - 1, [batch], self.mesh.device)) if stage else None
         try:
-            passed = self.objective(batch, stage, received)
+            passed = self.sharded_model(batch, stage, received)
         except Exception as error:
-            private_torch.raise_if_of_the_machine(error)
-            return brief(error)
+            private_torch.reraise_if_fatal(error)
+            return one_line(error)
         if not isinstance(passed, Passed):
             return None
         return _Border(tuple(passed.hidden.shape[2:]), passed.hidden.dtype, passed.tally.shape[-1])
@@ -123,10 +123,10 @@ class _Stage(nn.Module):
         self._lengths, self._goal, self._losses = [len(output) for output in outputs], goal, losses
 
     def forward(self, *wires: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        (count, batch), objective = next(self._batches), self._pipeline.objective
+        (count, batch), sharded_model = next(self._batches), self._pipeline.sharded_model
         received = self._pipeline.received(self._number, batch, wires) if self._number else None
         with self._pipeline.mesh.activity.during("forward" if self._goal else "evaluation"):
-            result = objective(batch, self._number, received)
+            result = sharded_model(batch, self._number, received)
         if isinstance(result, Losses):
             self._losses.append(result.detached())
             # Every wire has to get a gradient, even one that carries nothing.
@@ -136,9 +136,9 @@ class _Stage(nn.Module):
                 functional.pad(t.flatten(), (0, n - t.numel())) for t, n in zip(result, self._lengths, strict=True)
             ]
         if self._goal:
-            assert objective.stages
-            layers = objective.stages.other_layers(self._number)
+            assert sharded_model.stages
+            layers = sharded_model.stages.other_layers(self._number)
             for output in outputs:
                 output.requires_grad_()  # frozen layers give none
-                output.register_hook(lambda _: data_parallel.reduce_all_but(objective, layers, is_last=count == 0))
+                output.register_hook(lambda _: data_parallel.reduce_all_but(sharded_model, layers, is_last=count == 0))
         return outputs[0] if isinstance(result, Losses) else tuple(outputs)

@@ -12,7 +12,7 @@ from truetune.parallel.axis import Axis
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSpec:
     axis: Axis
     dim: int
 
@@ -21,7 +21,7 @@ class Cut:
         return tensor.to_local() if isinstance(tensor, DTensor) else self.axis.own(tensor, self.dim)
 
 
-def distribute(model: nn.Module, cuts: Mapping[str, Cut], whole: Collection[str]) -> None:
+def distribute(model: nn.Module, cuts: Mapping[str, ShardSpec], whole: Collection[str]) -> None:
     """`model` is a skeleton. `cuts` and `whole` go by plain name, and hold all names of a tie or none."""
     made: dict[nn.Parameter, nn.Parameter] = {}
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):

@@ -17,14 +17,14 @@ from truetune.model.forward.head import VocabularyPart
 from truetune.model.hooks import Slot, substitute_in_forward
 from truetune.model.structure import Model
 from truetune.parallel.axes import sequence
-from truetune.parallel.axes.shard_spec import Cut
+from truetune.parallel.axes.shard_spec import ShardSpec
 from truetune.parallel.axes.tensor_plan import Split
 from truetune.parallel.axis import Axis
 
 
-def split_layers(model: Model, splits: Sequence[Split], axis: Axis, by_sequence: bool) -> dict[str, Cut]:
+def split_layers(model: Model, splits: Sequence[Split], axis: Axis, by_sequence: bool) -> dict[str, ShardSpec]:
     """Returns the parameters to cut, by plain name."""
-    cuts: dict[str, Cut] = {}
+    cuts: dict[str, ShardSpec] = {}
     scattering = sequence.split_between(model, splits, axis) if by_sequence else set()
     for split in splits:
         module = model.get_submodule(split.module)
@@ -34,14 +34,14 @@ def split_layers(model: Model, splits: Sequence[Split], axis: Axis, by_sequence:
             is_row, is_transposed = name in split.rows, isinstance(base, Conv1D)
             dims = {"lora_A.weight": 1} if is_row else {"lora_B.weight": 0, "bias": 0}
             dims["weight"] = int(is_row != is_transposed)
-            cuts |= {f"{split.module}.{name}.{own}": Cut(axis, dim) for own, dim in dims.items()}
+            cuts |= {f"{split.module}.{name}.{own}": ShardSpec(axis, dim) for own, dim in dims.items()}
             if is_row:
                 _close(layer, base, axis, split.module in scattering)
             elif is_transposed:
                 base.nf //= axis.size
             if name in split.gathered:
                 layer.register_forward_hook(lambda _, __, output: axis.gather(output, -1))
-        cuts |= {f"{split.module}.{name}": Cut(axis, 0) for name in split.by_head}
+        cuts |= {f"{split.module}.{name}": ShardSpec(axis, 0) for name in split.by_head}
         for name in split.divided:
             setattr(module, name, getattr(module, name) // axis.size)
     return cuts
@@ -54,7 +54,7 @@ def has_plain_vocabulary(model: Model, size: int) -> bool:
     return min(embedding.num_embeddings, head.out_features) >= size * size  # or a rank might get no row
 
 
-def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, Cut], VocabularyPart]:
+def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, ShardSpec], VocabularyPart]:
     """The embedding and the output layer by token. Logits are never gathered: the loss takes 3 numbers per target."""
     embedding, head = structure.embedding(model), model.get_output_embeddings()
     rows, look_up = axis.part(embedding.num_embeddings), embedding.forward
@@ -66,7 +66,7 @@ def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, Cut], Vocabula
 
     embedding.forward = forward
     cut = {id(tensor) for tensor in (embedding.weight, head.weight, head.bias)}
-    cuts = {name: Cut(axis, 0) for name, tensor in structure.tensors(model).items() if id(tensor) in cut}
+    cuts = {name: ShardSpec(axis, 0) for name, tensor in structure.tensors(model).items() if id(tensor) in cut}
     widest = len(Axis(size=axis.size).part(head.out_features))
     return cuts, VocabularyPart(axis.part(head.out_features).start, widest, partial(axis.gather, dim=0))
 

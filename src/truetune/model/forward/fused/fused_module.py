@@ -8,7 +8,7 @@ import torch
 from truetune.model.forward.fused.probe import Values
 
 
-class Form(ABC):
+class FusedModule(ABC):
     """Takes the place of one module's `forward`. Any call that the probe did not cover goes to the module's own."""
 
     def __init__(self, module: Any) -> None:

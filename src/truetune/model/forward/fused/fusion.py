@@ -9,7 +9,7 @@ from torch import nn
 from truetune.model import structure
 from truetune.model.forward.fused import grouped
 from truetune.model.forward.fused.experts import Experts
-from truetune.model.forward.fused.fused_module import Form
+from truetune.model.forward.fused.fused_module import FusedModule
 from truetune.model.forward.fused.gated import Gated
 from truetune.model.forward.fused.linear import Adapted, Linear
 from truetune.model.forward.fused.norm import Norm, OffsetNorm
@@ -18,14 +18,14 @@ from truetune.model.forward.fused.rotary import Rotary
 from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
 
-_FORMS: tuple[type[Form], ...] = (Adapted, Linear, Norm, OffsetNorm, Gated, Rotary)
+_FORMS: tuple[type[FusedModule], ...] = (Adapted, Linear, Norm, OffsetNorm, Gated, Rotary)
 
 
 def fuse(model: Model, device: torch.device, note: Callable[[str], None]) -> None:
     """A module that only looks like a norm or an MLP of the usual kind keeps its own code, which is no fault."""
-    faults: dict[tuple[type[Form], object], str | None] = {}
+    faults: dict[tuple[type[FusedModule], object], str | None] = {}
 
-    def passes(form: type[Form], module: nn.Module) -> bool:
+    def passes(form: type[FusedModule], module: nn.Module) -> bool:
         if (key := (form, _kind(module))) not in faults:
             faults[key] = form(copy.deepcopy(module).train()).fault(Values(device))
         return faults[key] is None

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from truetune.model.forward.fused.fused_module import Form
+from truetune.model.forward.fused.fused_module import FusedModule
 from truetune.model.forward.fused.probe import Values
 from truetune.model.hooks import slots_of, substituted
 
 _SHAPES = {"gate_proj": (8, 12), "up_proj": (8, 12), "down_proj": (12, 8)}
 
 
-class Gated(Form):
+class Gated(FusedModule):
     @staticmethod
     def suits(module: Any) -> bool:
         children = dict(module.named_children())

@@ -8,14 +8,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.model.forward import products
-from truetune.model.forward.fused.fused_module import Form
+from truetune.model.forward.fused.fused_module import FusedModule
 from truetune.model.forward.fused.probe import Values
 from truetune.model.hooks import slots_of, substituted
 
 _WIDTH, _RANK = 12, 3
 
 
-class Linear(Form):
+class Linear(FusedModule):
     """Only for the sake of `products`."""
 
     @staticmethod
@@ -30,7 +30,7 @@ class Linear(Form):
         return _fault(self, self.module, values, lambda inputs: _apply(self.module, inputs))
 
 
-class Adapted(Form):
+class Adapted(FusedModule):
     @staticmethod
     def suits(module: Any) -> bool:
         is_plain = type(module) is lora.Linear and Linear.suits(module.base_layer)
@@ -55,7 +55,7 @@ def _apply(layer: Any, inputs: torch.Tensor, *adapter: Any) -> torch.Tensor:
     return outputs.view(*inputs.shape[:-1], len(weight))
 
 
-def _fault(form: Form, base: Any, values: Values, ours: Any) -> str | None:
+def _fault(form: FusedModule, base: Any, values: Values, ours: Any) -> str | None:
     base.nf = wide = 2 * _WIDTH
     shapes = {"bias": (wide,), "lora_A": (_RANK, _WIDTH), "lora_B": (wide, _RANK)}
     matrix = (_WIDTH, wide) if isinstance(base, Conv1D) else (wide, _WIDTH)

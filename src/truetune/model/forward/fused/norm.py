@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from truetune.model.forward.fused.fused_module import Form
+from truetune.model.forward.fused.fused_module import FusedModule
 from truetune.model.forward.fused.probe import Values
 from truetune.model.hooks import slots_of, substituted
 
 
-class Norm(Form):
+class Norm(FusedModule):
     OFFSET = 0.0  # added to the weight
 
     @staticmethod

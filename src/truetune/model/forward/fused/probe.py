@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from truetune.errors import brief
+from truetune.errors import one_line
 from truetune.private import torch as private_torch
 
 ROWS = 7
@@ -38,11 +38,13 @@ class Values:
                 upstream = [self.constant(*tensor.shape) for tensor in expected]
                 expected, found = ([*outputs, *self._gradients(outputs, upstream)] for outputs in (expected, found))
         except Exception as error:
-            return f"it fails with {brief(error)}"
+            return f"it fails with {one_line(error)}"
         if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
             return "it gives other shapes"
-        agree = (((a - b).norm(dim=-1) <= _LIMIT * b.norm(dim=-1)).all() for a, b in zip(found, expected, strict=True))
-        return None if all(agree) else "it gives other values"
+        first_error = (
+            ((a - b).norm(dim=-1) <= _LIMIT * b.norm(dim=-1)).all() for a, b in zip(found, expected, strict=True)
+        )
+        return None if all(first_error) else "it gives other values"
 
     def _outputs(self, function: Callable[[], object]) -> list[torch.Tensor]:
         with torch.random.fork_rng([self.device] * (self.device.type == "cuda")):

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from truetune.model.forward.fused.fused_module import Form
+from truetune.model.forward.fused.fused_module import FusedModule
 from truetune.model.forward.fused.probe import ROWS, Values
 
 _NAME = "apply_rotary_pos_emb"
 
 
-class Rotary(Form):
+class Rotary(FusedModule):
     @staticmethod
     def suits(module: Any) -> bool:
         inner = inspect.unwrap(type(module).forward)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from truetune.data.batching.batch import Segments, lay_out
-from truetune.errors import brief
+from truetune.errors import one_line
 from truetune.model.forward.kernels import flex
 from truetune.model.forward.kernels.layer import Kernel, Layer, Visibility
 from truetune.model.noise import NOISE_FACTOR
@@ -32,7 +32,7 @@ def fault(kernel: Kernel, layer: Layer, device: torch.device, with_chunks: bool)
             try:
                 found = _compare(kernel, layer, Visibility(Segments.of(places, prefixes, device), **mask))  # type: ignore[arg-type]
             except Exception as error:  # running out of memory too, since another kernel can take its place
-                return f"it fails with {brief(error)}"
+                return f"it fails with {one_line(error)}"
             if found:
                 return found
     return None
@@ -99,7 +99,7 @@ def formula(
 def _seen(visibility: Visibility) -> torch.Tensor:
     """Return [queries, keys], true where the query sees the key."""
     samples = []
-    for prefix, length in zip(visibility.segments.pasts, visibility.segments.key_lengths, strict=True):
+    for prefix, length in zip(visibility.segments.prefix_lengths, visibility.segments.key_lengths, strict=True):
         queries, keys = np.arange(prefix, length)[:, None], np.arange(length)
         is_seen = keys <= queries
         if visibility.window:

@@ -95,7 +95,9 @@ def _padded(states: torch.Tensor) -> torch.Tensor:
 def _tables(visibility: Visibility, device: torch.device) -> _Tables:
     """Work the mask out on the host, from the lengths alone. A query of the padding sees the row's first key."""
     segments = visibility.segments
-    positions = np.concatenate([np.arange(*ends) for ends in zip(segments.pasts, segments.key_lengths, strict=True)])
+    positions = np.concatenate(
+        [np.arange(*ends) for ends in zip(segments.prefix_lengths, segments.key_lengths, strict=True)]
+    )
     starts = np.repeat(np.cumsum([0, *segments.key_lengths[:-1]]), segments.lengths)
     padding = (0, _padded_length(len(positions)) - len(positions))
     first = np.pad(starts + visibility.first_key(positions), padding)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.model import structure
 from truetune.model.loading import audit
-from truetune.model.loading.meta_model import skeleton
+from truetune.model.loading.meta_model import meta_model
 from truetune.model.loading.quantised import without_quantisation
 from truetune.model.loading.remote import staging, trust
 from truetune.model.loading.remote.files import code_files
@@ -50,7 +50,7 @@ def import_code(source: Source) -> Code | None:
             if own := list(unseen):
                 staged = staging.with_compat(old, own)
                 config, model = _config(source, staged), staged.load(MODEL)
-                right = model and skeleton(config, model)
+                right = model and meta_model(config, model)
                 found = max(unseen.values()) or _faults(source, old, config, right)
                 faults, mended = faults + found, mended + own * bool(found)
             staged = staging.with_compat(old, mended) if mended else old
@@ -87,7 +87,7 @@ def _faults(source: Source, old: Staged, right_config: Any, right: structure.Mod
             model = private_transformers.from_config(cls, config)
         tied = private_transformers.ties_after_loading(model)
         if apart := [name for group in structure.ties(right) if set(group) not in tied for name in group]:
-            faults.append(f"it does not tie {some(apart)}")
+            faults.append(f"it does not tie {join_names(apart)}")
         return faults + audit.loading_faults(model, right)
     except Exception as error:
         return [f"it fails with {staging.where(error, old)}"]
@@ -99,7 +99,7 @@ def _config_faults(old: Staged, config: Any, right: Any) -> list[str]:
     changed = [key for key in keys if getattr(config, key, ...) != getattr(right, key, ...)]
     changed += ["model_type"] * (config.to_dict()["model_type"] != right.model_type and "model_type" not in changed)
     changed = [key for key in changed if key != "rope_scaling" or _mentions(old, r"config\.rope_scaling\b")]
-    return [f"it loses or rewrites the config's {some(changed)}"] * bool(changed)
+    return [f"it loses or rewrites the config's {join_names(changed)}"] * bool(changed)
 
 
 def _mentions(staged: Staged, pattern: str) -> bool:
@@ -116,4 +116,4 @@ def _unseen_imports(staged: Staged, kind: str) -> list[str]:
             "that lie beside config.json, and no folders."
         ) from None
     unseen = [name for name in staged.needs(kind) if name not in seen]
-    return [f"it does not find {some(unseen)}"] * bool(unseen)
+    return [f"it does not find {join_names(unseen)}"] * bool(unseen)

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from truetune.errors import brief
+from truetune.errors import one_line
 from truetune.files.cache_home import cache_home
 from truetune.files.durable import cache_entry
 from truetune.model.loading.remote.files import NAMING_FILES, imported
@@ -96,7 +96,7 @@ def where(error: BaseException, staged: Staged) -> str:
         for path, line in frames
         if path.name in staged.files and staged.folder.name in path.parts and "_compat" not in path.name
     ]
-    return brief(error) + "".join(own[-1:])
+    return one_line(error) + "".join(own[-1:])
 
 
 def _module_text(old: Staged, kind: str, modules: Mapping[str, str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from truetune.errors import BadInput, some
+from truetune.errors import BadInput, join_names
 from truetune.files.cache_home import cache_home
 from truetune.files.hashing import file_sha256
 
@@ -28,8 +28,8 @@ def require(files: Mapping[str, Path], origin: str, consent: bool) -> None:
         remember(files)
     elif names := unknown(files):
         raise BadInput(
-            f"This would run {some(names)} from {origin}, and you have not trained with that code on this machine. "
-            "Read it, and if you trust it, add --trust-remote-code."
+            f"This would run {join_names(names)} from {origin}, and you have not trained with that code on this "
+            "machine. Read it, and if you trust it, add --trust-remote-code."
         )
 
 
