@@ -65,15 +65,16 @@ def test_every_link_leads_somewhere_and_every_page_and_command_is_listed():
 def run(saved, capsys):
     """Runs a line of a page, with tiny models and data under the names that the pages use, and on two ranks at most."""
     model, chats = str(saved("llama")), tiny.sums(6)
-    shutil.copytree(ROOT / "examples", "examples")
-    for name in ("chats.jsonl", "xquad.en.json"):
-        tiny.write_jsonl(Path(name), chats)
+    for folder in ("examples", "docs"):
+        shutil.copytree(ROOT / folder, folder)
+    tiny.write_jsonl(Path("chats.jsonl"), chats)
     Path("recipe.yaml").write_text(syntax.dump({"model": {"name": model}, "data": {"train": "chats.jsonl"}}))
     Path("suite.yaml").write_text("recipes: [{name: a, recipe: recipe.yaml, tags: [quick]}]")
     automodel.squad(4)
     Path("llama3_2_1b_squad.yaml").write_text(syntax.dump(automodel.tree(model, step_scheduler__num_epochs=1)))
     smaller = {
-        r"HuggingFaceTB/SmolLM2-135M-Instruct": model,
+        r"HuggingFaceTB/SmolLM2-135M(-Instruct)?": model,
+        r"(examples/demo\.yaml)": rf"\1 --model.name {model} --data.train chats.jsonl --report.answers 0",
         r"(examples/shapes\.yaml)": rf"\1 --model.name {saved('idefics3')} --train.steps 1 --report.answers 0",
         r"(--nproc\S*|--parallel.tensor) \d+": r"\1 2",
         r"--parallel.pipeline \d+": "",

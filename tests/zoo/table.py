@@ -20,12 +20,12 @@ and width 64, on {samples} samples of {shortest} to {longest} tokens in several 
 
 | Column | Meaning |
 |---|---|
-| full, LoRA | On one rank, each parameter's gradient is within {limit:g} of a plain loop's, relative to its norm or to a thousandth of the whole gradient's, whichever is larger. Then two steps are trained, exported and verified. |
+| full, LoRA | On one rank, each parameter's gradient is within {limit:g} of a reference loop's, relative to its norm or to a thousandth of the whole gradient's, whichever is larger. Then two steps are trained, exported and verified. |
 | FSDP2 | The same in full on two ranks, with resharding and activation checkpointing |
 | bf16 | Two steps in bf16 on two ranks are trained, exported and verified. |
 | balancing | As FSDP2 without those two settings, with LoRA on the experts and a [balancing loss](models.md#mixtures-of-experts) of {balance:g} |
 | tensor, sequence, pipeline, context, expert | The gradients as in full, with that [axis](parallelism.md) on two ranks and activation checkpointing. "in part" leaves some module, or the vocabulary, whole on each rank. |
-| batches, chunked loss | The [fast paths](architecture.md#models-stay-unmodified) that the probes allowed. They probe your own model again on every run. |
+| batches, chunked loss | The [fast paths](architecture.md#models-stay-unmodified) that the start-up checks allowed. Those run again on your own model. |
 
 """  # noqa: E501
 
