@@ -1,1 +1,1 @@
-"""From the files people have to records with known places."""
+"""Read data files and data sets as records that carry their line numbers."""

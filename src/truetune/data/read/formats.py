@@ -1,4 +1,4 @@
-"""Reading a source of any format, and the digest of its content."""
+"""Choose the reader for a data file's format, and compute the digest of its content."""
 
 import hashlib
 import zlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from truetune.data.read.columnar import load_dataset, read_columnar
 from truetune.data.read.json_rows import read_json
 from truetune.data.read.record import IsHeader, Record, RowError
-from truetune.data.read.slices import selected
+from truetune.data.read.slices import select_rows
 from truetune.data.read.sources import DataFile, Part
 from truetune.data.read.tables import read_table
 from truetune.data.read.text import read_passages
@@ -18,65 +18,74 @@ from truetune.errors import BadInput
 from truetune.files.hashing import file_sha256
 
 
-def records(origin: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
-    for text in origin.notes:
+def records(data_file: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+    """Yield the records of a data file in any format.
+
+    `is_header` says whether a row with the given columns can be read. `note` receives remarks for the user.
+    """
+    for text in data_file.notes:
         note(text)
     try:
-        if origin.parts:
-            yield from _of_parts(origin, is_header, note)
-        elif origin.format in ("json", "jsonl"):
-            yield from read_json(origin, is_header, note)
-        elif origin.format == "csv":
-            yield from read_table(origin, is_header, note)
-        elif origin.format == "xlsx":
+        if data_file.parts:
+            yield from _read_parts(data_file, is_header, note)
+        elif data_file.format in ("json", "jsonl"):
+            yield from read_json(data_file, is_header, note)
+        elif data_file.format == "csv":
+            yield from read_table(data_file, is_header, note)
+        elif data_file.format == "xlsx":
             from truetune.data.read.sheets import read_workbook  # openpyxl is slow to import
 
-            yield from read_workbook(origin, is_header, note)
-        elif origin.format == "text":
-            yield from read_passages(origin)
+            yield from read_workbook(data_file, is_header, note)
+        elif data_file.format == "text":
+            yield from read_passages(data_file)
         else:
-            yield from read_columnar(origin)
+            yield from read_columnar(data_file)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise BadInput(f"Cannot read {origin.name}; is it complete? {error}") from None
+        raise BadInput(f"Cannot read {data_file.name}; is it complete? {error}") from None
 
 
-def _of_parts(origin: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
-    """The rows of a data set are known by their numbers in it, so they have no line."""
+def _read_parts(data_file: DataFile, is_header: IsHeader, note: Callable[[str], None]) -> Iterator[Record]:
+    """Yield the selected rows of a data set's files. They are numbered across files, so they have no line."""
 
-    def of_part(part: Part, note: Callable[[str], None]) -> Iterator[Record]:
-        name = f"{origin.path}/{part.name}"
-        file = replace(origin, path=part.path, format=part.format, shown_as=name, notes=(), parts=())
-        found = records(replace(file, subset=None, split=None), is_header, note)
+    def read_part(part: Part, note: Callable[[str], None]) -> Iterator[Record]:
+        name = f"{data_file.path}/{part.name}"
+        file = replace(data_file, path=part.path, format=part.format, shown_as=name, notes=(), parts=())
+        part_records = records(replace(file, subset=None, split=None), is_header, note)
         if part.format == "text":  # a document is one row
-            yield Record({"text": "".join(record.value.text for record in found)})
+            yield Record({"text": "".join(record.value.text for record in part_records)})
             return
-        for value, line in found:
-            is_fault = isinstance(value, RowError) and line
-            yield Record(type(value)(f"{value} ({part.name} line {line})") if is_fault else value)
+        for value, line in part_records:
+            if isinstance(value, RowError) and line:
+                yield Record(type(value)(f"{value} ({part.name} line {line})"))
+            else:
+                yield Record(value)
 
     def read(split: str, is_counting: bool) -> Iterator[Record]:
-        for part in origin.parts:
+        for part in data_file.parts:
             if part.split == split:
-                yield from of_part(part, (lambda _: None) if is_counting else note)
+                yield from read_part(part, (lambda _: None) if is_counting else note)
 
-    return selected(origin, read)
+    return select_rows(data_file, read)
 
 
-def content_digest(origin: DataFile) -> str:
-    """What a run knows its data by. For a data set that `datasets` can load, it covers the copy that it makes."""
-    if origin.format != "dataset":
-        return hashlib.sha256(file_digest(origin.path)).hexdigest()
-    if not origin.parts:
-        return _dataset_digest(origin)
-    if origin.is_listed:
+def content_digest(data_file: DataFile) -> str:
+    """Return the digest by which a run identifies its data.
+
+    For a data set that `datasets` can load, the digest covers the copy that `datasets` makes.
+    """
+    if data_file.format != "dataset":
+        return hashlib.sha256(file_digest(data_file.path)).hexdigest()
+    if not data_file.parts:
+        return _dataset_digest(data_file)
+    if data_file.is_listed:
         with suppress(BadInput):
-            return _dataset_digest(origin)
-    return hashlib.sha256(repr([origin.split, *(part.digest for part in origin.parts)]).encode()).hexdigest()
+            return _dataset_digest(data_file)
+    return hashlib.sha256(repr([data_file.split, *(part.digest for part in data_file.parts)]).encode()).hexdigest()
 
 
-def _dataset_digest(origin: DataFile) -> str:
-    dataset = load_dataset(origin)
-    total = hashlib.sha256(f"{origin.split} {len(dataset)}".encode())
+def _dataset_digest(data_file: DataFile) -> str:
+    dataset = load_dataset(data_file)
+    total = hashlib.sha256(f"{data_file.split} {len(dataset)}".encode())
     for entry in dataset.cache_files:
         total.update(file_digest(entry["filename"]))
     return total.hexdigest()

@@ -1,4 +1,4 @@
-"""A table as one JSON object, in the layouts that pandas writes with `to_json` and `to_dict`."""
+"""Read a table that is one JSON object, in the layouts that pandas writes with `to_json` and `to_dict`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,9 +11,9 @@ Rows = Iterable[dict[str, Any] | RowError]
 
 
 def frame_rows(value: Any, is_row: IsHeader, is_alone: bool) -> Rows | None:
-    """The rows in the order of the file, or None if `value` is no such table.
+    """Return the rows in file order, or None if `value` is no such table.
 
-    `is_alone` says that the file holds nothing else. Without that, only an index of numbers tells a table from a row.
+    `is_alone` says that the file contains nothing else. Otherwise only an index of numbers tells a table from a row.
     """
     if type(value) is not dict or not value:
         return None
@@ -24,7 +24,7 @@ def frame_rows(value: Any, is_row: IsHeader, is_alone: bool) -> Rows | None:
         return _nested(nested, is_row, is_alone)
     index = _inner_keys(nested)
     if is_alone and index and _are_numbers(index) and is_row(list(nested)):
-        # A key beside the columns holds for every row.
+        # A key beside the columns applies to every row.
         return (value | row for row in _by_column(nested, index))
     if is_alone and _is_by_column(value) and is_row(list(value)):
         return (dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True))
@@ -32,7 +32,7 @@ def frame_rows(value: Any, is_row: IsHeader, is_alone: bool) -> Rows | None:
 
 
 def _split(names: Any, rows: Any) -> Rows | None:
-    """The orient `split`: the column names, and each row as a list."""
+    """Return the rows of the orient `split`, which has the column names and each row as a list."""
     if type(names) is not list or type(rows) is not list or not all(type(row) is list for row in rows):
         return None
     names = [str(name) for name in names]
@@ -47,12 +47,13 @@ def _split(names: Any, rows: Any) -> Rows | None:
 
 
 def _nested(table: dict[str, dict[str, Any]], is_row: IsHeader, is_alone: bool) -> Rows | None:
-    """The orients `columns`, which is pandas' default, and `index`."""
+    """Return the rows of the orients `columns`, which is pandas' default, and `index`."""
     outer = list(table)
     inner = _inner_keys(table)
     if not inner:
         return None
-    has_numbers_outside, has_numbers_inside = _are_numbers(outer), _are_numbers(inner)
+    has_numbers_outside = _are_numbers(outer)
+    has_numbers_inside = _are_numbers(inner)
     if has_numbers_outside != has_numbers_inside:
         return _by_column(table, inner) if has_numbers_inside else table.values()
     if not is_alone:
@@ -71,6 +72,7 @@ def _inner_keys(table: dict[str, dict[str, Any]]) -> list[str]:
 
 
 def _by_column(table: dict[str, dict[str, Any]], index: list[str]) -> Iterator[dict[str, Any]]:
+    """Return the rows of a table that maps each column to its cells by index."""
     return ({name: cells.get(key) for name, cells in table.items()} for key in index)
 
 
@@ -79,7 +81,7 @@ def _are_numbers(keys: list[str]) -> bool:
 
 
 def _is_by_column(value: dict[str, Any]) -> bool:
-    """Whether these are equally long columns, and not one row's messages or tokens."""
+    """Return whether these are equally long columns, and not one row's messages or tokens."""
     columns = list(value.values())
     if not all(type(cells) is list and cells and len(cells) == len(columns[0]) for cells in columns):
         return False

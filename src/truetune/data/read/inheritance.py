@@ -1,36 +1,36 @@
-"""Validation prompts are written like those of training, unless the recipe says how else."""
+"""Let validation sources inherit the prompt settings of the training sources."""
 
 from dataclasses import replace
 from typing import Any
 
 from truetune.data.read.sources import DataFile
 
-_WHOLE_SHAPES = {"prompt", "context", "messages", "text", "input_ids"}  # columns beside which no template fits
+_ROLES_WITHOUT_TEMPLATE = {"prompt", "context", "messages", "text", "input_ids"}  # no prompt template fits beside these
 
 
-def like_training(origin: DataFile, training: list[DataFile]) -> DataFile:
-    """Gives a validation source each key that it lacks and on which all training sources agree."""
+def like_training(data_file: DataFile, training: list[DataFile]) -> DataFile:
+    """Return a validation file with each prompt setting that it lacks and that all training files agree on."""
     missing = []
-    if origin.system_prompt is None:
+    if data_file.system_prompt is None:
         missing.append("system_prompt")
-    if not origin.is_apart:
+    if not data_file.is_apart:
         missing.append("is_apart")
-    if not origin.prompt_template and _WHOLE_SHAPES.isdisjoint(origin.columns):
+    if not data_file.prompt_template and _ROLES_WITHOUT_TEMPLATE.isdisjoint(data_file.columns):
         missing.append("prompt_template")
-    if not origin.columns and not origin.prompt_template:
+    if not data_file.columns and not data_file.prompt_template:
         missing.append("columns")
 
     inherited: dict[str, Any] = {}
     notes = []
     for field in missing:
         values = [getattr(source, field) for source in training]
-        if getattr(origin, field) in values:
+        if getattr(data_file, field) in values:
             continue
         if all(value == values[0] for value in values):
             inherited[field] = values[0]
         elif field != "columns":
             notes.append(
-                f"{origin.name} is read without a {field}, because the training sources have different ones. "
+                f"{data_file.name} is read without a {field}, because the training sources have different ones. "
                 "Give it the one that it should have."
             )
-    return replace(origin, **inherited, inherited=tuple(inherited), notes=tuple(notes))
+    return replace(data_file, **inherited, inherited=tuple(inherited), notes=tuple(notes))

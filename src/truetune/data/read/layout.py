@@ -1,4 +1,4 @@
-"""Whether a folder is laid out in splits, judged from the names of its files.
+"""Decide from its file names whether a folder is laid out in splits.
 
 `datasets` takes any file with "training" in its name for the training split, and leaves the others out. Here a name
 means a split only where the folder as a whole shows that it does.
@@ -20,86 +20,97 @@ _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 _NUMBERING = re.compile(r"[-._ \d]|(?<![a-z])(?:of|part|shard|set|split|data)(?![a-z])")
 
 
-class _Mark(NamedTuple):
-    """A split's word in the path of a file."""
+class _SplitWord(NamedTuple):
+    """A word in a file's path that names a split, such as `dev`."""
 
     split: str
     word: str
-    rest: str  # what else the name says, apart from numbering
+    remainder: str  # what else the name says, apart from numbering
     order: tuple[int, bool, bool]  # `datasets` reads a split's files in this order
 
 
 def split_called(name: str) -> str | None:
-    """The split that has this name, give or take a number."""
-    return next((mark.split for mark in _marks(name) if not mark.rest), None)
+    """Return the split that `name` means, ignoring any numbering, or None."""
+    return next((hit.split for hit in _split_words(name) if not hit.remainder), None)
 
 
 def may_be_a_topic(file: str) -> bool:
-    """Whether the split's word in a name may instead say what the file is about, as in dog_training.jsonl."""
-    mark = _file_mark(file, is_prose=False)
-    return bool(mark and mark.rest and mark.word in _ALSO_TOPICS)
+    """Return whether the split word in a file name may instead be its topic, as in dog_training.jsonl."""
+    hit = _word_in_name(file, is_prose=False)
+    return bool(hit and hit.remainder and hit.word in _ALSO_TOPICS)
 
 
 def splits_of(files: Sequence[str], documents: Collection[str]) -> dict[str, list[str]]:
-    """The files of each split. A folder that has no splits is all `train`.
+    """Return the files of each split. In a folder without splits, all files are `train`.
 
-    `files` are sorted paths within the folder. `documents` are those of them that hold plain text and not rows.
+    `files` are sorted paths within the folder. `documents` are those of them that contain plain text and not rows.
     """
     shards: dict[str, list[str]] = defaultdict(list)
     for file in files:
-        if found := _SHARD.fullmatch(file):
-            shards[found[1]].append(file)
+        if shard := _SHARD.fullmatch(file):
+            shards[shard[1]].append(file)
     if shards:
         return dict(shards)
     is_prose = 2 * len(documents) > len(files)
-    by_folder = {file: _folder_mark(file) for file in files}
-    by_name = {file: _file_mark(file, is_prose) for file in files}
+    by_folder = {file: _word_in_folders(file) for file in files}
+    by_name = {file: _word_in_name(file, is_prose) for file in files}
     for candidates in (by_folder, by_name):
-        marks = {file: mark for file, mark in candidates.items() if mark}
-        if marks and _is_layout(list(marks.values()), len(files) - len(marks), is_prose):
-            ordered = sorted(marks, key=lambda file: marks[file].order)
-            splits = {split: [file for file in ordered if marks[file].split == split] for split in _WORDS}
-            return {split: own for split, own in splits.items() if own}
+        hits = {file: hit for file, hit in candidates.items() if hit}
+        if hits and _is_layout(list(hits.values()), len(files) - len(hits), is_prose):
+            ordered = sorted(hits, key=lambda file: hits[file].order)
+            splits = {split: [file for file in ordered if hits[file].split == split] for split in _WORDS}
+            return {split: members for split, members in splits.items() if members}
     return {"train": list(files)}
 
 
-def _is_layout(marks: list[_Mark], unmarked: int, is_prose: bool) -> bool:
-    splits = {mark.split for mark in marks}
-    alike: dict[str, set[str]] = defaultdict(set)  # such as wiki.train.txt and wiki.test.txt
-    for mark in marks:
-        if not (mark.rest and mark.word in _ALSO_TOPICS):
-            alike[mark.rest].add(mark.split)
-    has_pair = any("train" in own and len(own) > 1 for own in alike.values())
+def _is_layout(hits: list[_SplitWord], unmarked: int, is_prose: bool) -> bool:
+    """Return whether the split words in a folder really mean splits.
+
+    `unmarked` is the number of files without such a word. `is_prose` says that most files are plain text.
+    """
+    splits = {hit.split for hit in hits}
+    splits_by_remainder: dict[str, set[str]] = defaultdict(set)  # such as wiki.train.txt and wiki.test.txt
+    for hit in hits:
+        if not (hit.remainder and hit.word in _ALSO_TOPICS):
+            splits_by_remainder[hit.remainder].add(hit.split)
+    has_pair = any("train" in paired and len(paired) > 1 for paired in splits_by_remainder.values())
     if len(splits) == 1 and not unmarked:  # nothing is left out
         return True
     if is_prose:
         # A handbook may have the folders training/ and testing/ among its others.
-        is_meant = not unmarked or any(mark.word == "train" for mark in marks)
-        return has_pair and is_meant and unmarked < len(marks)
+        is_meant = not unmarked or any(hit.word == "train" for hit in hits)
+        return has_pair and is_meant and unmarked < len(hits)
     if not unmarked or has_pair:
         return True
-    return any(not mark.rest and mark.word not in _ALSO_TOPICS for mark in marks)
+    return any(not hit.remainder and hit.word not in _ALSO_TOPICS for hit in hits)
 
 
-def _folder_mark(file: str) -> _Mark | None:
-    marks = [mark for name in PurePosixPath(file).parts[:-1] for mark in _marks(name)]
-    return min(marks, key=lambda mark: bool(mark.rest), default=None)
+def _word_in_folders(file: str) -> _SplitWord | None:
+    """Return the split word in the folders of a path, preferring a folder whose name says nothing else."""
+    hits = [hit for name in PurePosixPath(file).parts[:-1] for hit in _split_words(name)]
+    return min(hits, key=lambda hit: bool(hit.remainder), default=None)
 
 
-def _file_mark(file: str, is_prose: bool) -> _Mark | None:
+def _word_in_name(file: str, is_prose: bool) -> _SplitWord | None:
+    """Return the split word in a file's name, or None."""
     stem = PurePosixPath(re.sub(r"\.(gz|bz2|xz|zst)$", "", file)).stem
-    marks = [mark for mark in _marks(stem) if not (is_prose and mark.word in _ALSO_TOPICS)]
+    hits = [hit for hit in _split_words(stem) if not (is_prose and hit.word in _ALSO_TOPICS)]
     # In train_test.jsonl the last word names the split.
-    last = max(marks, key=lambda mark: stem.lower().rfind(mark.word), default=None)
-    return last and last._replace(order=(*last.order[:2], False))
+    last = max(hits, key=lambda hit: stem.lower().rfind(hit.word), default=None)
+    if last is None:
+        return None
+    return last._replace(order=(*last.order[:2], False))
 
 
-def _marks(name: str) -> list[_Mark]:
-    name, marks = name.lower(), []
+def _split_words(name: str) -> list[_SplitWord]:
+    """Return all split words in the name of a file or a folder."""
+    name = name.lower()
+    hits = []
     for split, words in _WORDS.items():
         for number, word in enumerate(words):
-            if found := re.search(rf"(?<![^-._ \d]){word}(?![^-._ \d])", name):
-                before, after = name[: found.start()], name[found.end() :]
-                rest = _NUMBERING.sub("", f"{before} {after}")
-                marks.append(_Mark(split, word, rest, (number, bool(before), bool(after))))
-    return marks
+            if match := re.search(rf"(?<![^-._ \d]){word}(?![^-._ \d])", name):
+                before = name[: match.start()]
+                after = name[match.end() :]
+                remainder = _NUMBERING.sub("", f"{before} {after}")
+                hits.append(_SplitWord(split, word, remainder, (number, bool(before), bool(after))))
+    return hits

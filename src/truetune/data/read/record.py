@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The records that every reader yields, the errors for invalid rows, and the limits on a row."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ IsHeader = Callable[[Sequence[str]], bool]  # whether a row with these columns c
 
 
 class RowError(Exception):
-    """What is wrong with one record. The message is a clause: whoever catches it adds the place."""
+    """A row is invalid. The message is a clause, to which the caller adds the file and the line."""
 
 
 class Overlong(RowError):
@@ -24,16 +24,18 @@ class Empty(RowError):
 
 
 class Unusable(RowError):
-    """A row shows that its source is of a kind that cannot be trained as it is. Leaving rows out is no cure."""
+    """A row shows that its whole source cannot be trained as it is, so dropping rows would not fix it."""
 
 
 class Record(NamedTuple):
-    value: Any  # a row as written, a Passage, or the RowFault that stands in for a row that cannot be read
+    """One row or passage of a data file, with its line number."""
+
+    value: Any  # a row as written, a Passage, or the RowError that stands in for a row that cannot be read
     line: int | None = None  # where it begins, in formats that have lines
 
 
 class Passage(NamedTuple):
-    """A stretch of a plain text file."""
+    """A chunk of a plain text document. The flags say whether it begins or ends the document."""
 
     text: str
     is_first: bool = True

@@ -1,4 +1,4 @@
-"""Opening text files as people save them, and reading plain ones."""
+"""Open text files in their encoding, and read plain text documents."""
 
 import gzip
 import io
@@ -26,23 +26,26 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def open_bytes(path: str) -> IO[bytes]:
-    """Unpacks gzip, whatever the file is called."""
+    """Open a file for reading bytes. Gzip is detected from the content, not the name, and is unpacked."""
     with Path(path).open("rb") as file:
-        is_packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_packed else Path(path).open("rb")  # type: ignore[return-value]
+        is_gzip = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzip else Path(path).open("rb")  # type: ignore[return-value]
 
 
 @contextmanager
-def open_text(origin: DataFile) -> Iterator[TextIO]:
-    """Every line ends in LF. Bytes that do not decode are kept, for `require_decoded` to find with their line."""
-    with open_bytes(origin.path) as file:
+def open_text(data_file: DataFile) -> Iterator[TextIO]:
+    """Open a file as text in which every line ends in LF.
+
+    Bytes that do not decode are kept as surrogates, so that `require_decoded` can report their line.
+    """
+    with open_bytes(data_file.path) as file:
         start = file.read(4096)
         file.seek(0)
         if start.startswith(b"version https://git-lfs"):
-            raise BadInput(f"{origin.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        if kind := _BINARY.get(start[:4]):
-            raise BadInput(f"{origin.name} is {kind}, and not text. Give it the ending of what it is.")
-        yield io.TextIOWrapper(file, _encoding(start, origin.encoding), "surrogateescape")
+            raise BadInput(f"{data_file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if binary_format := _BINARY.get(start[:4]):
+            raise BadInput(f"{data_file.name} is {binary_format}, and not text. Give it the matching file extension.")
+        yield io.TextIOWrapper(file, _encoding(start, data_file.encoding), "surrogateescape")
 
 
 def _encoding(start: bytes, stated: str | None) -> str:
@@ -56,19 +59,27 @@ def _encoding(start: bytes, stated: str | None) -> str:
     return detected if _SEPARATOR.search(start.decode(detected, "ignore")) else "utf-8"
 
 
-def require_decoded(text: str, origin: DataFile, line: int) -> None:
-    """Code pages cannot be told apart, so none is guessed. The whole file is in doubt, so no row is just dropped."""
-    if not text.isascii() and (found := _UNDECODED.search(text)):
-        line += text.count("\n", 0, found.start())
-        byte = ord(found[0]) & 0xFF
+def require_decoded(text: str, data_file: DataFile, line: int) -> None:
+    """Raise BadInput if `text`, which starts on `line`, contains a byte that did not decode.
+
+    Code pages cannot be told apart, so none is guessed. The whole file is in doubt, so the row is not just dropped.
+    """
+    if text.isascii():
+        return
+    if match := _UNDECODED.search(text):
+        line += text.count("\n", 0, match.start())
+        byte = ord(match[0]) & 0xFF
         raise BadInput(
-            f"{origin.name} line {line}: the byte 0x{byte:02x} is not valid {origin.encoding or 'UTF-8'}. "
+            f"{data_file.name} line {line}: the byte 0x{byte:02x} is not valid {data_file.encoding or 'UTF-8'}. "
             "Save the file as UTF-8, or name its encoding in data.encoding (cp1252 for Western Windows)."
         )
 
 
-def lines(file: TextIO, origin: DataFile) -> Iterator[tuple[int, str | RowError]]:
-    """Numbered from 1. A line past the limit is never held whole."""
+def lines(file: TextIO, data_file: DataFile) -> Iterator[tuple[int, str | RowError]]:
+    """Yield each line with its number, from 1.
+
+    A line over the size limit is a RowError, and is never fully in memory.
+    """
     number = 0
     while text := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
@@ -77,23 +88,39 @@ def lines(file: TextIO, origin: DataFile) -> Iterator[tuple[int, str | RowError]
                 text = file.readline(MAX_ROW_CHARACTERS)
             yield number, RowError(TOO_LARGE)
         else:
-            require_decoded(text, origin, number)
-            yield number, text.removeprefix("\ufeff")  # files that were joined keep their marks
+            require_decoded(text, data_file, number)
+            yield number, text.removeprefix("\ufeff")  # concatenated files keep their byte order marks
 
 
-def read_passages(origin: DataFile) -> Iterator[Record]:
-    """The file is one document. It is handed on in stretches, cut before white space, to keep memory bounded."""
-    with open_text(origin) as file:
-        line, held, is_first = 1, file.read(_PASSAGE_CHARACTERS), True
-        while held and (not is_first or held.strip() or len(held) == _PASSAGE_CHARACTERS):
+def _last_word_boundary(text: str) -> int:
+    """Return where the white space around the last space of `text` begins, or 0 if it has no space."""
+    last_space = max(text.rfind(" "), 0)
+    return len(text[:last_space].rstrip())
+
+
+def read_passages(data_file: DataFile) -> Iterator[Record]:
+    """Yield a text file, which is one document, in chunks that are cut before white space. This bounds memory."""
+    with open_text(data_file) as file:
+        line = 1
+        buffer = file.read(_PASSAGE_CHARACTERS)
+        is_first = True
+        if not buffer.strip() and len(buffer) != _PASSAGE_CHARACTERS:  # the whole file is blank
+            return
+        while buffer:
             following = file.read(_PASSAGE_CHARACTERS)
-            cut = len(held[: max(held.rfind(" "), 0)].rstrip()) if following else 0
-            text, held = (held[:cut], held[cut:] + following) if cut else (held, following)
-            require_decoded(text, origin, line)
+            cut = _last_word_boundary(buffer) if following else 0
+            if cut:
+                text = buffer[:cut]
+                buffer = buffer[cut:] + following
+            else:
+                text = buffer
+                buffer = following
+            require_decoded(text, data_file, line)
             if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 10:
                 raise BadInput(
-                    f"{origin.name} holds NUL or control characters, so it is not plain text, or not in UTF-8. "
+                    f"{data_file.name} contains NUL or control characters, so it is not plain text, or not in UTF-8. "
                     "If it is text, name its encoding in data.encoding, such as utf-16-le."
                 )
-            yield Record(Passage(text, is_first, not held), line)
-            line, is_first = line + text.count("\n"), False
+            yield Record(Passage(text, is_first, not buffer), line)
+            line += text.count("\n")
+            is_first = False
