@@ -1,1 +1,1 @@
-"""Turning a row of any format into a chat, a text or tokens."""
+"""Turn a row of any format into a chat, a text or tokens."""

@@ -1,9 +1,10 @@
-"""Which of a row's columns play which role: by the names of a known shape, or as the recipe says."""
+"""Decide which role each column of a row has, from the column names of a known format or from data.columns."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 from truetune.data.read.record import RowError
@@ -11,10 +12,12 @@ from truetune.data.read.sources import DataFile
 from truetune.data.rows.prompt_template import fields
 from truetune.errors import did_you_mean, join_names
 
+_Paths = dict[str, tuple[str, ...]]  # as in ColumnMapping.paths
+
 _ANSWERS = ("answer", "response", "output", "completion", "solution")
 IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
-# The names under which each shape's roles are found. Shapes that need more come before those that they include.
-_SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
+# The column names for each role of each row format. A format comes before any that needs only some of its columns.
+_ROW_FORMATS: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
     ("tokenised rows", {"input_ids": ("input_ids",)}),
     ("OpenAI messages", {"messages": ("messages",)}),
     ("ShareGPT conversations", {"messages": ("conversations", "conversation")}),
@@ -27,7 +30,7 @@ _SHAPES: tuple[tuple[str, dict[str, tuple[str, ...]]], ...] = (
     ("input and output", {"prompt": ("input",), "completion": ("output",)}),
     ("plain text", {"text": ("text",)}),
 )
-# Columns that belong to a shape when they are there, by the role that they accompany.
+# The column names for optional roles, by the required role that they accompany.
 _OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
     "input_ids": {"labels": ("labels",)},
     "messages": {
@@ -49,55 +52,64 @@ _OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
 }
 IF_HARMLESS = "If that column means something else, list it in data.ignore_columns"
 _NAMED = "the named columns"
-_NEEDED = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})
+_REQUIRED_ROLES = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})  # a row needs one of these sets
 
 
 class RowFormatError(RowError):
-    """The columns, not this row's values, are the trouble."""
+    """The row's columns are the problem, rather than its values."""
 
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    shape: str
+    """The role of each column of a row."""
+
+    row_format: str  # the format's name in messages
     paths: Mapping[str, tuple[str, ...]]  # for each role: its column as written, then any keys within it
     columns: tuple[str, ...]
     unused: tuple[str, ...]
-    template: str | None = None  # which makes the prompt
+    template: str | None = None  # data.prompt_template, if it builds the prompt
 
     @property
     def is_named(self) -> bool:
-        return self.shape == _NAMED
+        """Return whether the recipe named the columns, so that their format was not detected."""
+        return self.row_format == _NAMED
 
     def without(self, role: str) -> "ColumnMapping":
-        """Return the reading in which the column of this role is not used."""
+        """Return a mapping in which the column of `role` is unused."""
         paths = {other: path for other, path in self.paths.items() if other != role}
         return replace(self, paths=paths, unused=(*self.unused, self.paths[role][0]))
 
     @cached_property
     def description(self) -> str:
+        """Return the format with its used and unused columns, for the data summary."""
         used = ", ".join(dict.fromkeys(".".join(path) for path in self.paths.values()))
-        return f"{self.shape} ({used})" + (f"; not used: {join_names(self.unused, 8)}" if self.unused else "")
+        description = f"{self.row_format} ({used})"
+        if self.unused:
+            description += f"; not used: {join_names(self.unused, 8)}"
+        return description
 
 
 def normalised(name: str) -> str:
+    """Return a name in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 @lru_cache(4096)
 def snake_case(name: str) -> str:
-    """As `normalised`, and lossMask becomes loss_mask."""
+    """Return a name as `normalised` does, also splitting camel case: lossMask becomes loss_mask."""
     return normalised(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))
 
 
 class Columns:
-    """Of one source."""
+    """Maps the columns of one source's rows to roles."""
 
-    def __init__(self, origin: DataFile, takes_images: bool = False) -> None:
-        self._columns, self._template = origin.columns, origin.prompt_template
+    def __init__(self, data_file: DataFile, takes_images: bool = False) -> None:
+        self._columns = data_file.columns
+        self._template = data_file.prompt_template
         self._takes_images = takes_images
-        self._ignored = {normalised(name) for name in origin.ignored}
-        self._is_inherited = "columns" in origin.inherited or (
-            "prompt_template" in origin.inherited and not origin.columns
+        self._ignored = {normalised(name) for name in data_file.ignored}
+        self._is_inherited = "columns" in data_file.inherited or (
+            "prompt_template" in data_file.inherited and not data_file.columns
         )
 
     def visible(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -106,114 +118,150 @@ class Columns:
             return row
         return {name: value for name, value in row.items() if normalised(name) not in self._ignored}
 
-    def _uses_keys(self, names: tuple[str, ...]) -> bool:
-        """Keys that come from the training source do not hold for a row that lacks their columns and has a shape."""
-        if self._is_inherited and _candidates(names):
+    def _uses_recipe(self, names: tuple[str, ...]) -> bool:
+        """Return whether data.columns and data.prompt_template apply to a row with these columns.
+
+        Settings inherited from the training sources do not apply to a row that lacks their columns and has a known
+        format.
+        """
+        if self._is_inherited and _detect_formats(names):
             try:
-                self._named(names)
+                self._from_recipe(names)
             except RowFormatError:
                 return False
         return bool(self._columns or self._template)
 
     def is_header(self, names: Sequence[str]) -> bool:
+        """Return whether a row with these column names can be read."""
         try:
-            return bool(self._named(tuple(names)) if self._uses_keys(tuple(names)) else _candidates(tuple(names)))
+            if self._uses_recipe(tuple(names)):
+                return bool(self._from_recipe(tuple(names)))
+            return bool(_detect_formats(tuple(names)))
         except RowFormatError:
             return False
 
-    def reading(self, names: tuple[str, ...]) -> ColumnMapping:
-        if self._uses_keys(names):
-            return replace(self._named(names), template=self._template)
-        found = _candidates(names)
-        if not found:
+    def mapping(self, names: tuple[str, ...]) -> ColumnMapping:
+        """Return the mapping for a row with these columns. Raises RowFormatError unless there is exactly one."""
+        if self._uses_recipe(names):
+            return replace(self._from_recipe(names), template=self._template)
+        candidates = _detect_formats(names)
+        if not candidates:
             raise RowFormatError(
-                f"no known shape has the columns {join_names(names, 12) or '(none)'}. Say which to use in "
-                "data.columns, "
-                "such as {prompt: COLUMN, completion: COLUMN}, {messages: COLUMN} or {text: COLUMN}"
+                f"no known format has the columns {join_names(names, 12) or '(none)'}. Say which to use in "
+                "data.columns, such as {prompt: COLUMN, completion: COLUMN}, {messages: COLUMN} or {text: COLUMN}"
             )
-        if len(found) > 1:
-            options = " or ".join(
-                "{" + ", ".join(f"{role}: {path[0]}" for role, path in _as_columns(reading)) + "}" for reading in found
+        if len(candidates) > 1:
+            options = " or ".join(map(_as_recipe_value, candidates))
+            raise RowFormatError(
+                f"the row can be read in {len(candidates)} ways. Choose one in data.columns: {options}"
             )
-            raise RowFormatError(f"the row can be read in {len(found)} ways. Choose one in data.columns: {options}")
-        return found[0]
+        return candidates[0]
 
-    def unanswered(self, row: Mapping[str, object], reading: ColumnMapping) -> str | None:
-        """The column of a null reply, if the row was read in another shape only for that."""
-        for other in [] if reading.is_named else _candidates(tuple(row)):
-            prompt, answer = other.paths.get("prompt"), other.paths.get("completion") or other.paths.get("answers")
-            if prompt and answer and prompt[0] in reading.unused and row[answer[0]] is None:
+    def null_reply_column(self, row: Mapping[str, object], mapping: ColumnMapping) -> str | None:
+        """Return the name of a null reply column, if only that null made the row match another format."""
+        if mapping.is_named:
+            return None
+        for other in _detect_formats(tuple(row)):
+            prompt = other.paths.get("prompt")
+            answer = other.paths.get("completion") or other.paths.get("answers")
+            if prompt and answer and prompt[0] in mapping.unused and row[answer[0]] is None:
                 return answer[0]
         return None
 
-    def _named(self, names: tuple[str, ...]) -> ColumnMapping:
-        paths = {role: _find(name, names, f"data.columns.{role}") for role, name in self._columns.items()}
+    def _from_recipe(self, names: tuple[str, ...]) -> ColumnMapping:
+        """Return the mapping that data.columns and data.prompt_template define. Raises RowFormatError if it fails."""
+        paths = {role: _find_column(name, names, f"data.columns.{role}") for role, name in self._columns.items()}
         roles = set(paths)
         if [normalised(key) for key in paths.get("completion", ())] == ["answers"]:
             paths["answers"] = paths.pop("completion")
         if self._template:
-            if roles & {"prompt", "context"}:
-                raise RowFormatError("data.prompt_template makes the prompt, so data.columns cannot name one too")
-            paths |= {f"{{{name}}}": _find(name, names, "data.prompt_template") for name in fields(self._template)}
-            used = {path[0] for path in paths.values()}
-            answers = [name for name in names if normalised(name) in (*_ANSWERS, "answers") and name not in used]
-            if "completion" not in paths and len(answers) == 1:
-                paths["answers" if normalised(answers[0]) == "answers" else "completion"] = (answers[0],)
-                roles.add("completion")
-            roles.add("prompt")
-        complete = [needed for needed in _NEEDED if needed <= roles]
-        allowed = {role for main in roles for role in _OPTIONAL.get(main, ())}
-        if len(complete) != 1 or roles - complete[0] - allowed:
-            raise RowFormatError(
-                f"data.columns gives the roles {', '.join(sorted(roles))}, which make no one shape. "
-                "It needs messages, or prompt and completion, or text, or input_ids"
-            )
-        # A chat's or a tokenised row's companions mean nothing else. Beside a prompt, only what is named counts.
-        # Images are the exception: a model that takes them needs them, and any other can do without.
+            _add_template_roles(self._template, names, paths, roles)
+        _require_one_format(roles)
+        # Beside messages or input_ids, optional columns are unambiguous. Beside a prompt, only named columns count.
+        # Images are the exception: a model that accepts them needs them, and any other can do without.
         images = [name for name in names if normalised(name) in IMAGES and (name,) not in paths.values()]
         if images and "images" not in paths and roles & {"messages", "completion"}:
             if not self._takes_images:
-                found = _reading(_NAMED, paths, tuple(n for n in names if n not in images), "messages" in roles)
-                return replace(found, columns=names, unused=(*found.unused, *images))
+                other_names = tuple(name for name in names if name not in images)
+                mapping = _build_mapping(_NAMED, paths, other_names, with_optional="messages" in roles)
+                return replace(mapping, columns=names, unused=(*mapping.unused, *images))
             paths["images"] = (images[0],)
-        return _reading(_NAMED, paths, names, with_optional="completion" not in roles)
+        return _build_mapping(_NAMED, paths, names, with_optional="completion" not in roles)
 
 
-def _candidates(names: tuple[str, ...]) -> list[ColumnMapping]:
-    found: list[ColumnMapping] = []
-    for shape, roles in _SHAPES:
-        options: list[dict[str, tuple[str, ...]]] = [{}]
-        for role, wanted in roles.items():
-            options = [{**paths, role: (name,)} for paths in options for name in names if normalised(name) in wanted]
-        for paths in options:
-            if not any(set(paths.values()) <= set(earlier.paths.values()) for earlier in found):
-                found.append(_reading(shape, paths, names, with_optional=True))
-    return found
+def _add_template_roles(template: str, names: tuple[str, ...], paths: _Paths, roles: set[str]) -> None:
+    """Add a prompt template's fields to `paths`, each as the role `{name}`, and update `roles`.
 
-
-def _reading(
-    shape: str, paths: dict[str, tuple[str, ...]], names: tuple[str, ...], with_optional: bool
-) -> ColumnMapping:
-    for main in [main for main in _OPTIONAL if main in paths and with_optional]:
-        for role, wanted in _OPTIONAL[main].items():
-            free = [name for name in names if normalised(name) in wanted and (name,) not in paths.values()]
-            paths = {**paths, role: (free[0],)} if free and role not in paths else paths
+    If no completion is named and exactly one other column looks like an answer, that becomes the completion.
+    """
+    if roles & {"prompt", "context"}:
+        raise RowFormatError("data.prompt_template makes the prompt, so data.columns cannot name one too")
+    for field in fields(template):
+        paths[f"{{{field}}}"] = _find_column(field, names, "data.prompt_template")
     used = {path[0] for path in paths.values()}
-    return ColumnMapping(shape, paths, names, tuple(name for name in names if name not in used))
+    answers = [name for name in names if normalised(name) in (*_ANSWERS, "answers") and name not in used]
+    if "completion" not in paths and len(answers) == 1:
+        role = "answers" if normalised(answers[0]) == "answers" else "completion"
+        paths[role] = (answers[0],)
+        roles.add("completion")
+    roles.add("prompt")
 
 
-def _as_columns(reading: ColumnMapping) -> list[tuple[str, tuple[str, ...]]]:
-    """The reading as data.columns would spell it, as far as it can."""
-    hidden = ("args", "history", "endings", "label")
-    return [(role.replace("answers", "completion"), path) for role, path in reading.paths.items() if role not in hidden]
+def _require_one_format(roles: set[str]) -> None:
+    """Raise RowFormatError unless the roles are one required set and some of its optional roles."""
+    complete = [required for required in _REQUIRED_ROLES if required <= roles]
+    optional = {role for main in roles for role in _OPTIONAL.get(main, ())}
+    if len(complete) != 1 or roles - complete[0] - optional:
+        raise RowFormatError(
+            f"data.columns names the roles {', '.join(sorted(roles))}, which match no row format. "
+            "It needs messages, or prompt and completion, or text, or input_ids"
+        )
 
 
-def _find(wanted: str, names: tuple[str, ...], key: str) -> tuple[str, ...]:
-    """`a.b.0` is a column of that name if there is one, or else a path into the column `a`."""
+def _detect_formats(names: tuple[str, ...]) -> list[ColumnMapping]:
+    """Return every way to read these columns in a known format, except those that an earlier way covers."""
+    mappings: list[ColumnMapping] = []
+    for row_format, roles in _ROW_FORMATS:
+        columns_by_role = [[(name,) for name in names if normalised(name) in known] for known in roles.values()]
+        for columns in product(*columns_by_role):
+            is_covered = any(set(columns) <= set(earlier.paths.values()) for earlier in mappings)
+            if not is_covered:
+                paths: _Paths = dict(zip(roles, columns, strict=True))
+                mappings.append(_build_mapping(row_format, paths, names, with_optional=True))
+    return mappings
+
+
+def _build_mapping(row_format: str, paths: _Paths, names: tuple[str, ...], with_optional: bool) -> ColumnMapping:
+    """Return the mapping for `paths`. `with_optional` also assigns optional roles to the remaining columns."""
+    if with_optional:
+        main_roles = [role for role in _OPTIONAL if role in paths]
+        for main in main_roles:
+            for role, known in _OPTIONAL[main].items():
+                free = [name for name in names if normalised(name) in known and (name,) not in paths.values()]
+                if free and role not in paths:
+                    paths = {**paths, role: (free[0],)}
+    used = {path[0] for path in paths.values()}
+    return ColumnMapping(row_format, paths, names, tuple(name for name in names if name not in used))
+
+
+def _as_recipe_value(mapping: ColumnMapping) -> str:
+    """Return the value of data.columns that selects this mapping, without the roles that the key cannot name."""
+    entries = []
+    for role, path in mapping.paths.items():
+        if role not in ("args", "history", "endings", "label"):
+            entries.append(f"{role.replace('answers', 'completion')}: {path[0]}")
+    return "{" + ", ".join(entries) + "}"
+
+
+def _find_column(wanted: str, names: tuple[str, ...], key: str) -> tuple[str, ...]:
+    """Return the path that `wanted`, the value of the recipe key `key`, names in a row.
+
+    `a.b.0` is a column of that name if there is one, or else a path into the column `a`.
+    """
     for column, *inner in ([wanted], wanted.split(".")):
-        matches = [name for name in names if name == column] or [
-            name for name in names if normalised(name) == normalised(column)
-        ]
+        matches = [name for name in names if name == column]
+        if not matches:
+            matches = [name for name in names if normalised(name) == normalised(column)]
         if len(matches) == 1:
             return (matches[0], *inner)
     message = f"{key} names the column {wanted}, but the row has {join_names(names, 12)}."

@@ -1,8 +1,8 @@
-"""Feedback data, as for KTO: a column says of each row whether it is wanted."""
+"""Reject unwanted rows in feedback data, as for KTO, where a column says whether each row is wanted."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -14,125 +14,161 @@ from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, normalised, s
 from truetune.data.rows.values import as_number, is_absent, last_text
 
 _PREFIX = "((is|was|user|human|kto)_)?"
-_PRAISE = re.compile(
+_WANTED_COLUMN = re.compile(
     _PREFIX + "(kto_tag|desirable|desired|wanted|good|correct|accepted|approved|thumbs?(_up)?|preferred|"
     "chosen|feedback|reward|keep|included?)"
 )
-_BLAME = re.compile(
+_UNWANTED_COLUMN = re.compile(
     _PREFIX + "(undesirable|undesired|unwanted|bad|incorrect|wrong|rejected|thumbs?_down|disliked|unhelpful|"
     "skip|excluded?|ignored?|discard(ed)?)"
 )
-# Beside a reply these judge it. Beside plain text they are mostly its class.
-_JUDGEMENT = re.compile(_PREFIX + "(label|rating|score|vote|verdict|preference|quality|success|passed|liked|helpful)")
+# Beside a reply, these columns rate it. Beside plain text, they are mostly its class.
+_RATING_COLUMN = re.compile(
+    _PREFIX + "(label|rating|score|vote|verdict|preference|quality|success|passed|liked|helpful)"
+)
 _GOOD = "true|yes|good|desirable|wanted|chosen|accepted|approved|correct|(thumbs_?)?up|liked?|helpful|positive|pass|👍"
-_OUTSPOKEN = "false|bad|undesirable|unwanted|rejected|incorrect|wrong|thumbs_?down|disliked?|unhelpful|👎"  # no topics
-_BAD = f"{_OUTSPOKEN}|down|negative|fail|no"
+# These values are never the name of a topic.
+_CLEARLY_BAD = "false|bad|undesirable|unwanted|rejected|incorrect|wrong|thumbs_?down|disliked?|unhelpful|👎"
+_BAD = f"{_CLEARLY_BAD}|down|negative|fail|no"
 _ALSO_CLASSES = ("down", "negative")  # as a label, these are a direction or a sentiment
 _SHORT_ANSWER = re.compile("true|false|yes|no|positive|negative|[01]")
 _CLASS_NAME = re.compile(r"[\w -]{1,32}")
 
 
-class Verdicts:
+class FeedbackCheck:
     """Finds the rows of one source that are marked as unwanted, as in data for KTO."""
 
-    def __init__(self, origin: DataFile, is_header: IsHeader) -> None:
-        self._origin, self._is_header = origin, is_header
-        self._holds_verdicts: dict[str, bool] = {}
+    def __init__(self, data_file: DataFile, is_header: IsHeader) -> None:
+        self._data_file = data_file
+        self._is_header = is_header
+        self._feedback_columns: dict[str, bool] = {}
 
-    def require_wanted(self, row: Mapping[str, Any], reading: ColumnMapping) -> None:
-        has_reply = not reading.paths.keys().isdisjoint(("messages", "completion", "answers"))
-        for name in reading.unused:
+    def require_wanted(self, row: Mapping[str, Any], mapping: ColumnMapping) -> None:
+        """Raise RowError if an unused column marks the row as unwanted."""
+        has_reply = not mapping.paths.keys().isdisjoint(("messages", "completion", "answers"))
+        for name in mapping.unused:
             value = row[name]
             if has_reply and isinstance(value, dict):
-                is_unwanted = _is_condemned(value)
+                is_unwanted = _has_negative_feedback(value)
             else:
-                is_unwanted = _says_no(name, value, has_reply) and self._judges(name, reading)
+                is_unwanted = _marks_unwanted(name, value, has_reply) and self._is_feedback_column(name, mapping)
             if is_unwanted:
                 raise RowError(
                     f"this is feedback data, and its column {name} marks it as unwanted ({str(value)[:80]}). "
                     f"Training would imitate it. {IF_HARMLESS}"
                 )
 
-    def _judges(self, name: str, reading: ColumnMapping) -> bool:
-        """One row cannot tell whether 0 is a verdict or a topic, so the whole source is consulted."""
-        if name not in self._holds_verdicts:
-            column = (reading.paths.get("completion") or reading.paths.get("messages") or ("",))[0]
-            rows = (row for row, _ in formats.records(self._origin, self._is_header, lambda _: None))
-            marked = (row for row in rows if isinstance(row, dict) and not is_absent(row.get(name)))
-            marks = ((row[name], str(last_text(row.get(column)))) for row in marked)
-            self._holds_verdicts[name] = _are_verdicts(marks, is_label=normalised(name) == "label")
-        return self._holds_verdicts[name]
+    def _is_feedback_column(self, name: str, mapping: ColumnMapping) -> bool:
+        """Return whether a column contains feedback.
+
+        One row cannot show whether 0 is feedback or a class, so this reads the whole source, once.
+        """
+        if name not in self._feedback_columns:
+            reply_column = (mapping.paths.get("completion") or mapping.paths.get("messages") or ("",))[0]
+            values = self._values_with_replies(name, reply_column)
+            self._feedback_columns[name] = _is_feedback(values, is_label=normalised(name) == "label")
+        return self._feedback_columns[name]
+
+    def _values_with_replies(self, name: str, reply_column: str) -> Iterator[tuple[Any, str]]:
+        """Yield each value of the column `name` in the source, with the reply of its row."""
+        for row, _ in formats.records(self._data_file, self._is_header, lambda _: None):
+            if isinstance(row, dict) and not is_absent(row.get(name)):
+                yield row[name], str(last_text(row.get(reply_column)))
 
 
 def require_wanted_replies(messages: Iterable[Message]) -> None:
-    """Refuse a chat that would train a reply which carries a verdict against itself."""
+    """Reject a chat in which a trained reply carries negative feedback."""
     for number, message in enumerate(messages, 1):
-        for key, value in message.others.items() if message.is_trained else ():
-            if _is_condemned(value if isinstance(value, dict) else {key: value}):
+        if not message.is_trained:
+            continue
+        for key, value in message.others.items():
+            if _has_negative_feedback(value if isinstance(value, dict) else {key: value}):
                 raise RowError(
                     f"message {number}: its {key} marks it as unwanted ({str(value)[:80]}). Training would imitate "
                     "it. With `weight: 0` it is only context"
                 )
 
 
-def _are_verdicts(marks: Iterable[tuple[Any, str]], is_label: bool) -> bool:
-    """Judge a column by its values, each with the reply of its row.
+def _is_feedback(values_with_replies: Iterable[tuple[Any, str]], is_label: bool) -> bool:
+    """Return whether a column's values are feedback on the replies. `is_label` says that it is called `label`.
 
-    It holds classes or grades if it has values beyond yes and no, or if it only says again what the reply says.
+    They are classes or grades instead if there are values beyond yes and no, or if they only repeat the replies.
     """
-    repeats_the_reply, has_classes, is_outspoken = True, False, False
+    repeats_the_reply = True
+    has_classes = False
+    has_clearly_bad = False
     pairs: Counter[tuple[bool | None, str]] = Counter()
-    for value, reply in marks:
-        verdict = _verdict(value)
-        has_classes = has_classes or verdict is None
-        is_outspoken = is_outspoken or _is_outspoken(value)
-        is_repeat = str(value) == reply or bool(_SHORT_ANSWER.fullmatch(_word(reply)) and verdict == _verdict(reply))
-        repeats_the_reply = repeats_the_reply and is_repeat
+    for value, reply in values_with_replies:
+        feedback = _as_feedback(value)
+        if feedback is None:
+            has_classes = True
+        if not has_clearly_bad:
+            has_clearly_bad = _is_clearly_bad(value)
+        if not _repeats(value, feedback, reply):
+            repeats_the_reply = False
         if len(pairs) <= 2:
-            pairs[verdict, reply] += 1
-    # Every 0 has one short reply, such as ham, and every 1 has another, such as spam.
-    verdicts, replies = {verdict for verdict, _ in pairs}, {reply for _, reply in pairs}
-    are_names = len(pairs) == len(verdicts) == len(replies) == 2 and all(map(_CLASS_NAME.fullmatch, replies))
-    numbers_the_reply = is_label and are_names and pairs.total() > 2
-    return not repeats_the_reply and (is_outspoken or not (has_classes or numbers_the_reply))
+            pairs[feedback, reply] += 1
+    if repeats_the_reply:
+        return False
+    if has_clearly_bad:
+        return True
+    # A label is a class id if every 0 has one short reply, such as ham, and every 1 has another, such as spam.
+    feedbacks = {feedback for feedback, _ in pairs}
+    replies = {reply for _, reply in pairs}
+    are_class_names = len(pairs) == len(feedbacks) == len(replies) == 2 and all(map(_CLASS_NAME.fullmatch, replies))
+    is_class_id = is_label and are_class_names and pairs.total() > 2
+    return not (has_classes or is_class_id)
 
 
-def _is_condemned(details: Mapping[str, Any]) -> bool:
-    """Within an object such as `metadata`, a number may be anything, so only plain words count."""
+def _repeats(value: Any, feedback: bool | None, reply: str) -> bool:
+    """Return whether a value, which means `feedback`, only says again what the reply says."""
+    if str(value) == reply:
+        return True
+    return bool(_SHORT_ANSWER.fullmatch(_short_word(reply))) and feedback == _as_feedback(reply)
+
+
+def _has_negative_feedback(details: Mapping[str, Any]) -> bool:
+    """Return whether an object such as `metadata` marks a reply as unwanted.
+
+    A number in it may mean anything, so only booleans and unambiguous words count.
+    """
     return any(
-        (value is True or _is_outspoken(value)) and _says_no(str(key), value, has_reply=True)
+        (value is True or _is_clearly_bad(value)) and _marks_unwanted(str(key), value, has_reply=True)
         for key, value in details.items()
     )
 
 
-def _says_no(name: str, value: Any, has_reply: bool) -> bool:
+def _marks_unwanted(name: str, value: Any, has_reply: bool) -> bool:
+    """Return whether this value, in a column of this name, would mark its row as unwanted."""
     wanted = _wanted_value(name, has_reply)
-    if wanted is None or _verdict(value) in (None, wanted):
+    if wanted is None or _as_feedback(value) in (None, wanted):
         return False
     return not (normalised(name) == "label" and normalised(str(value)) in _ALSO_CLASSES)
 
 
 @lru_cache(1024)
 def _wanted_value(name: str, has_reply: bool) -> bool | None:
-    """The verdict that a wanted row has in a column of this name. None if it is no column for verdicts."""
-    plain = snake_case(name)
-    if _PRAISE.fullmatch(plain) or (has_reply and _JUDGEMENT.fullmatch(plain)):
+    """Return the value that a wanted row has in a column of this name, or None if the name suggests no feedback."""
+    snake_name = snake_case(name)
+    if _WANTED_COLUMN.fullmatch(snake_name) or (has_reply and _RATING_COLUMN.fullmatch(snake_name)):
         return True
-    return False if _BLAME.fullmatch(plain) else None
+    return False if _UNWANTED_COLUMN.fullmatch(snake_name) else None
 
 
-def _is_outspoken(value: Any) -> bool:
-    return value is False or bool(re.fullmatch(_OUTSPOKEN, _word(value)))
+def _is_clearly_bad(value: Any) -> bool:
+    return value is False or bool(re.fullmatch(_CLEARLY_BAD, _short_word(value)))
 
 
-def _verdict(value: Any) -> bool | None:
+def _as_feedback(value: Any) -> bool | None:
+    """Return True for a value that means good, False for one that means bad, and None for any other."""
     number = as_number(value)
     if number in (-1, 0, 1):
         return number == 1
-    if re.fullmatch(_GOOD, _word(value)):
+    if re.fullmatch(_GOOD, _short_word(value)):
         return True
-    return False if re.fullmatch(_BAD, _word(value)) else None
+    return False if re.fullmatch(_BAD, _short_word(value)) else None
 
 
-def _word(value: Any) -> str:
+def _short_word(value: Any) -> str:
+    """Return a short text normalised and without a final full stop, or "" for any other value."""
     return normalised(value).rstrip(".") if isinstance(value, str) and len(value) < 20 else ""

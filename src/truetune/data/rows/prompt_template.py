@@ -7,9 +7,10 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 def fields(template: str) -> list[str]:
-    """Each name once."""
+    """Return the names of a template's fields, in order and without repeats."""
     return list(dict.fromkeys(match[1] for match in _FIELD.finditer(template) if match[1]))
 
 
 def fill(template: str, value: Callable[[str], str]) -> str:
+    """Return the template with each field replaced by `value(name)`, and each doubled brace by a single one."""
     return _FIELD.sub(lambda match: value(match[1]) if match[1] else match[0][0], template)

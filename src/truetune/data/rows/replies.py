@@ -1,4 +1,4 @@
-"""Rows whose reply stands in a column that is not read: preference pairs, and chats that end in a question."""
+"""Reject rows whose reply is in an unused column: preference pairs, and chats that end with a question."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,46 +26,55 @@ _TRAINED = ("messages", "completion", "answers", "text", "input_ids", "endings")
 _PROMPTS = ("messages", "conversations", "conversation", "prompt", "instruction", "question", "query", "input", "text")
 
 
-def require_no_preference(row: Mapping[str, Any], reading: ColumnMapping | None) -> None:
-    """Refuses a row with a chosen and a rejected reply, unless the chosen one is what `reading` trains.
+def require_no_preference(row: Mapping[str, Any], mapping: ColumnMapping | None) -> None:
+    """Reject a row with a chosen and a rejected reply, unless `mapping` trains the chosen one.
 
-    `reading` is None for a row of no known shape.
+    `mapping` is None for a row of no known format.
     """
-    names = _preference_columns(tuple(row))
-    chosen, rejected = ([name for name in own if _holds_a_reply(row[name])] for own in names)
+    chosen_columns, rejected_columns = _preference_columns(tuple(row))
+    chosen = [name for name in chosen_columns if _is_reply_value(row[name])]
+    rejected = [name for name in rejected_columns if _is_reply_value(row[name])]
     if not (chosen and rejected):
         return
-    if reading:
-        if as_number(row[chosen[0]]) is not None:  # a vote or a number of something
-            return
-        trained = next(path for role, path in reading.paths.items() if role in _TRAINED)
-        reply = last_text(row[trained[0]])
-        if trained[0] in chosen or reply == last_text(row[chosen[0]]):
-            return
-        # Beside a question and its answer, a winner and a loser are most likely what the question is about.
-        is_a_topic = "completion" in reading.paths and not _SURELY_CHOSEN.search(snake_case(chosen[0]))
-        if is_a_topic and reply != last_text(row[rejected[0]]):
-            return
-        if reading.is_named and not _ends_in_a_prompt(row[trained[0]]):
-            return
+    if mapping and _is_safe_to_train(row, mapping, chosen, rejected):
+        return
     raise Unusable(
         f"this is preference data, with the replies in {chosen[0]} and {rejected[0]}. To train on the chosen ones, set "
-        f"data.columns to {_columns_for(row, chosen[0], [*names[0], *names[1]])}"
+        f"data.columns to {_columns_for(row, chosen[0], [*chosen_columns, *rejected_columns])}"
     )
 
 
-def require_no_reply_aside(row: Mapping[str, Any], reading: ColumnMapping, messages: Sequence[Message]) -> None:
-    """Refuses a chat that ends in a question while a column that is not read holds a reply."""
+def _is_safe_to_train(row: Mapping[str, Any], mapping: ColumnMapping, chosen: list[str], rejected: list[str]) -> bool:
+    """Return whether the mapping trains the chosen reply, or the `chosen` and `rejected` columns do not matter."""
+    if as_number(row[chosen[0]]) is not None:  # a vote or a count
+        return True
+    trained_column = next(path[0] for role, path in mapping.paths.items() if role in _TRAINED)
+    reply = last_text(row[trained_column])
+    if trained_column in chosen or reply == last_text(row[chosen[0]]):
+        return True
+    # Beside a question and its answer, a winner and a loser are most likely what the question is about.
+    is_topic = "completion" in mapping.paths and not _SURELY_CHOSEN.search(snake_case(chosen[0]))
+    if is_topic and reply != last_text(row[rejected[0]]):
+        return True
+    return mapping.is_named and not _ends_in_a_prompt(row[trained_column])
+
+
+def require_no_reply_aside(row: Mapping[str, Any], mapping: ColumnMapping, messages: Sequence[Message]) -> None:
+    """Reject a chat that ends with a question while an unused column contains a reply."""
     if not messages or messages[-1].role == "assistant":
         return
-    for name in reading.unused:
+    for name in mapping.unused:
         names_a_reply = _REPLY.search(snake_case(name)) and not _ABOUT_A_REPLY.search(snake_case(name))
         logged = _logged_reply(name, row[name])
         if logged or (names_a_reply and not is_absent(row[name]) and row[name] not in ([], {})):
-            roles = {"prompt": ".".join(reading.paths["messages"]), "completion": logged or name, **_companions(row)}
+            roles = {
+                "prompt": ".".join(mapping.paths["messages"]),
+                "completion": logged or name,
+                **_optional_columns(row),
+            }
             raise Unusable(
-                f"its chat ends without a reply, and the column {name} seems to hold it. To train that, set "
-                f"data.columns to {_spelt(roles)}. {IF_HARMLESS}"
+                f"its chat ends without a reply, and the column {name} seems to contain it. To train that, set "
+                f"data.columns to {_as_yaml(roles)}. {IF_HARMLESS}"
             )
 
 
@@ -79,12 +88,14 @@ def _logged_reply(path: str, value: Any) -> str | None:
 
 @lru_cache(1024)
 def _preference_columns(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Return the columns whose names suggest a chosen reply, and those that suggest a rejected one."""
     replies = [name for name in names if not _ABOUT_A_REPLY.search(snake_case(name))]
-    chosen, rejected = ([name for name in replies if kind.search(snake_case(name))] for kind in (_CHOSEN, _REJECTED))
+    chosen = [name for name in replies if _CHOSEN.search(snake_case(name))]
+    rejected = [name for name in replies if _REJECTED.search(snake_case(name))]
     return chosen, rejected
 
 
-def _holds_a_reply(value: Any) -> bool:
+def _is_reply_value(value: Any) -> bool:
     return not is_absent(value) and not isinstance(value, bool) and value != []
 
 
@@ -94,29 +105,34 @@ def _ends_in_a_prompt(value: Any) -> bool:
 
 
 def _columns_for(row: Mapping[str, Any], chosen: str, replies: Sequence[str]) -> str:
-    """The value of data.columns that trains the chosen reply."""
+    """Return the value of data.columns that trains the chosen reply. `replies` are all preference columns."""
     by_name = {normalised(name): name for name in row if name not in replies and not is_absent(row[name])}
     prompts = [by_name[name] for name in _PROMPTS if name in by_name]
     chat = as_chat(row[chosen])
     if chat and not is_reply(chat[0]):
-        return _spelt({"messages": chosen})
+        return _as_yaml({"messages": chosen})
     if not prompts:
-        return _spelt({"prompt": "COLUMN", "completion": chosen} if by_name else {"text": chosen})
-    roles = {"prompt": prompts[0], "completion": chosen, **_companions(row)}
+        return _as_yaml({"prompt": "COLUMN", "completion": chosen} if by_name else {"text": chosen})
+    roles = {"prompt": prompts[0], "completion": chosen, **_optional_columns(row)}
     if isinstance(row[prompts[0]], dict) and "messages" in row[prompts[0]]:  # OpenAI's layout
         roles["prompt"] += ".messages"
         if row[prompts[0]].get("tools"):
             roles["tools"] = f"{prompts[0]}.tools"
     contexts = [name for name in row if normalised(name) in ("context", "input") and name != prompts[0]]
-    return _spelt(roles | ({"context": contexts[0]} if contexts else {}))
+    if contexts:
+        roles["context"] = contexts[0]
+    return _as_yaml(roles)
 
 
-def _companions(row: Mapping[str, Any]) -> dict[str, str]:
-    """Beside a named prompt only named columns are read, so advice has to name these too."""
-    roles = {"system_prompt": "system", "reasoning_content": "reasoning", "functions": "tools"}
-    found = {roles.get(normalised(name), normalised(name)): name for name in row if not is_mode(row[name])}
-    return {role: found[role] for role in ("system", "reasoning", "tools") if role in found}
+def _optional_columns(row: Mapping[str, Any]) -> dict[str, str]:
+    """Return the row's system, reasoning and tools columns by role.
+
+    Beside a named prompt only named columns are read, so a suggested data.columns has to name these too.
+    """
+    aliases = {"system_prompt": "system", "reasoning_content": "reasoning", "functions": "tools"}
+    by_role = {aliases.get(normalised(name), normalised(name)): name for name in row if not is_mode(row[name])}
+    return {role: by_role[role] for role in ("system", "reasoning", "tools") if role in by_role}
 
 
-def _spelt(roles: Mapping[str, str]) -> str:
+def _as_yaml(roles: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{role}: {column}" for role, column in roles.items()) + "}"

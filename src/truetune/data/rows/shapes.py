@@ -1,4 +1,4 @@
-"""From a row to the example that it holds. Each row is read by its own columns, so one file may mix shapes."""
+"""Turn a row into a training example. Each row is read by its own columns, so one file may mix formats."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,157 +12,210 @@ from truetune.data.read.record import Empty, Passage, RowError
 from truetune.data.read.sources import DataFile
 from truetune.data.rows import tokenised
 from truetune.data.rows.columns import IMAGES, ColumnMapping, Columns, RowFormatError, normalised
-from truetune.data.rows.feedback import Verdicts, require_wanted_replies
-from truetune.data.rows.padding import Padding
+from truetune.data.rows.feedback import FeedbackCheck, require_wanted_replies
+from truetune.data.rows.padding import PaddingCheck
 from truetune.data.rows.prompt_template import fill
 from truetune.data.rows.replies import require_no_preference, require_no_reply_aside
-from truetune.data.rows.values import as_chat, as_structure, as_text, is_absent, is_broken_chat, is_mode, kind
+from truetune.data.rows.values import as_chat, as_structure, as_text, is_absent, is_broken_chat, is_mode, type_name
 from truetune.data.samples import Sample
 from truetune.errors import join_names
 
 
 class Continuation(NamedTuple):
-    """A prompt and what follows it, with nothing between them."""
+    """A prompt and its completion, to be joined directly, without a chat template."""
 
     prompt: str
     completion: str
-    is_apart: bool = False  # each is tokenised by itself
+    is_apart: bool = False  # whether the prompt and the completion are tokenised separately
 
 
 Example = Chat | Continuation | Passage | Sample
+
+_MAX_CACHED_MAPPINGS = 1000
 
 
 class Shapes:
     """Turns the rows of one source into examples."""
 
     def __init__(
-        self, origin: DataFile, has_template: bool, wants_none: bool, takes_images: bool, tokenizer: Any
+        self, data_file: DataFile, has_template: bool, wants_none: bool, takes_images: bool, tokenizer: Any
     ) -> None:
-        """`wants_none`: the recipe asks for no chat template. `tokenizer` is None for a model without one."""
-        self.columns = Columns(origin, takes_images)
-        self._takes_images, self._folder = takes_images, origin.folder
-        self._has_template, self._wants_none = has_template, wants_none
-        self._system, self._is_apart, self._inherited = origin.system_prompt, origin.is_apart, origin.inherited
-        self._verdicts, self._padding = Verdicts(origin, self.columns.is_header), Padding(tokenizer)
-        self._readings: dict[tuple[str, ...], ColumnMapping] = {}
+        """Set up the reading of one source.
+
+        `has_template` says that a chat template is in use, and `wants_none` that the recipe explicitly asks for none.
+        `tokenizer` is None for a model without one.
+        """
+        self.columns = Columns(data_file, takes_images)
+        self._takes_images = takes_images
+        self._folder = data_file.folder
+        self._has_template = has_template
+        self._wants_no_template = wants_none
+        self._system_prompt = data_file.system_prompt
+        self._is_apart = data_file.is_apart
+        self._inherited = data_file.inherited
+        self._feedback = FeedbackCheck(data_file, self.columns.is_header)
+        self._padding = PaddingCheck(tokenizer)
+        self._mappings: dict[tuple[str, ...], ColumnMapping] = {}  # cached by the names of a row's non-null columns
 
     def read(self, row: Any) -> tuple[ColumnMapping, Example]:
+        """Return a row's column mapping and its example. Raises RowError if the row is invalid."""
         if isinstance(row, list) and row and isinstance(row[0], dict):
             row = {"messages": row}
         if not isinstance(row, dict):
-            raise RowError(f"a row must be an object, not {kind(row)}")
+            raise RowError(f"a row must be an object, not {type_name(row)}")
         row = self.columns.visible(row)
         try:
-            reading = self._reading(row)
+            mapping = self._mapping(row)
         except RowFormatError:
             require_no_preference(row, None)
             raise
-        require_no_preference(row, reading)
-        self._verdicts.require_wanted(row, reading)
-        values = {role: _follow(row, path) for role, path in reading.paths.items()}
-        example = self._example(row, reading, values)
+        require_no_preference(row, mapping)
+        self._feedback.require_wanted(row, mapping)
+        values = {role: _value_at(row, path) for role, path in mapping.paths.items()}
+        example = self._example(row, mapping, values)
         messages = example.messages if isinstance(example, Chat) else ()
         require_wanted_replies(messages)
-        unused = tokenised.about_the_row(row, reading.unused) if isinstance(example, Sample) else reading.unused
+        unused = tokenised.scalar_columns(row, mapping.unused) if isinstance(example, Sample) else mapping.unused
         check_columns(row, unused, [message.is_trained for message in messages])
-        idle_images = [name for name in reading.unused if normalised(name) in IMAGES and row[name]]
-        if self._takes_images and idle_images and "images" not in values:
+        self._require_settings_apply(row, mapping, values, example)
+        return mapping, example
+
+    def _require_settings_apply(
+        self, row: dict[str, Any], mapping: ColumnMapping, values: dict[str, Any], example: Example
+    ) -> None:
+        """Raise RowError if the example would ignore the row's images, or the source's own prompt settings."""
+        unused_images = [name for name in mapping.unused if normalised(name) in IMAGES and row[name]]
+        if self._takes_images and unused_images and "images" not in values:
             raise RowError(
-                f"its column {idle_images[0]} would not be used: images need a prompt. For "
+                f"its column {unused_images[0]} would not be used: images need a prompt. For "
                 f"captions, set data.prompt_template to {marks.MARKER} and name data.columns.completion"
             )
-        if self._system is not None and not isinstance(example, Chat) and "system_prompt" not in self._inherited:
-            raise RowFormatError("its source has a system_prompt, but it is no chat")
+        if self._system_prompt is not None and not isinstance(example, Chat) and "system_prompt" not in self._inherited:
+            raise RowFormatError("its source has a system_prompt, but it is not a chat")
         if self._is_apart and not isinstance(example, Continuation) and "is_apart" not in self._inherited:
-            raise RowFormatError("its source has tokenise_apart, but it is no prompt and completion without a template")
-        return reading, example
+            raise RowFormatError(
+                "its source has tokenise_apart, but it is not a prompt and completion without a template"
+            )
 
-    def _reading(self, row: dict[str, Any]) -> ColumnMapping:
-        # Where shapes were stored together, each row has the others' columns as nulls.
+    def _mapping(self, row: dict[str, Any]) -> ColumnMapping:
+        """Return the column mapping for a row. Raises Empty if its reply is null."""
+        # Where several formats were stored together, each row has the other formats' columns as nulls.
         names = tuple(name for name, value in row.items() if value is not None)
-        reading = self._readings.get(names)
-        if reading is None:
-            reading = self.columns.reading(names if self.columns.is_header(names) else tuple(row))
-            if "input_ids" in reading.paths:
-                obeyed = {f"column {name}": (name,) for name in reading.unused if tokenised.is_read(name, row[name])}
-                unused = tuple(name for name in reading.unused if (name,) not in obeyed.values())
-                reading = replace(reading, paths={**reading.paths, **obeyed}, unused=unused)
-            if len(self._readings) < 1000 and reading.columns == names:
-                self._readings[names] = reading
-        unanswered = reading.unused and len(names) < len(row) and self.columns.unanswered(row, reading)
-        if unanswered:
-            raise Empty(f"the reply is empty or null (the column {unanswered})")
-        if "reasoning" in reading.paths and not reading.is_named and is_mode(row[reading.paths["reasoning"][0]]):
-            return reading.without("reasoning")  # it says whether the reply has any
-        return reading
+        mapping = self._mappings.get(names)
+        if mapping is None:
+            mapping = self.columns.mapping(names if self.columns.is_header(names) else tuple(row))
+            if "input_ids" in mapping.paths:
+                mapping = _with_masks_and_boundaries(row, mapping)
+            if len(self._mappings) < _MAX_CACHED_MAPPINGS and mapping.columns == names:
+                self._mappings[names] = mapping
+        if mapping.unused and len(names) < len(row):
+            null_column = self.columns.null_reply_column(row, mapping)
+            if null_column:
+                raise Empty(f"the reply is empty or null (the column {null_column})")
+        if "reasoning" in mapping.paths and not mapping.is_named and is_mode(row[mapping.paths["reasoning"][0]]):
+            return mapping.without("reasoning")  # the column is a setting, such as `on`, and not the reasoning itself
+        return mapping
 
-    def _example(self, row: dict[str, Any], reading: ColumnMapping, values: dict[str, Any]) -> Example:
+    def _example(self, row: dict[str, Any], mapping: ColumnMapping, values: dict[str, Any]) -> Example:
+        """Build the example from `values`, which has the row's value for each role."""
+
         def text(role: str) -> str:
-            return as_text(values.get(role), _column(reading, role))
+            return as_text(values.get(role), _column(mapping, role))
 
         if "input_ids" in values:
-            return tokenised.read_tokenised(row, reading, values, self._padding)
+            return tokenised.read_tokenised(row, mapping, values, self._padding)
         if "text" in values:
-            return _passage(text("text"), reading)
+            return _passage(text("text"), mapping)
         if "endings" in values:
-            return Continuation(text("prompt"), " " * (not self._is_apart) + _ending(values), self._is_apart)
+            separator = "" if self._is_apart else " "
+            return Continuation(text("prompt"), separator + _ending(values), self._is_apart)
         if "messages" in values:
             cell = values["messages"]
-            messages = read_messages(cell if isinstance(cell, list) else as_chat(cell) or cell)
-            require_no_reply_aside(row, reading, messages)
+            if not isinstance(cell, list):
+                cell = as_chat(cell) or cell
+            messages = read_messages(cell)
+            require_no_reply_aside(row, mapping, messages)
+            return self._chat(messages, values)
+        return self._prompt_and_completion(mapping, values, text)
+
+    def _prompt_and_completion(
+        self, mapping: ColumnMapping, values: dict[str, Any], text: Callable[[str], str]
+    ) -> Chat | Continuation:
+        """Build the example from a prompt and a completion, either of which may be text or a list of messages."""
+        prompt_chat, completion_chat = _chats(mapping, values)
+        prompt = "" if prompt_chat else self._prompt(mapping, text)
+        if completion_chat:
+            replies = _replies(completion_chat, mapping, text("reasoning"))
         else:
-            asked, answered = _chats(reading, values)
-            prompt = "" if asked else self._prompt(reading, text)
-            if answered:
-                replies = _replies(answered, reading, text("reasoning"))
-            else:
-                completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
-                if not asked and self._is_joined(reading) and values.get("images") in (None, "", []):
-                    if not completion.strip():
-                        raise Empty("the completion is empty or null")
-                    return Continuation(prompt, completion, self._is_apart)
-                replies = [reply(completion, text("reasoning"))]
-            context = _as_context(asked, reading, values) if asked else [Message("user", prompt)]
-            messages = [*_history(values.get("history")), *context, *replies]
-        system = read_system(values.get("system"), "the system prompt")
-        if system:
-            if messages and messages[0].role == "system" and messages[0].content != system:
-                raise RowError("the chat has a system message, and the system column holds another")
-            messages = messages if messages and messages[0].role == "system" else [Message("system", system), *messages]
-        if self._system is not None and not (messages and messages[0].role == "system"):
-            messages = [Message("system", self._system), *messages]
+            completion = _first_answer(values["answers"]) if "answers" in values else text("completion")
+            if not prompt_chat and self._is_continuation(mapping) and values.get("images") in (None, "", []):
+                if not completion.strip():
+                    raise Empty("the completion is empty or null")
+                return Continuation(prompt, completion, self._is_apart)
+            replies = [reply(completion, text("reasoning"))]
+        context = _as_context(prompt_chat, mapping, values) if prompt_chat else [Message("user", prompt)]
+        return self._chat([*_history(values.get("history")), *context, *replies], values)
+
+    def _chat(self, messages: list[Message], values: dict[str, Any]) -> Chat:
+        """Build a chat from its messages and the row's system prompt, template arguments, images and tools."""
+        messages = self._with_system_prompt(messages, read_system(values.get("system"), "the system prompt"))
         args = {} if is_absent(values.get("args")) else as_structure(values["args"], dict, "chat_template_kwargs")
+        images = values.get("images")
         if self._takes_images:
-            messages = marks.placed(messages, values.get("images"))
-        elif any(message.images for message in messages) or not (is_absent(own := values.get("images")) or own == []):
+            messages = marks.placed(messages, images)
+        elif any(message.images for message in messages) or not (is_absent(images) or images == []):
             raise RowError(
                 "it has an image, but the model takes none, or its processor is missing or needs code of its own. To "
                 "leave a column of images out, name the others in data.columns"
             )
         return Chat(tuple(messages), read_tools(values.get("tools")), args, self._folder)
 
-    def _is_joined(self, reading: ColumnMapping) -> bool:
-        """Without a template, a prompt that is meant literally runs straight on into its completion."""
-        is_chat = self._system is not None or reading.paths.keys() & {"system", "history", "tools", "reasoning"}
+    def _with_system_prompt(self, messages: list[Message], row_prompt: str | None) -> list[Message]:
+        """Return messages that start with their own system prompt, or else the row's, or else the source's."""
+        if messages and messages[0].role == "system":
+            if row_prompt and messages[0].content != row_prompt:
+                raise RowError("the chat has a system message, and the system column contains a different one")
+            return messages
+        if row_prompt:
+            return [Message("system", row_prompt), *messages]
+        if self._system_prompt is not None:
+            return [Message("system", self._system_prompt), *messages]
+        return messages
+
+    def _is_continuation(self, mapping: ColumnMapping) -> bool:
+        """Return whether to join the prompt and the completion directly.
+
+        That needs a run without a chat template, and a prompt that is meant literally.
+        """
+        is_chat = self._system_prompt is not None or mapping.paths.keys() & {"system", "history", "tools", "reasoning"}
         if self._has_template or is_chat:
             return False
-        return self._wants_none or bool(reading.template) or normalised(reading.paths["prompt"][-1]) == "prompt"
+        return self._wants_no_template or bool(mapping.template) or normalised(mapping.paths["prompt"][-1]) == "prompt"
 
-    def _prompt(self, reading: ColumnMapping, text: Callable[[str], str]) -> str:
-        if reading.template:
-            fields = [role for role in reading.paths if role[0] == "{"]
+    def _prompt(self, mapping: ColumnMapping, text: Callable[[str], str]) -> str:
+        """Return the prompt's text: data.prompt_template filled in, or the prompt column joined with its context."""
+        if mapping.template:
+            fields = [role for role in mapping.paths if role[0] == "{"]
             if fields and not any(map(text, fields)):
                 raise RowError("every column that data.prompt_template names is empty or null")
-            return fill(reading.template, lambda name: text(f"{{{name}}}"))
+            return fill(mapping.template, lambda name: text(f"{{{name}}}"))
         if not text("prompt").strip():
-            raise RowError(f"the column {reading.paths['prompt'][0]} is empty or null")
+            raise RowError(f"the column {mapping.paths['prompt'][0]} is empty or null")
         # A passage comes before its question; Alpaca's input comes after its instruction.
-        is_after = normalised(reading.paths["prompt"][0]) == "instruction"
-        parts = (text("prompt"), text("context")) if is_after else (text("context"), text("prompt"))
+        context_is_last = normalised(mapping.paths["prompt"][0]) == "instruction"
+        parts = (text("prompt"), text("context")) if context_is_last else (text("context"), text("prompt"))
         return "\n\n".join(part for part in parts if part.strip())
 
 
-def _follow(row: dict[str, Any], path: tuple[str, ...]) -> Any:
+def _with_masks_and_boundaries(row: dict[str, Any], mapping: ColumnMapping) -> ColumnMapping:
+    """Return a tokenised row's mapping with its loss masks and sample boundaries listed as used columns."""
+    used = {f"column {name}": (name,) for name in mapping.unused if tokenised.is_read(name, row[name])}
+    unused = tuple(name for name in mapping.unused if (name,) not in used.values())
+    return replace(mapping, paths={**mapping.paths, **used}, unused=unused)
+
+
+def _value_at(row: dict[str, Any], path: tuple[str, ...]) -> Any:
+    """Return the value at a path: a column name, followed by any keys or list indices within that column."""
     value = row[path[0]]
     if isinstance(value, RowError):  # a spreadsheet's cell that has no value
         raise value
@@ -174,46 +227,54 @@ def _follow(row: dict[str, Any], path: tuple[str, ...]) -> Any:
     return value
 
 
-def _column(reading: ColumnMapping, role: str) -> str:
-    return ".".join(reading.paths.get(role, (role,)))
+def _column(mapping: ColumnMapping, role: str) -> str:
+    """Return the column of a role as it is written in messages."""
+    return ".".join(mapping.paths.get(role, (role,)))
 
 
-def _passage(text: str, reading: ColumnMapping) -> Passage:
+def _passage(text: str, mapping: ColumnMapping) -> Passage:
+    """Return a text column as a document. Rejects a chat in a column that the recipe did not name."""
     if not text.strip():
         raise Empty("the text is empty or null")
-    if not reading.is_named and text.startswith("[") and as_chat(text):
-        column = _column(reading, "text")
+    if not mapping.is_named and text.startswith("[") and as_chat(text):
+        column = _column(mapping, "text")
         raise RowFormatError(
-            f"its column {column} holds a chat. Set data.columns to {{messages: {column}}}, or to {{text: {column}}} "
-            "to train its brackets and all"
+            f"its column {column} contains a chat. Set data.columns to {{messages: {column}}}, or to "
+            f"{{text: {column}}} to train its brackets and all"
         )
     return Passage(text)
 
 
-def _chats(reading: ColumnMapping, values: dict[str, Any]) -> tuple[list[Any] | None, list[Any] | None]:
-    """The messages in the prompt and those in the completion. Each is None where it is plain text."""
-    prompt, completion = values.get("prompt"), values.get("completion")
-    asked, answered = as_chat(prompt), as_chat(completion) or _calls(values)
+def _chats(mapping: ColumnMapping, values: dict[str, Any]) -> tuple[list[Any] | None, list[Any] | None]:
+    """Return the messages in the prompt and those in the completion. Each is None where it is plain text."""
+    prompt = values.get("prompt")
+    completion = values.get("completion")
+    prompt_chat = as_chat(prompt)
+    completion_chat = as_chat(completion) or _tool_call_reply(values)
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-        asked = prompt
-    if isinstance(prompt, str) and asked and not answered and is_reply(asked[-1]):
-        asked = None  # a finished chat that the completion is about, as for a summary
-    if isinstance(completion, str) and answered and not asked:
+        prompt_chat = prompt
+    if isinstance(prompt, str) and prompt_chat and not completion_chat and is_reply(prompt_chat[-1]):
+        prompt_chat = None  # a finished chat that the completion is about, as for a summary
+    if isinstance(completion, str) and completion_chat and not prompt_chat:
         # Unless it is a list of replies, it is a chat or a message that the prompt asks the model to write.
-        answered = answered if completion.lstrip().startswith("[") and is_reply(answered[0]) else None
-    if is_broken_chat(prompt) or (asked and is_broken_chat(completion)):
-        column = _column(reading, "prompt" if is_broken_chat(prompt) else "completion")
+        is_list_of_replies = completion.lstrip().startswith("[") and is_reply(completion_chat[0])
+        if not is_list_of_replies:
+            completion_chat = None
+    if is_broken_chat(prompt) or (prompt_chat and is_broken_chat(completion)):
+        column = _column(mapping, "prompt" if is_broken_chat(prompt) else "completion")
         raise RowError(f"its column {column} begins like a list of messages, but is not valid JSON")
-    if answered and not asked and not is_reply(answered[0]):
-        column = _column(reading, "completion")
-        raise RowFormatError(f"its column {column} holds a whole chat. Set data.columns to {{messages: {column}}}")
-    if asked and answered and answered[: len(asked)] == asked:  # the completion is the whole chat
-        answered = answered[len(asked) :] or answered
-    return asked, answered
+    if completion_chat and not prompt_chat and not is_reply(completion_chat[0]):
+        column = _column(mapping, "completion")
+        raise RowFormatError(f"its column {column} contains a whole chat. Set data.columns to {{messages: {column}}}")
+    if (
+        prompt_chat and completion_chat and completion_chat[: len(prompt_chat)] == prompt_chat
+    ):  # the completion is the whole chat
+        completion_chat = completion_chat[len(prompt_chat) :] or completion_chat
+    return prompt_chat, completion_chat
 
 
-def _calls(values: dict[str, Any]) -> list[Any] | None:
-    """A reply for a column that lists tool calls, as xLAM's `answers` does."""
+def _tool_call_reply(values: dict[str, Any]) -> list[Any] | None:
+    """Return an assistant message for a column that lists tool calls, as xLAM's `answers` does, or None."""
     listed = values.get("answers", values.get("completion"))
     if isinstance(listed, str) and "answers" in values and listed.lstrip().startswith("["):
         listed = as_structure(listed, list, "answers")
@@ -225,40 +286,45 @@ def _calls(values: dict[str, Any]) -> list[Any] | None:
     return [{"role": "assistant", "tool_calls": listed}] if is_call else None
 
 
-def _as_context(prompt: list[Any], reading: ColumnMapping, values: dict[str, Any]) -> list[Message]:
-    """A prompt that is itself a chat. Replies within it are context."""
+def _as_context(prompt: list[Any], mapping: ColumnMapping, values: dict[str, Any]) -> list[Message]:
+    """Return the messages of a prompt that is itself a chat. The replies within it are not trained."""
     try:
         messages = read_messages(prompt, is_context=True)
-    except RowError as fault:
-        raise type(fault)(f"in {_column(reading, 'prompt')}, {fault}") from None
-    context = as_text(values.get("context"), _column(reading, "context")).strip()
+    except RowError as error:
+        raise type(error)(f"in {_column(mapping, 'prompt')}, {error}") from None
+    context = as_text(values.get("context"), _column(mapping, "context")).strip()
     if not any(context in message.content for message in messages):
         raise RowError(
-            f"its {_column(reading, 'prompt')} is a chat, so its column {_column(reading, 'context')} has no place. "
+            f"its {_column(mapping, 'prompt')} is a chat, so its column {_column(mapping, 'context')} has no place. "
             "Put that into a message, or name the other columns in data.columns"
         )
     return messages
 
 
-def _replies(completion: list[Any], reading: ColumnMapping, reasoning: str) -> list[Message]:
-    """A completion that is a chat. Reasoning from a column of its own belongs to the first reply."""
+def _replies(completion: list[Any], mapping: ColumnMapping, reasoning: str) -> list[Message]:
+    """Return the messages of a completion that is a chat. Reasoning from its own column joins the first reply."""
     first, *others = read_messages(completion)
     if reasoning.strip():
         if first.role != "assistant" or first.reasoning not in ("", reasoning):
-            raise RowError(f"its column {_column(reading, 'reasoning')} holds other reasoning than its reply does")
+            raise RowError(f"its column {_column(mapping, 'reasoning')} differs from the reasoning in its reply")
         first = replace(first, reasoning=reasoning)
     return [first, *others]
 
 
 def _ending(values: dict[str, Any]) -> str:
-    endings, label = as_structure(values["endings"], list, "endings"), as_text(values["label"], "label").strip()
+    """Return the HellaSwag ending that the label selects."""
+    endings = as_structure(values["endings"], list, "endings")
+    label = as_text(values["label"], "label").strip()
     if not label.isdecimal() or int(label) >= len(endings):
         raise RowError(f"the label {label!r} is not the number of one of the {len(endings)} endings")
     return as_text(endings[int(label)], "an ending")
 
 
 def _first_answer(answers: Any) -> str:
-    """SQuAD's answers: a list of objects, or an object of lists. The others are variants, for scoring."""
+    """Return the first of SQuAD's answers, which are a list of objects or an object of lists.
+
+    The others are variants for scoring.
+    """
     if isinstance(answers, str) and answers.lstrip().startswith(("{", "[")):
         answers = as_structure(answers, dict if answers.lstrip().startswith("{") else list, "answers")
     options = answers.get("text", answers) if isinstance(answers, dict) else answers
@@ -267,15 +333,17 @@ def _first_answer(answers: Any) -> str:
     first = options[0] if isinstance(options, list) else options
     if isinstance(first, dict) and "text" not in first:
         raise RowError(
-            f"its answers hold neither text nor tool calls, but objects with {join_names(first) or 'no keys'}"
+            f"its answers contain neither text nor tool calls, but objects with {join_names(first) or 'no keys'}"
         )
     return as_text(first.get("text") if isinstance(first, dict) else first, "the answer").strip()
 
 
 def _history(value: Any) -> list[Message]:
-    """Alpaca's earlier exchanges, as pairs."""
+    """Return the messages in Alpaca's `history`, which is a list of [prompt, reply] pairs."""
+    if is_absent(value):
+        return []
     messages = []
-    for pair in [] if is_absent(value) else as_structure(value, list, "history"):
+    for pair in as_structure(value, list, "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise RowError("history must be a list of [prompt, reply] pairs")
         messages += [

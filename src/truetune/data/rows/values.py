@@ -1,4 +1,4 @@
-"""Cells as the text or the structure that their author meant."""
+"""Convert a cell to the text, number or structure that its author meant."""
 
 import ast
 import datetime
@@ -24,12 +24,12 @@ _CONTENT_KEYS = ("content", "value", "parts", "tool_calls", "function_call")
 
 
 def is_absent(value: Any) -> bool:
-    """Null, or what stands for it: pandas writes NaN, and CSV an empty cell."""
+    """Return whether a value is null or stands for null: pandas writes NaN, and CSV an empty cell."""
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, what: str) -> str:
-    """A number is the text that spells it. An absent value is empty."""
+    """Return a value as text. A number keeps its spelling, and an absent value is empty. `what` names it in errors."""
     if isinstance(value, str):
         return value
     if is_absent(value):
@@ -42,25 +42,28 @@ def as_text(value: Any, what: str) -> str:
         return repr(value).removesuffix(".0")
     if isinstance(value, int | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    raise RowError(f"{what} must be text, not {kind(value)}")
+    raise RowError(f"{what} must be text, not {type_name(value)}")
 
 
 def as_structure(value: Any, expected: type, what: str) -> Any:
-    """A list or an object, which may be written out as a JSON string. A list may also be in Python's spelling."""
+    """Return a value as the `expected` list or dict, parsing it if it is a JSON string.
+
+    A list may also be written as a Python literal. `what` names the value in errors.
+    """
     if isinstance(value, str) and value.startswith(("[{'", "[['")):
-        value = _literal(value) or value
+        value = _parse_literal(value) or value
     if isinstance(value, str):
         try:
             value = parse(value)
-        except RowError as fault:
-            raise RowError(f"{what} must be {kind(expected())}, but is text that is {fault}") from None
+        except RowError as error:
+            raise RowError(f"{what} must be {type_name(expected())}, but is text that is {error}") from None
     if not isinstance(value, expected):
-        raise RowError(f"{what} must be {kind(expected())}, not {kind(value)}")
+        raise RowError(f"{what} must be {type_name(expected())}, not {type_name(value)}")
     return value
 
 
 def as_number(value: Any) -> float | None:
-    """A number or a truth value, also where a table has made text of it. None for anything else."""
+    """Return a number or a boolean as a float, also if it is written as text. Return None for anything else."""
     if isinstance(value, str) and value.strip().lower() in _TRUTHS:
         return _TRUTHS[value.strip().lower()]
     try:
@@ -70,20 +73,23 @@ def as_number(value: Any) -> float | None:
 
 
 def is_mode(value: Any) -> bool:
-    """Whether a cell holds a setting, such as `on` or `high`, and no text."""
+    """Return whether a cell contains a setting, such as `on` or `high`, rather than text."""
     return isinstance(value, bool) or (isinstance(value, str) and value.strip().lower() in _MODES)
 
 
 def as_chat(value: Any) -> list[Any] | None:
-    """The messages in a cell, or None if it holds none. They may be written out as JSON, or as pandas does in CSV."""
-    value = _if_written(value)
+    """Return the messages in a cell, or None if it has none. They may be written as JSON, or as pandas does in CSV."""
+    value = _parse_if_chat(value)
     items = value if isinstance(value, list) else [value]
-    first = _if_written(items[0]) if items else None
+    first = _parse_if_chat(items[0]) if items else None
     if not isinstance(first, dict) or first.keys().isdisjoint(_CONTENT_KEYS):
         return None
+    if "role" in first:
+        return items
     # An email or a range has a `from` too.
-    has_role = "role" in first or ("from" in first and any(written_role(_if_written(i)) in ROLES for i in items))
-    return items if has_role else None
+    if "from" in first and any(written_role(_parse_if_chat(item)) in ROLES for item in items):
+        return items
+    return None
 
 
 def last_text(value: Any) -> Any:
@@ -93,23 +99,23 @@ def last_text(value: Any) -> Any:
 
 
 def is_broken_chat(value: Any) -> bool:
-    """Whether a text opens like a list of messages, and then cannot be parsed."""
-    is_meant = isinstance(value, str) and _LIST_OPENING.match(value) and _KNOWN_ROLE.search(value)
-    return bool(is_meant) and _literal(value) is None
+    """Return whether a text starts like a list of messages, but cannot be parsed."""
+    looks_like_chat = isinstance(value, str) and _LIST_OPENING.match(value) and _KNOWN_ROLE.search(value)
+    return bool(looks_like_chat) and _parse_literal(value) is None
 
 
-def _if_written(value: Any) -> Any:
-    """Parse a text that may spell messages."""
-    return _literal(value) if isinstance(value, str) and _WRITTEN_CHAT.match(value) else value
+def _parse_if_chat(value: Any) -> Any:
+    """Parse a text that looks like messages. Any other value is returned as it is."""
+    return _parse_literal(value) if isinstance(value, str) and _WRITTEN_CHAT.match(value) else value
 
 
-def _literal(text: str) -> Any:
-    """The value that JSON or Python's `repr` spells, or None."""
+def _parse_literal(text: str) -> Any:
+    """Parse JSON or a Python literal. Return None if the text is neither."""
     try:
         return parse(text)
     except RowError:
         pass
-    text = _NUMPY_GAP.sub(lambda found: found[1] or ", ", text)
+    text = _NUMPY_GAP.sub(lambda match: match[1] or ", ", text)
     try:
         with warnings.catch_warnings(action="ignore"):  # about unknown escapes
             return parse(json.dumps(ast.literal_eval(text.strip())))
@@ -117,6 +123,7 @@ def _literal(text: str) -> Any:
         return None
 
 
-def kind(value: Any) -> str:
+def type_name(value: Any) -> str:
+    """Return the type of a value as error messages name it, such as "a list"."""
     names = {dict: "an object", list: "a list", str: "text", bytes: "bytes", type(None): "null"}
     return names.get(type(value), "a number")
