@@ -94,7 +94,7 @@ def test_what_a_folder_of_documents_leaves_out_is_named():
 
 
 def test_a_folder_of_unknown_endings_asks_for_the_format():
-    with pytest.raises(BadInput, match=r"(?s)holds no file that can be read.*`format`"):
+    with pytest.raises(BadInput, match=r"(?s)contains no file that can be read.*`format`"):
         load(folder(["a.log"]))
 
 

@@ -102,7 +102,7 @@ def test_preference_data_is_refused_with_advice_that_trains_the_chosen_reply(row
 @pytest.mark.parametrize("column", ["answer", "Response", "ground_truth", "model_output"])
 def test_a_reply_beside_its_chat_is_not_passed_over(column):
     row = {"messages": HISTORY, "reasoning": "Why. ", column: "good"}
-    assert advised_targets([row], f"the column {column} seems to hold it", EVERYTHING) == ["Why. good"]
+    assert advised_targets([row], f"the column {column} seems to contain it", EVERYTHING) == ["Why. good"]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
@@ -193,7 +193,7 @@ def test_xlams_answers_are_tool_calls():
 
 @pytest.mark.parametrize("log", [{"choices": [{"message": GOOD}]}, {"response": {"choices": [{"message": GOOD}]}}])
 def test_the_advice_for_a_logged_response_leads_to_its_message(log):
-    assert advised_targets([{"messages": HISTORY, **log}], "seems to hold it") == ["good"]
+    assert advised_targets([{"messages": HISTORY, **log}], "seems to contain it") == ["good"]
 
 
 def test_the_tools_and_the_history_that_pandas_wrote_are_read():

@@ -68,7 +68,7 @@ def test_alpaca_history_loses_no_turn():
         ({"instruction": "q", "output": "a", "text": "t"}, "{prompt: instruction, completion: output} or {text: text}"),
         ({"question": "q", "answer": "a", "solution": "s"}, "can be read in 2 ways"),
         (tiny.chat("q", "a") | {"input_ids": [3, 4]}, "{input_ids: input_ids} or {messages: messages}"),
-        ({"a": "q", "b": "a"}, "no known shape has the columns a, b"),
+        ({"a": "q", "b": "a"}, "no known format has the columns a, b"),
     ],
 )
 def test_where_the_columns_do_not_decide_the_key_is_asked_for(row, message):
@@ -84,7 +84,7 @@ def test_columns_and_a_prompt_template_cover_the_rest():
     assert texts([row], **keys) == [exchange("{{t}} and x", "q")]
     with pytest.raises(BadInput, match=r"names the column txet, but the row has a, b, text\. Did you mean text\?"):
         load([row], columns={"text": "txet"})
-    with pytest.raises(BadInput, match="make no one shape"):
+    with pytest.raises(BadInput, match="match no row format"):
         load([row], columns={"prompt": "a"})
 
 

@@ -87,7 +87,7 @@ def test_sheets_that_are_called_as_splits_are_not_mixed():
 
 def test_a_formula_is_its_result_and_a_cell_without_one_is_a_fault_where_it_is_used():
     name = workbook(S=[[*HEADER, "extra"], ["q", "=1+1", "#N/A"]])
-    with pytest.raises(BadInput, match="line 2: cell B2 of the sheet S holds a formula that was never calculated"):
+    with pytest.raises(BadInput, match="line 2: cell B2 of the sheet S contains a formula that was never calculated"):
         load(name)
     assert texts(rewritten(b"</f><v />", b"</f><v>2</v>")) == [exchange("q", "2")]
     with pytest.raises(BadInput, match="cell B2 of the sheet S shows the error #DIV/0!"):

@@ -141,8 +141,8 @@ def test_segments_that_are_a_prompt_and_its_reply_stay_one_sample():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"labels": [0, 0, 0, 1, 1]}, "labels hold 0 or 1 in the place of other tokens"),
-        ({"labels": [0, 0, 0, 50, 51]}, "labels hold 0 or 1 in the place of other tokens"),
+        ({"labels": [0, 0, 0, 1, 1]}, "labels contain 0 or 1 in the place of other tokens"),
+        ({"labels": [0, 0, 0, 50, 51]}, "labels contain 0 or 1 in the place of other tokens"),
         ({"response_length": 2}, "response_length marks a prompt"),
         ({"prompt_ids": IDS[:3]}, "prompt_ids marks a prompt"),
         ({"exclude_from_training": True}, "exclude_from_training says that it is not to be trained"),

@@ -1,1 +1,1 @@
-"""Images in a chat: where they are, their pixels, and the tokens that the processor makes of them."""
+"""Find and decode the images in a chat, and turn them into tokens and model inputs with the model's processor."""

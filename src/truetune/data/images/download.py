@@ -1,4 +1,4 @@
-"""Fetching one URL. The token cache remembers a row that was dropped, so a server's bad moment must not drop one."""
+"""Download one URL with retries. The token cache remembers dropped rows, so a transient error must not drop one."""
 
 import http.client
 import ssl
@@ -6,40 +6,53 @@ import time
 import urllib.request
 from urllib.error import HTTPError, URLError
 
-_SECONDS = 60  # of one attempt
+_TIMEOUT_SECONDS = 60  # for one attempt
 PAUSES = (1.0, 4.0)  # seconds before each further attempt
-_BUSY = (408, 429, 500, 502, 503, 504)
-_BREAKS = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError, ssl.SSLEOFError, http.client.IncompleteRead)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_CONNECTION_ERRORS = (
+    ConnectionResetError,
+    ConnectionAbortedError,
+    BrokenPipeError,
+    ssl.SSLEOFError,
+    http.client.IncompleteRead,
+)
 
 
 def download(url: str, limit: int) -> bytes:
-    """Stops reading once it has more than `limit` bytes. Raises what urllib raised last."""
+    """Return the content of a URL, or raise the last attempt's error. Reading stops once it passes `limit` bytes."""
     for pause in PAUSES:
         try:
-            return _once(url, limit)
+            return _download_once(url, limit)
         except Exception as error:
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
         time.sleep(pause)
-    return _once(url, limit)
+    return _download_once(url, limit)
 
 
-def _once(url: str, limit: int) -> bytes:
-    content, deadline = bytearray(), time.monotonic() + _SECONDS
-    with urllib.request.urlopen(url, timeout=_SECONDS) as response:
-        while len(content) <= limit and (block := response.read1(1 << 20)):
+def _download_once(url: str, limit: int) -> bytes:
+    content = bytearray()
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        while len(content) <= limit:
+            block = response.read1(1 << 20)
+            if not block:
+                break
             content += block
             if time.monotonic() > deadline:
-                raise TimeoutError(f"it takes more than {_SECONDS} seconds")
-        if len(content) <= limit and response.length:  # `read1` takes a connection that breaks for the end
+                raise TimeoutError(f"it takes more than {_TIMEOUT_SECONDS} seconds")
+        if len(content) <= limit and response.length:  # `read1` treats a broken connection as the end
             raise http.client.IncompleteRead(bytes(content), response.length)
     return bytes(content)
 
 
-def _may_pass(error: object) -> bool:
-    """Not so a host that is unknown, refuses or keeps silent: lists of URLs have many, and each would cost the wait."""
+def _is_transient(error: object) -> bool:
+    """Return whether a retry may succeed.
+
+    A host that is unknown, refuses or times out is not retried: lists of URLs have many, and each would cost the wait.
+    """
     if isinstance(error, HTTPError):
-        return error.code in _BUSY
+        return error.code in _TRANSIENT_STATUSES
     if isinstance(error, URLError):
-        return _may_pass(error.reason)
-    return isinstance(error, _BREAKS)
+        return _is_transient(error.reason)
+    return isinstance(error, _CONNECTION_ERRORS)

@@ -1,4 +1,4 @@
-"""From what a row says of an image to its bytes, and from those to the pixels that a person would see."""
+"""Load the bytes of an image from a path, a URL or a data URI, and decode them as an image viewer would."""
 
 import hashlib
 import io
@@ -16,7 +16,7 @@ import numpy as np
 
 from truetune.data.images.download import download
 from truetune.data.read.record import RowError
-from truetune.data.rows.values import kind
+from truetune.data.rows.values import type_name
 from truetune.errors import one_line
 
 MAX_BYTES = 64 << 20
@@ -27,7 +27,7 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 
 @dataclass(frozen=True)
 class ImageFile:
-    """One that lies in a file is read again whenever it is needed. Any other carries its bytes."""
+    """An encoded image. One with a `path` is read again whenever it is needed, and any other keeps its `content`."""
 
     digest: str
     size: int
@@ -35,6 +35,7 @@ class ImageFile:
     content: bytes | memoryview = b""
 
     def read(self) -> bytes:
+        """Return the image's bytes. Raises RowError if they have changed since the digest was taken."""
         content = _read(Path(self.path)) if self.path else bytes(self.content)
         if _digest(content) != self.digest:
             raise RowError(f"the image {self.path} has changed since the run began")
@@ -44,33 +45,41 @@ class ImageFile:
 def find(
     value: Any, folder: Path, may_fetch: bool, note_path: Callable[[str], None] = lambda _: None
 ) -> tuple[ImageFile, str]:
-    """Also what to call it in a fault. Paths start at `folder`."""
+    """Return the image that a cell refers to, and its name for error messages.
+
+    Relative paths start at `folder`. `note_path` is called with the absolute path of a local file before it is read.
+    """
     while isinstance(value, dict):
         value = next((value[key] for key in ("bytes", "url", "path", "src") if value.get(key)), None)
-    path, name = None, "an image"
+    path = None
+    name = "an image"
     if isinstance(value, bytes):
         content = value
     elif not isinstance(value, str) or not value.strip():
-        raise RowError(f"an image must be a path, bytes or a data URI, not {'empty' if value == '' else kind(value)}")
+        raise RowError(
+            f"an image must be a path, bytes or a data URI, not {'empty' if value == '' else type_name(value)}"
+        )
     elif value[:5].lower() == "data:":
-        content = _of_data_uri(value)
-    elif (scheme := _SCHEME.match(value)) and scheme[1].lower() != "file":
-        content, name = _fetched(value, may_fetch), f"the image {_without_secrets(value)}"
+        content = _read_data_uri(value)
+    elif _is_remote(value):
+        content = _fetch(value, may_fetch)
+        name = f"the image {_without_secrets(value)}"
     else:
-        own = urllib.request.url2pathname(urllib.parse.urlsplit(value).path) if scheme else value
-        path = str((folder / os.path.expanduser(own)).absolute())  # noqa: PTH111
+        path = _absolute_path(value, folder)
         note_path(path)
-        content, name = _read(Path(path)), f"the image {path}"
+        content = _read(Path(path))
+        name = f"the image {path}"
     return ImageFile(_digest(content), len(content), path, b"" if path else content), name
 
 
 def decode(content: bytes, name: str = "an image", remark: Callable[[str], None] = lambda _: None) -> Any:
-    """RGB, upright, and on white where it is transparent."""
+    """Return a Pillow image in RGB, rotated as its EXIF data says, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
     Image.init()
     try:
-        image: Any = Image.open(io.BytesIO(content), formats=[own for own in _FORMATS if own in Image.OPEN])
+        formats = [image_format for image_format in _FORMATS if image_format in Image.OPEN]
+        image: Any = Image.open(io.BytesIO(content), formats=formats)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if getattr(image, "is_animated", False) and image.format != "MPO":
@@ -85,17 +94,29 @@ def decode(content: bytes, name: str = "an image", remark: Callable[[str], None]
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
-        raise RowError(f"{name} has 32 bits a pixel, and so no agreed white. Save it with 8 or 16")
+        raise RowError(f"{name} has 32 bits a pixel, so its value range is undefined. Save it with 8 or 16")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def silence_pillow() -> None:
-    """It warns of a size that `decode` refuses."""
+    """Suppress Pillow's warning about very large images, which `decode` rejects with an error of its own."""
     from PIL import Image
 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _is_remote(location: str) -> bool:
+    scheme = _SCHEME.match(location)
+    return scheme is not None and scheme[1].lower() != "file"
+
+
+def _absolute_path(location: str, folder: Path) -> str:
+    """Resolve a path or a file:// URL against `folder`."""
+    if _SCHEME.match(location):
+        location = urllib.request.url2pathname(urllib.parse.urlsplit(location).path)
+    return str((folder / os.path.expanduser(location)).absolute())  # noqa: PTH111
 
 
 def _read(path: Path) -> bytes:
@@ -109,7 +130,7 @@ def _read(path: Path) -> bytes:
         raise RowError(f"the image {str(path)[:200]} cannot be read: {getattr(error, 'strerror', error)}") from None
 
 
-def _of_data_uri(uri: str) -> bytes:
+def _read_data_uri(uri: str) -> bytes:
     """Return the bytes that a `data:` URI contains."""
     try:
         # Without a host, urllib would parse the URI for one, and keep the whole image in the parser's cache.
@@ -120,7 +141,7 @@ def _of_data_uri(uri: str) -> bytes:
         raise RowError(f"an image's data URI is not valid base64, or lacks the comma before it: {error}") from None
 
 
-def _fetched(url: str, may_fetch: bool) -> bytes:
+def _fetch(url: str, may_fetch: bool) -> bytes:
     shown = _without_secrets(url)
     if not url.lower().startswith(("http://", "https://")):
         raise RowError(f"the image {shown} is at an address that is not http or https. Download it, and give its path")
@@ -136,6 +157,7 @@ def _fetched(url: str, may_fetch: bool) -> bytes:
 
 
 def _without_secrets(url: str) -> str:
+    """Return a URL for messages, without its credentials and its query string."""
     return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0])[:200]
 
 

@@ -1,4 +1,4 @@
-"""The image inputs of several samples as those of one forward pass. A probe decides whether that is exact."""
+"""Combine the image inputs of several samples for one forward pass. A start-up check tests that this is exact."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,38 +9,68 @@ from torch.nn import functional
 from truetune.data.images.vision_processor import Tensors
 from truetune.data.samples import Ids, Sample
 
-# From one sample's tokens and image inputs to its positions [axes, 1, tokens].
+# Accepts one sample's token ids [1, tokens] and its image inputs, and returns its position ids [axes, 1, tokens].
 Positions = Callable[[torch.Tensor, Tensors], torch.Tensor]
 
 
 def join(samples: Sequence[Sample], rows: Sequence[Ids], is_packed: bool, positions: Positions | None) -> Tensors:
-    """`rows` are the samples' tokens as they are fed, and any filling after them."""
-    own = {n: s.pictures.inputs(rows[n][: len(s)]) for n, s in enumerate(samples) if s.pictures is not None}
-    if not own:
+    """Return the image inputs of a micro-batch as keyword arguments for the model. They are empty without images.
+
+    `rows` are the samples' token ids as the model receives them, with any padding. Per-token inputs have the shape
+    [1, tokens, ...] if `is_packed`, and otherwise [rows, tokens, ...]. Per-image inputs are concatenated along their
+    first dimension. A packed micro-batch also gets `position_ids` [axes, 1, tokens] if `positions` is given.
+    """
+    # Both map the index of each sample that has images to its inputs.
+    per_token: dict[int, Tensors] = {}
+    per_image: dict[int, Tensors] = {}
+    for index, sample in enumerate(samples):
+        if sample.pictures is not None:
+            per_token[index], per_image[index] = sample.pictures.inputs(rows[index][: len(sample)])
+    if not per_token:
         return {}
-    by_token, others = next(iter(own.values()))
-    joined = {key: torch.cat(_alike([found[1][key] for found in own.values()])) for key in others}
-    for key, example in by_token.items():
-        parts = _alike([own[n][0][key] if n in own else example[:0] for n in range(len(rows))])
-        parts = [
-            torch.cat([p, p.new_zeros(len(row) - len(p), *p.shape[1:])]) for p, row in zip(parts, rows, strict=True)
-        ]
+
+    first = next(iter(per_token))
+    joined = {}
+    for key in per_image[first]:
+        joined[key] = torch.cat(_pad_to_common_shape([inputs[key] for inputs in per_image.values()]))
+    for key, example in per_token[first].items():
+        parts = [per_token[index][key] if index in per_token else example[:0] for index in range(len(rows))]
+        parts = _pad_to_common_shape(parts)
+        parts = [_pad_to_length(part, len(row)) for part, row in zip(parts, rows, strict=True)]
         joined[key] = torch.cat(parts)[None] if is_packed else torch.stack(parts)
     if is_packed and positions:
-
-        def of(number: int) -> torch.Tensor:
-            ids = torch.from_numpy(np.array(rows[number], np.int64))[None]
-            return positions(ids, {key: value[None] for key, value in own[number][0].items()} | own[number][1])
-
-        found = {number: of(number) for number in own}
-        axes = len(next(iter(found.values())))
-        plain = (torch.arange(len(row)).expand(axes, 1, -1) for row in rows)
-        joined["position_ids"] = torch.cat([found.get(n, text) for n, text in enumerate(plain)], -1)
+        joined["position_ids"] = _packed_positions(rows, per_token, per_image, positions)
     return joined
 
 
-def _alike(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Filled with zeros to one shape, but for the first dimension, as processors fill a batch."""
+def _packed_positions(
+    rows: Sequence[Ids], per_token: dict[int, Tensors], per_image: dict[int, Tensors], positions: Positions
+) -> torch.Tensor:
+    """Return the position ids [axes, 1, tokens] of packed rows. A row without images counts up on every axis."""
+    by_row = {}
+    for index, token_inputs in per_token.items():
+        ids = torch.from_numpy(np.array(rows[index], np.int64))[None]
+        batched = {key: value[None] for key, value in token_inputs.items()}
+        by_row[index] = positions(ids, batched | per_image[index])
+    axes = len(next(iter(by_row.values())))
+    for index, row in enumerate(rows):
+        if index not in by_row:
+            by_row[index] = torch.arange(len(row)).expand(axes, 1, -1)
+    return torch.cat([by_row[index] for index in range(len(rows))], -1)
+
+
+def _pad_to_length(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    """Pad the first dimension with zeros to `length`."""
+    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])
+
+
+def _pad_to_common_shape(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Pad every dimension but the first with zeros to the largest size, as processors pad a batch."""
     sizes = np.max([tensor.shape[1:] for tensor in tensors], 0).astype(int)
-    gaps = [[gap for missing in (sizes - t.shape[1:])[::-1] for gap in (0, int(missing))] for t in tensors]
-    return [functional.pad(tensor, gap) if any(gap) else tensor for tensor, gap in zip(tensors, gaps, strict=True)]
+    padded = []
+    for tensor in tensors:
+        padding = []
+        for missing in (sizes - tensor.shape[1:])[::-1]:  # `pad` starts at the last dimension
+            padding += [0, int(missing)]
+        padded.append(functional.pad(tensor, padding) if any(padding) else tensor)
+    return padded

@@ -1,4 +1,4 @@
-"""The model's processor, and what a sample keeps in order to ask it again in its step."""
+"""Run the model's processor, and store what a sample needs to run it again at its training step."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -15,26 +15,30 @@ from truetune.data.read.record import RowError
 from truetune.errors import RunFailed, one_line
 
 Tensors = dict[str, torch.Tensor]
-_OF_THE_TEXT = ("input_ids", "attention_mask", "labels")
+_TEXT_INPUTS = ("input_ids", "attention_mask", "labels")
 
 
 def lacks_its_start(tokenizer: Any, prompt: str) -> bool:
-    """A processor then lets the tokenizer add its special tokens to a chat, which a tokenizer alone never does."""
+    """Return whether a prompt does not start with the BOS token.
+
+    A processor then lets the tokenizer add its special tokens to a chat, which a tokenizer alone never does.
+    """
     return not (tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
 
 
 @dataclass(frozen=True)
 class VisionProcessor:
-    """Of a model that takes images."""
+    """The lazily loaded Hugging Face processor of a model that accepts images."""
 
-    load: Callable[[], Any]  # the processor, which needs Pillow, and so is left alone until there is an image
-    folder: Path  # of the processor's files, named by their digest
-    config: Any  # the model's
-    template: str | None  # the processor's, if it has one of its own
-    may_fetch: bool
+    load: Callable[[], Any]  # loads the processor. That needs Pillow, so it waits until there is an image.
+    folder: Path  # contains the processor's files, and is named by their digest
+    config: Any  # the model's config
+    template: str | None  # the processor's chat template, if it has one of its own
+    may_fetch: bool  # whether images may be downloaded from URLs
 
     @cached_property
     def processor(self) -> Any:
+        """Return the Hugging Face processor, loading it on first use."""
         return self.load()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,80 +46,103 @@ class VisionProcessor:
 
     @property
     def token(self) -> int | None:
-        """The one whose embedding an image replaces."""
+        """Return the id of the placeholder token whose embedding an image replaces."""
         ids = (getattr(self.config, name, None) for name in ("image_token_id", "image_token_index"))
         return next((token for token in ids if isinstance(token, int)), None)
 
     def process(self, text: str, images: Sequence[Any]) -> tuple[np.ndarray, Tensors, Tensors]:
-        """The prompt's tokens, the inputs [tokens, ...] that have a value for each, and the other inputs."""
+        """Run the processor on a prompt and its images.
+
+        Return the token ids [tokens], the per-token inputs [tokens, ...], and the per-image inputs.
+        """
         processor = self.processor
         try:
-            opens = lacks_its_start(processor.tokenizer, text)
-            found = processor(text=[text], images=[list(images)], add_special_tokens=opens, return_tensors="pt")
-            ids = found["input_ids"][0].numpy().astype(np.int32)
-            inputs = {key: torch.as_tensor(value) for key, value in found.items() if key not in _OF_THE_TEXT}
+            add_special_tokens = lacks_its_start(processor.tokenizer, text)
+            encoded = processor(
+                text=[text], images=[list(images)], add_special_tokens=add_special_tokens, return_tensors="pt"
+            )
+            ids = encoded["input_ids"][0].numpy().astype(np.int32)
+            inputs = {key: torch.as_tensor(value) for key, value in encoded.items() if key not in _TEXT_INPUTS}
         except Exception as error:
             raise RowError(f"the processor refuses it: {one_line(error)}") from None
-        maybe = inputs.keys() - set(processor.image_processor.model_input_names)
-        by_token = {key: value[0] for key, value in inputs.items() if key in maybe and value.shape[:2] == (1, len(ids))}
-        return ids, by_token, {key: value for key, value in inputs.items() if key not in by_token}
+        image_keys = set(processor.image_processor.model_input_names)
+        per_token = {}
+        per_image = {}
+        for key, value in inputs.items():
+            if key not in image_keys and value.shape[:2] == (1, len(ids)):
+                per_token[key] = value[0]
+            else:
+                per_image[key] = value
+        return ids, per_token, per_image
 
 
 @dataclass(frozen=True)
 class SampleImages:
-    """A sample's images. Until its step they are a record, which may lie on the disk."""
+    """A sample's images, serialised until its training step. The record may be mapped from disk.
+
+    The record has three parts: the header's length in 8 bytes, a JSON header, and the bytes of each image that has no
+    path.
+    """
 
     vision_processor: VisionProcessor
     record: bytes | memoryview
 
     @staticmethod
     def of(vision_processor: VisionProcessor, text: str, files: Sequence[ImageFile]) -> "SampleImages":
-        """`text` is the sample's last prompt with a new image, as the template writes it."""
+        """Serialise images. `text` is the sample's last prompt with a new image, rendered by the chat template."""
         header = {"text": text, "files": [[file.digest, file.size, file.path] for file in files]}
-        content = json.dumps(header).encode()
-        return SampleImages(
-            vision_processor, b"".join([len(content).to_bytes(8, "little"), content, *(f.content for f in files)])
-        )
+        encoded = json.dumps(header).encode()
+        contents = [file.content for file in files]
+        return SampleImages(vision_processor, b"".join([len(encoded).to_bytes(8, "little"), encoded, *contents]))
 
     @property
     def text(self) -> str:
+        """Return the prompt that the processor receives with the images."""
         return self._parsed[0]
 
     @property
     def files(self) -> list[ImageFile]:
+        """Return the encoded images, in order."""
         return self._parsed[1]
 
     def self_contained(self) -> "SampleImages":
-        """With the bytes of its files."""
-        return SampleImages.of(
-            self.vision_processor, self.text, [replace(f, path=None, content=_read(f)) for f in self.files]
-        )
+        """Return a copy that contains the bytes of every image, and so needs no image file."""
+        files = [replace(file, path=None, content=_read(file)) for file in self.files]
+        return SampleImages.of(self.vision_processor, self.text, files)
 
     def images(self) -> list[Any]:
+        """Return the decoded Pillow images."""
         return [decode(_read(file)) for file in self.files]
 
     def inputs(self, tokens: np.ndarray) -> tuple[Tensors, Tensors]:
-        """Those with a value for each of `tokens`, and the others. What follows the prompt is text, like its end."""
+        """Return the per-token inputs [len(tokens), ...] and the per-image inputs of the sample.
+
+        The tokens after the prompt are text, so they repeat the values of the prompt's last token.
+        """
         try:
-            ids, by_token, others = self.vision_processor.process(self.text, self.images())
-        except RowError as fault:
-            raise RunFailed(f"A sample can no longer be made: {fault}.") from None
+            ids, per_token, per_image = self.vision_processor.process(self.text, self.images())
+        except RowError as error:
+            raise RunFailed(f"A sample's images can no longer be processed: {error}.") from None
         if not np.array_equal(ids[: len(tokens)], tokens[: len(ids)]):
-            raise RunFailed("The processor now gives a sample other tokens than when the data was prepared.")
-        places = torch.arange(len(tokens)).clamp(max=len(ids) - 1)
-        return {key: value[places] for key, value in by_token.items()}, others
+            raise RunFailed("The processor now returns different tokens for a sample than when the data was prepared.")
+        token_indices = torch.arange(len(tokens)).clamp(max=len(ids) - 1)
+        return {key: value[token_indices] for key, value in per_token.items()}, per_image
 
     @cached_property
     def _parsed(self) -> tuple[str, list[ImageFile]]:
+        """Return the prompt and the images in the record."""
         start = 8 + int.from_bytes(self.record[:8], "little")
-        header, files = json.loads(bytes(self.record[8:start])), []
+        header = json.loads(bytes(self.record[8:start]))
+        files = []
         for digest, size, path in header["files"]:
-            files.append(ImageFile(digest, size, path, self.record[start : (start := start + size * (not path))]))
+            end = start if path else start + size
+            files.append(ImageFile(digest, size, path, self.record[start:end]))
+            start = end
         return header["text"], files
 
 
 def _read(file: ImageFile) -> bytes:
     try:
         return file.read()
-    except RowError as fault:
-        raise RunFailed(f"A sample can no longer be made: {fault}.") from None
+    except RowError as error:
+        raise RunFailed(f"A sample's images can no longer be processed: {error}.") from None
