@@ -1,1 +1,1 @@
-"""Every use of a private name of another library, one module for each."""
+"""All uses of other libraries' private APIs, kept together so that an upgrade breaks only this package."""

@@ -1,4 +1,4 @@
-"""torch's flight recorder, and what can be read from a stack about where in torch a thread is."""
+"""Access to torch's flight recorder, and tests for which part of torch a stack frame is in."""
 
 import os
 import pickle
@@ -20,7 +20,10 @@ _OPERATIONS = {"allreduce": "all_reduce", "allgather": "all_gather", "reducescat
 
 
 def switch_on() -> None:
-    """Before the first process group. Timing costs one CUDA event for a collective, and shows a slow rank."""
+    """Enable the flight recorder. Call this before the first process group is created.
+
+    Timing costs one CUDA event for each collective, and reveals a slow rank.
+    """
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # its earlier name
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
@@ -28,16 +31,18 @@ def switch_on() -> None:
 
 def entries(device: torch.device, with_stacks: bool = False) -> list[dict[str, Any]]:
     """Return the recent collectives of both backends, the oldest first."""
-    found = [entry for dump in _dumps(device, True, with_stacks, False) for entry in dump.get("entries", ())]
-    found.sort(key=lambda entry: entry["time_created_ns"])
-    _update_batched(found)
-    return found
+    collectives = []
+    for dump in _dumps(device, with_collectives=True, with_stacks=with_stacks):
+        collectives.extend(dump.get("entries", ()))
+    collectives.sort(key=lambda entry: entry["time_created_ns"])
+    _update_batched(collectives)
+    return collectives
 
 
-def _update_batched(found: list[dict[str, Any]]) -> None:
+def _update_batched(collectives: list[dict[str, Any]]) -> None:
     """Give each send and receive of a batch the batch's state. NCCL records that after them, and never updates them."""
     batches = {}
-    for entry in reversed(found):
+    for entry in reversed(collectives):
         key = entry["process_group"][0], entry["p2p_seq_id"]
         if entry["profiling_name"] == "nccl:coalesced":
             batches[key] = entry
@@ -46,7 +51,7 @@ def _update_batched(found: list[dict[str, Any]]) -> None:
 
 
 def is_done(entry: dict[str, Any]) -> bool:
-    """Tell whether a collective has ended. NCCL's watchdog retires an entry only some time after that."""
+    """Return whether a collective has ended. NCCL's watchdog retires an entry only some time after that."""
     return entry["retired"] or entry["state"] == "completed"
 
 
@@ -56,44 +61,53 @@ def gpu_state(entry: dict[str, Any]) -> str | None:
 
 
 def progress(device: torch.device) -> list[Any]:
-    """Changes whenever a collective begins or ends. Cheap."""
-    return [dump.get("pg_status") for dump in _dumps(device, False, False, False)]
+    """Return a value that changes whenever a collective begins or ends. This is cheap."""
+    return [dump.get("pg_status") for dump in _dumps(device, with_collectives=False, with_stacks=False)]
 
 
-def _dumps(device: torch.device, *options: bool) -> list[dict[str, Any]]:
-    names = ["_dump_fr_trace", *["_dump_nccl_trace"] * (device.type == "cuda")]
-    return [pickle.loads(getattr(_distributed_c10d, name)(*options)) for name in names]
+def _dumps(device: torch.device, with_collectives: bool, with_stacks: bool) -> list[dict[str, Any]]:
+    """Return the dump of gloo's recorder and, on a GPU, that of NCCL's."""
+    names = ["_dump_fr_trace"]
+    if device.type == "cuda":
+        names.append("_dump_nccl_trace")
+    only_active = False
+    return [
+        pickle.loads(getattr(_distributed_c10d, name)(with_collectives, with_stacks, only_active)) for name in names
+    ]
 
 
 def operation(entry: dict[str, Any]) -> str:
-    """One spelling for `gloo:all_reduce`, `nccl:_all_gather_base` and the like."""
+    """Return a collective's name in one spelling for all backends: `all_gather` for `nccl:_all_gather_base`."""
     name = entry["profiling_name"].partition(":")[2]
-    return next((plain for part, plain in _OPERATIONS.items() if part in name.replace("_", "")), name)
+    return next((spelling for fragment, spelling in _OPERATIONS.items() if fragment in name.replace("_", "")), name)
 
 
 def groups() -> dict[str, list[int]]:
-    """The ranks of each group by its name. gloo's recorder does not know them."""
-    known = list(distributed_c10d._world.pg_group_ranks.items())  # a number stands for the groups of other ranks
-    return {group.group_name: sorted(ranks) for group, ranks in known if isinstance(group, dist.ProcessGroup)}
+    """Return the ranks of each process group by the group's name. gloo's recorder does not know them."""
+    group_ranks = list(distributed_c10d._world.pg_group_ranks.items())  # a number stands for the groups of other ranks
+    return {group.group_name: sorted(ranks) for group, ranks in group_ranks if isinstance(group, dist.ProcessGroup)}
 
 
 def frames() -> dict[int, FrameType]:
+    """Return the innermost Python frame of each thread, by thread id."""
     return sys._current_frames()
 
 
 def waits_for_peers(file: str, function: str) -> bool:
-    """Whether a thread whose innermost Python frame is that one does."""
+    """Return whether a thread is waiting for other ranks, given its innermost Python frame."""
     return file in _WAITING or function == PIPELINE_WAIT
 
 
 def is_of_pipeline(file: str) -> bool:
+    """Return whether a source file belongs to `torch.distributed.pipelining`."""
     return file.startswith(f"{_TORCH}distributed{os.sep}pipelining")
 
 
 def is_of_torch(file: str) -> bool:
+    """Return whether a source file belongs to torch."""
     return file.startswith(_TORCH)
 
 
 def is_from_peer(error: BaseException) -> bool:
-    """Whether a collective broke. gloo has no error type of its own."""
+    """Return whether `error` comes from a broken collective. gloo has no error type of its own."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/transport/" in str(error))

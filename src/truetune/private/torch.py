@@ -18,55 +18,59 @@ from truetune.private import recorder
 
 
 def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
-    """Unlike `setattr`, takes a tensor with a history, as `torch.func.functional_call` does."""
+    """Set a module's parameter. Unlike `setattr`, this accepts a non-leaf tensor, as `functional_call` does."""
     module._parameters[name] = value  # type: ignore[assignment]
 
 
 def ran_out(error: BaseException) -> bool:
-    """Of memory. The CPU's allocator has no error type of its own."""
+    """Return whether `error` is an out-of-memory error. The CPU's allocator has no error type of its own."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def reraise_if_fatal(error: Exception) -> None:
-    """Such an error says nothing about the code that was being tried."""
+    """Re-raise an out-of-memory error or a broken collective, which says nothing about the code being tried."""
     if ran_out(error) or recorder.is_from_peer(error):
         raise error
 
 
 def changes(tensor: torch.Tensor) -> int:
-    """How often it was changed in place. A meta tensor counts too."""
+    """Return how often a tensor was modified in place. This works for meta tensors too."""
     return tensor._version
 
 
-class _PlainGathers(TorchFunctionMode):
+class _UncoalescedGathers(TorchFunctionMode):
     """Replaces DTensor's all-gather, the coalesced one, which on rare occasions corrupts the heap under gloo.
 
     A group's two worker threads store the name of their last operation in one string, without a lock. Unlike the
-    plain collectives' names, this one is too long to be held in place, so both threads may free the same buffer.
+    ordinary collectives' names, this one is too long to be stored inline, so both threads may free the same buffer.
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.ops._c10d_functional.all_gather_into_tensor:
             return function(*args, **(kwargs or {}))
-        part, size, name = args
-        parts = part.new_empty(size * len(part), *part.shape[1:])
-        dist.all_gather_single(parts, part.contiguous(), group=distributed_c10d._resolve_process_group(name))
-        return parts
+        shard, group_size, group_name = args
+        output = shard.new_empty(group_size * len(shard), *shard.shape[1:])
+        dist.all_gather_single(output, shard.contiguous(), group=distributed_c10d._resolve_process_group(group_name))
+        return output
 
 
 def gathered(tensor: DTensor) -> torch.Tensor:
-    """Without torch's warning about the order of sums over two axes. Gathering adds nothing up."""
+    """Return the full tensor of a DTensor. Every rank must call this.
+
+    torch's warning about the order of sums over two mesh axes is suppressed, since gathering adds nothing up.
+    """
     logger = logging.getLogger(_redistribute.__name__)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
-        with _PlainGathers() if tensor.device.type == "cpu" else nullcontext():
+        with _UncoalescedGathers() if tensor.device.type == "cpu" else nullcontext():
             return tensor.full_tensor()
     finally:
         logger.disabled = was_disabled
 
 
 def local_part(tensor: DTensor) -> tuple[slice, ...]:
-    """Which part of the whole this rank holds."""
+    """Return the slices of the full tensor that this rank's shard covers."""
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
@@ -79,21 +83,25 @@ CHECKPOINT_RECORDS = (
 
 
 def leaves(tree: Any) -> list[torch.Tensor]:
-    """The tensors in nested tuples, lists and dictionaries."""
+    """Return the tensors in nested tuples, lists and dictionaries."""
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def mapped(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Return nested tuples, lists and dictionaries with `function` applied to each tensor in them."""
     return _pytree.tree_map_only(torch.Tensor, function, tree)
 
 
 def is_of_parameter(tensor: torch.Tensor) -> bool:
-    """Whether it is a parameter or a view of one."""
+    """Return whether a tensor is a parameter or a view of one."""
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """Without a gradient. `weight` may be a transposed view; `inputs` is copied if it is one."""
+    """Compute `inputs @ weight.T + bias` with oneDNN, without autograd.
+
+    `inputs` is [..., in] and `weight` is [out, in]. `weight` may be a transposed view; `inputs` is copied if it is one.
+    """
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 

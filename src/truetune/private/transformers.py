@@ -26,21 +26,21 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 @dataclass
 class Conversion:
-    """Tensors on disk that become one or more of the model's together, such as the experts of one projection."""
+    """Checkpoint tensors that together become one or more model tensors, such as one projection's experts."""
 
     first_target: str
-    converter: Any  # None for a plain renaming
-    sources: dict[str, list[str]] = field(default_factory=dict)  # by the pattern that matched them, in order
+    converter: Any  # None if the tensor is only renamed
+    sources: dict[str, list[str]] = field(default_factory=dict)  # checkpoint keys in order, by their matching pattern
 
     @property
     def stacks_rows(self) -> bool:
-        """Whether row i of the result depends only on the i-th source of each pattern."""
-        first, *rest = self.converter.operations
+        """Return whether row i of the result depends only on the i-th source of each pattern."""
+        first, *later_operations = self.converter.operations
         stacks = type(first) is MergeModulelist and first.dim == 0
-        return stacks and all(type(operation) is Concatenate and operation.dim > 0 for operation in rest)
+        return stacks and all(type(operation) is Concatenate and operation.dim > 0 for operation in later_operations)
 
     def apply(self, model: Any, tensors: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, torch.Tensor]:
-        """`tensors` is laid out as `sources`."""
+        """Return the model's tensors by name, converted from `tensors`, which is laid out like `sources`."""
         converter = copy.deepcopy(self.converter)
         for pattern, values in tensors.items():
             for value in values:
@@ -50,39 +50,43 @@ class Conversion:
 
 
 def match_keys(model: Any, keys: Iterable[str]) -> tuple[list[Conversion], list[str]]:
-    """Pair names on disk with the model's, as `from_pretrained` does. Also returns the names that pair with none."""
+    """Match checkpoint keys with the model's names, as `from_pretrained` does.
+
+    Return the conversions and the keys that match nothing. The model remembers the conversions for `as_saved`.
+    """
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     state = model.state_dict()
-    found: dict[str, Conversion] = {}
+    conversions: dict[str, Conversion] = {}
     unused = []
     for key in sorted(keys, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if target not in state and key in state:
-            target, pattern = key, None
-        if target not in state or (pattern is None and target in found):
+            target = key
+            pattern = None
+        if target not in state or (pattern is None and target in conversions):
             unused.append(key)
             continue
-        conversion = found.setdefault(target, Conversion(target, by_pattern.get(pattern)))
+        conversion = conversions.setdefault(target, Conversion(target, by_pattern.get(pattern)))
         conversion.sources.setdefault(pattern or key, []).append(key)
     model._weight_conversions = [entry for entry in mapping if entry.was_used()]
-    return list(found.values()), unused
+    return list(conversions.values()), unused
 
 
 def renames_keys(model: Any) -> bool:
-    """Whether its type has a table of names on disk."""
+    """Return whether transformers has a table that renames checkpoint keys for this model type."""
     return get_checkpoint_conversion_mapping(model.config.model_type) is not None
 
 
 def as_saved(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The model's tensors in their form on disk: that of the last `match_keys`, or else transformers' default."""
+    """Convert model tensors to their form on disk: that of the last `match_keys`, or else transformers' default."""
     return revert_weight_conversion(model, tensors)
 
 
 def initialise(model: nn.Module, modules: Iterable[nn.Module]) -> None:
-    """Give `modules` the random values that the model's own code chooses, children first."""
+    """Initialise `modules` with the model's own `_init_weights`, children first."""
     wanted = set(modules)
 
     def visit(module: nn.Module, owner: Any) -> None:
@@ -97,16 +101,20 @@ def initialise(model: nn.Module, modules: Iterable[nn.Module]) -> None:
 
 
 def from_config(model_class: Any, config: Any) -> Any:
-    """In fp32. Unlike the auto class, leaves no trace of remote code in transformers' registries."""
+    """Build a model in fp32. Unlike the auto class, this does not register remote code with transformers."""
     return model_class._from_config(config, dtype=torch.float32)
 
 
 def is_remote(model: Any) -> bool:
+    """Return whether the model's class comes from remote code rather than from transformers."""
     return not type(model).__module__.startswith("transformers.")
 
 
 def ties_after_loading(model: Any) -> list[set[str]]:
-    """`from_pretrained` gives each name its own parameter, and then ties those that are declared."""
+    """Return the groups of names that share a parameter after `from_pretrained`.
+
+    It gives each name its own parameter, and then ties only those that the model declares.
+    """
     groups: dict[str, set[str]] = {}
     for name, source in model.all_tied_weights_keys.items():
         groups.setdefault(source, {source}).add(name)
@@ -114,7 +122,7 @@ def ties_after_loading(model: Any) -> list[set[str]]:
 
 
 def finish_loading(model: Any) -> list[str]:
-    """What `from_pretrained` does after reading every weight. Returns the parameters that it writes over."""
+    """Do what `from_pretrained` does after reading the weights, and return the parameters that this overwrites."""
     stored = model.state_dict(keep_vars=True)
     for tensor in stored.values():
         tensor._is_hf_initialized = True
@@ -126,14 +134,21 @@ def finish_loading(model: Any) -> list[str]:
             blank = torch.full_like(buffer, math.nan if buffer.is_floating_point() else 0, device="cpu")
             setattr(model.get_submodule(owner), attribute, blank)
     before = {name: (parameter, parameter._version) for name, parameter in model.named_parameters()}
-    with torch.random.fork_rng([]), _CountedData() as data:
+    with torch.random.fork_rng([]), _TrackDataWrites() as tracker:
         model.initialize_weights()
     model.tie_weights(recompute_mapping=False)
-    return [name for name, (p, version) in before.items() if p._version != version or id(p) in data.replaced]
+    return [
+        name
+        for name, (parameter, version) in before.items()
+        if parameter._version != version or id(parameter) in tracker.replaced
+    ]
 
 
-class _CountedData(TorchFunctionMode):
-    """Writing through `.data` is not counted in a tensor's version. Writing through `detach()` is."""
+class _TrackDataWrites(TorchFunctionMode):
+    """Makes writes through a parameter's `.data` visible, which its version counter would miss.
+
+    Reading `.data` returns `detach()`, which shares the counter. Assigning to `.data` is only recorded in `replaced`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -141,22 +156,27 @@ class _CountedData(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__self__", None) is torch.Tensor.data and isinstance(args[0], nn.Parameter):
-            return args[0].detach() if function.__name__ == "__get__" else self.replaced.add(id(args[0]))
+            if function.__name__ == "__get__":
+                return args[0].detach()
+            self.replaced.add(id(args[0]))
+            return None
         return function(*args, **(kwargs or {}))
 
 
 def needs_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
-    """Whether the model declares that its tensor `name` must not be rounded to `dtype`."""
+    """Return whether the model declares that its tensor `name` must not be rounded to `dtype`."""
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype))
 
 
 def attention_implementation(model: Any) -> str:
+    """Return the name of the attention implementation that the model uses, such as `sdpa`."""
     return model.config._attn_implementation
 
 
 def experts_implementations(model: Any) -> set[str | None]:
     """Return how the model and its language model compute their experts."""
-    return {getattr(own, "_experts_implementation", None) for own in (model.config, model.config.get_text_config())}
+    configs = (model.config, model.config.get_text_config())
+    return {getattr(config, "_experts_implementation", None) for config in configs}
 
 
 def template_environment() -> Any:
