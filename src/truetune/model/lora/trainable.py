@@ -1,4 +1,4 @@
-"""Which weights of a model learn: in full, through adapters, or not at all."""
+"""Which weights of a model are trained in full, trained with LoRA, or frozen."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,33 +14,39 @@ from truetune.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class TrainableParameters:
-    layers: list[str]  # those with adapters
-    trained: set[str] | None  # of an image-text model, the parameters that are trained in full
+    """The layers that get adapters, and the parameters that are trained in full."""
+
+    layers: list[str]  # the layers that get adapters
+    trained: set[str] | None  # an image-text model's parameters that are trained in full; None for a text model
 
     @staticmethod
     def choose(
         base: Model, recipe: Recipe, takes_images: bool, note: Callable[[str], None] = lambda _: None
     ) -> "TrainableParameters":
-        """`recipe` has its vision section resolved."""
+        """Select what to train in the meta model `base`. The recipe's vision section must be resolved."""
         if not takes_images:
             return TrainableParameters(choose_layers(base, recipe.lora, note) if recipe.lora else [], None)
-        treated = {name: getattr(recipe.vision, part) for name, part in vision.parts(base).items()}
+        modes = {name: getattr(recipe.vision, part) for name, part in vision.parts(base).items()}
 
         def may_adapt(name: str) -> bool:
-            return treated.get(f"{name}.weight", treated.get(name)) == "adapted"
+            return modes.get(f"{name}.weight", modes.get(name)) == "adapted"
 
         layers = choose_layers(base, recipe.lora, note, may_adapt) if recipe.lora else []
         # What the model's own code has frozen stays so.
-        trained = {name for name, p in base.named_parameters() if treated.get(name) == "trained" and p.requires_grad}
+        trained = {
+            name
+            for name, parameter in base.named_parameters()
+            if modes.get(name) == "trained" and parameter.requires_grad
+        }
         return TrainableParameters(layers, trained)
 
     def whole(self, base: Model) -> set[str]:
-        """`trained`, under every name of a tie."""
+        """Return the names in `trained`, with every other name of a tied parameter among them."""
         first = structure.first_names(base)
         return {name for name in structure.tensors(base) if first.get(name, name) in (self.trained or ())}
 
     def apply(self, model: Model, recipe: Recipe) -> Any:
-        """To a skeleton. Returns peft's config for its adapters, if it has any."""
+        """Add adapters to a meta model and set `requires_grad`. Return the peft config, or None without LoRA."""
         config = lora.add_adapters(model, recipe.lora, self.layers) if recipe.lora else None
         if self.trained is not None:
             for name, parameter in model.named_parameters():
@@ -52,21 +58,30 @@ class TrainableParameters:
 
 
 def treatments(base: Model, recipe: Recipe, has_images: bool) -> dict[str, str]:
-    """The keys of the vision section without `auto`. That adapts a projector only where lora.targets reach it."""
-    method, given = "adapted" if recipe.lora else "trained", {p: getattr(recipe.vision, p) for p in vision.PARTS}
-    if not has_images and (idle := [part for part in ("tower", "projector") if given[part] in ("adapted", "trained")]):
-        raise BadInput(f"vision.{idle[0]} is {given[idle[0]]}, but the training data has no image.")
-    usual = {"tower": method, "projector": method, "language": method} if has_images else {"language": method}
-    found = {part: usual.get(part, "frozen") if own == "auto" else own for part, own in given.items()}
-    if set(found.values()) == {"frozen"}:
+    """Return the recipe's `vision.PART` keys with `auto` resolved to `trained`, `adapted` or `frozen`.
+
+    With `auto`, a part gets LoRA only if lora.targets selects one of its layers. Without images in the data, `auto`
+    freezes the vision encoder and the projector.
+    """
+    requested = {part: getattr(recipe.vision, part) for part in vision.PARTS}
+    defaults = dict.fromkeys(vision.PARTS, "adapted" if recipe.lora else "trained")
+    if not has_images:
+        for part in ("tower", "projector"):
+            if requested[part] in ("adapted", "trained"):
+                raise BadInput(f"vision.{part} is {requested[part]}, but the training data has no image.")
+            defaults[part] = "frozen"
+    modes = {part: defaults[part] if mode == "auto" else mode for part, mode in requested.items()}
+    if set(modes.values()) == {"frozen"}:
         raise BadInput("vision: every part of the model is frozen, so there is nothing to train.")
     if recipe.lora:
-        if "adapted" not in found.values():
+        if "adapted" not in modes.values():
             raise BadInput("There is a lora section, but vision has no part that is adapted.")
         parts = vision.parts(base)
-        reached = {parts.get(f"{name}.weight", parts.get(name)) for name in choose_layers(base, recipe.lora)}
-        for part in (part for part in vision.PARTS if found[part] == "adapted" and part not in reached):
-            if given[part] == "adapted":
+        targeted_parts = {parts.get(f"{name}.weight", parts.get(name)) for name in choose_layers(base, recipe.lora)}
+        for part in vision.PARTS:
+            if modes[part] != "adapted" or part in targeted_parts:
+                continue
+            if requested[part] == "adapted":
                 raise BadInput(f"vision.{part} is adapted, but lora.targets selects no linear layer of it.")
-            found[part] = "frozen"
-    return {f"vision.{part}": treatment for part, treatment in found.items()}
+            modes[part] = "frozen"
+    return {f"vision.{part}": mode for part, mode in modes.items()}
