@@ -70,7 +70,7 @@ def test_the_run_says_where_its_tensors_come_from(saved, tokens, capsys):
 def test_nan_in_the_checkpoint_is_named(saved, tokens, tmp_path):
     folder = shutil.copytree(saved("llama"), tmp_path / "model")
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][3].fill_(torch.nan))
-    with pytest.raises(BadInput, match=r"model\.norm\.weight holds NaN"):
+    with pytest.raises(BadInput, match=r"model\.norm\.weight contains NaN"):
         live.first_step(live.recipe(folder, tokens))
 
 

@@ -49,7 +49,7 @@ def test_it_is_recorded_apart_from_the_loss(saved, tokens):
 
 
 def test_it_is_refused_for_a_dense_model_and_for_another_formula(saved, tokens, monkeypatch):
-    with pytest.raises(BadInput, match="no mixture of experts"):
+    with pytest.raises(BadInput, match="not a mixture of experts"):
         live.first_step(live.recipe(saved("llama"), tokens, train__balancing_loss=0.1))
     own = modeling_mixtral.load_balancing_loss_func
     monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda *args: own(*args) / 2)

@@ -52,7 +52,7 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(folder, kind):
 
 def test_an_emptied_tokenizer_json_is_refused(folder):
     edit_json(folder / "tokenizer.json", lambda content: content["model"].update(vocab={}, merges=[]))
-    with pytest.raises(BadInput, match="holds only special tokens"):
+    with pytest.raises(BadInput, match="contains only special tokens"):
         tokenizer_of(folder)
 
 
@@ -97,7 +97,7 @@ def test_a_sentencepiece_model_is_enough(folder, chats):
 def test_an_unreadable_sentencepiece_model_is_not_taken_for_tiktoken_s(folder, monkeypatch):
     with_sentencepiece(folder)
     (folder / "tokenizer.model").write_bytes((folder / "tokenizer.model").read_bytes()[:101])
-    with pytest.raises(BadInput, match=r"tokenizer\.model is no valid SentencePiece model"):
+    with pytest.raises(BadInput, match=r"tokenizer\.model is not a valid SentencePiece model"):
         tokenizer_of(folder)
     monkeypatch.setattr(vocabulary, "find_spec", lambda name: None if name == "sentencepiece" else name)
     with pytest.raises(BadInput, match="`pip install sentencepiece`"):
@@ -108,7 +108,7 @@ def test_an_unreadable_sentencepiece_model_is_not_taken_for_tiktoken_s(folder, m
 def test_an_adapter_is_refused_with_code_that_merges_it(folder, tokens, rows, is_beside):
     adapted = get_peft_model(plain.load(folder), LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False))
     adapted.save_pretrained(named := folder if is_beside else "it's alone")
-    with pytest.raises(BadInput, match="holds an adapter") as refusal:
+    with pytest.raises(BadInput, match="contains an adapter") as refusal:
         live.first_step(live.recipe(named, tokens))
     Path("adapter").mkdir()
     for path in folder.glob("adapter_*"):
@@ -160,7 +160,7 @@ def test_weights_in_the_format_of_early_torch(folder, tokens):
 
 def test_weights_with_python_objects_are_refused_as_such(tmp_path):
     torch.save({"weight": torch.ones(2), "options": json.JSONDecoder}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(BadInput, match="holds Python objects"):
+    with pytest.raises(BadInput, match="contains Python objects"):
         open_weights([tmp_path / "pytorch_model.bin"])
 
 

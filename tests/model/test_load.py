@@ -57,7 +57,7 @@ def test_a_missing_tensor_is_an_error(saved, tokens, tmp_path):
 
 def test_a_missing_expert_is_an_error(saved, tokens, tmp_path):
     folder = edited(saved("mixtral"), tmp_path, lambda t: t.pop("model.layers.1.block_sparse_moe.experts.3.w2.weight"))
-    with pytest.raises(BadInput, match=r"layers\.1\.mlp\.experts\.down_proj the shape \[4, "):
+    with pytest.raises(BadInput, match=r"layers\.1\.mlp\.experts\.down_proj with the shape \[4, "):
         loaded(live.recipe(folder, tokens))
 
 

@@ -83,7 +83,7 @@ def test_packed_tensors_without_their_config_or_scales_are_refused(tmp_path, tok
     make(folder := tmp_path / "model")
     bare = shutil.copytree(folder, tmp_path / "bare")
     edit_json(bare / "config.json", lambda config: config.pop("quantization_config"))
-    with pytest.raises(BadInput, match=f"holds {make.__name__} tensors.*has no quantization_config"):
+    with pytest.raises(BadInput, match=f"contains {make.__name__} tensors.*has no quantization_config"):
         loaded(live.recipe(bare, tokens))
     name = next(name for name in weights(folder) if name.endswith(ending))
     edit_tensors(folder, lambda tensors: tensors.update({name: torch.cat([tensors[name]] * 5, -1)}))

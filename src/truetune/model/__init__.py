@@ -1,1 +1,1 @@
-"""An unmodified transformers model: building, loading, adapting, and running it fast."""
+"""Building, loading and running an unmodified transformers model, with or without LoRA."""

@@ -1,4 +1,4 @@
-"""Changing what a module gets, returns or computes with, through hooks on the instance."""
+"""Hooks that change a module's input, output or parameters, on the instance and never on its class."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,27 +18,32 @@ Substitute = Callable[[str, torch.Tensor], torch.Tensor]  # (plain name, paramet
 
 
 def among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    return args[0] if args else kwargs[_key(kwargs)]
+    """Return the hidden states among the arguments of a module's call."""
+    return args[0] if args else kwargs[_hidden_states_key(kwargs)]
 
 
 def on_input(module: nn.Module, change: Change) -> RemovableHandle:
-    """Runs before the hooks that are there already."""
+    """Apply `change` to the hidden states that `module` receives, before any hook that is already registered."""
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         changed = change(among(args, kwargs))
-        return ((changed, *args[1:]), kwargs) if args else (args, kwargs | {_key(kwargs): changed})
+        if args:
+            return (changed, *args[1:]), kwargs
+        return args, kwargs | {_hidden_states_key(kwargs): changed}
 
     return module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
 
 
 def on_output(module: nn.Module, change: Change) -> RemovableHandle:
+    """Apply `change` to the output of `module`, or to its first element if it is a tuple."""
+
     def hook(_: nn.Module, __: Any, output: Any) -> Any:
         return change(output) if isinstance(output, torch.Tensor) else (change(output[0]), *output[1:])
 
     return module.register_forward_hook(hook)
 
 
-def _key(kwargs: dict[str, Any]) -> str:
+def _hidden_states_key(kwargs: dict[str, Any]) -> str:
     if "hidden_states" in kwargs:
         return "hidden_states"
     return next(key for key, value in kwargs.items() if isinstance(value, torch.Tensor) and value.is_floating_point())
@@ -46,20 +51,24 @@ def _key(kwargs: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Slot:
-    """One place that holds a parameter."""
+    """A module attribute that contains a parameter. A tied parameter is in several slots."""
 
-    name: str
+    name: str  # the parameter's `structure.plain_name`
     module: nn.Module
     attribute: str
 
 
 def slots_of(module: nn.Module) -> list[Slot]:
-    places = (name.rpartition(".") for name, _ in module.named_parameters(remove_duplicate=False))
-    return [Slot(structure.plain_name("".join(place)), module.get_submodule(place[0]), place[2]) for place in places]
+    """Return the slots of all parameters in `module` and its submodules."""
+    slots = []
+    for name, _ in module.named_parameters(remove_duplicate=False):
+        owner, _dot, attribute = name.rpartition(".")
+        slots.append(Slot(structure.plain_name(name), module.get_submodule(owner), attribute))
+    return slots
 
 
 def slots_by_unit(model: nn.Module) -> dict[nn.Module, list[Slot]]:
-    """The slots of each block. Those outside the blocks are listed under `model`."""
+    """Return the slots of each block. Those outside all blocks are listed under `model`."""
     blocks = structure.blocks(model)
     unit_of = {module: block for block in blocks for module in block.modules()}
     units: dict[nn.Module, list[Slot]] = {unit: [] for unit in (model, *blocks)}
@@ -70,13 +79,17 @@ def slots_by_unit(model: nn.Module) -> dict[nn.Module, list[Slot]]:
 
 @contextmanager
 def substituted(slots: Iterable[Slot], substitute: Substitute, keep_ties: bool = True) -> Iterator[None]:
+    """Replace the parameter in each slot with `substitute(name, parameter)` for the duration of the context.
+
+    With `keep_ties`, slots that share a parameter also share its replacement.
+    """
     originals = [(slot, getattr(slot.module, slot.attribute)) for slot in slots]
-    made: dict[int, torch.Tensor] = {}
+    replacements: dict[int, torch.Tensor] = {}
     try:
         for slot, original in originals:
-            if not keep_ties or id(original) not in made:
-                made[id(original)] = substitute(slot.name, original)
-            put_parameter(slot.module, slot.attribute, made[id(original)])
+            if not keep_ties or id(original) not in replacements:
+                replacements[id(original)] = substitute(slot.name, original)
+            put_parameter(slot.module, slot.attribute, replacements[id(original)])
         yield
     finally:
         for slot, original in originals:
@@ -84,7 +97,10 @@ def substituted(slots: Iterable[Slot], substitute: Substitute, keep_ties: bool =
 
 
 def substitute_in_forward(module: nn.Module, slots: Sequence[Slot], substitute: Substitute) -> None:
-    """Wraps this instance's `forward` instead of hooking it, so that a recomputation substitutes again."""
+    """Replace the parameters in `slots` during every forward pass of `module`.
+
+    This wraps the instance's `forward` instead of hooking it, so that a recomputation substitutes them again.
+    """
     forward = module.forward
 
     @wraps(forward)

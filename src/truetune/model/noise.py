@@ -1,4 +1,4 @@
-"""The yardstick for any comparison of two ways to compute a model: how far rounding alone moves the result."""
+"""Simulated rounding errors, which set the tolerance when two ways to compute a model are compared."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,49 +17,50 @@ NOISE_FACTOR = 20
 def noisy(
     model: nn.Module, dtype: torch.dtype, device: torch.device, fused: Iterable[nn.Module] = ()
 ) -> Iterator[None]:
-    """Disturb the output of every layer of a model about as much as computing it in `dtype` would.
+    """Add about as much noise to every layer's output as computing it in `dtype` would, within the context.
 
-    `fused` are modules that compute their result without calling the layers inside them.
+    `fused` lists the modules that compute their result without calling their submodules.
     """
     generator = torch.Generator(device).manual_seed(0)
-    products = set(structure.linear_layers(model).values())
+    linear_layers = set(structure.linear_layers(model).values())
 
-    def disturb(module: nn.Module, args: Any, output: Any) -> Any:
+    def add_rounding_noise(module: nn.Module, args: Any, output: Any) -> Any:
         if not (isinstance(output, torch.Tensor) and output.is_floating_point()):
             return None
-        if isinstance(module, nn.Identity | nn.Dropout) and any(output is given for given in args):
+        if isinstance(module, nn.Identity | nn.Dropout) and any(output is argument for argument in args):
             return None  # it has rounded nothing, and a copy would be kept for the backward pass
-        size = torch.finfo(dtype).eps / 2
-        if module in products:  # summed in fp32, where the error grows with the root of the number of terms
-            size += torch.finfo(torch.float32).eps * args[0].shape[-1] ** 0.5 / 8
-        size = max(size, torch.finfo(torch.float32).eps)  # anything less would itself be rounded away
-        return _Disturbed.apply(output, size, generator)
+        amplitude = torch.finfo(dtype).eps / 2
+        if module in linear_layers:  # summed in fp32, where the error grows with the root of the number of terms
+            amplitude += torch.finfo(torch.float32).eps * args[0].shape[-1] ** 0.5 / 8
+        amplitude = max(amplitude, torch.finfo(torch.float32).eps)  # anything less would itself be rounded away
+        return _AddNoise.apply(output, amplitude, generator)
 
     leaves = [module for module in model.modules() if not any(True for _ in module.children())]
-    with hooked(disturb, [*leaves, *fused]):
+    with hooked(add_rounding_noise, [*leaves, *fused]):
         yield
 
 
-class _Disturbed(torch.autograd.Function):
-    """Disturbs the gradient with new noise, as rounding does, so that nothing is kept for the backward pass."""
+class _AddNoise(torch.autograd.Function):
+    """Adds noise to a tensor, and fresh noise to its gradient, as rounding does. Saves no tensor for backward."""
 
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:
-        ctx.noise = size, generator
-        return _disturb(values, size, generator)
+    def forward(ctx: Any, values: torch.Tensor, amplitude: float, generator: torch.Generator) -> torch.Tensor:
+        ctx.noise = amplitude, generator
+        return _add_noise(values, amplitude, generator)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _disturb(upstream, *ctx.noise), None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _add_noise(grad_output, *ctx.noise), None, None
 
 
-def _disturb(values: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:
-    return torch.empty_like(values).uniform_(-size, size, generator=generator).mul_(values).add_(values)
+def _add_noise(values: torch.Tensor, amplitude: float, generator: torch.Generator) -> torch.Tensor:
+    """Return `values`, each with a uniform relative error of at most `amplitude`."""
+    return torch.empty_like(values).uniform_(-amplitude, amplitude, generator=generator).mul_(values).add_(values)
 
 
 @contextmanager
 def hooked(hook: Callable[[nn.Module, Any, Any], Any], modules: Iterable[nn.Module]) -> Iterator[None]:
-    """A temporary forward hook."""
+    """Register a forward hook on each of `modules` for the duration of the context."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_hook(hook))

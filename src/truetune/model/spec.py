@@ -28,64 +28,74 @@ Note = Callable[[str], None]
 
 @dataclass(frozen=True)
 class ModelSpec:
-    recipe: Recipe  # its maths resolved
+    """Everything that is needed to build a recipe's model and load its weights."""
+
+    recipe: Recipe  # with its training settings resolved
     info: ModelInfo
-    base: Model  # a skeleton without adapters, which stays as it is
+    base: Model  # a meta model without adapters, which is never modified
     weights: WeightMap
-    fp32: list[str]  # the tensors that are never rounded
+    fp32: list[str]  # the names of the tensors that are never rounded to 16 bits
     trainable: TrainableParameters
 
     @staticmethod
     def of(recipe: Recipe, info: ModelInfo, base: Model, trainable: TrainableParameters, note: Note) -> "ModelSpec":
         """Match the meta model `base` with the stored tensors. A model on the hub is downloaded here."""
-        weights, kept = _map_weights(recipe, info, base, note)
-        return ModelSpec(recipe, info, base, weights, kept, trainable)
+        weights, fp32_names = _map_weights(recipe, info, base, note)
+        return ModelSpec(recipe, info, base, weights, fp32_names, trainable)
 
     @property
     def dtype(self) -> torch.dtype:
-        """The compute type."""
+        """Return the compute dtype."""
         return DTYPES[self.recipe.model.precision]
 
     @property
     def balance(self) -> Balance | None:
-        weight, chosen = self.recipe.train.balancing_loss, structure.experts_per_token(self.base.config)
-        return Balance(weight, chosen) if weight and chosen else None
+        """Return the settings of the load-balancing loss, or None if there is no such loss."""
+        weight = self.recipe.train.balancing_loss
+        top_k = structure.experts_per_token(self.base.config)
+        return Balance(weight, top_k) if weight and top_k else None
 
     @property
     def loads_plainly(self) -> bool:
-        """Whether the base model's name gives this model in plain transformers."""
+        """Return whether stock transformers loads exactly this model from the base model's name."""
         code = self.info.code
         is_misread = quantised.is_ragged(self.weights.stored) or bool(code and code.added)
-        raw = self.info.source.read_json("config.json")
-        sections = [raw, *(section for section in raw.values() if isinstance(section, dict))]
+        raw_config = self.info.source.read_json("config.json")
+        sections = [raw_config, *(section for section in raw_config.values() if isinstance(section, dict))]
         is_altered = self.recipe.model.config or not all(section.get("return_dict", True) for section in sections)
         return self.recipe.model.init == "pretrained" and not (is_misread or is_altered)
 
     @property
     def has_own_base(self) -> bool:
-        """Whether the adapter refers to a base in the run folder. Code in a local folder is kept there too."""
+        """Return whether the adapter refers to a copy of the base model in the run folder.
+
+        That is so if stock transformers would load another model from the name, or if the model has code in a local
+        folder.
+        """
         is_local_code = self.info.code is not None and self.info.source.revision is None
         is_needed = exports_an_adapter(self.recipe) or (self.recipe.lora and self.recipe.model.init == "random")
         return bool(is_needed) and (is_local_code or not self.loads_plainly)
 
     def build(self) -> tuple[Model, Any]:
-        """A skeleton to train, and peft's config for its adapters if it has any."""
+        """Return a new meta model to train, and the peft config of its adapters (None without LoRA)."""
         model = copy.deepcopy(self.base)
         return model, self.trainable.apply(model, self.recipe)
 
     def base_values(self) -> Values:
-        """Of the base model, as training holds them. Under adapters that is in the compute type."""
-        own = structure.tensors(self.base)
-        parameters = dict(self.base.named_parameters(remove_duplicate=False)).keys() - self.fp32
-        stored = {
-            name: next(filter(self.weights.__contains__, tie)) for tie in structure.ties(self.base) for name in tie
-        }
+        """Return the base model's weights as training sees them. LoRA rounds them to the compute dtype."""
+        constructed = structure.tensors(self.base)
+        roundable = dict(self.base.named_parameters(remove_duplicate=False)).keys() - self.fp32
+        stored_names: dict[str, str] = {}  # a checkpoint may contain a tied parameter under any of its names
+        for tie in structure.ties(self.base):
+            stored_name = next(name for name in tie if name in self.weights)
+            stored_names |= dict.fromkeys(tie, stored_name)
 
         def value(name: str) -> torch.Tensor:
-            if (name := stored.get(name, name)) not in self.weights:
-                return own[name]
+            name = stored_names.get(name, name)
+            if name not in self.weights:
+                return constructed[name]
             tensor = self.weights.read(name)
-            is_frozen = self.recipe.lora and name in parameters and tensor.is_floating_point()
+            is_frozen = self.recipe.lora and name in roundable and tensor.is_floating_point()
             return tensor.to(self.dtype) if is_frozen else tensor
 
         return value
@@ -96,8 +106,8 @@ class ModelSpec:
         if source.revision:
             return {}
         weights = source.weight_files() if self.recipe.model.init == "pretrained" else []
-        own = {source.folder / name for name in ("config.json", *other_files, *source.overlay)}
-        return file_digests({*filter(Path.is_file, own), *weights}, source.folder)
+        paths = {source.folder / name for name in ("config.json", *other_files, *source.overlay)}
+        return file_digests({*filter(Path.is_file, paths), *weights}, source.folder)
 
 
 def load_model(recipe: Recipe, source: Source, device: torch.device, note: Note = lambda _: None) -> ModelSpec:
@@ -112,14 +122,15 @@ def load_model(recipe: Recipe, source: Source, device: torch.device, note: Note 
 
 
 def base_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note) -> Model:
-    """A skeleton that plain transformers would load as we do."""
-    base, code = info.meta_model(), info.code
+    """Build the meta model without adapters, and check that stock transformers would load it as truetune does."""
+    base = info.meta_model()
+    code = info.code
     if info.vision_processor and vision.tower(base) is None:
-        raise BadInput(f"truetune cannot tell the vision tower of a {base.config.model_type} model from the rest.")
-    if faults := audit.loading_faults(copy.deepcopy(base), base):
+        raise BadInput(f"truetune cannot find the vision encoder of a {base.config.model_type} model.")
+    if problems := audit.loading_problems(copy.deepcopy(base), base):
         raise BadInput(
             f"transformers cannot load a {base.config.model_type} model as it was saved, so the export would not be "
-            f"the trained model: {faults[0]}."
+            f"the trained model: {problems[0]}."
         )
     if not code and "AutoModelForCausalLM" in info.source.read_json("config.json").get("auto_map", {}):
         note(
@@ -127,52 +138,62 @@ def base_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note
             "Load the export without trust_remote_code too."
         )
     if code and code.added:
-        place = "The adapter's base in the run folder" if recipe.lora else "The export"
+        destination = "The adapter's base in the run folder" if recipe.lora else "The export"
+        modules = "modules" if len(code.added) > 1 else "module"
         note(
-            f"Plain transformers cannot load this model's code correctly: {'; '.join(code.faults)}. "
-            f"{place} gets the compatibility {'modules' if code.added[1:] else 'module'} {join_names(code.added)}."
+            f"Stock transformers cannot load this model's code correctly: {'; '.join(code.problems)}. "
+            f"{destination} gets the compatibility {modules} {join_names(code.added)}."
         )
-    if code and code.model_class and (names := blocks_read_from_outside(copy.deepcopy(base), device)):
+    names = blocks_read_from_outside(copy.deepcopy(base), device) if code and code.model_class else []
+    if names:
         note(
             f"The model reads the weights of {join_names(names, 3)} from outside, so they stay gathered all through a "
             "pass."
         )
         for name in names:
-            structure.mark_as_no_unit(base.get_submodule(name))
+            structure.exclude_from_blocks(base.get_submodule(name))
     if recipe.train.balancing_loss and not structure.experts_per_token(base.config):
-        raise BadInput(f"train.balancing_loss is set, but {recipe.model.name} is no mixture of experts.")
+        raise BadInput(f"train.balancing_loss is set, but {recipe.model.name} is not a mixture of experts.")
     return base
 
 
 def require_whole_model(recipe: Recipe, info: ModelInfo, base: Model) -> None:
-    """Refuse to train where the skeleton `base` is only a part of what others load under the model's name."""
+    """Refuse to train if the meta model `base` is only a part of what others load under the model's name."""
     source = info.source
     if recipe.model.init == "pretrained" and source.is_known_to_have(adapter_advice.ADAPTER_CONFIG):
-        raise BadInput(f"model.name: {adapter_advice.beside_a_model(source.name, source.revision is not None)}")
-    named, built = info.config.architectures, type(base).__name__
-    if exports_an_adapter(recipe) and type(base.config) is not type(info.config) and named and built not in named:
         raise BadInput(
-            f"The config of {source.name} names {named[0]}, but without a processor for images only its language model "
-            f"can be trained, as a {built}. An adapter for that would bind to no layer of the {named[0]} that servers "
-            "build. Copy the processor's files (preprocessor_config.json or processor_config.json) from the original "
-            "model into its folder, or fine-tune in full."
+            f"model.name: {adapter_advice.for_adapter_beside_model(source.name, source.revision is not None)}"
+        )
+    architectures = info.config.architectures
+    built_class = type(base).__name__
+    is_language_model_only = type(base.config) is not type(info.config)
+    if exports_an_adapter(recipe) and is_language_model_only and architectures and built_class not in architectures:
+        raise BadInput(
+            f"The config of {source.name} names {architectures[0]}, but without a processor for images only its "
+            f"language model can be trained, as a {built_class}. An adapter for that would bind to no layer of the "
+            f"{architectures[0]} that servers build. Copy the processor's files (preprocessor_config.json or "
+            "processor_config.json) from the original model into its folder, or fine-tune in full."
         )
 
 
 def _map_weights(recipe: Recipe, info: ModelInfo, base: Model, note: Note) -> tuple[WeightMap, list[str]]:
-    """Also the tensors that stay in fp32. Unties in `base` what the stored values show to be apart."""
-    source, kept = info.source, fp32.by_name(base, recipe.model.keep_fp32)
+    """Return the map of the stored weights, and the names of the tensors that stay in fp32.
+
+    Parameters of `base` that the config ties, but whose stored values differ, are untied in place.
+    """
+    source = info.source
+    fp32_names = fp32.by_name(base, recipe.model.keep_fp32)
     if recipe.model.init == "random":
-        weights = WeightMap.for_new(base, info.config.dtype or torch.float32, kept)
+        weights = WeightMap.for_new(base, info.config.dtype or torch.float32, fp32_names)
     else:
         stored = open_weights(source.weight_files())
         stored = quantised.dequantised(stored, source.quantisation(), info.config.dtype, source.name)
         weights = WeightMap(base, stored, source.name)
         for first, other in list(weights.contradicted_ties()):
-            note(f"The config ties {other} to {first}, but their stored values differ. They stay apart.")
+            note(f"The config ties {other} to {first}, but their stored values differ. They stay untied.")
             untie(base, other)
     if unused := weights.unused:
-        fate = "" if exports_an_adapter(recipe) else ", and they are exported unchanged"
-        note(f"The model does not use {count(len(unused), 'stored tensor')}{fate}: {join_names(unused, 3)}.")
-    kept |= fp32.by_storage(base, weights)
-    return weights, [name for name in structure.tensors(base) if name in kept]
+        export_clause = "" if exports_an_adapter(recipe) else ", and they are exported unchanged"
+        note(f"The model does not use {count(len(unused), 'stored tensor')}{export_clause}: {join_names(unused, 3)}.")
+    fp32_names |= fp32.by_storage(base, weights)
+    return weights, [name for name in structure.tensors(base) if name in fp32_names]

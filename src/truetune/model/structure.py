@@ -1,4 +1,4 @@
-"""What a model is made of, found from its structure and never from its name."""
+"""Finding a model's blocks, ties, layers and experts from its structure, and never from its name."""
 
 import re
 from collections import Counter
@@ -11,37 +11,45 @@ from transformers.pytorch_utils import Conv1D
 
 Model = Any  # a transformers PreTrainedModel
 
-_NO_UNIT = "truetune_no_unit"
+_NOT_A_BLOCK = "truetune_no_unit"
 
 
 def starred(name: str) -> str:
-    """With a star for each layer's number."""
+    """Return `name` with `*` in place of each layer index, as in `model.layers.*.mlp`."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name without the traces of peft's wrappers. An adapter's is the one in peft's files."""
+    """Return a tensor's plain name: its name without the parts that peft's wrappers insert.
+
+    A base weight gets the name that it has without LoRA. An adapter weight gets the name that it has in peft's files.
+    """
     return name.replace(".default.weight", ".weight") if ".lora_" in name else name.replace(".base_layer", "")
 
 
 def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers by plain name. A tied one appears under each of its names."""
+    """Return all parameters and buffers by plain name. A tied tensor appears under each of its names."""
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     return {plain_name(name): tensor for name, tensor in named}
 
 
 def constants(model: nn.Module, attributes: bool = True) -> dict[str, torch.Tensor]:
-    """What no checkpoint holds: non-persistent buffers, and with `attributes` the tensors that are plain ones."""
+    """Return the tensors that are in no checkpoint, by name.
+
+    These are the non-persistent buffers and, with `attributes`, the tensors that are ordinary attributes of a module.
+    """
     stored = model.state_dict().keys()
-    found = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in stored}
-    for prefix, module in model.named_modules() if attributes else ():
-        own = {key: value for key, value in vars(module).items() if isinstance(value, torch.Tensor)}
-        found |= {f"{prefix}.{key}".lstrip("."): value for key, value in own.items()}
-    return found
+    unsaved = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in stored}
+    if attributes:
+        for prefix, module in model.named_modules():
+            for key, value in vars(module).items():
+                if isinstance(value, torch.Tensor):
+                    unsaved[f"{prefix}.{key}".lstrip(".")] = value
+    return unsaved
 
 
 def ties(model: nn.Module) -> list[list[str]]:
-    """Each group of names that share one parameter."""
+    """Return each group of plain names that share one parameter."""
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(plain_name(name))
@@ -49,31 +57,39 @@ def ties(model: nn.Module) -> list[list[str]]:
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """For each name in a tie, the first of them."""
+    """Map every name of a tied parameter to its first name."""
     return {name: group[0] for group in ties(model) for name in group}
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers: the units of sharding and of recomputation. One that shares weights is no unit."""
+    """Return the repeated layers, which are the units of sharding and of activation checkpointing.
 
-    def listed(module: nn.Module) -> Iterator[nn.Module]:
+    A layer is left out if it has no parameters, shares one with a module outside it, or was passed to
+    `exclude_from_blocks`.
+    """
+
+    def layers_in_lists(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             is_layer = not isinstance(child, nn.ModuleList | nn.ModuleDict) and any(True for _ in child.children())
             if isinstance(module, nn.ModuleList) and is_layer:
                 yield child
             else:
-                yield from listed(child)
+                yield from layers_in_lists(child)
 
-    def uses(module: nn.Module) -> Counter[int]:
+    def parameter_uses(module: nn.Module) -> Counter[int]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
-    everywhere = uses(model)
-    found = (block for block in listed(model) if _NO_UNIT not in vars(block))
-    return [block for block in found if (own := uses(block)) and all(everywhere[p] == own[p] for p in own)]
+    uses_in_model = parameter_uses(model)
+
+    def owns_its_parameters(block: nn.Module) -> bool:
+        uses_in_block = parameter_uses(block)
+        return bool(uses_in_block) and all(uses_in_model[key] == number for key, number in uses_in_block.items())
+
+    return [block for block in layers_in_lists(model) if _NOT_A_BLOCK not in vars(block) and owns_its_parameters(block)]
 
 
 def embedding(model: Model) -> Any:
-    """Of the tokens. Remote code may not say which it is."""
+    """Return the token embedding. If remote code does not declare it, use the first `nn.Embedding`, if any."""
     try:
         return model.get_input_embeddings()
     except NotImplementedError:
@@ -81,25 +97,33 @@ def embedding(model: Model) -> Any:
 
 
 def layer_list(model: nn.Module) -> str | None:
-    """The name of the list of layers that the tokens pass through."""
+    """Return the name of the `ModuleList` of decoder layers, or None if no list has parameters.
+
+    This is the list with the most parameters, preferring those inside the decoder.
+    """
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-    inside = set(decoder.modules())
-    sizes = {name: (own in inside, sum(p.numel() for p in own.parameters())) for name, own in lists.items()}
-    return max((name for name, (_, size) in sizes.items() if size), key=sizes.__getitem__, default=None)
+    in_decoder = set(decoder.modules())
+    sizes = {name: sum(parameter.numel() for parameter in layers.parameters()) for name, layers in lists.items()}
+    candidates = [name for name, size in sizes.items() if size]
+    return max(candidates, key=lambda name: (lists[name] in in_decoder, sizes[name]), default=None)
 
 
-def mark_as_no_unit(block: nn.Module) -> None:
-    """In copies of its model too."""
-    setattr(block, _NO_UNIT, True)
+def exclude_from_blocks(block: nn.Module) -> None:
+    """Keep a layer out of `blocks`, in its model and in later copies of that model."""
+    setattr(block, _NOT_A_BLOCK, True)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the linear layers by name, including GPT-2's `Conv1D`."""
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
 
 
 def expert_stacks(model: nn.Module) -> list[str]:
-    """The parameters that hold one matrix for each routed expert: stacked, or rarely one above the other."""
+    """Return the names of the parameters that contain one matrix for each routed expert.
+
+    Such a stack is usually [experts, rows, columns], and rarely [experts * rows, columns].
+    """
 
     def is_stack(name: str, parameter: torch.Tensor) -> bool:
         if parameter.ndim != 3:
@@ -111,7 +135,10 @@ def expert_stacks(model: nn.Module) -> list[str]:
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """Those behind transformers' interface for experts, with a row for each expert in every parameter."""
+    """Return the modules that implement transformers' experts interface, by name.
+
+    Only those count whose parameters all have the shape [experts, ...].
+    """
     return {
         name: module
         for name, module in model.named_modules()
@@ -121,35 +148,42 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def experts_per_token(config: Any) -> int | None:
-    text = layer_configs(config)[-1]
-    keys = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
-    values = (getattr(holder, key, None) for holder in (text, getattr(text, "ffn_config", None)) for key in keys)
-    return next((value for value in values if isinstance(value, int)), None)
+    """Return how many routed experts each token uses, or None if the config does not say."""
+    layer_config = layer_configs(config)[-1]
+    for section in (layer_config, getattr(layer_config, "ffn_config", None)):
+        for key in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k"):
+            value = getattr(section, key, None)
+            if isinstance(value, int):
+                return value
+    return None
 
 
 def returns_router_logits(model: Model) -> bool:
-    """Tell whether the model's config switches on its routers' logits, and with them any balancing loss."""
+    """Return whether the model's config switches on router logits, and with them any balancing loss."""
     sections = (model.config, model.config.get_text_config())
     return any(getattr(section, "output_router_logits", False) for section in sections)
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """One for each layer. Where layers differ, transformers refuses to answer for the whole."""
-    text = config.get_text_config()
-    if getattr(text, "is_heterogeneous", False):
-        return list(text.per_layer_config)
-    layers = getattr(text, "num_hidden_layers", None)
-    return [text] * (layers if isinstance(layers, int) else 1)
+    """Return one config for each layer. If layers differ, transformers refuses to read from the shared config."""
+    text_config = config.get_text_config()
+    if getattr(text_config, "is_heterogeneous", False):
+        return list(text_config.per_layer_config)
+    num_layers = getattr(text_config, "num_hidden_layers", None)
+    return [text_config] * (num_layers if isinstance(num_layers, int) else 1)
 
 
 def head_size(layer_config: Any) -> int | None:
+    """Return the dimension of an attention head, or None if the config does not determine it."""
     heads = getattr(layer_config, "num_attention_heads", None)
-    size = getattr(layer_config, "head_dim", None) or (isinstance(heads, int) and layer_config.hidden_size // heads)
+    size = getattr(layer_config, "head_dim", None)
+    if not size and isinstance(heads, int):
+        size = layer_config.hidden_size // heads
     return size if isinstance(size, int) and size else None
 
 
 def may_drop_out(model: Model) -> bool:
-    """By its modules and their attributes. Only a real pass shows it for certain."""
+    """Return whether any module has a positive dropout rate. Only a real forward pass shows whether it is used."""
     return any(
         isinstance(rate, float) and rate > 0 and (isinstance(module, nn.Dropout) or "drop" in name)
         for module in model.modules()
@@ -158,8 +192,8 @@ def may_drop_out(model: Model) -> bool:
 
 
 def active_share(model: Model, parameter: torch.Tensor) -> float:
-    """The fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
+    """Return the fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
     if parameter.ndim < 3:
         return 1.0
-    chosen = experts_per_token(model.config)
-    return min(1.0, chosen / parameter.shape[0]) if chosen else 1.0
+    top_k = experts_per_token(model.config)
+    return min(1.0, top_k / parameter.shape[0]) if top_k else 1.0

@@ -1,4 +1,4 @@
-"""The three parts of an image-text model, found from its structure, and what training does with each."""
+"""The vision encoder, projector and language model of an image-text model, found from its structure."""
 
 import inspect
 import re
@@ -11,44 +11,53 @@ from truetune.data.images.join import Positions
 from truetune.model import structure
 from truetune.model.structure import Model
 
-PARTS = ("tower", "projector", "language")
-_PROJECTING = re.compile("merger|projector|connector")  # some towers end in their projector
+PARTS = ("tower", "projector", "language")  # keys of the recipe's vision section; "tower" is the vision encoder
+_PROJECTOR_NAME = re.compile("merger|projector|connector")  # some vision encoders end in their projector
 
 
-def tower(model: nn.Module) -> Any:
-    """None for a model without one."""
-    own: Any = model
-    if getattr(own.config, "vision_config", None) is None or not hasattr(own, "get_encoder"):
+def tower(model: Model) -> Any:
+    """Return the vision encoder, or None if the model has none."""
+    if getattr(model.config, "vision_config", None) is None or not hasattr(model, "get_encoder"):
         return None
-    if (found := own.get_encoder(modality="image")) is not model and found is not own.base_model:
-        return found
-    kind = type(own.config.vision_config)
-    return next((module for module in model.modules() if type(getattr(module, "config", None)) is kind), None)
+    encoder = model.get_encoder(modality="image")
+    if encoder is not model and encoder is not model.base_model:
+        return encoder
+    config_class = type(model.config.vision_config)
+    return next((module for module in model.modules() if type(getattr(module, "config", None)) is config_class), None)
 
 
 def parts(model: Model) -> dict[str, str]:
-    """For each parameter's plain name. What hears instead of sees belongs to none."""
-    eye, decoder = tower(model), model.get_decoder()
-    ends = [child for name, child in eye.named_children() if _PROJECTING.search(name)]
-    seeing = set(eye.parameters())
-    language = {*decoder.parameters(), *model.get_output_embeddings().parameters()} - seeing
-    within = seeing - {parameter for child in ends for parameter in child.parameters()}
+    """Return which of `PARTS` each parameter belongs to, by its plain name. Audio parameters are left out."""
+    encoder = tower(model)
+    decoder = model.get_decoder()
+    projectors = [child for name, child in encoder.named_children() if _PROJECTOR_NAME.search(name)]
+    in_vision = set(encoder.parameters())
+    in_language = {*decoder.parameters(), *model.get_output_embeddings().parameters()} - in_vision
+    in_encoder = in_vision - {parameter for projector in projectors for parameter in projector.parameters()}
+
+    def part_of(parameter: nn.Parameter) -> str:
+        if parameter in in_encoder:
+            return "tower"
+        return "language" if parameter in in_language else "projector"
+
     return {
-        structure.plain_name(name): "tower" if p in within else "language" if p in language else "projector"
-        for name, p in model.named_parameters(remove_duplicate=False)
+        structure.plain_name(name): part_of(parameter)
+        for name, parameter in model.named_parameters(remove_duplicate=False)
         if "audio" not in name
     }
 
 
 def language_blocks(model: Model) -> list[nn.Module]:
-    inside = set(model.get_decoder().modules()) - set(tower(model).modules())
-    return [block for block in structure.blocks(model) if block in inside]
+    """Return the blocks of the language model, without those of the vision encoder."""
+    language_modules = set(model.get_decoder().modules()) - set(tower(model).modules())
+    return [block for block in structure.blocks(model) if block in language_modules]
 
 
 def pass_gradients_to_the_embedding(model: Model) -> None:
-    """Where a tower or projector learns, a micro-batch without images has to take the same way back as one with.
+    """Make the token embedding's output require a gradient, even if the embedding is frozen.
 
-    Otherwise ranks would sum their gradients in different orders, or have no backward pass at all.
+    When the vision encoder or the projector is trained, a micro-batch without images must run the same backward pass as
+    one with images. Otherwise ranks would reduce their gradients in different orders, or have no backward pass at all.
     """
     structure.embedding(model).register_forward_hook(_with_gradient)
 
@@ -58,12 +67,17 @@ def _with_gradient(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
 
 
 def positions(model: Model) -> Positions | None:
-    """For a model that gives an image's tokens their rows and columns. It can work them out for one sample only."""
-    if not hasattr(inner := model.base_model, "get_rope_index"):
+    """Return the function that computes multimodal rotary positions, or None if the model has none.
+
+    Such positions give each image token its row and column. The function accepts only one sample at a time.
+    """
+    backbone = model.base_model
+    if not hasattr(backbone, "get_rope_index"):
         return None
-    known = inspect.signature(inner.get_rope_index).parameters
+    accepted = inspect.signature(backbone.get_rope_index).parameters
 
-    def of(input_ids: torch.Tensor, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        return inner.get_rope_index(input_ids, **{key: value for key, value in inputs.items() if key in known})[0]
+    def position_ids(input_ids: torch.Tensor, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        arguments = {key: value for key, value in inputs.items() if key in accepted}
+        return backbone.get_rope_index(input_ids, **arguments)[0]
 
-    return of
+    return position_ids

@@ -39,7 +39,7 @@ def test_an_auto_map_of_another_type_is_refused(tmp_path, tokens, value):
 
 def test_a_constant_that_shares_the_memory_of_a_vector_is_refused(tmp_path, tokens):
     remote.save(tmp_path / "model", {"block_init": "self.alias = self.norm.weight.data"})
-    with pytest.raises(BadInput, match=r"No checkpoint holds model\.layers\.0\.alias"):
+    with pytest.raises(BadInput, match=r"No checkpoint contains model\.layers\.0\.alias"):
         live.first_step(trusted(tmp_path / "model", tokens))
 
 

@@ -1,7 +1,7 @@
-"""What to tell a user who names an adapter where a whole model is needed."""
+"""Error messages for a user who names an adapter where a full model is needed."""
 
 ADAPTER_CONFIG = "adapter_config.json"
-_MERGE = (
+_MERGE_SCRIPT = (
     "  from peft import PeftModel\n"
     "  from transformers import AutoModelForCausalLM\n"
     "  # For a model that takes images, use AutoModelForImageTextToText, and save its processor beside it too.\n"
@@ -10,24 +10,24 @@ _MERGE = (
 )
 
 
-def only_an_adapter(name: str, base: str) -> str:
-    """Advise on a folder or repository that holds an adapter for the model `base`, and no model."""
+def for_adapter_only(name: str, base: str) -> str:
+    """Return advice for a folder or repository that contains only an adapter for the model `base`."""
     return (
-        f"{name} holds an adapter, and no model. To go without the adapter, name its base model, {base}. "
+        f"{name} contains an adapter, but no model. To train without the adapter, name its base model, {base}. "
         "To start from both, merge them with `truetune export RUN --merge --out merged` if truetune trained the "
-        f"adapter, and otherwise with\n{_MERGE.format(base=base, adapter=name)}"
+        f"adapter, and otherwise with\n{_MERGE_SCRIPT.format(base=base, adapter=name)}"
         f"Then set model.name to merged. If that has no tokenizer, set model.tokenizer to {base}."
     )
 
 
-def beside_a_model(name: str, is_on_hub: bool) -> str:
-    """Advise on a folder or repository that holds a model and an adapter."""
+def for_adapter_beside_model(name: str, is_on_hub: bool) -> str:
+    """Return advice for a folder or repository that contains both a model and an adapter."""
     folder = "model" if is_on_hub else name
     download = f"Run `hf download {name} --local-dir {folder}`. " if is_on_hub else ""
     return (
-        f"{name} holds an adapter ({ADAPTER_CONFIG}) beside the model. transformers loads both, but training would "
-        f"start from the model alone. {download}Move the adapter_* files out of {folder}, into a new folder named "
-        f"adapter. With model.name set to {folder}, training then goes without the adapter. To start from both, run\n"
-        f"{_MERGE.format(base=folder, adapter='adapter')}"
+        f"{name} contains an adapter ({ADAPTER_CONFIG}) beside the model. transformers loads both, but training "
+        f"would start from the model alone. {download}Move the adapter_* files out of {folder}, into a new folder "
+        f"named adapter. With model.name set to {folder}, training then ignores the adapter. To start from both, run\n"
+        f"{_MERGE_SCRIPT.format(base=folder, adapter='adapter')}"
         f"Then set model.name to merged, and model.tokenizer to {folder}."
     )

@@ -1,4 +1,4 @@
-"""A model with what the recipe changes in it: values of its config, or its tokenizer."""
+"""Applying the recipe's model.config and model.tokenizer to a model's files."""
 
 import json
 import re
@@ -14,65 +14,82 @@ from truetune.model.loading.remote.staging import stage
 from truetune.model.loading.source import Source, locate
 from truetune.recipe.schema import Model
 
-_NOT_VALUES = ("auto_map", "model_type", "quantization_config")  # they say what the files are
+_FIXED_KEYS = ("auto_map", "model_type", "quantization_config")  # they say how to read the model's files
 
 
 def altered(source: Source, options: Model) -> Source:
+    """Return `source` with the recipe's config overrides and tokenizer. The model's own files are not modified."""
     if options.config:
         source = _with_config(source, options.config)
     if options.tokenizer:
-        words = locate(options.tokenizer, key="model.tokenizer", first="tokenizer_config.json")
-        if "auto_map" in words.read_json("tokenizer_config.json") and words.name != source.name:
-            raise BadInput(f"model.tokenizer: {words.name} needs its own code. Copy its files into the model's folder.")
-        source = source if words.name == source.name else replace(source, words=words)
+        other = locate(options.tokenizer, key="model.tokenizer", first="tokenizer_config.json")
+        if "auto_map" in other.read_json("tokenizer_config.json") and other.name != source.name:
+            raise BadInput(f"model.tokenizer: {other.name} needs its own code. Copy its files into the model's folder.")
+        if other.name != source.name:
+            source = replace(source, words=other)
     return source
 
 
-def merged(own: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    found = dict(own)
+def merged(original: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of `original` with `changes` applied, merging nested dictionaries."""
+    result = dict(original)
     for key, value in changes.items():
-        found[key] = merged(own[key], value) if isinstance(value, dict) and isinstance(own.get(key), dict) else value
-    return found
+        if isinstance(value, dict) and isinstance(original.get(key), dict):
+            result[key] = merged(original[key], value)
+        else:
+            result[key] = value
+    return result
 
 
 def _with_config(source: Source, changes: dict[str, Any]) -> Source:
-    """A config takes any key, so one that is misspelt, or that transformers overrules, would change nothing."""
-    if fixed := [key for key in _NOT_VALUES if key in changes]:
+    """Return `source` with `changes` in its config.json, and refuse any change that would have no effect.
+
+    A config accepts any key, so one that is misspelt, or that transformers overrides, would be ignored silently.
+    """
+    if fixed := [key for key in _FIXED_KEYS if key in changes]:
         raise BadInput(f"model.config cannot change {fixed[0]}. Edit a copy of the model.")
     raw = source.read_json("config.json")
     if code := code_files(source, elsewhere=False):
+        # Remote code must not run here, so every word in it counts as a possible key.
         words = {word for path in code.values() for word in re.findall(r"\w+", path.read_text(errors="replace"))}
         _require_known(changes, dict.fromkeys(words) | raw, "model.config")
-        return _staged(source, merged(raw, changes))
-    built = source.config().to_dict()
-    if isinstance(rope := built.get("rope_parameters"), dict):  # files have it in one spelling or the other
-        loose = {
-            key: changes[key] for key in ("rope_theta", "partial_rotary_factor") if key in changes and key not in raw
-        }
-        changes = {key: value for key, value in changes.items() if key not in loose}
-        changes = merged(changes, {"rope_parameters": loose}) if loose else changes
+        return _with_config_file(source, merged(raw, changes))
+
+    loaded = source.config().to_dict()
+    rope = loaded.get("rope_parameters")
+    if isinstance(rope, dict):  # a config.json has the rotary settings either at its top level or under this key
+        changes = _nest_rope_keys(changes, raw)
         if "rope_parameters" in changes:
             raw = {key: value for key, value in raw.items() if key not in ("rope_theta", "rope_scaling")}
             raw["rope_parameters"] = rope
-        built["rope_parameters"] = dict.fromkeys(RopeParameters.__annotations__) | rope
-    _require_known(changes, merged(raw, built), "model.config")
-    changed = _staged(source, merged(raw, changes))
-    now = json.loads(json.dumps(changed.config().to_dict()))
-    for key in changes.keys() & now.keys():
-        if merged(now, {key: changes[key]}) != now:
+        loaded["rope_parameters"] = dict.fromkeys(RopeParameters.__annotations__) | rope
+    _require_known(changes, merged(raw, loaded), "model.config")
+
+    changed = _with_config_file(source, merged(raw, changes))
+    reloaded = json.loads(json.dumps(changed.config().to_dict()))
+    for key in changes.keys() & reloaded.keys():
+        if merged(reloaded, {key: changes[key]}) != reloaded:
             raise BadInput(
-                f"model.config: transformers makes {json.dumps(now[key])[:200]} of {key}, not the given value."
+                f"model.config: transformers sets {key} to {json.dumps(reloaded[key])[:200]}, not the given value."
             )
     return changed
 
 
-def _staged(source: Source, config: Mapping[str, Any]) -> Source:
+def _nest_rope_keys(changes: dict[str, Any], raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `changes` with the rotary keys that `raw` lacks at its top level moved under `rope_parameters`."""
+    moved = {key: changes[key] for key in ("rope_theta", "partial_rotary_factor") if key in changes and key not in raw}
+    remaining = {key: value for key, value in changes.items() if key not in moved}
+    return merged(remaining, {"rope_parameters": moved}) if moved else remaining
+
+
+def _with_config_file(source: Source, config: Mapping[str, Any]) -> Source:
     return replace(source, overlay=stage({"config.json": json.dumps(config).encode()}).files)
 
 
-def _require_known(changes: Mapping[str, Any], known: Mapping[str, Any], place: str) -> None:
+def _require_known(changes: Mapping[str, Any], known: Mapping[str, Any], recipe_key: str) -> None:
+    """Refuse any key of `changes` that `known` lacks, also in sub-configs."""
     for key, value in changes.items():
         if key not in known:
-            raise BadInput(f"{place}: the model's config has no {key}.{did_you_mean(key, known)}")
+            raise BadInput(f"{recipe_key}: the model's config has no {key}.{did_you_mean(key, known)}")
         if key.endswith(("_config", "_parameters")) and isinstance(value, dict) and isinstance(known[key], dict):
-            _require_known(value, known[key], f"{place}.{key}")
+            _require_known(value, known[key], f"{recipe_key}.{key}")

@@ -1,6 +1,6 @@
-"""Files on the Hugging Face hub. One counts as absent only if the hub, or its cached answer, says so.
+"""Fetching files from the Hugging Face hub. A file counts as absent only if the hub, or its cached answer, says so.
 
-Imports neither torch nor transformers.
+This module imports neither torch nor transformers.
 """
 
 import json
@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors
 from truetune.errors import BadInput, one_line
 from truetune.files.cache_home import cache_home
 
-_IF_CACHED = "Try again later. If the model is in the cache, HF_HUB_OFFLINE=1 does without the hub."
+_RETRY_ADVICE = "Try again later. If the model is in the cache, HF_HUB_OFFLINE=1 does without the hub."
 
 
 class NoSuchFile(BadInput):
@@ -29,10 +29,10 @@ class NotCached(Exception):
         self.repository = repository
         self.commit = commit
         self.name = name
-        self.exists = exists  # if not, that is unknown
+        self.exists = exists  # False means that it is unknown whether the model has the file
 
     def advice(self, folder: Path) -> str:
-        """Say what is missing and how to fetch it. `folder` holds the cached files."""
+        """Return a message that says what is missing and how to fetch it. `folder` contains the cached files."""
         if self.exists:
             return (
                 f"HF_HUB_OFFLINE is set, and the cache lacks {self.name} of {self.repository}. Where the hub can be "
@@ -48,7 +48,7 @@ class NotCached(Exception):
 
 
 def snapshot(repository: str, revision: str | None, key: str, first: str) -> Path:
-    """Fetch the file `first`, and return its commit's folder in the cache. `key` of the recipe names the model."""
+    """Fetch the file `first`, and return its commit's folder in the cache. Errors name the recipe key `key`."""
     try:
         return Path(huggingface_hub.hf_hub_download(repository, first, revision=revision)).parent
     except errors.HFValidationError:
@@ -69,7 +69,7 @@ def snapshot(repository: str, revision: str | None, key: str, first: str) -> Pat
                 f"Where the hub can be reached, run `hf download {repository}{pinned}`."
             )
         else:
-            cause = _cause(error)
+            cause = _describe(error)
             raise BadInput(f"{key}: {repository} is not a folder, and the hub did not supply it: {cause}") from None
         raise NoSuchFile(f"{key}: {repository} {problem}") from None
 
@@ -97,17 +97,17 @@ def fetch(repository: str, commit: str, name: str) -> Path | None:
     except Exception as error:
         if names is None and _says_no_such_file(error):
             return None
-        raise BadInput(f"Cannot download {name} of {repository}: {_cause(error)}\n{_IF_CACHED}") from None
+        raise BadInput(f"Cannot download {name} of {repository}: {_describe(error)}\n{_RETRY_ADVICE}") from None
 
 
 def listing(repository: str, commit: str) -> set[str] | None:
     """Return the names of a commit's files, or None if neither the cache nor this server offers a list.
 
-    The list is kept, so that later runs need no network. Raises BadInput if the hub gives no answer.
+    The list is cached, so that later runs need no network. Raises BadInput if the hub gives no answer.
     """
-    kept = cache_home() / "listings" / f"{repository.replace('/', '--')}--{commit}.json"
+    cache_file = cache_home() / "listings" / f"{repository.replace('/', '--')}--{commit}.json"
     with suppress(OSError, ValueError, TypeError):
-        return set(json.loads(kept.read_bytes()))
+        return set(json.loads(cache_file.read_bytes()))
     if hasattr(huggingface_hub, "get_cached_repo_tree"):  # `snapshot_download` of early 1.x releases leaves no list
         with suppress(errors.CachedRepoTreeNotFoundError):
             return {file.path for file in huggingface_hub.get_cached_repo_tree(repository, revision=commit)}
@@ -118,32 +118,33 @@ def listing(repository: str, commit: str) -> set[str] | None:
     except Exception as error:
         if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             return None  # some mirrors serve only files
-        raise BadInput(f"Cannot list the files of {repository}: {_cause(error)}\n{_IF_CACHED}") from None
+        raise BadInput(f"Cannot list the files of {repository}: {_describe(error)}\n{_RETRY_ADVICE}") from None
     if not model.siblings:
         return None
     names = {file.rfilename for file in model.siblings}
-    with suppress(OSError):  # the next run asks again, and also if it reads this half-written
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(sorted(names)))
+    with suppress(OSError):  # if the file is missing or half-written, the next run asks the hub again
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
+        cache_file.write_text(json.dumps(sorted(names)))
     return names
 
 
 def _says_no_such_file(error: Exception) -> bool:
-    """Tell whether the server denied that the file exists. A mirror's 404 may lack the hub's error code."""
-    is_all_gone = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-    return _status(error) == HTTPStatus.NOT_FOUND and not is_all_gone
+    """Return whether the server denied that the file exists. A hub mirror's 404 may lack the error code."""
+    is_revision_missing = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+    return _status(error) == HTTPStatus.NOT_FOUND and not is_revision_missing
 
 
 def _status(error: Exception) -> int | None:
-    return getattr(getattr(_original(error), "response", None), "status_code", None)
+    """Return the HTTP status behind an error, or None if there was no response."""
+    return getattr(getattr(_unwrap(error), "response", None), "status_code", None)
 
 
-def _cause(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     status = _status(error)
     is_outage = status is not None and status >= HTTPStatus.INTERNAL_SERVER_ERROR
-    return f"the server answered with status {status}." if is_outage else one_line(_original(error))
+    return f"the server answered with status {status}." if is_outage else one_line(_unwrap(error))
 
 
-def _original(error: Exception) -> BaseException:
+def _unwrap(error: Exception) -> BaseException:
     """Unwrap the error that the client raises for any file that it has neither downloaded nor found in its cache."""
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error

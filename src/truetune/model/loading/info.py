@@ -10,7 +10,7 @@ from truetune.errors import BadInput
 from truetune.model.loading.altered import altered
 from truetune.model.loading.meta_model import meta_model
 from truetune.model.loading.processor import takes_images, with_vision_processor
-from truetune.model.loading.remote.repair import Code, import_code
+from truetune.model.loading.remote.repair import RemoteCode, import_code
 from truetune.model.loading.source import Source
 from truetune.model.structure import Model
 from truetune.recipe.schema import Recipe, Vision
@@ -19,35 +19,39 @@ from truetune.standalone.loading import load_processor
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model without its weights."""
+    """A model's files, config, tokenizer, remote code and vision processor."""
 
     source: Source
     config: Any
     tokenizer: Any  # None if it has none
-    code: Code | None = None  # if any of its own is used
-    vision_processor: VisionProcessor | None = None  # if it takes images
+    code: RemoteCode | None = None  # None unless remote code is trusted and used
+    vision_processor: VisionProcessor | None = None  # None for a text-only model
 
     @staticmethod
     def of(source: Source, recipe: Recipe) -> "ModelInfo":
+        """Read all of a model but its weights, with the recipe's overrides. This runs remote code if it is trusted."""
         source = altered(source, recipe.model)
-        source.quantisation()  # refuses most kinds, before any code runs
-        if recipe.model.trust_remote_code and (code := import_code(source)):
-            found = ModelInfo(code.source, code.config, code.source.tokenizer(code.config, code.tokenizer_class), code)
+        source.quantisation()  # refuses an unsupported format before any remote code runs
+        code = import_code(source) if recipe.model.trust_remote_code else None
+        if code:
+            info = ModelInfo(code.source, code.config, code.source.tokenizer(code.config, code.tokenizer_class), code)
         else:
-            found = ModelInfo(source, config := source.config(), source.tokenizer(config))
-        if not found.code and takes_images(source, found.config):
+            config = source.config()
+            info = ModelInfo(source, config, source.tokenizer(config))
+        if not info.code and takes_images(source, info.config):
             source, vision_processor = with_vision_processor(
-                source, found.config, found.tokenizer, recipe.vision, load_processor
+                source, info.config, info.tokenizer, recipe.vision, load_processor
             )
-            return replace(found, source=source, vision_processor=vision_processor)
+            return replace(info, source=source, vision_processor=vision_processor)
         if recipe.vision != Vision():
             raise BadInput(
-                f"The recipe has a vision section, but {source.name} is no image-text model of transformers' own with "
-                "a processor."
+                f"The recipe has a vision section, but {source.name} is not an image-text model that is built into "
+                "transformers and has a processor. Remove the section."
             )
-        return found
+        return info
 
     def meta_model(self) -> Model:
+        """Build the model in fp32 with its parameters on the meta device."""
         if self.vision_processor:
             return meta_model(self.config, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)])
-        return meta_model(self.config, self.code and self.code.model_class)
+        return meta_model(self.config, self.code.model_class if self.code else None)

@@ -1,4 +1,4 @@
-"""Giving a skeleton, sharded or not, its values. Each rank touches only the parts that it holds."""
+"""Allocating and filling the weights of a meta model, sharded or not. Each rank touches only its own shards."""
 
 import copy
 import math
@@ -24,7 +24,10 @@ from truetune.private import transformers as private_transformers
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Unlike `to_empty`, keeps ties and the values of buffers. Parameters hold NaN, for the audit to find."""
+    """Move a meta model to `device`, with NaN in its parameters so that the load audit finds any left unfilled.
+
+    Unlike `to_empty`, this keeps ties and the values of buffers.
+    """
     for parameter in model.parameters():
         blank = torch.full_like(parameter, math.nan if parameter.is_floating_point() else 0, device=device)
         torch.utils.swap_tensors(parameter, nn.Parameter(blank, parameter.requires_grad))
@@ -35,10 +38,11 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 @torch.no_grad()
 def load_pretrained(model: Model, weights: WeightMap) -> None:
-    done = set()
+    """Copy this rank's shard of every stored tensor into an allocated model."""
+    loaded_ids = set()
     for name, tensor in structure.tensors(model).items():
-        if name in weights and id(tensor) not in done:
-            done.add(id(tensor))
+        if name in weights and id(tensor) not in loaded_ids:
+            loaded_ids.add(id(tensor))
             local, part = _local(tensor)
             if local.numel():
                 audit.require_stored_numbers(name, local.copy_(weights.read(name, part)))
@@ -46,16 +50,20 @@ def load_pretrained(model: Model, weights: WeightMap) -> None:
 
 @torch.no_grad()
 def load_random(model: Model, base: Model, weights: WeightMap, seed: int, device: torch.device) -> None:
-    """The model's own initialisation, a block at a time, so the same on every layout. `base` is a bare skeleton."""
-    live = structure.tensors(model)
+    """Fill an allocated model by its own initialisation. `base` is its meta model without adapters.
+
+    Values are drawn for one full block at a time, so they are the same on every layout.
+    """
+    tensors = structure.tensors(model)
     for name, value in _random_values(copy.deepcopy(base), seed, device):
-        if name in weights and name in live:
+        if name in weights and name in tensors:
             # As if saved and loaded, since an adapter's export refers to a stored copy of these weights.
-            fill(live[name], value.to(weights.stored_dtype(name)))
+            fill(tensors[name], value.to(weights.stored_dtype(name)))
 
 
 @torch.no_grad()
 def load_adapters(model: Model, seed: int, init: str) -> None:
+    """Initialise the adapters of an allocated model. `init` is lora.init."""
     experts = {layer.lora_A["default"].weight: layer.num_experts for layer in lora.adapted_stacks(model)}
     for name, tensor in structure.tensors(model).items():
         if lora.is_adapter(name):
@@ -63,17 +71,20 @@ def load_adapters(model: Model, seed: int, init: str) -> None:
 
 
 def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-    def blank(name: str, parameter: torch.Tensor) -> torch.Tensor:
+    """Yield each parameter's name and full initial value. Every block has its own seed."""
+
+    def nan_parameter(name: str, parameter: torch.Tensor) -> torch.Tensor:
         return nn.Parameter(torch.full_like(parameter, math.nan, device=device))
 
     units = slots_by_unit(base)
     in_blocks = {module for unit in units if unit is not base for module in unit.modules()}
-    for number, (unit, slots) in enumerate(units.items()):
+    for index, (unit, slots) in enumerate(units.items()):
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-            stack.enter_context(substituted(slots, blank))
-            seed_generators(derive_seed(seed, "init", number), device)
-            private_transformers.initialise(base, set(base.modules()) - in_blocks if unit is base else unit.modules())
+            stack.enter_context(substituted(slots, nan_parameter))
+            seed_generators(derive_seed(seed, "init", index), device)
+            modules = set(base.modules()) - in_blocks if unit is base else unit.modules()
+            private_transformers.initialise(base, modules)
             values = {slot.name: getattr(slot.module, slot.attribute) for slot in slots}
         if unset := [name for name, value in values.items() if value.isnan().any()]:
             raise BadInput(f"model.init is random, but the model's code has no initial values for {join_names(unset)}.")
@@ -82,13 +93,14 @@ def _random_values(base: Model, seed: int, device: torch.device) -> Iterator[tup
 
 @torch.no_grad()
 def fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """`value` is the whole, of which this rank takes its part."""
+    """Copy this rank's part of the full tensor `value` into `tensor`, which may be sharded."""
     local, part = _local(tensor)
     if local.numel():
         local.copy_(value[part])
 
 
 def _local(tensor: torch.Tensor) -> tuple[torch.Tensor, Part]:
+    """Return this rank's shard, and the slices of the full tensor that it covers."""
     if isinstance(tensor, DTensor):
         return tensor.to_local(), private_torch.local_part(tensor)
     return tensor, ()

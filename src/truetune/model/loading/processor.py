@@ -19,29 +19,38 @@ from truetune.model.loading.source import Source
 from truetune.recipe.schema import Vision
 
 Loader = Callable[[Path], Any]
-_WHOLE, _IMAGES = "processor_config.json", "preprocessor_config.json"
+_PROCESSOR_CONFIG = "processor_config.json"
+_IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 
 
 def takes_images(source: Source, config: Any) -> bool:
-    is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
-    return is_known and hasattr(config, "vision_config") and any(source.file(name) for name in (_WHOLE, _IMAGES))
+    """Return whether this is a decoder-only image-text model that is built into transformers and has a processor."""
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return False
+    if not hasattr(config, "vision_config"):
+        return False
+    return any(source.file(name) for name in (_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG))
 
 
 def with_vision_processor(
     source: Source, config: Any, tokenizer: Any, options: Vision, loader: Loader
 ) -> tuple[Source, VisionProcessor]:
-    """The source then has the options, and so has the export."""
+    """Return the source with vision.processor written into its files, and the processor for it.
+
+    The export copies those files, so it processes images as training did.
+    """
     if options.processor:
-        edited = _edited(source, _load(loader, _folder(source, tokenizer)), options.processor)
+        edited = _edited_files(source, _load(loader, _stage_files(source, tokenizer)), options.processor)
         files = stage({name: json.dumps(content, indent=2).encode() for name, content in edited.items()}).files
         source = replace(source, overlay={**source.overlay, **files})
-        _require_effective(_load(loader, _folder(source, tokenizer)), options.processor)
-    folder = _folder(source, tokenizer)
+        _require_effective(_load(loader, _stage_files(source, tokenizer)), options.processor)
+    folder = _stage_files(source, tokenizer)
     template = source.read_json("chat_template.json").get("chat_template")
     return source, VisionProcessor(partial(_load, loader, folder), folder, config, template, options.fetch)
 
 
-def _folder(source: Source, tokenizer: Any) -> Path:
+def _stage_files(source: Source, tokenizer: Any) -> Path:
+    """Return a cache folder with copies of all files that the processor reads."""
     files = source.companions(tokenizer) | {"config.json": source.file("config.json")}
     return stage({name: path.read_bytes() for name, path in files.items() if path}).folder
 
@@ -56,40 +65,58 @@ def _load(loader: Loader, folder: Path) -> Any:
         raise BadInput(f"Cannot load the model's processor: {one_line(error)}") from None
 
 
-def _edited(source: Source, processor: Any, changes: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A key belongs to the image processor, or else to the processor around it."""
-    inner = {
+def _edited_files(source: Source, processor: Any, changes: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the content of the processor's JSON files with `changes` applied, by file name.
+
+    A key goes to the image processor, to the processor around it, or to both, whichever has it.
+    """
+    image_keys = {
         *processor.image_processor.to_dict(),
         *getattr(processor.image_processor.valid_kwargs, "__annotations__", ()),
     }
-    outer = {key for key, value in processor.to_dict().items() if not isinstance(value, dict)}
-    known = sorted(key for key in inner | outer if not key.endswith(("_type", "_class")) and key[0] != "_")
-    for key in (key for key in changes if key not in known):
-        hint = did_you_mean(key, known) or f" It has {', '.join(known)}."
-        raise BadInput(f"vision.processor: the processor of {source.name} has no {key}.{hint}")
-    of_images = {key: value for key, value in changes.items() if key in inner}
-    if "size" in of_images:  # an older spelling, which would win
-        of_images = {key: None for key in ("min_pixels", "max_pixels") if key in inner} | of_images
-    whole = merged(source.read_json(_WHOLE), {key: value for key, value in changes.items() if key in outer})
-    if isinstance(whole.get("image_processor"), dict):
-        whole = merged(whole, {"image_processor": of_images})
-    images = source.read_json(_IMAGES) and merged(source.read_json(_IMAGES), of_images)
-    return {name: content for name, content in {_WHOLE: whole, _IMAGES: images}.items() if content}
+    processor_keys = {key for key, value in processor.to_dict().items() if not isinstance(value, dict)}
+    known = sorted(
+        key for key in image_keys | processor_keys if not key.endswith(("_type", "_class")) and key[0] != "_"
+    )
+    for key in changes:
+        if key not in known:
+            hint = did_you_mean(key, known) or f" It has {', '.join(known)}."
+            raise BadInput(f"vision.processor: the processor of {source.name} has no {key}.{hint}")
+
+    image_changes = {key: value for key, value in changes.items() if key in image_keys}
+    if "size" in image_changes:  # min_pixels and max_pixels are its older spelling, and would override it
+        image_changes = {key: None for key in ("min_pixels", "max_pixels") if key in image_keys} | image_changes
+    processor_changes = {key: value for key, value in changes.items() if key in processor_keys}
+
+    files = {}
+    processor_config = merged(source.read_json(_PROCESSOR_CONFIG), processor_changes)
+    if isinstance(processor_config.get("image_processor"), dict):
+        processor_config = merged(processor_config, {"image_processor": image_changes})
+    if processor_config:
+        files[_PROCESSOR_CONFIG] = processor_config
+    if image_config := source.read_json(_IMAGE_PROCESSOR_CONFIG):
+        files[_IMAGE_PROCESSOR_CONFIG] = merged(image_config, image_changes)
+    return files
 
 
 def _require_effective(processor: Any, changes: dict[str, Any]) -> None:
-    """Some processors overrule their files in every call. A setting that is given in the call as well shows that."""
+    """Refuse `changes` if the processor ignores them in its files, as some do on every call.
+
+    This shows as a different result when the same settings are also passed as arguments.
+    """
     from PIL import Image
 
-    image, settings = Image.linear_gradient("L").resize((1500, 600)).convert("RGB"), processor.image_processor.to_dict()
+    image = Image.linear_gradient("L").resize((1500, 600)).convert("RGB")
+    settings = processor.image_processor.to_dict()
     call = partial(processor, text=[str(getattr(processor, "image_token", ""))], images=[[image]], return_tensors="pt")
-    stated = {key: settings[key] for key in changes if key in settings}
+    arguments = {key: settings[key] for key in changes if key in settings}
     try:
-        usual, told = call(), call(**stated)
+        from_files = call()
+        from_arguments = call(**arguments)
     except Exception as error:
         raise BadInput(f"vision.processor: with these settings the processor fails: {one_line(error)}") from None
-    if not all(key in usual and usual[key].equal(value) for key, value in told.items()):
+    if not all(key in from_files and from_files[key].equal(value) for key, value in from_arguments.items()):
         raise BadInput(
-            f"vision.processor: this processor overrules its files for some of {', '.join(stated)}, so the export "
-            "would not see images as training did. Remove that."
+            f"vision.processor: this processor overrules its files for some of {', '.join(arguments)}, so the export "
+            "would not process images as training did. Remove those keys."
         )

@@ -1,4 +1,4 @@
-"""Tensors on disk, read a part at a time."""
+"""Checkpoint tensors on disk, read one slice at a time."""
 
 import os
 import pickle
@@ -14,51 +14,65 @@ from safetensors import safe_open
 
 from truetune.errors import BadInput, one_line
 
-_MAPPED_BYTES = 32 << 20
-Part = tuple[slice, ...]  # of a tensor: a range for each leading dimension; () is all of it
+_MAPPED_BYTES = 32 << 20  # a file is mapped anew once this much has been read from it
+Part = tuple[slice, ...]  # a slice for each leading dimension of a tensor; () is the full tensor
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a checkpoint. Its shape and dtype are known without reading its data."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    data: Any  # a memory map that can be sliced
+    data: Any  # anything that returns a tensor when it is sliced, usually a memory map
 
     def read(self, part: Part = ()) -> torch.Tensor:
+        """Return a part of the tensor, or all of it."""
         return self.data[part or ...]
 
     def meta(self) -> torch.Tensor:
+        """Return a meta tensor of the same shape and dtype."""
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Stored":
+        """Wrap a tensor that is already loaded or mapped."""
         return Stored(tuple(tensor.shape), tensor.dtype, tensor)
 
 
 class _File:
-    """A safetensors file. What was read through a memory map stays in memory with it, so the map is renewed."""
+    """A safetensors file. Pages that were read stay resident as long as their memory map, so it is renewed often."""
 
     def __init__(self, path: Path) -> None:
-        self._held = os.open(path, os.O_RDONLY)  # so that it is the same file each time
-        weakref.finalize(self, os.close, self._held)
-        self._map, self._read = safe_open(path, "pt"), 0
+        self._descriptor = os.open(path, os.O_RDONLY)  # so that every new map is of the same file
+        weakref.finalize(self, os.close, self._descriptor)
+        self._map = safe_open(path, "pt")
+        self._bytes_read = 0
 
     def tensors(self) -> Iterator[tuple[str, Stored]]:
+        """Yield each tensor of the file with its name."""
         for name in self._map.keys():  # noqa: SIM118
             data = self._map.get_slice(name)
             shape = tuple(data.get_shape())
-            yield name, Stored(shape, (data[:0] if shape else data[...]).dtype, _Slices(self, name))
+            dtype = (data[:0] if shape else data[...]).dtype  # an empty slice reads no data
+            yield name, Stored(shape, dtype, _Slices(self, name))
 
     def read(self, name: str, part: Any) -> torch.Tensor:
+        """Return a slice of the tensor `name`."""
         tensor = self._map.get_slice(name)[part]
-        self._read += tensor.nbytes
-        if self._read > _MAPPED_BYTES and Path(again := f"/dev/fd/{self._held}").exists():
-            self._map, self._read = safe_open(again, "pt"), 0
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _MAPPED_BYTES:
+            path = f"/dev/fd/{self._descriptor}"
+            if Path(path).exists():
+                self._map = safe_open(path, "pt")
+                self._bytes_read = 0
         return tensor
 
 
 @dataclass(frozen=True)
 class _Slices:
+    """One tensor of a `_File`, which reads on being sliced."""
+
     file: _File
     name: str
 
@@ -67,7 +81,10 @@ class _Slices:
 
 
 def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
-    """Reads the headers only. A file in the format of torch before 1.6 cannot be mapped, so it is read whole."""
+    """Return the tensors in the weight files by name, reading only the headers.
+
+    A file in the format of torch before 1.6 cannot be mapped, so it is read in full.
+    """
     tensors: dict[str, Stored] = {}
     for path in files:
         try:
@@ -79,7 +96,7 @@ def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
         except Exception as error:
             if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
                 raise BadInput(
-                    f"{path} holds Python objects beside its tensors, and loading those could run code. "
+                    f"{path} contains Python objects beside its tensors, and loading those could run code. "
                     "Save the model's state_dict alone, best as model.safetensors."
                 ) from None
             raise BadInput(f"Cannot read the weights in {path}; is the file complete? {one_line(error)}") from None

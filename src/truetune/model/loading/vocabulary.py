@@ -14,33 +14,38 @@ _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
 _SENTENCEPIECE_PACKAGES = {"sentencepiece": "sentencepiece", "protobuf": "google.protobuf"}
 
 
-def require_vocabulary(tokenizer: Any, origin: str, file: Callable[[str], Path | None]) -> None:
-    """Refuse a tokenizer without a vocabulary or without its merges. `file` finds a file of the model `origin`."""
-    vocabulary, added = tokenizer.get_vocab().keys(), tokenizer.added_tokens_decoder.values()
+def require_vocabulary(tokenizer: Any, origin: str, find_file: Callable[[str], Path | None]) -> None:
+    """Refuse a tokenizer without a vocabulary or merges. `find_file` looks up a file of the model `origin`."""
+    vocabulary = tokenizer.get_vocab().keys()
+    added = tokenizer.added_tokens_decoder.values()
     special = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
-    if file("tokenizer.json"):
+    if find_file("tokenizer.json"):
         if not vocabulary - special:
             raise BadInput(
-                f"The tokenizer of {origin} has no vocabulary: its tokenizer.json holds only special tokens. {_ADVICE}"
+                f"The tokenizer of {origin} has no vocabulary: its tokenizer.json contains only special tokens. "
+                f"{_ADVICE}"
             )
         return
     ordinary = vocabulary - special - {token.content for token in added}
     names = tokenizer.vocab_files_names
-    lacking = [name for name in dict.fromkeys(names.values()) if not file(name)]
-    if lacking and len(ordinary) <= _PLACEHOLDERS:
+    missing = [name for name in dict.fromkeys(names.values()) if not find_file(name)]
+    if missing and len(ordinary) <= _PLACEHOLDERS:
         raise BadInput(
             f"The tokenizer of {origin} has no vocabulary, so all text would be lost. "
-            f"There is no {' and no '.join(lacking)}. {_ADVICE}"
+            f"There is no {' and no '.join(missing)}. {_ADVICE}"
         )
-    if names.get("merges_file") in lacking and file(names.get("vocab_file", "vocab.json")):
+    if names.get("merges_file") in missing and find_file(names.get("vocab_file", "vocab.json")):
         raise BadInput(
             f"The tokenizer of {origin} has no {names['merges_file']} and no tokenizer.json, so it would spell every "
             f"word letter by letter. {_ADVICE}"
         )
 
 
-def reading_fault(folder: Path) -> str | None:
-    """Say why transformers found no vocabulary in `folder`. Whatever the cause, it advises to install tiktoken."""
+def why_unreadable(folder: Path) -> str | None:
+    """Return why transformers found no vocabulary in `folder`, or None if its own message may be right.
+
+    Whatever the cause, transformers advises installing tiktoken.
+    """
     if (folder / "tokenizer.json").exists():
         return None
     models = sorted([*folder.glob("*.model"), *folder.glob("*.spm")])
@@ -52,7 +57,7 @@ def reading_fault(folder: Path) -> str | None:
                 continue
         if missing := [name for name, module in _SENTENCEPIECE_PACKAGES.items() if not _is_installed(module)]:
             return f"its {path.name} needs SentencePiece. Run `pip install {' '.join(missing)}`."
-        return f"its {path.name} is no valid SentencePiece model. Is the file complete?"
+        return f"its {path.name} is not a valid SentencePiece model. Is the file complete?"
     return None
 
 

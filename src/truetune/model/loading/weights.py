@@ -1,4 +1,4 @@
-"""The correspondence between a checkpoint's tensors and the model's, in both directions."""
+"""The mapping between a checkpoint's tensors and the model's, in both directions."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
 from truetune.private.transformers import Conversion
 
+_COMPARED_ROWS = 4096  # rows that are read at a time to compare two tied tensors
+
 
 @dataclass(frozen=True)
 class Link:
@@ -25,10 +27,13 @@ class Link:
 
 
 class WeightMap:
-    """Built from headers alone. Refuses a checkpoint that would leave any tensor of the model without a value."""
+    """Reads the model's tensors from a checkpoint, and converts them back to its names and shapes.
+
+    It is built from the headers alone, and refuses a checkpoint that would leave any tensor without a value.
+    """
 
     def __init__(self, model: Model, stored: Mapping[str, Stored], origin: str) -> None:
-        """`model` is a skeleton without adapters. `origin` names the checkpoint in errors."""
+        """Match `stored` with `model`, a meta model without adapters. `origin` names the checkpoint in errors."""
         self.stored = stored
         self._model = model
         self._origin = origin
@@ -36,13 +41,15 @@ class WeightMap:
         expected = model.state_dict()
         self.links = [self._link(conversion, expected) for conversion in conversions]
         self._link_of = {target: link for link in self.links for target in link.targets}
+        # A tied parameter needs to be stored under only one of its names.
+        tied_to_stored = set()
         for group in structure.ties(model):
-            if found := [name for name in group if name in self._link_of]:
-                expected = {name: tensor for name, tensor in expected.items() if name not in group or name in found}
-        if missing := [name for name in expected if name not in self._link_of]:
-            extra = (
-                f" It holds {count(len(self.unused), 'other')}: {join_names(self.unused, 3)}." if self.unused else ""
-            )
+            if any(name in self for name in group):
+                tied_to_stored.update(group)
+        if missing := [name for name in expected if name not in self and name not in tied_to_stored]:
+            extra = ""
+            if self.unused:
+                extra = f" It contains {count(len(self.unused), 'other')}: {join_names(self.unused, 3)}."
             raise BadInput(
                 f"{origin} lacks {count(len(missing), 'tensor')} of the model: {join_names(missing)}.{extra} "
                 "truetune does not fill gaps with random values."
@@ -50,16 +57,21 @@ class WeightMap:
 
     @staticmethod
     def for_new(model: Model, dtype: torch.dtype, fp32: Collection[str]) -> "WeightMap":
-        """The checkpoint that transformers would save for a model that has none yet. Its tensors hold no data."""
+        """Return the map of the checkpoint that transformers would save for a newly initialised model.
+
+        Its tensors have no data. Parameters are in `dtype`, except those in `fp32` and those that the model keeps in
+        fp32.
+        """
         repeated = {name for group in structure.ties(model) for name in group[1:]}
         parameters = dict(model.named_parameters())
-        state = {
-            name: tensor.to("meta", dtype)
-            if name in parameters and name not in fp32 and not private_transformers.needs_fp32(model, name, dtype)
-            else tensor.to("meta")
-            for name, tensor in model.state_dict().items()
-            if name not in repeated
-        }
+        state = {}
+        for name, tensor in model.state_dict().items():
+            if name in repeated:
+                continue
+            if name in parameters and name not in fp32 and not private_transformers.needs_fp32(model, name, dtype):
+                state[name] = tensor.to("meta", dtype)
+            else:
+                state[name] = tensor.to("meta")
         saved = private_transformers.as_saved(model, state)
         return WeightMap(model, {name: Stored.of(tensor) for name, tensor in saved.items()}, "The new model")
 
@@ -67,24 +79,28 @@ class WeightMap:
         return name in self._link_of
 
     def stored_dtype(self, name: str) -> torch.dtype:
+        """Return the dtype in which the checkpoint stores the model's tensor `name`."""
         return self.stored[self._link_of[name].sources[0]].dtype
 
     def is_decoded(self, name: str) -> bool:
+        """Return whether the model's tensor `name` is stored quantised."""
         return isinstance(self.stored[self._link_of[name].sources[0]].data, Decoded)
 
     def read(self, name: str, part: Part = ()) -> torch.Tensor:
-        """That part of the model's tensor `name`. Reads no more than the part, unless a conversion needs it."""
+        """Return a part of the model's tensor `name`. Only that part is read, unless a conversion needs more."""
         conversion = self._link_of[name].conversion
         if conversion.converter is None:
             return self.stored[self._link_of[name].sources[0]].read(part)
         rows = slice(None)
         if part and conversion.stacks_rows and all(len(keys) > 1 for keys in conversion.sources.values()):
-            rows, part = part[0], (slice(None), *part[1:])
+            # Each row has source tensors of its own, such as one expert's, so the other rows' need not be read.
+            rows = part[0]
+            part = (slice(None), *part[1:])
         values = {match: [self.stored[key].read() for key in keys[rows]] for match, keys in conversion.sources.items()}
         return conversion.apply(self._model, values)[name][part]
 
     def as_stored(self, link: Link, tensor: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The inverse of reading: the link's tensors under their names on disk."""
+        """Convert a link's model tensors, which `tensor` returns by name, to their names and shapes on disk."""
         values = {name: tensor(name) for name in link.targets}
         if link.conversion.converter is None:
             return {link.sources[0]: values[link.targets[0]]}
@@ -93,7 +109,7 @@ class WeightMap:
         return {name if name in link.sources else name.removeprefix(prefix): value for name, value in saved.items()}
 
     def require_reversible(self) -> None:
-        """Find out before training whether the result can be written in the source's form."""
+        """Check before training that every tensor can be saved in the checkpoint's original form."""
         state = self._model.state_dict()
         for link in self.links:
             try:
@@ -102,24 +118,31 @@ class WeightMap:
                 raise BadInput(
                     f"{join_names(link.targets)} could not be saved after training: {one_line(error)}"
                 ) from None
-            if {name: value.shape for name, value in saved.items()} != {n: self.stored[n].shape for n in link.sources}:
+            saved_shapes = {name: value.shape for name, value in saved.items()}
+            stored_shapes = {name: self.stored[name].shape for name in link.sources}
+            if saved_shapes != stored_shapes:
                 raise BadInput(
                     f"{join_names(link.targets)} could not be saved as {join_names(link.sources)} after training."
                 )
 
     def contradicted_ties(self) -> Iterator[tuple[str, str]]:
-        """Pairs that the config ties although the checkpoint gives them different values."""
+        """Yield the pairs of names that the config ties although their stored values differ."""
         for group in structure.ties(self._model):
-            first, *others = [name for name in group if name in self] or group[:1]
-            for other in others:
-                rows = self._model.get_parameter(first).shape[0]
-                parts = ((slice(start, min(start + 4096, rows)),) for start in range(0, rows, 4096))
-                if not all(
-                    torch.equal(self.read(first, part).float(), self.read(other, part).float()) for part in parts
-                ):
-                    yield first, other
+            stored_names = [name for name in group if name in self]
+            for other in stored_names[1:]:
+                if not self._have_equal_values(stored_names[0], other):
+                    yield stored_names[0], other
+
+    def _have_equal_values(self, first: str, other: str) -> bool:
+        rows = self._model.get_parameter(first).shape[0]
+        for start in range(0, rows, _COMPARED_ROWS):
+            part = (slice(start, min(start + _COMPARED_ROWS, rows)),)
+            if not torch.equal(self.read(first, part).float(), self.read(other, part).float()):
+                return False
+        return True
 
     def _link(self, conversion: Conversion, expected: Mapping[str, torch.Tensor]) -> Link:
+        """Run a conversion on meta tensors, check the shapes and dtypes of the result, and return its link."""
         sources = tuple(key for keys in conversion.sources.values() for key in keys)
         if conversion.converter is None:
             results = {conversion.first_target: self.stored[sources[0]].meta()}
@@ -133,7 +156,7 @@ class WeightMap:
         for name, value in results.items():
             if value.shape != expected[name].shape:
                 raise BadInput(
-                    f"{self._origin} gives {name} the shape {list(value.shape)}, "
+                    f"{self._origin} stores {name} with the shape {list(value.shape)}, "
                     f"but its config calls for {list(expected[name].shape)}."
                 )
             if expected[name].is_floating_point() and (not value.is_floating_point() or value.element_size() < 2):
@@ -142,5 +165,6 @@ class WeightMap:
 
 
 def untie(model: Model, name: str) -> None:
+    """Give the tied parameter `name` an uninitialised parameter of its own."""
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(model.get_parameter(name))))

@@ -1,1 +1,1 @@
-"""Models and tokenizers that bring their own code."""
+"""Remote code: models and tokenizers that bring their own Python modules."""

@@ -1,4 +1,7 @@
-"""Which code this user has agreed to run. A run folder may come from anyone, so its recipe is no consent."""
+"""A record of the remote code that this user has agreed to run.
+
+A run folder may come from anyone, so model.trust_remote_code in its recipe does not count as permission.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,16 +17,19 @@ def digests(files: Mapping[str, Path]) -> dict[str, str]:
 
 
 def remember(files: Mapping[str, Path]) -> None:
-    _folder().mkdir(parents=True, exist_ok=True)
+    """Record these files as trusted on this machine, by their content."""
+    _trusted_folder().mkdir(parents=True, exist_ok=True)
     for digest in digests(files).values():
-        (_folder() / digest).touch()
+        (_trusted_folder() / digest).touch()
 
 
 def unknown(files: Mapping[str, Path]) -> list[str]:
-    return [name for name, digest in digests(files).items() if not (_folder() / digest).exists()]
+    """Return the names of the files that are not recorded as trusted."""
+    return [name for name, digest in digests(files).items() if not (_trusted_folder() / digest).exists()]
 
 
 def require(files: Mapping[str, Path], origin: str, consent: bool) -> None:
+    """Refuse code that is not trusted yet. With `consent`, which is --trust-remote-code, trust it from now on."""
     if consent:
         remember(files)
     elif names := unknown(files):
@@ -33,5 +39,5 @@ def require(files: Mapping[str, Path], origin: str, consent: bool) -> None:
         )
 
 
-def _folder() -> Path:
+def _trusted_folder() -> Path:
     return cache_home() / "trusted"
