@@ -16,7 +16,7 @@ __all__ = ["BadInput", "CheckFailed", "Recipe", "Run", "RunFailed", "Stopped", "
 
 
 def __getattr__(name: str) -> Any:
-    """The others are imported when they are asked for, so that `truetune --help` answers at once."""
+    """Import the rest of the interface on first use, so that `truetune --help` starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'truetune' has no attribute {name!r}")
     return getattr(import_module("truetune.api"), name)

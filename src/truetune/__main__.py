@@ -1,3 +1,5 @@
+"""The entry point of `python -m truetune`."""
+
 from truetune.cli.main import main
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def train(
 
     `nproc` is the number of ranks to start on this machine: by default one per GPU, or one. Under torchrun this
     process is one of the ranks, and only rank 0 waits for the verdict. `accept_changes` resumes although the data,
-    the base model or the maths have changed.
+    the base model or the training settings have changed.
 
     The caller's random generators, environment variables and other process-wide settings are left as they were.
 
@@ -41,13 +41,14 @@ def train(
     else:
         recipe = read.from_file(Path(recipe), note=tell)
     require_launchable(recipe, nproc)
-    with environment.applied(recipe.env) as late:
-        if "PYTHONPATH" not in late:  # or only the ranks can tell
+    with environment.applied(recipe.env) as late_variables:
+        if "PYTHONPATH" not in late_variables:  # otherwise only the ranks can tell what is installed
             require_packages(recipe.trackers)
-        return on_ranks(partial(_train_rank, recipe, accept_changes), nproc, late)
+        return on_ranks(partial(_train_rank, recipe, accept_changes), nproc, late_variables)
 
 
 def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:
+    """Run one rank of the job. This is where torch is first imported."""
     from truetune.training.runner import run_rank
 
     return run_rank(recipe, accept_changes)
@@ -57,17 +58,18 @@ def _train_rank(recipe: Recipe, accept_changes: bool) -> Run:
 def verify(
     run: Run | str | os.PathLike[str], *, export: str | os.PathLike[str] | None = None, trust_remote_code: bool = False
 ) -> dict[str, Any]:
-    """Check the run's export, or the copy of it in `export`, against what the live model computed.
+    """Check the run's export, or the copy of it in `export`, against the outputs recorded from the trained model.
 
     A model's own code is run only if you have trained with it on this machine, or with `trust_remote_code`.
 
-    Returns the verdict in the form of verification.json. Raises CheckFailed if it is not a pass.
+    Returns the verdict in the form of verification.json. Raises CheckFailed if the export fails a check.
     """
     from truetune.export import verdict
     from truetune.monitor.report import page
     from truetune.monitor.terminal import Terminal
 
-    run, terminal = Run(Path(run)), Terminal()
+    run = Run(Path(run))
+    terminal = Terminal()
     try:
         with torch_state_kept(gpus=0):  # the model runs in another process
             return verdict.verify(run, terminal, None if export is None else Path(export), trust_remote_code)

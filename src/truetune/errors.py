@@ -1,4 +1,4 @@
-"""One exception type per exit code, and the wording that their messages share."""
+"""One exception type per exit code, and functions that format parts of messages."""
 
 import difflib
 import itertools
@@ -12,7 +12,7 @@ class TruetuneError(Exception):
 
 
 class RunFailed(TruetuneError):
-    """The run broke down after it had started."""
+    """The run failed after it had started."""
 
     exit_code = 1
 
@@ -30,20 +30,20 @@ class CheckFailed(TruetuneError):
 
 
 class Stopped(TruetuneError):
-    """A signal stopped the run, and a checkpoint holds all that it did."""
+    """A signal stopped the run, and its progress is saved in a checkpoint."""
 
     exit_code = 75
 
 
 def join_names(items: Iterable[object], limit: int = 5) -> str:
-    """'a, b and 7 more'."""
+    """Return the first `limit` items as text, followed by the number of the others: "a, b and 7 more"."""
     names = [str(item) for item in items]
     shown = ", ".join(names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
 def count(number: int, noun: str) -> str:
-    """'1 row', '1,200 rows'."""
+    """Return a number with its noun in the singular or the plural: "1 row", "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -60,12 +60,12 @@ def number_ranges(numbers: Iterable[int], shortest: int = 2) -> list[str]:
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
-    """A suggestion to append to a sentence, or nothing when no candidate is close."""
+    """Return " Did you mean X?" for the candidate closest to `word`, or "" if none is close."""
     close = difflib.get_close_matches(word, list(candidates), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def one_line(error: BaseException) -> str:
-    """A library's exception on one line."""
+    """Return an exception's type and the first 300 characters of its message, on one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

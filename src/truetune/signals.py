@@ -1,4 +1,4 @@
-"""The signals that ask a run to save and stop. Imports nothing heavy."""
+"""Handling the signals that ask a run to save and stop. This module imports nothing that is slow to load."""
 
 import signal
 import threading
@@ -10,11 +10,14 @@ from types import FrameType
 from truetune.errors import RunFailed
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_SAME_KEY_PRESS_SECONDS = 1  # a launcher passes on a signal that its ranks may have got as well
+_SAME_KEY_PRESS_SECONDS = 1  # a launcher forwards a signal that its ranks may have received directly too
 
 
 class StopRequest:
-    """A handler that only takes note, so that the loop can stop between two steps. A second Ctrl-C does not wait."""
+    """A signal handler that records the first signal, so that the training loop can stop between two steps.
+
+    A later Ctrl-C raises KeyboardInterrupt at once.
+    """
 
     def __init__(self) -> None:
         self.name: str | None = None
@@ -22,34 +25,43 @@ class StopRequest:
 
     def __call__(self, received: signal.Signals) -> None:
         if self.name is None:
-            self.name, self._time = received.name, time.monotonic()
+            self.name = received.name
+            self._time = time.monotonic()
         elif received == signal.SIGINT and time.monotonic() - self._time > _SAME_KEY_PRESS_SECONDS:
             raise KeyboardInterrupt
 
 
 @contextmanager
 def handled(handler: Callable[[signal.Signals], None], *others: signal.Signals) -> Iterator[None]:
-    """Only the main thread gets signals."""
+    """Call `handler` on the stop signals and on `others` inside the block, then restore the previous handlers.
+
+    Outside the main thread this does nothing, because only the main thread receives signals.
+    """
 
     def receive(number: int, _: FrameType | None) -> None:
         handler(signal.Signals(number))
 
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, receive) for number in (*STOP_SIGNALS, *others) if is_main}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        previous_handlers = {number: signal.signal(number, receive) for number in (*STOP_SIGNALS, *others)}
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier or signal.SIG_DFL)
+        for number, previous in previous_handlers.items():
+            signal.signal(number, previous or signal.SIG_DFL)
 
 
 class _Signalled(BaseException):
-    """Nothing on its way may take it for a failure of its own."""
+    """Raised by a signal handler. It is not an Exception, so no `except Exception` mistakes it for an error."""
 
 
 @contextmanager
 def interrupting() -> Iterator[None]:
-    """For work that has nothing to save, but has to clean up. A closed terminal stops it too, except under nohup."""
+    """Abort the block with RunFailed on a stop signal, SIGHUP or SIGQUIT.
+
+    This is for work that has nothing to save but must clean up. SIGHUP and SIGQUIT stay ignored if they already are,
+    as SIGHUP is under nohup.
+    """
 
     def stop(received: signal.Signals) -> None:
         raise _Signalled(received.name)

@@ -1,4 +1,4 @@
-"""Writing so that a kill or a power cut at any moment leaves the old state or the new, never a mixture."""
+"""Atomic writes: a kill or a power cut at any moment leaves the old state or the new one, never a mixture."""
 
 import json
 import os
