@@ -280,7 +280,7 @@ def test_a_flag_is_not_given_twice_in_either_spelling(flags):
 
 def test_references_cannot_stand_for_a_huge_text(monkeypatch):
     monkeypatch.setenv("LONG", "x" * 100_000)
-    with pytest.raises(BadInput, match="checkpoint_dir has references that stand for more than"):
+    with pytest.raises(BadInput, match="checkpoint_dir has references that expand to more than"):
         convert(checkpoint__checkpoint_dir="$LONG/" * 100)
 
 

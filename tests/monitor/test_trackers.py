@@ -286,5 +286,5 @@ def test_nothing_is_sent_unless_asked(saved, tokens, monkeypatch):
 
 
 def test_a_password_is_not_stored():
-    with pytest.raises(BadInput, match=r"trackers\.mlflow\.uri holds what looks like a secret"):
+    with pytest.raises(BadInput, match=r"trackers\.mlflow\.uri contains what looks like a secret"):
         live.recipe("m", "d", trackers__mlflow__uri="postgresql://me:secret@localhost/db")

@@ -102,7 +102,7 @@ def test_a_recipe_survives_being_written_and_read():
         (["--train.batch_size", "4", "--train.batch_tokens", "99"], "are both set"),
         (["--train.validate_every", "4"], "there is no data.validation"),
         (["--lora", "{}", "--export.dtype", "bf16"], "adapters are always exported in fp32"),
-        (["--data.columns.promt", "q"], "promt is no role. Did you mean prompt?"),
+        (["--data.columns.promt", "q"], "promt is not a role. Did you mean prompt?"),
         (
             ["--data.train", "[a, {path: b, splt: c}]"],
             "data.train.splt is not a recipe key. Did you mean data.train.split?",
@@ -139,8 +139,8 @@ def test_variables_stay_as_they_were_written(tmp_path):
         ("env.REPO", "https://private_0123456789abcdef@host/a", "env.REPO looks like a secret"),
         ("slurm.setup", "export HF_TOKEN='private'", "slurm.setup gives HF_TOKEN what looks like a secret"),
         ("slurm.directives", "[--time=4]", "Use slurm.time"),
-        ("env.RANK", "1", "the launcher's to set"),
-        ("env.A", "${B:-private}", "begins no reference"),
+        ("env.RANK", "1", "is set by the launcher"),
+        ("env.A", "${B:-private}", "is not a valid reference"),
         ("slurm.time", "two hours", "slurm.time"),
         ("slurm.account", '"a\\nrm x"', "slurm.account"),
         ("slurm.directives", "[rm x]", "slurm.directives"),
@@ -159,7 +159,7 @@ def test_faults_of_env_and_slurm_are_named_without_secrets(key, value, message):
         ("model: {name: m}\nseed: 1\nseed: 2\n", "line 3 is not valid YAML: the key seed is given twice"),
         ("model:\n\tname: m\n", "line 2 is not valid YAML"),
         ("model:\n  name:\xa0m\n", "line 2 is not valid YAML: it has a no-break space"),
-        ("- a\n", "must hold keys and values"),
+        ("- a\n", "must contain keys and values"),
         ("", "model.name is required"),
         (
             "model: {name: m}\ndata: {train: d}\nsteps: 3\n",
@@ -198,7 +198,7 @@ def test_a_typo_or_a_missing_file_is_found_without_importing_torch(words):
         ("lora: {targets: *_proj}", "needs quotes"),
         ("seed: 1\n---\nseed: 2", "expected a single document"),
         ("output: ~nobodyx/a", "output begins with the home folder of an unknown user"),
-        ('output: "a\\0b"', "output holds a NUL character"),
+        ('output: "a\\0b"', "output contains a NUL character"),
         ("lora: {rank: 2000000000}", "lora.rank must be at most"),
     ],
 )

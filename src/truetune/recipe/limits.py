@@ -1,4 +1,4 @@
-"""How large a recipe may become when its aliases are written out. A few lines can stand for billions of values."""
+"""Limits on a recipe's size with its YAML aliases expanded. A few lines can expand to billions of values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import Any
 
 from truetune.errors import BadInput
 
-MOST_VALUES = 100_000
-MOST_CHARACTERS = 4_000_000
-DEEPEST = 32
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 4_000_000
+MAX_DEPTH = 32
 
 
 class TooLarge(BadInput):
-    """The message says what is too large, and its catcher adds where that stands."""
+    """A size limit is exceeded. The message names the limit, and the caller adds the file or flag."""
 
 
 @dataclass
@@ -23,20 +23,22 @@ class Size:
     characters: int = 0
 
     def add(self, values: int, characters: int) -> None:
+        """Add to the counts, and raise TooLarge if either is then over its limit."""
         self.values += values
         self.characters += characters
-        if self.values > MOST_VALUES:
-            raise TooLarge(f"It has more than {MOST_VALUES:,} values, counting its aliases.")
-        if self.characters > MOST_CHARACTERS:
-            raise TooLarge(f"It has more than {MOST_CHARACTERS:,} characters, counting its aliases.")
+        if self.values > MAX_VALUES:
+            raise TooLarge(f"It has more than {MAX_VALUES:,} values, counting its aliases.")
+        if self.characters > MAX_CHARACTERS:
+            raise TooLarge(f"It has more than {MAX_CHARACTERS:,} characters, counting its aliases.")
 
 
 def require_depth(depth: int) -> None:
-    if depth > DEEPEST:
-        raise TooLarge(f"It is nested more than {DEEPEST} levels deep, counting its aliases.")
+    """Raise TooLarge if a value at this depth is nested too deeply."""
+    if depth > MAX_DEPTH:
+        raise TooLarge(f"It is nested more than {MAX_DEPTH} levels deep, counting its aliases.")
 
 
-def written_out(tree: Mapping[str, Any]) -> dict[str, Any]:
+def expand_aliases(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy in which no two places share a list or a mapping, so that an override changes only one."""
     size = Size()
 

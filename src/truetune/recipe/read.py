@@ -1,4 +1,4 @@
-"""From a file and command-line overrides to a checked recipe."""
+"""Reading a validated recipe from a file, nested dictionaries and command-line overrides."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,22 +17,27 @@ from truetune.recipe.schema import Recipe
 MAX_RECIPE_BYTES = 1 << 20
 
 
-Note = Callable[[str], None]
+Note = Callable[[str], None]  # shows a remark to the user
 
 
-def _unheard(_: str) -> None:
+def _ignore_note(_: str) -> None:
+    """Discard a note. This is the default for callers that show none."""
     pass
 
 
-def from_arguments(words: Sequence[str], note: Note = _unheard, is_rehearsal: bool = False) -> Recipe:
-    """Read `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`. `note` hears what a translation has to say."""
+def from_arguments(words: Sequence[str], note: Note = _ignore_note, is_rehearsal: bool = False) -> Recipe:
+    """Read a recipe from `[RECIPE] [--section.key VALUE | --section.key=VALUE]...`.
+
+    `note` is called with each remark about the translation of an Automodel recipe.
+    """
     with secrets.kept_out_of_errors():
         file, flags = arguments.split(words)
         tree = _recipe_file(Path(file), note) if file else {}
         values = []
         for key, text in flags:
-            is_theirs = automodel.is_automodel(tree) and not automodel.is_ours(key)
-            values.append((key, arguments.their_value(key, text) if is_theirs else arguments.our_value(key, text)))
+            is_automodel_key = automodel.is_automodel(tree) and not automodel.is_truetune_key(key)
+            parse = arguments.automodel_value if is_automodel_key else arguments.truetune_value
+            values.append((key, parse(key, text)))
         repeats = arguments.repeats(values)
         try:
             recipe = from_tree(tree, arguments.overrides(values), file or "", note, is_rehearsal)
@@ -44,13 +49,14 @@ def from_arguments(words: Sequence[str], note: Note = _unheard, is_rehearsal: bo
 
 
 def stored(path: Path) -> Recipe:
-    """Read the recipe of a run that exists. The rules for starting one do not apply to it."""
-    return _validated(_recipe_file(path, _unheard), {}, lambda _: f"{path}: ")
+    """Read the recipe of an existing run, without the checks in `rules`, which apply only to starting a run."""
+    return _validated(_recipe_file(path, _ignore_note), {}, lambda _: f"{path}: ")
 
 
 def from_file(
-    path: Path, overrides: Mapping[str, Any] | None = None, note: Note = _unheard, is_rehearsal: bool = False
+    path: Path, overrides: Mapping[str, Any] | None = None, note: Note = _ignore_note, is_rehearsal: bool = False
 ) -> Recipe:
+    """Read and validate a recipe file, after applying the dotted `overrides`."""
     return from_tree(_recipe_file(path, note), overrides, str(path), note, is_rehearsal)
 
 
@@ -58,8 +64,11 @@ def _recipe_file(path: Path, note: Note) -> dict[str, Any]:
     return yaml_file(path, "recipe", "`model: {name: ...}`", note)
 
 
-def yaml_file(path: Path, kind: str, example: str, note: Note = _unheard) -> dict[str, Any]:
-    """A recipe or a suite."""
+def yaml_file(path: Path, kind: str, example: str, note: Note = _ignore_note) -> dict[str, Any]:
+    """Return the top-level mapping of a YAML file, or raise BadInput.
+
+    `kind` is "recipe" or "suite". `example` is shown if the file does not contain a mapping.
+    """
     try:
         with path.open("rb") as file:
             text = file.read(MAX_RECIPE_BYTES + 1)
@@ -67,14 +76,14 @@ def yaml_file(path: Path, kind: str, example: str, note: Note = _unheard) -> dic
         raise BadInput(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(text) > MAX_RECIPE_BYTES:
         hint = " Data files go in --data.train." if kind == "recipe" else ""
-        raise BadInput(f"{path} is larger than 1 MiB, so it is no {kind}.{hint}")
+        raise BadInput(f"{path} is larger than 1 MiB, which is too large for a {kind}.{hint}")
     try:
         repeated: list[syntax.RepeatedKey] = []
         tree = syntax.load(text, kind == "suite", repeated)
-        for twice in repeated:
+        for repeat in repeated:
             if not (isinstance(tree, dict) and automodel.is_automodel(tree)):
-                raise twice
-            note(f"{path}: {twice.problem}. The last counts, as in Automodel.")
+                raise repeat
+            note(f"{path}: {repeat.problem}. The last value is used, as in Automodel.")
     except limits.TooLarge as error:
         raise BadInput(f"{path} is too large for a YAML {kind}. {error}") from None
     except yaml.MarkedYAMLError as error:
@@ -85,7 +94,7 @@ def yaml_file(path: Path, kind: str, example: str, note: Note = _unheard) -> dic
     except Exception:  # its message would quote the value
         raise BadInput(f"{path} is not YAML: a value does not fit its tag, such as !!int or !!bool.") from None
     if not isinstance(tree, dict | None):
-        raise BadInput(f"{path} must hold keys and values, such as {example}.")
+        raise BadInput(f"{path} must contain keys and values, such as {example}.")
     return tree or {}
 
 
@@ -93,15 +102,19 @@ def from_tree(
     tree: Mapping[str, Any],
     overrides: Mapping[str, Any] | None = None,
     origin: str = "",
-    note: Note = _unheard,
+    note: Note = _ignore_note,
     is_rehearsal: bool = False,
 ) -> Recipe:
-    """Check nested dictionaries, after applying dotted `overrides`. `origin` names the file in errors."""
+    """Return the recipe in nested dictionaries, after applying the dotted `overrides`.
+
+    An Automodel recipe is translated first. `origin` names the file in errors.
+    """
     try:
-        tree, overrides = limits.written_out(tree), limits.written_out(overrides or {})
+        tree = limits.expand_aliases(tree)
+        overrides = limits.expand_aliases(overrides or {})
     except limits.TooLarge as error:
         raise BadInput(f"{origin or 'The recipe'} is too large. {error}") from None
-    prefix = f"{origin}: " * bool(origin)
+    prefix = f"{origin}: " if origin else ""
     with secrets.kept_out_of_errors():
         if automodel.is_automodel(tree):
             return _translated(tree, overrides, prefix, note, is_rehearsal)
@@ -111,41 +124,48 @@ def from_tree(
 def _translated(
     tree: Mapping[str, Any], overrides: Mapping[str, Any], prefix: str, note: Note, is_rehearsal: bool
 ) -> Recipe:
+    """Translate an Automodel recipe. Overrides in its spelling apply before that, and truetune's afterwards."""
     # The config and the tokenizer follow from the model's name, so the translation has to know it.
     name = f"model.{NAME}"
     if "model.name" in overrides and overrides.get(name, overrides["model.name"]) != overrides["model.name"]:
-        raise BadInput(_in_two_spellings("model.name", name))
+        raise BadInput(_given_twice("model.name", name))
     overrides = {name if key == "model.name" else key: value for key, value in overrides.items()}
-    ours = {key: value for key, value in overrides.items() if automodel.is_ours(key)}
-    theirs = {key: value for key, value in overrides.items() if key not in ours}
-    ledger = automodel.translate(tree, theirs, is_rehearsal)
-    if ledger.faults:
-        raise BadInput("\n".join(prefix + fault for fault in dict.fromkeys(ledger.faults)))
-    for key, value in ours.items():
-        if ledger.origins.get(key) in theirs and ledger.values[key] != value:
-            raise BadInput(_in_two_spellings(key, ledger.origins[key]))
-    for key in ours.keys() & {"data.train", "data.validation"}:
-        ledger.differ(f"--{key} replaces the data set with its text format. To keep that, give the file as its path.")
+    truetune_overrides = {key: value for key, value in overrides.items() if automodel.is_truetune_key(key)}
+    automodel_overrides = {key: value for key, value in overrides.items() if key not in truetune_overrides}
+    translation = automodel.translate(tree, automodel_overrides, is_rehearsal)
+    if translation.errors:
+        raise BadInput("\n".join(prefix + error for error in dict.fromkeys(translation.errors)))
+    for key, value in truetune_overrides.items():
+        if translation.origins.get(key) in automodel_overrides and translation.values[key] != value:
+            raise BadInput(_given_twice(key, translation.origins[key]))
+    for key in truetune_overrides.keys() & {"data.train", "data.validation"}:
+        translation.note_difference(
+            f"--{key} replaces the data set with its text format. To keep that, give the file as its path."
+        )
     translated: dict[str, Any] = {}
-    for key, value in ledger.values.items():
+    for key, value in translation.values.items():
         _assign(translated, key, value)
 
-    def place(key: str) -> str:
-        source = ledger.origins.get(key) or ledger.origins.get(key.rpartition(".")[0])
+    def error_prefix(key: str) -> str:
+        source = translation.origins.get(key) or translation.origins.get(key.rpartition(".")[0])
         return prefix + (f"from {source}, " if source else "")
 
-    recipe = refuse_unusable(_validated(translated, ours, place))
-    for line in automodel.notes(ledger):
+    recipe = refuse_unusable(_validated(translated, truetune_overrides, error_prefix))
+    for line in automodel.notes(translation):
         note(secrets.hidden(line))
     return recipe
 
 
-def _in_two_spellings(ours: str, theirs: str) -> str:
-    return f"{ours} is given twice: by itself, and as Automodel's {theirs}. Give it once."
+def _given_twice(truetune_key: str, automodel_key: str) -> str:
+    """Return the error message for a setting that is given both as truetune's key and as Automodel's."""
+    return f"{truetune_key} is given twice: by itself, and as Automodel's {automodel_key}. Give it once."
 
 
-def _validated(merged: dict[str, Any], overrides: Mapping[str, Any], place: Callable[[str], str]) -> Recipe:
-    """Apply the overrides to `merged`, which is changed, and check each key by itself."""
+def _validated(merged: dict[str, Any], overrides: Mapping[str, Any], error_prefix: Callable[[str], str]) -> Recipe:
+    """Apply the overrides to `merged` in place, and validate it against the schema.
+
+    `error_prefix(key)` says where a key came from. It is not used for overridden keys.
+    """
     for key, value in sorted(overrides.items(), key=lambda item: not isinstance(item[1], dict)):  # sections first
         _assign(merged, key, value)
     if isinstance(merged.get("data"), dict) and "validation" in merged["data"]:
@@ -157,17 +177,20 @@ def _validated(merged: dict[str, Any], overrides: Mapping[str, Any], place: Call
     try:
         return Recipe.model_validate(merged)
     except ValidationError as error:
-        lines = [("" if key in overrides else place(key)) + message for key, message in keys.explain(error).items()]
+        lines = []
+        for key, message in keys.explain(error).items():
+            lines.append(message if key in overrides else error_prefix(key) + message)
         raise BadInput("\n".join(lines)) from None
 
 
 def _quoted_fraction(value: Any) -> Any:
-    """data.validation also takes a path, but `'0.1'` is a fraction unless a file or folder has that name."""
+    """Convert a quoted `data.validation` such as `'0.1'` to a fraction, unless a path of that name exists."""
     number = scalars.as_scalar(value)
     return number if isinstance(value, str) and isinstance(number, float) and not Path(value).exists() else value
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in `tree`, creating its sections as needed."""
     *sections, name = key.split(".")
     if not sections and name not in Recipe.model_fields:
         raise BadInput(keys.unknown(key))

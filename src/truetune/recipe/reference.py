@@ -10,7 +10,7 @@ Schema = dict[str, Any]
 
 _BOUNDS = {"le": "maximum", "ge": "minimum"}  # pydantic leaves a second bound under its own name
 _SOURCE = {"$ref": "#/$defs/source"}
-_KINDS = {
+_TYPE_NAMES = {
     "string": "text",
     "integer": "integer",
     "number": "number",
@@ -56,13 +56,13 @@ def _inlined(node: Any, key: str, definitions: Schema) -> Any:
         name = node["$ref"].rpartition("/")[2]
         if name == DataSource.__name__:
             return _SOURCE
-        own_words = {word: value for word, value in node.items() if word != "$ref"}
-        return _inlined(definitions[name] | own_words, key, definitions)
+        overrides = {keyword: value for keyword, value in node.items() if keyword != "$ref"}
+        return _inlined(definitions[name] | overrides, key, definitions)
 
     schema = {
-        _BOUNDS.get(word, word): _inlined(value, key, definitions)
-        for word, value in node.items()
-        if word not in ("title", "properties")
+        _BOUNDS.get(keyword, keyword): _inlined(value, key, definitions)
+        for keyword, value in node.items()
+        if keyword not in ("title", "properties")
     }
     if "properties" in node:
         schema.pop("required", None)
@@ -85,7 +85,7 @@ def describe_keys(section: Schema, prefix: str = "") -> Iterator[KeyReference]:
 
 
 def section_keys(node: Schema) -> Schema:
-    """Return the schema of each key of a section by its name, or nothing if `node` is not a section."""
+    """Return the schema of each key of a section by its name, or {} if `node` is not a section."""
     return next((option["properties"] for option in _options(node) if "properties" in option), {})
 
 
@@ -101,7 +101,7 @@ def _describe_key(name: str, node: Schema) -> KeyReference:
         elif "$ref" in option:
             kinds.append("source")
         elif option["type"] != "null":
-            kinds.append(_KINDS[option["type"]])
+            kinds.append(_TYPE_NAMES[option["type"]])
     default = node.get("default")
     if not isinstance(default, str | None):
         default = json.dumps(default)

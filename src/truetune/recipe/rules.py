@@ -1,4 +1,4 @@
-"""What is wrong with a recipe although each key by itself is valid."""
+"""Checks that the schema cannot express: conflicts between keys, and secrets in the recipe."""
 
 import re
 from collections.abc import Iterator
@@ -13,59 +13,71 @@ _FREE_TEXT = ("prompt_template", "system_prompt", "chat_template", "template_arg
 
 
 def refuse_unusable(recipe: Recipe) -> Recipe:
-    """Refuse valid keys that would have no effect."""
-    faults, slurm = [*variables.faults(recipe.env), *_secrets_outside_env(recipe)], recipe.slurm
-    if any(re.match(r"--time[= ]|-t", directive) for directive in slurm.directives):
-        faults.append("slurm.directives sets the time limit. Use slurm.time, which also decides when the job saves.")
-    if recipe.train.validate_every and recipe.data.validation is None:
-        faults.append("train.validate_every is set, but there is no data.validation.")
-    train, optimizer = recipe.train, recipe.optimizer
-    if train.pack_tokens and (not train.batch_tokens or train.batch_tokens % train.pack_tokens):
-        faults.append("train.pack_tokens divides a step into packs, so train.batch_tokens must be a multiple of it.")
-    if optimizer.cooldown_steps and optimizer.schedule != "wsd":
-        faults.append(f"optimizer.cooldown_steps is for the wsd schedule, and this one is {optimizer.schedule}.")
-    if optimizer.schedule == "constant" and (optimizer.min_lr or optimizer.decay_steps):
-        faults.append("optimizer.min_lr and optimizer.decay_steps shape a decay, but the schedule is constant.")
-    sources = recipe.data.train if isinstance(recipe.data.train, list) else [recipe.data.train]
-    if any(isinstance(source, DataSource) and source.name for source in sources):
-        faults.append("data.train.name is set, but only a source of data.validation has a loss of its own.")
-    if recipe.parallel.sequence and recipe.parallel.tensor == 1:
-        faults.append("parallel.sequence splits tokens over the ranks of parallel.tensor, which is 1.")
-    if recipe.parallel.virtual_stages > 1 and recipe.parallel.pipeline == 1:
-        faults.append("parallel.virtual_stages counts stages on each rank of parallel.pipeline, which is 1.")
-    if recipe.parallel.context > 1 and recipe.data.packing is False:
-        faults.append("parallel.context splits packed rows, but data.packing is false.")
-    if "adapted" in recipe.vision.treatments and not recipe.lora:
-        faults.append("vision has a part that is adapted, but there is no lora section. Add --lora {}.")
-    if exports_an_adapter(recipe) and recipe.export.dtype not in ("auto", "source", "fp32"):
-        faults.append(f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32.")
-    if slurm.save_seconds and slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.save_seconds:
-        faults.append(f"slurm.save_seconds is {slurm.save_seconds}, which leaves nothing of slurm.time to train in.")
-    if slurm.gpus_per_node and (slurm.ranks_per_node or 0) > slurm.gpus_per_node:
-        faults.append("slurm.ranks_per_node is above slurm.gpus_per_node, but each rank needs a GPU of its own.")
-    if faults:
-        raise BadInput("\n".join(faults))
+    """Return the recipe, or raise BadInput if keys contradict each other, have no effect or contain a secret."""
+    errors = [*variables.errors(recipe.env), *_secrets_outside_env(recipe), *_conflicts(recipe)]
+    if errors:
+        raise BadInput("\n".join(errors))
     return recipe
 
 
+def _conflicts(recipe: Recipe) -> Iterator[str]:
+    """Yield an error message for each key that contradicts another key, or has no effect because of one."""
+    train = recipe.train
+    optimizer = recipe.optimizer
+    parallel = recipe.parallel
+    slurm = recipe.slurm
+    if any(re.match(r"--time[= ]|-t", directive) for directive in slurm.directives):
+        yield "slurm.directives sets the time limit. Use slurm.time, which also decides when the job saves."
+
+    if train.validate_every and recipe.data.validation is None:
+        yield "train.validate_every is set, but there is no data.validation."
+    if train.pack_tokens and (not train.batch_tokens or train.batch_tokens % train.pack_tokens):
+        yield "train.pack_tokens divides a step into packs, so train.batch_tokens must be a multiple of it."
+    if optimizer.cooldown_steps and optimizer.schedule != "wsd":
+        yield f"optimizer.cooldown_steps is for the wsd schedule, and this one is {optimizer.schedule}."
+    if optimizer.schedule == "constant" and (optimizer.min_lr or optimizer.decay_steps):
+        yield "optimizer.min_lr and optimizer.decay_steps configure a decay, but the schedule is constant."
+    sources = recipe.data.train if isinstance(recipe.data.train, list) else [recipe.data.train]
+    if any(isinstance(source, DataSource) and source.name for source in sources):
+        yield "data.train.name is set, but only a source of data.validation reports its own loss. Remove the name."
+
+    if parallel.sequence and parallel.tensor == 1:
+        yield "parallel.sequence splits tokens over the ranks of parallel.tensor, which is 1."
+    if parallel.virtual_stages > 1 and parallel.pipeline == 1:
+        yield "parallel.virtual_stages counts stages on each rank of parallel.pipeline, which is 1."
+    if parallel.context > 1 and recipe.data.packing is False:
+        yield "parallel.context splits packed rows, but data.packing is false."
+
+    if "adapted" in recipe.vision.treatments and not recipe.lora:
+        yield "A key of vision is set to adapted, but there is no lora section. Add --lora {}."
+    if exports_an_adapter(recipe) and recipe.export.dtype not in ("auto", "source", "fp32"):
+        yield f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32."
+
+    if slurm.save_seconds and slurm.time and 0 < slurm_seconds(slurm.time) <= slurm.save_seconds:
+        yield f"slurm.save_seconds is {slurm.save_seconds}, which leaves no time for training. Raise slurm.time."
+    if slurm.gpus_per_node and (slurm.ranks_per_node or 0) > slurm.gpus_per_node:
+        yield "slurm.ranks_per_node is above slurm.gpus_per_node, but each rank needs a GPU of its own."
+
+
 def _secrets_outside_env(recipe: Recipe) -> Iterator[str]:
-    """Yield a fault for each key that holds a secret, without quoting it."""
-    stored = "looks like a secret, and the recipe is stored with the run."
+    """Yield an error message for each key outside `env` that contains a secret, without quoting it."""
+    warning = "looks like a secret, and the recipe is stored with the run."
     for key, value in flatten(recipe):
         texts = list(_texts(key.rpartition(".")[2], value))
         if key in ("slurm.setup", "slurm.directives", "slurm.srun_options"):
             lines = texts if key == "slurm.setup" else [" ".join(texts)]  # an option's value may be the next item
             for line in filter(secrets.has_secret, lines):
                 name = secrets.secret_assigned_in(line)
-                place = f"gives {secrets.hidden(name)} what" if name else "holds what"
-                yield f"{key} {place} {stored} Set it in your shell, from which the job inherits it."
+                verb = f"gives {secrets.hidden(name)} what" if name else "contains what"
+                yield f"{key} {verb} {warning} Set it in your shell, from which the job inherits it."
         elif key == "trackers.mlflow" and value and secrets.has_secret(value["uri"] or ""):
-            yield f"trackers.mlflow.uri holds what {stored} Set MLFLOW_TRACKING_URI in your shell instead."
+            yield f"trackers.mlflow.uri contains what {warning} Set MLFLOW_TRACKING_URI in your shell instead."
         elif key != "env" and any(map(secrets.has_token, texts)):
-            yield f"{key} holds what {stored} Remove it. The hub's token comes from HF_TOKEN in your shell."
+            yield f"{key} contains what {warning} Remove it. The hub's token comes from HF_TOKEN in your shell."
 
 
 def _texts(name: str, value: Any) -> Iterator[str]:
+    """Yield every string in the value of the key `name`, at any depth, except those of free-text keys."""
     if name in _FREE_TEXT:
         return
     if isinstance(value, str):

@@ -1,6 +1,6 @@
-"""The scalars that people expect: `1e-5` is a number, while `no`, `010` and `1:30` are not booleans, octal or base 60.
+"""Scalars by the rules of YAML 1.2.
 
-These are YAML 1.2's rules.
+`1e-5` is a number. `no` is not a boolean, `010` is not octal, and `1:30` is not base 60.
 """
 
 import re
@@ -16,7 +16,7 @@ PATTERNS = {
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
     "merge": r"<<",
 }
-_LONGEST_NUMBER = 100
+_MAX_NUMBER_LENGTH = 100
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
@@ -32,18 +32,18 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 
 def unquoted(value: Any, annotation: Any) -> Any:
-    """Read a quoted number or boolean, if the key of this type takes no text."""
+    """Convert a quoted number or boolean, unless the type `annotation` accepts text."""
     if not isinstance(value, str | list | tuple):
         return value
-    kinds = {typing.get_origin(kind) or kind for kind in alternatives(annotation)}
-    if tuple in kinds and not isinstance(value, str):  # a pair of numbers
+    accepted_types = {typing.get_origin(member) or member for member in alternatives(annotation)}
+    if tuple in accepted_types and not isinstance(value, str):  # a pair of numbers
         return type(value)(map(as_scalar, value))
-    return value if kinds & {str, list} else as_scalar(value)
+    return value if accepted_types & {str, list} else as_scalar(value)
 
 
 def as_scalar(value: Any) -> Any:
     """Return the finite number or the boolean that a text spells, and any other value as it is."""
-    if not isinstance(value, str) or len(value) > _LONGEST_NUMBER:
+    if not isinstance(value, str) or len(value) > _MAX_NUMBER_LENGTH:
         return value
     text = value.strip()
     if re.fullmatch(PATTERNS["bool"], text):

@@ -34,7 +34,7 @@ from truetune.recipe.values import (
     SlurmTime,
     Text,
     Variables,
-    switched,
+    bool_as_section,
 )
 
 DEFAULT_BATCH_SIZE = 16
@@ -47,6 +47,8 @@ Operational = Annotated[T, _OPERATIONAL]
 
 
 class Section(BaseModel):
+    """The base of every recipe section: immutable, strictly typed, and without unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
     )
@@ -54,29 +56,34 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _without_quotes(cls, value: object, info: ValidationInfo) -> object:
+        """Convert a quoted number or boolean for a key that does not accept text."""
         return unquoted(value, cls.model_fields[str(info.field_name)].annotation)
 
 
 class Model(Section):
-    name: Place = Field(description="A hub id or a folder")
-    trust_remote_code: bool = Field(default=False, description="Whether the model's own code may run")
+    """The base model, and how it is loaded."""
+
+    name: Place = Field(description="The base model: a Hugging Face hub id or a model folder")
+    trust_remote_code: bool = Field(default=False, description="Whether code from the model's repository may run")
     init: Literal["pretrained", "random"] = Field(
         default="pretrained",
-        description="`random` builds the model from its config alone. Otherwise a missing tensor is an error.",
+        description="`pretrained` loads the weights, and a missing tensor is an error. `random` builds the model from "
+        "its config alone.",
     )
     precision: Literal["auto", "fp32", "bf16"] = Field(
         default="auto",
-        description="The compute type. `auto` is bf16 on a GPU that has it. Trained weights and optimizer state are "
-        "always fp32.",
+        description="The compute dtype. `auto` is bf16 on a GPU that supports it. Trained weights and optimizer state "
+        "are always fp32.",
     )
-    keep_fp32: Patterns = Field(default=[], description="Patterns for more tensors that are never rounded")
+    keep_fp32: Patterns = Field(default=[], description="Name patterns of additional tensors to keep in fp32")
     config: dict[str, JsonValue] = Field(
         default={},
-        description="Values that replace those in the model's `config.json`, such as `{rope_theta: 1e6}`. The export "
-        "has them, and an adapter gets its own `base/`. A key that the config lacks is an error.",
+        description="Overrides for the model's `config.json`, such as `{rope_theta: 1e6}`. They are saved in the "
+        "export, and an adapter gets its own `base/` folder. A key that the config lacks is an error.",
     )
     tokenizer: Place | None = Field(
-        default=None, description="Another hub id or folder, whose tokenizer and chat template are used and exported"
+        default=None,
+        description="A hub id or folder whose tokenizer and chat template are used and exported instead of the model's",
     )
 
 
@@ -98,130 +105,162 @@ Role = Literal[
 class DataSource(Section):
     """An entry of `data.train` or `data.validation` that needs more than its path.
 
-    A validation source takes training's `columns`, `prompt_template`, `system_prompt` and `tokenise_apart` where it
-    has none.
+    A validation source inherits `columns`, `prompt_template`, `system_prompt` and `tokenise_apart` from the training
+    data unless it sets them.
     """
 
     path: Place | Annotated[list[Place], Field(min_length=1)] = Field(
-        description="A file, a glob, a folder or a hub id, or a list"
+        description="A file, a glob, a folder, a hub id, or a list of these"
     )
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] | None = Field(
         default=None,
-        description="Of a validation source. Beside the loss over all, the metrics then have `validation_loss/NAME`.",
+        description="A name for a validation source. Its loss is logged as `validation_loss/NAME`, beside the overall "
+        "loss.",
     )
     format: Literal["text", "jsonl", "csv"] | None = Field(
-        default=None, description="Reads files of any ending in that format"
+        default=None, description="Read the files in this format, whatever their extension"
     )
-    subset: Text | None = Field(default=None, description="Of a data set, or a workbook's sheet")
+    subset: Text | None = Field(default=None, description="The subset of a data set, or the sheet of a workbook")
     split: Text | None = Field(
         default=None,
-        description="Of a data set, by default `train` or `validation`. It may have a slice, such as `train[:1000]`.",
+        description="The split of a data set, by default `train` or `validation`. It may have a slice, such as "
+        "`train[:1000]`.",
     )
     shuffle_seed: Natural | None = Field(
         default=None,
-        description="`datasets` shuffles the split before its slice is taken. Rows are then numbered in that order.",
+        description="Shuffle the split with `datasets` and this seed before slicing it. Rows are then numbered in "
+        "that order.",
     )
-    limit: Count | None = Field(default=None, description="Only the first so many rows are read")
-    columns: dict[Role, Text] = Field(default={}, description="In the place of `data.columns`")
-    prompt_template: Text | None = Field(default=None, description="In the place of `data.prompt_template`")
+    limit: Count | None = Field(default=None, description="Read only this many rows from the start")
+    columns: dict[Role, Text] = Field(default={}, description="Replaces `data.columns` for this source")
+    prompt_template: Text | None = Field(default=None, description="Replaces `data.prompt_template` for this source")
     system_prompt: str | None = Field(
-        default=None, description="For chats that have none. An empty one keeps a template from writing its own."
+        default=None,
+        description="The system prompt for chats that have none. An empty one stops the chat template from adding its "
+        "default.",
     )
     tokenise_apart: bool = Field(
         default=False,
-        description="Without a template, a prompt and its completion are tokenised each by itself, with nothing "
-        "between them",
+        description="Without a chat template, tokenise the prompt and the completion separately, with nothing between "
+        "them",
     )
-    encoding: Text | None = Field(default=None, description="In the place of `data.encoding`")
+    encoding: Text | None = Field(default=None, description="Replaces `data.encoding` for this source")
 
 
 Sources = Place | DataSource | Annotated[list[Place | DataSource], Field(min_length=1)]
 
 
 class Data(Section):
+    """The training and validation data, and how rows become samples."""
+
     train: Sources = Field(
-        description="A file, a glob, a data set's folder or hub id, a source as a mapping, or a list of these"
+        description="The training data: a file, a glob, a data set's folder or hub id, a source as a mapping, or a "
+        "list of these"
     )
     validation: Sources | Fraction | None = Field(
-        default=None, description="The same, or the fraction of the training rows to hold out"
+        default=None,
+        description="The validation data, in any form that `data.train` accepts, or the fraction of the training rows "
+        "to hold out",
     )
     columns: dict[Role, Text] = Field(
         default={},
         description="Your column for each role, such as `{prompt: question, completion: answer}`. Detected when empty.",
     )
-    # If this key or `allow_omissions` changes the samples, their digest shows it.
+    # This key and `allow_omissions` are operational because the samples' digest catches any change that they cause.
     ignore_columns: Operational[list[Text]] = Field(
         default=[],
-        description="Columns that are never read. Name one here if it only looks like a flag, a verdict or a reply.",
+        description="Columns that are never read. List a column here if it is mistaken for a training flag, a rating "
+        "or a reply.",
     )
     prompt_template: Text | None = Field(
-        default=None, description="Builds the prompt from columns in braces. `{{` and `}}` are literal braces."
+        default=None,
+        description="A template that builds the prompt from column names in braces. `{{` and `}}` are literal braces.",
     )
     encoding: Text | None = Field(
-        default=None, description="Of text files that are not UTF-8 or UTF-16, such as `cp1252`"
+        default=None, description="The encoding of text files that are not UTF-8 or UTF-16, such as `cp1252`"
     )
     chat_template: Place | None = Field(
         default=None,
-        description="Jinja text, a Jinja file, `plain` or `none`, in the place of the model's. The export carries it.",
+        description="Replaces the model's chat template: Jinja text, a Jinja file, `plain` or `none`. It is saved in "
+        "the export.",
     )
     template_args: dict[str, JsonValue] = Field(
-        default={}, description="Variables for the template, such as `enable_thinking`. It has to use each."
+        default={},
+        description="Variables for the chat template, such as `enable_thinking`. One that the template does not use "
+        "is an error.",
     )
     train_on: Literal["replies", "last", "all"] = Field(
-        default="replies", description="Every reply, only a chat's last, or every token"
+        default="replies",
+        description="Which tokens count in the loss: every reply, only a chat's last reply, or all tokens",
     )
     max_length: Annotated[Count, Field(ge=2)] | None = Field(
         default=None,
-        description="Tokens in a sample, by default the model's context. Above the context it is an error, unless "
-        "`overlong` drops or cuts: then the context is the limit.",
+        description="The most tokens in a sample, by default the model's context length. A larger value is an error, "
+        "unless `data.overlong` drops or truncates: then the context length is the limit.",
     )
     overlong: Literal["error", "drop", "truncate"] = Field(
-        default="error", description="What becomes of a longer sample. One that keeps no target is a faulty row."
+        default="error",
+        description="What to do with a sample that is longer than `data.max_length`. If truncation leaves no target, "
+        "the row is invalid.",
     )
     invalid: Literal["error", "drop", "drop_empty"] = Field(
         default="error",
-        description="What becomes of a faulty row, such as a broken line or an unknown role. `drop_empty` drops only "
-        "those with nothing to train on.",
+        description="What to do with an invalid row, such as a broken line or an unknown role. `drop_empty` drops "
+        "only rows with nothing to train on.",
     )
     allow_omissions: Operational[bool] = Field(
         default=False,
-        description="Trains a chat although the template leaves out its tools, a message or a trained reply's "
-        "reasoning. Otherwise that is a faulty row.",
+        description="Train on a chat even if the chat template leaves out its tools, a message or a trained reply's "
+        "reasoning. Otherwise such a row is invalid.",
     )
-    shuffle: bool = Field(default=True, description="A new order in each epoch. `false` is file order.")
+    shuffle: bool = Field(
+        default=True, description="Whether to shuffle the samples in each epoch. `false` keeps the file order."
+    )
     packing: Operational[Auto | bool] = Field(
         default="auto",
-        description="Samples run end to end where a probe shows that to be exact, and else in padded batches. `true` "
-        "makes the latter an error.",
+        description="Whether to pack samples end to end without padding. `auto` packs if a start-up check shows that "
+        "to be exact, and pads otherwise. `true` makes a failed check an error.",
     )
     date: Date | None = Field(
-        default=None, description="For templates that print today's date. By default the day of the first start."
+        default=None,
+        description="The date for chat templates that print today's date. By default the day on which the run first "
+        "started.",
     )
 
 
 class Lora(Section):
-    rank: Annotated[Count, Field(le=16384)] = Field(default=16, description="At most 16,384")
-    alpha: Positive | None = Field(default=None, description="By default twice the rank")
-    dropout: BelowOne = Field(default=0.0, description="The share that is dropped")
+    """The LoRA adapters, and the layers that get them."""
+
+    rank: Annotated[Count, Field(le=16384)] = Field(
+        default=16, description="The rank of the LoRA matrices, at most 16,384"
+    )
+    alpha: Positive | None = Field(
+        default=None,
+        description="The LoRA alpha: an adapter's output is scaled by alpha / rank. By default twice the rank.",
+    )
+    dropout: BelowOne = Field(default=0.0, description="The dropout probability in the adapters")
     dropout_on: Literal["input", "output"] = Field(
-        default="input", description="The adapter's input, as in peft, or its output"
+        default="input", description="Where dropout applies: to the adapter's input, as in peft, or to its output"
     )
     targets: Annotated[LayerPatterns, Field(min_length=1)] = Field(
         default=[ALL_LINEAR],
-        description="`all-linear` is every linear layer and routed expert that peft can adapt, except the output "
-        "layer. Or patterns: a list, or text with commas.",
+        description="The layers that get LoRA, as a list of patterns or text with commas. `all-linear` is every "
+        "linear layer and routed expert that peft supports, except the output layer.",
     )
-    exclude: LayerPatterns = Field(default=[], description="Patterns to leave out")
+    exclude: LayerPatterns = Field(default=[], description="Patterns of layers to leave out of `lora.targets`")
     optional: Operational[Patterns] = Field(
         default=[],
-        description="Those patterns of `targets` and `exclude` that may match nothing, in a recipe for several models",
+        description="The patterns of `lora.targets` and `lora.exclude` that may match nothing, in a recipe for "
+        "several models",
     )
     init: Literal["kaiming", "xavier"] = Field(
-        default="kaiming", description="How A is drawn: as in peft, or Xavier normal. B starts at zero."
+        default="kaiming",
+        description="How the A matrix is initialised: Kaiming as in peft, or Xavier normal. B starts at zero.",
     )
     expert_rank: Literal["same", "divided"] = Field(
         default="same",
-        description="`divided` gives routed experts the rank divided by the number of experts that a token uses",
+        description="The LoRA rank of routed experts. `divided` is `lora.rank` divided by the number of experts per "
+        "token.",
     )
 
 
@@ -229,113 +268,151 @@ Treatment = Literal["auto", "frozen", "adapted", "trained"]
 
 
 class Vision(Section):
+    """How each part of an image-text model is trained, and how images are loaded."""
+
     tower: Treatment = Field(
         default="frozen",
-        description="`adapted` is LoRA, and `trained` is in full. `auto` is the first if there is a `lora` section, "
-        "and else the second.",
+        description="How the vision encoder is trained. `adapted` is with LoRA, and `trained` is in full. `auto` is "
+        "`adapted` if there is a `lora` section, and otherwise `trained`.",
     )
     projector: Treatment = Field(
         default="auto",
-        description="The same. `auto` leaves it frozen if the data has no image, or if `lora.targets` reaches no "
-        "layer of it.",
+        description="How the projector is trained, with the values of `vision.tower`. `auto` leaves it frozen if the "
+        "data has no images, or if `lora.targets` matches none of its layers.",
     )
-    language: Treatment = Field(default="auto", description="The same")
+    language: Treatment = Field(
+        default="auto", description="How the language model is trained, with the values of `vision.tower`"
+    )
     processor: dict[str, JsonValue] = Field(
         default={},
-        description="Settings of the image processor, such as `{size: {longest_edge: 1024}}`. The export has them. "
-        "An unknown key is an error.",
+        description="Settings of the image processor, such as `{size: {longest_edge: 1024}}`. They are saved in the "
+        "export. An unknown key is an error.",
     )
     fetch: Operational[bool] = Field(default=False, description="Whether images may be downloaded from their URLs")
 
     @property
     def treatments(self) -> set[str]:
+        """Return the values of `tower`, `projector` and `language` as a set."""
         return {self.tower, self.projector, self.language}
 
 
 class Train(Section):
-    epochs: Count = Field(default=1, description="Passes over the data")
-    step_limit: Count | None = Field(default=None, description="Ends the run before its epochs do")
+    """The length of the run, the batch size, and settings for memory and speed."""
+
+    epochs: Count = Field(default=1, description="The number of passes over the training data")
+    step_limit: Count | None = Field(
+        default=None, description="Stop after this many steps, even if `train.epochs` is not finished"
+    )
     steps: Count | None = Field(
-        default=None, description="Instead of both: exactly this many steps, over as many epochs as that takes"
+        default=None,
+        description="Train exactly this many steps, over as many epochs as needed. Replaces `train.epochs` and "
+        "`train.step_limit`.",
     )
     batch_size: Count | None = Field(
         default=DEFAULT_BATCH_SIZE,
-        description="Samples in a step, over all ranks. An epoch's short last batch is a step.",
+        description="The global batch size: samples in a step, over all ranks. An epoch's short last batch is a step "
+        "too.",
     )
     batch_tokens: Count | None = Field(
-        default=None, description="Instead of `batch_size`: samples are taken in order while they fit"
+        default=None,
+        description="The global batch size in tokens, instead of `train.batch_size`. A step takes samples in order "
+        "while they fit.",
     )
     pack_tokens: Count | None = Field(
         default=None,
-        description="Divides `batch_tokens` into packs of this size. A sample that does not fit begins the next pack.",
+        description="Divides `train.batch_tokens` into packs of this many tokens. A sample that does not fit begins "
+        "the next pack.",
     )
     balancing_loss: Rate | None = Field(
         default=None,
-        description="The weight of a mixture of experts' balancing loss. By default the model's own, if its config "
-        "switches that loss on.",
+        description="The weight of the load-balancing loss of a mixture of experts. By default the weight in the "
+        "model's config, if the config enables that loss.",
     )
     micro_batch_tokens: Operational[Auto | Count] = Field(
         default="auto",
-        description="Tokens in one forward pass. It changes memory and speed only. A longer sample goes alone.",
+        description="The most tokens in one forward pass. It affects only memory and speed. A longer sample is run "
+        "alone.",
     )
     validate_every: Operational[Count | None] = Field(
-        default=None, description="Steps. With validation data, the start and the end are always validated."
+        default=None,
+        description="Steps between validations. With validation data, the start and the end are always validated.",
     )
     activation_checkpointing: Operational[Auto | bool] = Field(
-        default="auto", description="Whether blocks are computed again in the backward pass, to save their activations"
+        default="auto", description="Whether to recompute each block's activations in the backward pass, to save memory"
     )
     compile: Operational[Auto | bool] = Field(
         default="auto",
-        description="Whether `torch.compile` runs on each block. It stays off, with a note, if it fails or changes a "
-        "gradient. On several ranks, a model that breaks a working compiler ends the run before its "
-        "first step.",
+        description="Whether to run `torch.compile` on each block. It stays off, with a note, if it fails or changes "
+        "a gradient. On several ranks, if the compiler works but fails on this model, the run ends before "
+        "its first step.",
     )
     peak_tflops: Operational[Positive | None] = Field(
         default=None,
-        description="One rank's peak in the compute type, for `mfu` in the metrics. By default the GPU's, if known.",
+        description="One rank's peak TFLOPS in the compute dtype, for the `mfu` metric. By default the GPU's, if it "
+        "is known.",
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _one_batch_measure(cls, values: Any) -> Any:
+    def _default_batch_size(cls, values: Any) -> Any:
+        """Use the default `batch_size` only if `batch_tokens` is not set."""
         if not isinstance(values, Mapping) or values.get("batch_size") is not None:
             return values
         return {**values, "batch_size": DEFAULT_BATCH_SIZE if values.get("batch_tokens") is None else None}
 
     @model_validator(mode="after")
-    def _not_both(self) -> Self:
+    def _require_one_batch_limit(self) -> Self:
         if self.batch_size is not None and self.batch_tokens is not None:
             raise ValueError("train.batch_size and train.batch_tokens are both set. Set one of them to null.")
         return self
 
 
 class Optimizer(Section):
-    name: Literal["adamw", "adam"] = Field(default="adamw", description="`adam` adds the weight decay to the gradient")
+    """The optimizer and its learning rate schedule."""
+
+    name: Literal["adamw", "adam"] = Field(
+        default="adamw",
+        description="The optimizer. `adamw` decouples the weight decay, and `adam` adds it to the gradient.",
+    )
     lr: Rate | None = Field(
         default=None,
-        description="The peak learning rate. By default `2e-5`, or `2e-4` with LoRA unless a tower or language model "
-        "is trained in full beside it.",
+        description="The peak learning rate. By default `2e-5`, or `2e-4` with LoRA unless the vision encoder or the "
+        "language model is trained in full.",
     )
-    betas: tuple[BelowOne, BelowOne] = Field(default=(0.9, 0.999), description="Adam's")
-    eps: Positive = Field(default=1e-8, description="Adam's")
-    weight_decay: Rate = Field(default=0.0, description="Of every trained parameter")
-    clip_norm: Positive | None = Field(default=1.0, description="Of the whole gradient. `null` never clips.")
+    betas: tuple[BelowOne, BelowOne] = Field(
+        default=(0.9, 0.999), description="Adam's decay rates for the first and second moments"
+    )
+    eps: Positive = Field(default=1e-8, description="Adam's epsilon, which is added to the denominator of the update")
+    weight_decay: Rate = Field(default=0.0, description="The weight decay, applied to every trained parameter")
+    clip_norm: Positive | None = Field(
+        default=1.0, description="Clip the global gradient norm to this value. `null` turns clipping off."
+    )
     schedule: Literal["cosine", "linear", "constant", "wsd", "inverse_sqrt"] = Field(
-        default="cosine", description="`wsd` is constant, and then linear"
+        default="cosine",
+        description="The learning rate schedule after warm-up. `wsd` is constant, then decays linearly.",
     )
-    warmup_steps: Auto | Natural = Field(default="auto", description="`auto` is a twentieth of the steps, at most 100")
+    warmup_steps: Auto | Natural = Field(
+        default="auto", description="The number of warm-up steps. `auto` is 5% of the steps, at most 100."
+    )
     warmup_fraction: Fraction | None = Field(
-        default=None, description="Of the steps, rounded down. A number in `warmup_steps` is then its limit."
+        default=None,
+        description="The warm-up as a fraction of the steps, rounded down. A number in `optimizer.warmup_steps` is "
+        "then its upper limit.",
     )
     start_lr: Rate | None = Field(
-        default=None, description="The rate of step 1. Warm-up then reaches `lr` in the step after it."
+        default=None,
+        description="The learning rate of step 1. If set, `optimizer.lr` is reached in the first step after warm-up.",
     )
-    min_lr: Rate = Field(default=0.0, description="The floor of the decay")
+    min_lr: Rate = Field(default=0.0, description="The learning rate that the schedule decays to")
     decay_steps: Count | None = Field(
-        default=None, description="After so many steps, warm-up included, the rate is at its floor. By default all."
+        default=None,
+        description="The number of steps, including warm-up, after which the learning rate is `optimizer.min_lr`. By "
+        "default all steps.",
     )
     cooldown_steps: Count | None = Field(
-        default=None, description="The linear part of `wsd`. By default a fifth of the steps after warm-up."
+        default=None,
+        description="The steps of linear decay that end the `wsd` schedule. By default a fifth of the steps after "
+        "warm-up.",
     )
 
     @field_validator("betas", mode="before")
@@ -347,16 +424,24 @@ class Optimizer(Section):
 class ParallelAxes(Section):
     """The keys of `parallel` that decide how the ranks are arranged."""
 
-    replicas: Count = Field(default=1, description="Copies of the sharded model (HSDP)")
-    tensor: Count = Field(default=1, description="Ranks that divide each matrix")
-    sequence: bool = Field(default=False, description="Whether the tensor ranks also divide the tokens between layers")
-    pipeline: Count = Field(default=1, description="Ranks that divide the layers")
-    virtual_stages: Count = Field(default=1, description="Stages on each pipeline rank")
-    context: Count = Field(default=1, description="Ranks that divide each row of tokens")
-    expert: Count = Field(default=1, description="Ranks that divide the experts, out of the data ranks")
+    replicas: Count = Field(default=1, description="The number of replicas of the sharded model (HSDP)")
+    tensor: Count = Field(default=1, description="The tensor-parallel size: ranks that split each weight matrix")
+    sequence: bool = Field(
+        default=False,
+        description="Sequence parallelism: whether the tensor-parallel ranks also split the tokens between layers",
+    )
+    pipeline: Count = Field(default=1, description="The pipeline-parallel size: ranks that split the layers")
+    virtual_stages: Count = Field(default=1, description="The number of pipeline stages on each pipeline rank")
+    context: Count = Field(default=1, description="The context-parallel size: ranks that split each sequence")
+    expert: Count = Field(
+        default=1,
+        description="The expert-parallel size: ranks that split the experts, taken from the data-parallel ranks",
+    )
 
 
 class Parallel(ParallelAxes):
+    """The parallel layout, and the settings for communication between ranks."""
+
     reshard_after_forward: Auto | bool = Field(
         default="auto",
         description="Whether a block's weights are freed after the forward pass and gathered again for the backward "
@@ -364,117 +449,145 @@ class Parallel(ParallelAxes):
     )
     timeout_seconds: Annotated[Positive, Field(le=1e7)] = Field(
         default=600,
-        description="How long all ranks may stand still before the job counts as hung. Slow work, such as loading or "
-        "saving, does not count.",
+        description="How long all ranks may make no progress before the job counts as hung. Slow work, such as "
+        "loading or saving, does not count.",
     )
 
 
 class Checkpoint(Section):
+    """How often checkpoints are saved, and how many are kept."""
+
     every: Count | None = Field(
         default=None,
         description="Steps between checkpoints. By default there is one every 10 minutes. The last step is always "
         "saved.",
     )
-    keep: Count = Field(default=2, description="How many of the newest are kept")
+    keep: Count = Field(default=2, description="How many of the newest checkpoints are kept")
 
 
 class Export(Section):
+    """The exported model."""
+
     dtype: Literal["auto", "source", "fp32", "bf16", "fp16"] = Field(
         default="auto",
-        description="`source` is each tensor's type in the base model. `auto` is that type, or a wider one if "
-        "rounding would [lose the training](verification.md#the-exports-type). Adapters are always fp32.",
+        description="The dtype of the exported weights. `source` is each tensor's dtype in the base model. `auto` is "
+        "that dtype, or a wider one if rounding would [lose the "
+        "training](verification.md#the-exports-type). Adapters are always fp32.",
     )
 
 
 class Rehearsal(Section):
+    """Settings for `truetune rehearse`."""
+
     reload_tensor: Count | None = Field(
-        default=None, description="The checkpoint is also reloaded under tensor parallelism on so many ranks"
+        default=None, description="Also reload the rehearsal's checkpoint with this tensor-parallel size"
     )
 
 
 class Report(Section):
+    """The run's `report.html`."""
+
     answers: Annotated[Natural, Field(le=100)] = Field(
         default=3, description="How many validation prompts are answered before and after training"
     )
 
 
 class TensorBoard(Section):
+    """Logging to TensorBoard."""
+
     folder: Place | None = Field(
         default=None,
-        description="A folder for several runs, in which each gets one of its own name. By default the curves are in "
-        "`tensorboard/` in the run folder",
+        description="A log folder shared by several runs, with a subfolder named after each. By default the logs are "
+        "in `tensorboard/` in the run folder.",
     )
 
 
 class WandB(Section):
-    project: Line = Field(default="truetune", description="The project")
-    entity: Line | None = Field(default=None, description="The user or team")
-    name: Line | None = Field(default=None, description="By default the run folder's")
-    group: Line | None = Field(default=None, description="A group of runs")
-    tags: Patterns = Field(default=[], description="A list, or text with commas")
+    """Logging to Weights & Biases."""
+
+    project: Line = Field(default="truetune", description="The Weights & Biases project")
+    entity: Line | None = Field(default=None, description="The Weights & Biases user or team")
+    name: Line | None = Field(
+        default=None, description="The run's name in Weights & Biases. By default the run folder's name."
+    )
+    group: Line | None = Field(default=None, description="The Weights & Biases group that the run belongs to")
+    tags: Patterns = Field(default=[], description="The run's tags, as a list or text with commas")
     mode: Literal["online", "offline"] | None = Field(
-        default=None, description="By default as `WANDB_MODE` says, or else online"
+        default=None, description="Whether to upload while training. By default `WANDB_MODE`, or else online."
     )
 
 
 class MLflow(Section):
+    """Logging to MLflow."""
+
     uri: Line | None = Field(
-        default=None, description="By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the run folder"
+        default=None,
+        description="The MLflow tracking URI. By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the run folder.",
     )
-    experiment: Line = Field(default="truetune", description="It is made if it is new")
-    name: Line | None = Field(default=None, description="By default the run folder's")
+    experiment: Line = Field(
+        default="truetune", description="The MLflow experiment, which is created if it does not exist"
+    )
+    name: Line | None = Field(default=None, description="The run's name in MLflow. By default the run folder's name.")
 
 
 class Trackers(Section):
-    tensorboard: Annotated[TensorBoard | None, BeforeValidator(switched, TensorBoard | bool | None)] = Field(
+    """The experiment trackers that receive the metrics."""
+
+    tensorboard: Annotated[TensorBoard | None, BeforeValidator(bool_as_section, TensorBoard | bool | None)] = Field(
         default=None, description="TensorBoard"
     )
-    wandb: Annotated[WandB | None, BeforeValidator(switched, WandB | bool | None)] = Field(
+    wandb: Annotated[WandB | None, BeforeValidator(bool_as_section, WandB | bool | None)] = Field(
         default=None, description="Weights & Biases"
     )
-    mlflow: Annotated[MLflow | None, BeforeValidator(switched, MLflow | bool | None)] = Field(
+    mlflow: Annotated[MLflow | None, BeforeValidator(bool_as_section, MLflow | bool | None)] = Field(
         default=None, description="MLflow"
     )
 
 
 class Slurm(Section):
-    nodes: Count = Field(default=1, description="Asked of Slurm")
-    gpus_per_node: Count | None = Field(default=None, description="Asked of Slurm")
-    ranks_per_node: Count | None = Field(default=None, description="By default one for each GPU, or 1")
+    """The Slurm job that `truetune submit` requests."""
+
+    nodes: Count = Field(default=1, description="The number of nodes to request")
+    gpus_per_node: Count | None = Field(default=None, description="The number of GPUs to request on each node")
+    ranks_per_node: Count | None = Field(
+        default=None, description="The number of ranks on each node. By default one per GPU, or 1 without GPUs."
+    )
     cpus_per_node: Count | None = Field(
         default=None,
-        description="By default 4 for each GPU, or 1 for each rank. Left to Slurm if a directive asks for CPUs or "
-        "whole nodes.",
+        description="The number of CPUs to request on each node. By default 4 per GPU, or else 1 per rank. Left to "
+        "Slurm if a directive asks for CPUs or whole nodes.",
     )
     time: SlurmTime | None = Field(
         default=None,
-        description="In any of Slurm's forms, such as `90`, `4:00:00` or `2-12`. By default the partition's.",
+        description="The job's time limit in any Slurm format, such as `90`, `4:00:00` or `2-12`. By default the "
+        "partition's.",
     )
-    account: Line | None = Field(default=None, description="Slurm's")
-    partition: Line | None = Field(default=None, description="Slurm's")
-    job_name: Line | None = Field(default=None, description="By default the run folder's name")
+    account: Line | None = Field(default=None, description="The Slurm account to charge")
+    partition: Line | None = Field(default=None, description="The Slurm partition to submit to")
+    job_name: Line | None = Field(default=None, description="The job's name. By default the run folder's name.")
     directives: Annotated[list[Option], Listed] = Field(
         default=[],
-        description="More options for sbatch, such as `--qos=high`. They come last, and so win. One for memory or "
-        "whole nodes replaces the planned memory. The limit belongs in `time`.",
+        description="More options for sbatch, such as `--qos=high`. They override truetune's. An option for memory or "
+        "whole nodes replaces the planned memory. Set the time limit in `slurm.time`.",
     )
     setup: Annotated[list[Text], Listed] = Field(
         default=[],
-        description="Shell lines that run first. One that fails ends the job. No other value is ever run by the shell.",
+        description="Shell lines to run before training. If one fails, the job ends. No other recipe value is run by "
+        "the shell.",
     )
     srun_options: Annotated[list[Line], Listed] = Field(
-        default=[], description="More arguments for srun, such as a container's"
+        default=[], description="More arguments for srun, such as those for a container"
     )
     python: Line | None = Field(
-        default=None, description="The interpreter on the nodes. By default the one that submits."
+        default=None, description="The Python interpreter on the nodes. By default the one that submits the job."
     )
     save_seconds: Annotated[Count, Field(le=65535)] | None = Field(
         default=None,
-        description="How long before the time limit the job is told to stop. A step and a checkpoint have to fit in "
-        "it. By default 300, or a quarter of `time` if that is less.",
+        description="How long before the time limit the job is told to save and stop. A step and a checkpoint must "
+        "fit in it. By default 300, or a quarter of `slurm.time` if that is less.",
     )
     restarts: Annotated[Natural, Field(le=1000)] = Field(
-        default=3, description="How many failures the job survives, over all its requeues"
+        default=3, description="How many times the job restarts after a failure, counted over all its requeues"
     )
 
 
@@ -483,41 +596,47 @@ class Recipe(Section):
 
     output: Operational[Place | None] = Field(
         default=None,
-        description="The run folder. By default `runs/<model>-<hash>`, where the hash covers the data and the maths.",
+        description="The run folder. By default `runs/<model>-<hash>`, where the hash covers the data and the "
+        "training settings.",
     )
     seed: Natural = Field(
-        default=0, description="Of the sample order, the validation split, initial values and dropout"
+        default=0, description="The random seed for the sample order, the validation split, initial weights and dropout"
     )
     model: Model = Field(description="The base model")
-    data: Data = Field(description="What is trained on")
+    data: Data = Field(description="The training and validation data")
     lora: Lora | None = Field(
         default=None,
-        description="Without this section the whole model is trained. `lora: {}` or any of its keys selects LoRA.",
+        description="Without this section the full model is trained. `lora: {}` or any of its keys selects LoRA.",
     )
-    vision: Vision = Field(default_factory=Vision, description="For image-text models")
-    train: Train = Field(default_factory=Train, description="The steps")
-    optimizer: Optimizer = Field(default_factory=Optimizer, description="The update")
+    vision: Vision = Field(default_factory=Vision, description="Settings for image-text models")
+    train: Train = Field(default_factory=Train, description="The length of the run, the batch size, memory and speed")
+    optimizer: Optimizer = Field(default_factory=Optimizer, description="The optimizer and its learning rate schedule")
     parallel: Operational[Parallel] = Field(
-        default_factory=Parallel, description="The layout. Data parallelism (FSDP2) takes the ranks that are left."
+        default_factory=Parallel, description="The parallel layout. Data parallelism (FSDP2) uses the remaining ranks."
     )
-    checkpoint: Operational[Checkpoint] = Field(default_factory=Checkpoint, description="Saving")
-    export: Export = Field(default_factory=Export, description="The result")
+    checkpoint: Operational[Checkpoint] = Field(
+        default_factory=Checkpoint, description="How often checkpoints are saved, and how many are kept"
+    )
+    export: Export = Field(default_factory=Export, description="The exported model")
     report: Operational[Report] = Field(default_factory=Report, description="The run's `report.html`")
     trackers: Operational[Trackers] = Field(
         default_factory=Trackers,
-        description="Where metrics go beside `metrics.jsonl`. Each is off unless it is `true` or has a key.",
+        description="Where metrics are logged besides `metrics.jsonl`. A tracker is off unless it is `true` or has a "
+        "key.",
     )
-    rehearsal: Operational[Rehearsal] = Field(default_factory=Rehearsal, description="For `truetune rehearse`")
+    rehearsal: Operational[Rehearsal] = Field(default_factory=Rehearsal, description="Settings for `truetune rehearse`")
     env: Operational[Variables] = Field(
         default={},
-        description="Variables that each rank has before it imports torch. `${NAME}` reads the environment, and "
-        "`null` unsets.",
+        description="Environment variables that each rank has before it imports torch. `${NAME}` reads the "
+        "environment, and `null` unsets a variable.",
     )
-    slurm: Operational[Slurm] = Field(default_factory=Slurm, description="For `truetune submit`")
+    slurm: Operational[Slurm] = Field(
+        default_factory=Slurm, description="The Slurm job that `truetune submit` requests"
+    )
 
 
 def exports_an_adapter(recipe: Recipe) -> bool:
-    """Beside a part that is trained in full, adapters are merged."""
+    """Return whether the export is a LoRA adapter. If any part is trained in full, adapters are merged."""
     return recipe.lora is not None and "trained" not in recipe.vision.treatments
 
 
@@ -527,9 +646,9 @@ def is_operational(key: str) -> bool:
     outer = Recipe.model_fields[outer_name]
     if _OPERATIONAL in outer.metadata:
         return True
-    for kind in alternatives(outer.annotation):
-        if inner_name in getattr(kind, "model_fields", {}):
-            return _OPERATIONAL in kind.model_fields[inner_name].metadata
+    for member in alternatives(outer.annotation):
+        if inner_name in getattr(member, "model_fields", {}):
+            return _OPERATIONAL in member.model_fields[inner_name].metadata
     return False
 
 
@@ -539,7 +658,7 @@ def fewest_ranks(parallel: ParallelAxes) -> int:
 
 
 def flatten(recipe: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key with its value as JSON would hold it."""
+    """Yield each dotted key with its value in JSON types. Only top-level sections are expanded."""
     values = recipe.model_dump(mode="json")
     for name, value in recipe:
         if isinstance(value, Section) and not prefix:
@@ -549,14 +668,18 @@ def flatten(recipe: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def as_written(resolved: Recipe) -> dict[str, Any]:
-    """For people to read. A text model leaves the vision section unresolved, so it goes without."""
+    """Return a resolved recipe as nested dictionaries for people to read.
+
+    The `vision` section is left out if it has only defaults, as it does for a text model.
+    """
     return resolved.model_dump(mode="json", exclude={"vision"} if resolved.vision == Vision() else None)
 
 
 def updated(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
-    """A copy with the given dotted keys replaced."""
+    """Return a validated copy of the recipe with the given dotted keys replaced."""
     tree = recipe.model_dump()
     for key, value in values.items():
         section, _, name = key.rpartition(".")
-        (tree[section] if section else tree)[name] = value
+        parent = tree[section] if section else tree
+        parent[name] = value
     return Recipe.model_validate(tree)

@@ -14,7 +14,7 @@ _RESOLVERS = [(_TAG + tag, re.compile(f"(?:{pattern})$")) for tag, pattern in sc
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _NO_BREAK_SPACE = re.compile(r"([\w.]+:)?\xa0")  # in an indentation, or after a key
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_OF_THE_GRAMMAR = re.compile(r"'(<[a-z ]+>|[^\w\\]|\\[a-z])'")  # such as '<block end>', ':' and '\t'
+_YAML_TOKEN = re.compile(r"'(<[a-z ]+>|[^\w\\]|\\[a-z])'")  # such as '<block end>', ':' and '\t'
 
 
 class RepeatedKey(yaml.MarkedYAMLError):
@@ -22,20 +22,26 @@ class RepeatedKey(yaml.MarkedYAMLError):
 
 
 class _Loader(yaml.SafeLoader):
-    """Measures the document while it is parsed, since PyYAML has no limit on what aliases stand for."""
+    """A YAML 1.2 loader that records repeated keys and keeps environment variables as text.
+
+    It measures the document while parsing, because PyYAML does not limit what aliases expand to.
+    """
 
     yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
 
     def __init__(self, text: str | bytes, has_inner_env: bool = False) -> None:
-        super().__init__(_without_tabs_of_json(text))
+        super().__init__(_replace_json_tabs(text))
         self.repeated: list[RepeatedKey] = []
         self._has_inner_env = has_inner_env
-        self._size, self._depth = limits.Size(), 0
-        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # of each node that is complete
+        self._size = limits.Size()
+        self._depth = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # values and characters of each parsed node
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Parse a node and count its size. An alias counts as much as the node that it refers to."""
         is_alias = self.check_event(yaml.AliasEvent)
-        before = self._size.values, self._size.characters
+        values_before = self._size.values
+        characters_before = self._size.characters
         self._depth += 1
         limits.require_depth(self._depth)
         node = super().compose_node(parent, index)
@@ -43,7 +49,7 @@ class _Loader(yaml.SafeLoader):
         assert node is not None
         if not is_alias:
             self._size.add(1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
-            self._sizes[node] = self._size.values - before[0], self._size.characters - before[1]
+            self._sizes[node] = self._size.values - values_before, self._size.characters - characters_before
         elif node in self._sizes:
             self._size.add(*self._sizes[node])
         else:
@@ -51,6 +57,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        """Parse a scalar, and reject a no-break space that was meant as an ordinary one."""
         node = super().compose_scalar_node(anchor)
         if node.style is None and _NO_BREAK_SPACE.match(node.value):
             problem = "it has a no-break space, as in text from a web page. Type an ordinary space, or quote the text"
@@ -58,15 +65,16 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Parse a mapping, record its repeated keys, and mark environment variables as text."""
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for place, (key, value) in enumerate(node.value):
+        for position, (key, value) in enumerate(node.value):
             if not isinstance(key, yaml.ScalarNode):
                 continue
             if key.value == "env_vars" or (key.value == "env" and (self._has_inner_env or self._depth == 1)):
-                node.value[place] = key, _as_variables(value)
+                node.value[position] = key, _as_variables(value)
             elif key.value.startswith(("env.", "ci.env_vars.")):  # among a suite's overrides
-                node.value[place] = key, _as_text(value)
+                node.value[position] = key, _as_text(value)
             if key.value in seen:
                 problem = f"the key {secrets.only_the_key(key.value)} is given twice"
                 self.repeated.append(RepeatedKey(problem=problem, problem_mark=key.start_mark))
@@ -74,23 +82,27 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_scalar(self, node: Any) -> Any:
-        """JSON spells an emoji as two escapes, which PyYAML leaves as two characters."""
+        """Return a scalar's text with surrogate pairs joined. JSON writes an emoji as such a pair."""
         text = super().construct_scalar(node)
         return _SURROGATE_PAIR.sub(lambda pair: pair[0].encode("utf-16", "surrogatepass").decode("utf-16"), text)
 
     def construct(self, node: yaml.Node | None, repeated: list[RepeatedKey] | None = None) -> Any:
+        """Return the Python value of a document. A repeated key is raised, or added to `repeated` if given."""
         if repeated is not None:
             repeated += self.repeated
         elif self.repeated:
             raise self.repeated[0]
-        return node and self.construct_document(node)
+        return None if node is None else self.construct_document(node)
 
 
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
-def _without_tabs_of_json(text: str | bytes) -> str | bytes:
-    """JSON may be indented with tabs, which PyYAML refuses. It has none inside its strings."""
+def _replace_json_tabs(text: str | bytes) -> str | bytes:
+    """Replace tabs with spaces if the text is JSON.
+
+    JSON may be indented with tabs, which PyYAML rejects. Its strings never contain a literal tab.
+    """
     with suppress(ValueError, RecursionError):
         json.loads(text)
         return text.replace(b"\t", b" ") if isinstance(text, bytes) else text.replace("\t", " ")
@@ -113,12 +125,13 @@ def _as_variables(node: Any) -> Any:
 
 
 def _as_text(node: yaml.Node) -> yaml.Node:
-    is_value = isinstance(node, yaml.ScalarNode) and node.tag in (_TAG + "bool", _TAG + "int", _TAG + "float")
-    return yaml.ScalarNode(_TAG + "str", node.value) if is_value else node
+    """Return a boolean or number node as a string node, and any other node unchanged."""
+    is_typed_scalar = isinstance(node, yaml.ScalarNode) and node.tag in (_TAG + "bool", _TAG + "int", _TAG + "float")
+    return yaml.ScalarNode(_TAG + "str", node.value) if is_typed_scalar else node
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes any text that either version of YAML would read as something else."""
+    """A dumper that quotes any text that YAML 1.1 or 1.2 would read as another type."""
 
 
 for _tag, _pattern in _RESOLVERS:
@@ -126,28 +139,30 @@ for _tag, _pattern in _RESOLVERS:
 
 
 def load(text: str | bytes, has_inner_env: bool = False, repeated: list[RepeatedKey] | None = None) -> Any:
-    """The values of a top-level `env` stay text, and with `has_inner_env` those of any.
+    """Parse a YAML document.
 
-    A key that is given twice is an error, which `repeated` collects instead. The last then counts.
+    The values of a top-level `env` stay text. With `has_inner_env`, so do those of an `env` at any depth.
+    A repeated key raises RepeatedKey. If `repeated` is given, the error is added to it and the last value is used.
     """
     loader = _Loader(text, has_inner_env)
     return loader.construct(loader.get_single_node(), repeated)
 
 
 def load_variables(text: str) -> Any:
-    """Read the value of `env` alone."""
+    """Parse a mapping of environment variables, whose values stay text."""
     loader = _Loader(text)
     return loader.construct(_as_variables(loader.get_single_node()))
 
 
 def explain(error: yaml.MarkedYAMLError) -> str:
-    """Say what is wrong without quoting the file, whose text may be a secret."""
+    """Describe a YAML error without quoting the file, whose text may be a secret."""
     text = ", ".join(filter(None, (error.context, error.problem)))
-    text = _QUOTED.sub(lambda quoted: quoted[0] if _OF_THE_GRAMMAR.fullmatch(quoted[0]) else "(not shown)", text)
+    text = _QUOTED.sub(lambda quoted: quoted[0] if _YAML_TOKEN.fullmatch(quoted[0]) else "(not shown)", text)
     if re.search(r"\b(alias|anchor|tag)\b", text) and not isinstance(error, RepeatedKey):
         return f"{text}. A text that begins with *, & or ! needs quotes"
     return text
 
 
 def dump(tree: Any) -> str:
+    """Return `tree` as YAML, with its keys in their original order."""
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

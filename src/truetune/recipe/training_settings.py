@@ -1,11 +1,11 @@
-"""The part of a recipe that decides the trained weights, as opposed to how fast they are reached."""
+"""The training settings: the recipe keys that affect the trained weights, rather than only speed or logging."""
 
 from typing import Any
 
 from truetune.recipe.schema import Recipe, flatten, is_operational
 
-# These were the defaults once. A recipe that spells them out has to find its run folder again.
-_SAME_FOLDER = {"export.dtype": "source", "train.balancing_loss": 0}
+# These count as defaults too, so that a recipe that sets them still finds the run folder of an earlier release.
+_FORMER_DEFAULTS = {"export.dtype": "source", "train.balancing_loss": 0}
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
@@ -14,10 +14,17 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def chosen_training_settings(recipe: Recipe) -> dict[str, Any]:
-    """Without the defaults, so that a key which a later release adds leaves it as it is."""
-    tree, keys = recipe.model_dump(mode="json", exclude_defaults=True), training_settings(recipe).keys()
+    """Return the training settings that differ from their defaults, and under "lora" whether LoRA is used.
+
+    Defaults are left out so that the result stays the same when a later release adds a key.
+    """
+    tree = recipe.model_dump(mode="json", exclude_defaults=True)
+    setting_keys = {"lora", *training_settings(recipe)}
     chosen = {"lora": recipe.lora is not None}
     for name, value in tree.items():
-        chosen |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
-    chosen = {key: value for key, value in chosen.items() if (key, value) not in _SAME_FOLDER.items()}
-    return {key: value for key, value in chosen.items() if key in keys or key == "lora"}
+        if isinstance(value, dict):
+            chosen |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            chosen[name] = value
+    chosen = {key: value for key, value in chosen.items() if (key, value) not in _FORMER_DEFAULTS.items()}
+    return {key: value for key, value in chosen.items() if key in setting_keys}

@@ -1,1 +1,1 @@
-"""NeMo Automodel's recipes, translated at the door. Nothing that they name is imported."""
+"""Translating NeMo Automodel recipes into truetune recipes. No class or function that they name is imported."""

@@ -1,4 +1,4 @@
-"""Why a key has no effect on the result. Keys with the same reason are reported together."""
+"""The reasons why an Automodel key has no effect on the result. Keys with the same reason are reported together."""
 
 KERNELS = "kernels and speed"
 BATCHING = "truetune forms its own micro-batches, without padding"

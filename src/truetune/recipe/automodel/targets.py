@@ -1,8 +1,8 @@
-"""The import paths that we know, by the place where they may stand. `~.` is `nemo_automodel.components.`."""
+"""The `_target_` import paths that truetune can translate, by kind. `~.` stands for `nemo_automodel.components.`."""
 
-from truetune.recipe.automodel.ledger import Keys
+from truetune.recipe.automodel.ledger import SectionReader
 
-_OWN_CONFIGS = (
+_AUTOMODEL_CONFIGS = (
     "deepseek_v4.config.DeepseekV4Config",
     "deepseek_v32.config.DeepseekV32Config",
     "kimi_linear.config.KimiLinear48BConfig",
@@ -11,7 +11,10 @@ _OWN_CONFIGS = (
 TARGETS: dict[str, tuple[str, ...]] = {
     "pretrained": ("nemo_automodel.NeMoAutoModelForCausalLM.from_pretrained",),
     "from_config": ("nemo_automodel.NeMoAutoModelForCausalLM.from_config",),
-    "config": ("transformers.AutoConfig.from_pretrained", *(f"~.models.{c}.from_pretrained" for c in _OWN_CONFIGS)),
+    "config": (
+        "transformers.AutoConfig.from_pretrained",
+        *(f"~.models.{c}.from_pretrained" for c in _AUTOMODEL_CONFIGS),
+    ),
     "backend": ("~.models.common.BackendConfig", "~.models.common.utils.BackendConfig"),
     "tokenizer": (
         "transformers.AutoTokenizer.from_pretrained",
@@ -51,21 +54,27 @@ TARGETS: dict[str, tuple[str, ...]] = {
 }
 
 
-def kind_of(keys: Keys, *kinds: str, name: str = "_target_", is_required: bool = False) -> str | None:
-    """Which of `kinds` the section names; the first if it names none. None once it has been refused."""
-    path = keys.take(name, str)
+def kind_of(keys: SectionReader, *kinds: str, name: str = "_target_", is_required: bool = False) -> str | None:
+    """Return which of `kinds` the import path in the key `name` belongs to, or None after recording an error.
+
+    If the key is missing and not required, return the first kind.
+    """
+    path = keys.get(name, str)
     if path is None and not is_required:
         return kinds[0]
     short = (path or "").replace("nemo_automodel.components.", "~.")
-    if found := next((kind for kind in kinds if short in TARGETS[kind] and "~" not in str(path)), None):
-        return found
+    for kind in kinds:
+        if short in TARGETS[kind] and "~" not in str(path):  # a recipe may not use the abbreviation itself
+            return kind
     known = ", ".join(dict.fromkeys(_short(target) for kind in kinds for target in TARGETS[kind]))
-    given = f"is {path}, which truetune has nothing equal to" if path else "is missing"
-    keys.refuse(name, f"{given}. It takes {known}")
+    given = f"is {path}, which has no equivalent in truetune" if path else "is missing"
+    keys.refuse(name, f"{given}. The supported targets are {known}")
     if name == "_target_":
-        keys.abandon()
+        keys.mark_all_read()
     return None
 
 
 def _short(path: str) -> str:
-    return ".".join(path.split(".")[-2 if ".from_" in path else -1 :])
+    """Return the last part of an import path, or the last two for a method such as `from_pretrained`."""
+    part_count = 2 if ".from_" in path else 1
+    return ".".join(path.split(".")[-part_count:])
