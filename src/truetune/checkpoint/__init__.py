@@ -1,1 +1,1 @@
-"""What a run stores: its folder and its export."""
+"""The run folder and its checkpoints: their files, and how they are written, checked and read."""

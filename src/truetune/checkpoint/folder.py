@@ -1,4 +1,4 @@
-"""Choosing a run folder and taking it over, without ever overwriting what is not this run's."""
+"""Choosing, locking and setting up a run folder, without ever overwriting files that are not this run's."""
 
 import errno
 import fcntl
@@ -41,7 +41,8 @@ from truetune.recipe.training_settings import chosen_training_settings
 LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.
 _NOT_CONTENT = {LOCK, f".{MARKER}.partial", "lost+found", ".DS_Store"}
-_BEFORE_THE_MARKER = {WATCH: r"\d{4,}", SLURM: r"job-.*"}  # folders of ours, by the names in them
+# Folders that truetune may create before run.json, each with a pattern for the names in it.
+_EARLY_FOLDERS = {WATCH: r"\d{4,}", SLURM: r"job-.*"}
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ class RunInfo:
     recipe: StoredRecipe  # as it was trained, whatever becomes of recipe.yaml
     identity: Identity
     steps: int
-    finished: bool  # the export and the probes are those of the last step
+    finished: bool  # the export and the reference outputs in probes/ are those of the last step
     accepted: list[dict[str, Any]]  # for each resume with --accept-changes, its `step` and the `changes`
     asked_warmup: int | str | None = None  # optimizer.warmup_steps before it was resolved
-    predates_own_balance: bool = False  # it began when a balancing loss was trained only if the recipe gave one
+    predates_own_balance: bool = False  # it began when train.balancing_loss defaulted to 0, not to the model's own
 
     @staticmethod
     def of(run: Run) -> "RunInfo | None":
@@ -75,33 +76,38 @@ class RunInfo:
 
 
 def require_run(run: Run) -> RunInfo:
-    if (run_info := RunInfo.of(run)) is None:
+    """Return the content of run.json, or raise BadInput if the folder has none."""
+    run_info = RunInfo.of(run)
+    if run_info is None:
         raise BadInput(f"{run.path} is not a run folder.")
     return run_info
 
 
 def default_output(recipe: Recipe, data_digest: str) -> str:
-    digest = hashlib.sha256(
-        json.dumps([chosen_training_settings(recipe), data_digest], sort_keys=True).encode()
-    ).hexdigest()
+    """Return the default run folder, which is named after the model and a hash of the settings and the data."""
+    settings_and_data = json.dumps([chosen_training_settings(recipe), data_digest], sort_keys=True)
+    digest = hashlib.sha256(settings_and_data.encode()).hexdigest()
     model = re.sub(r"[^\w.-]+", "-", Path(recipe.model.name).resolve().name)
     return f"runs/{model}-{digest[:8]}"
 
 
 def require_ours(path: Path) -> None:
-    """The folder must be new, empty, or a run. Changes nothing."""
+    """Raise BadInput unless the folder is new, empty, or a run folder. This changes nothing on the disk."""
     try:
         if RunInfo.of(Run(path)):
             return
-        if path.exists() and (names := sorted(entry.name for entry in path.iterdir() if _is_content(entry))):
+        if not path.exists():
+            return
+        if names := sorted(entry.name for entry in path.iterdir() if _is_content(entry)):
             raise BadInput(f"output: {path} holds other files ({join_names(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"output: cannot use {path} as a folder: {error.strerror}.") from None
 
 
 def _is_content(entry: Path) -> bool:
-    if entry.name in _BEFORE_THE_MARKER and entry.is_dir():
-        return not all(re.fullmatch(_BEFORE_THE_MARKER[entry.name], inner.name) for inner in entry.iterdir())
+    """Return whether the entry keeps its folder from counting as empty."""
+    if entry.name in _EARLY_FOLDERS and entry.is_dir():
+        return not all(re.fullmatch(_EARLY_FOLDERS[entry.name], inner.name) for inner in entry.iterdir())
     return entry.name not in _NOT_CONTENT
 
 
@@ -125,7 +131,11 @@ def locked(run: Run, note: Callable[[str], None]) -> Iterator[None]:
 
 
 def begin(run: Run, run_info: RunInfo, done: int, note: Callable[[str], None]) -> None:
-    """Make the folder that of a run with `done` steps. Any later checkpoint was found damaged."""
+    """Set up the folder for training from the step after `done`.
+
+    Any later checkpoint was found to be damaged, so it is renamed to `damaged-step-N`. Later lines of metrics are
+    dropped.
+    """
     run_info.write(run)
     owned.replace_text(run, RECIPE, syntax.dump(as_written(run_info.recipe)), note)
     with writing(run.path):
@@ -143,10 +153,11 @@ def begin(run: Run, run_info: RunInfo, done: int, note: Callable[[str], None]) -
 
 
 def _metrics_up_to(run: Run, done: int) -> Iterator[str]:
+    """Yield the lines of metrics.jsonl up to step `done`."""
     if done and (run.path / METRICS).exists():
         for line in (run.path / METRICS).read_text(errors="replace").splitlines():
             try:
                 if json.loads(line)["step"] <= done:
                     yield line + "\n"
             except (ValueError, KeyError, TypeError):
-                continue  # torn by a kill, so it came after the checkpoint
+                continue  # cut short by a kill, so it came after the checkpoint

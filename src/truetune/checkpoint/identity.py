@@ -1,4 +1,4 @@
-"""The content behind a recipe's names: which data, and which base model."""
+"""Identifying a run's data and base model by their content, whatever their names and paths."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,31 +8,39 @@ from truetune.errors import join_names
 
 @dataclass(frozen=True)
 class Identity:
+    """Digests of a run's inputs. The field names are keys of run.json and manifest.json."""
+
     data: list[list[str]]  # the name and the digest of each source, and of a template that the recipe names
     tokens: str  # a digest of the training samples
     base: str  # a hub id, or an absolute path
     revision: str | None  # of a model on the hub
-    base_files: dict[str, str]  # the digest of each, for a model in a folder
+    base_files: dict[str, str]  # the digest of each file, for a model in a folder
 
     def changes_since(self, before: "Identity") -> list[str]:
-        """Moving or renaming changes nothing."""
+        """Describe how the base model and the data have changed. Moving or renaming a file is no change."""
         changes = self.base_changes_since(before)
-        old, new = ([digest for _, digest in side.data] for side in (before, self))
-        if old != new:
-            edited = [name for name, digest in self.data if digest not in old]
-            gone = [name for name, digest in before.data if digest not in new and name not in edited]
-            parts = [
-                f"{what}: {join_names(names)}" for what, names in (("new or edited", edited), ("gone", gone)) if names
-            ]
-            changes.append(f"the data has changed ({'; '.join(parts) or 'the order of its sources'})")
+        old_digests = [digest for _, digest in before.data]
+        new_digests = [digest for _, digest in self.data]
+        if old_digests != new_digests:
+            edited = [name for name, digest in self.data if digest not in old_digests]
+            gone = [name for name, digest in before.data if digest not in new_digests and name not in edited]
+            details = []
+            if edited:
+                details.append(f"new or edited: {join_names(edited)}")
+            if gone:
+                details.append(f"gone: {join_names(gone)}")
+            changes.append(f"the data has changed ({'; '.join(details) or 'the order of its sources'})")
         elif self.tokens != before.tokens and not changes:
             changes.append("the same data now gives other training samples")
         return changes
 
+    def _describe_base(self) -> str:
+        return f"{self.base} at {self.revision}" if self.revision else self.base
+
     def base_changes_since(self, before: "Identity") -> list[str]:
+        """Describe how the base model has changed, in a list of at most one clause."""
         if self.revision != before.revision:
-            old, new = (f"{side.base} at {side.revision}" if side.revision else side.base for side in (before, self))
-            return [f"the base model has changed (from {old} to {new})"]
+            return [f"the base model has changed (from {before._describe_base()} to {self._describe_base()})"]
         names = {**before.base_files, **self.base_files}
         edited = [name for name in names if before.base_files.get(name) != self.base_files.get(name)]
         return [f"the base model has changed ({join_names(edited)} in {Path(self.base)})"] if edited else []

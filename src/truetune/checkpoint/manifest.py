@@ -1,4 +1,4 @@
-"""A checkpoint as its manifest describes it, and whether its files are still those."""
+"""A checkpoint's manifest.json: writing it, reading it, and checking the checkpoint's files against it."""
 
 import json
 import re
@@ -25,7 +25,7 @@ THREADS = 8  # with which one rank writes or hashes its files
 
 
 class Damaged(Exception):
-    """The message is a clause that says how."""
+    """A checkpoint is incomplete or corrupt. The message is a clause that says how."""
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -40,19 +40,21 @@ class Manifest:
     identity: Identity
     template: str | None  # the chat template, if it is not the model's own
     stop_ids: list[int]  # the tokens that end what was trained
-    habits: dict[str, Any]  # how the training prompts were written
-    tokenizer_files: dict[str, str]  # the digest of each, with `model.tokenizer`
+    habits: dict[str, Any]  # prompt statistics: how the training prompts were written
+    tokenizer_files: dict[str, str]  # the digest of each file of `model.tokenizer`, if that is set
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint folder whose manifest has been read."""
+
     path: Path
     manifest: Manifest
-    files: dict[str, dict[str, Any]]  # the `bytes` and `sha256` of each
+    files: dict[str, dict[str, Any]]  # the `bytes` and `sha256` of each file
 
     @property
     def is_checked(self) -> bool:
-        """Whether it records what the live model computed."""
+        """Return whether the checkpoint contains recorded outputs of the live model."""
         return RECORDED_OUTPUTS in self.files
 
     def require_whole(self, rank: int = 0, ranks: int = 1) -> None:
@@ -62,7 +64,8 @@ class Checkpoint:
             list(pool.map(self._require_unchanged, names))
 
     def _require_unchanged(self, name: str) -> None:
-        path, expected = self.path / name, self.files[name]
+        path = self.path / name
+        expected = self.files[name]
         try:
             size = path.stat().st_size
             if size != expected["bytes"]:
@@ -74,13 +77,14 @@ class Checkpoint:
 
 
 def place(run: Run, step: int) -> Path:
+    """Return the folder of that step's checkpoint, which may not exist."""
     return run.path / CHECKPOINTS / f"step-{step:06d}"
 
 
 def saved_steps(run: Run) -> list[int]:
-    """Newest first."""
-    names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in (run.path / CHECKPOINTS).glob("step-*"))
-    return sorted((int(name[1]) for name in names if name), reverse=True)
+    """Return the steps that have a checkpoint folder, the newest first."""
+    matches = (re.fullmatch(r"step-(\d{6,})", path.name) for path in (run.path / CHECKPOINTS).glob("step-*"))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def describe_file(path: Path) -> dict[str, Any]:
@@ -122,12 +126,12 @@ def read(run: Run, step: int) -> Checkpoint:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{MANIFEST} is incomplete or garbled") from None
     if manifest.step != step:
-        raise Damaged(f"it holds step {manifest.step}")
+        raise Damaged(f"it contains step {manifest.step}")
     return Checkpoint(folder, manifest, files)
 
 
 def _unreadable(path: Path, error: OSError) -> Exception:
-    """Any error but a missing file may pass, and says nothing about the checkpoint."""
+    """Return the exception for a file that cannot be read. Only a missing file is damage: other errors may be brief."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return Damaged(f"{path.name} is missing")
     return RunFailed(
@@ -136,5 +140,6 @@ def _unreadable(path: Path, error: OSError) -> Exception:
 
 
 def _require_inside(names: Iterable[str]) -> None:
+    """Raise Damaged if a file name is a path, which could lead out of the checkpoint's folder."""
     if outside := [name for name in names if Path(name).name != name]:
         raise Damaged(f"{MANIFEST} names {outside[0]}, which is not in its folder")

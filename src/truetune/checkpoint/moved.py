@@ -1,4 +1,7 @@
-"""An adapter names its run's own base by the full path, which is wrong once the run has been moved or copied."""
+"""Detecting an adapter whose run folder has been moved or copied.
+
+An adapter names the run's copy of the base model by its absolute path, which is then wrong.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +13,30 @@ from truetune.model.loading.source import Source
 
 @dataclass(frozen=True)
 class MovedBase:
-    named: Path  # missing, or in another run
-    own: Path
+    """The base model that an adapter names, and the one that it should name."""
+
+    named: Path  # the path in adapter_config.json, which is missing or belongs to another run
+    own: Path  # the base model in the adapter's run folder
 
 
 def moved_base(folder: Path) -> MovedBase | None:
-    """None unless `folder` is the export of such a run. A base that the user has put elsewhere and named is theirs."""
+    """Return both paths if `folder` is the export of a moved run, and else None.
+
+    A base model that the user has put elsewhere and named in the adapter's config does not count as moved.
+    """
     run = run_around(folder)
-    if run is None or not (own := run.path / BASE).is_dir():
+    if run is None:
+        return None
+    base_copy = run.path / BASE
+    if not base_copy.is_dir():
         return None
     try:
         config = Source(str(folder), folder, None).read_json("adapter_config.json")
     except BadInput:  # whoever loads the adapter reports that
         return None
     named = Path(str(config.get("base_model_name_or_path")))
-    if not named.is_absolute() or named.name != BASE or named.resolve() == own.resolve():
+    if not named.is_absolute() or named.name != BASE or named.resolve() == base_copy.resolve():
         return None
-    return MovedBase(named, own) if not named.is_dir() or named.with_name(MARKER).is_file() else None
+    if not named.is_dir() or named.with_name(MARKER).is_file():
+        return MovedBase(named, base_copy)
+    return None

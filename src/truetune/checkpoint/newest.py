@@ -9,17 +9,22 @@ from truetune.parallel.mesh import Mesh
 
 
 def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoint | None:
-    """Return that checkpoint, and name those that were skipped. Every rank must call this, and reads a share."""
+    """Return the newest intact checkpoint, if any, and name those that were skipped.
+
+    Every rank must call this. Each hashes a part of the files.
+    """
     for path in sorted((run.path / CHECKPOINTS).glob(".step-*.partial")):
-        note(f"Passing over {path}: it is half-written.")
+        note(f"Skipping {path}: it is half-written.")
     for step in mesh.on_rank_zero(lambda: manifest.saved_steps(run)):
-        checkpoint, damage = None, None
+        checkpoint = None
+        damage = None
         try:
             checkpoint = manifest.read(run, step)
             checkpoint.require_whole(mesh.rank, mesh.size)
         except Damaged as error:
             damage = str(error)
-        if (damage := mesh.first_error(damage)) is None:
+        damage = mesh.first_error(damage)
+        if damage is None:
             return checkpoint
-        note(f"Passing over {manifest.place(run, step)}, which is damaged: {damage}.")
+        note(f"Skipping {manifest.place(run, step)}, which is damaged: {damage}.")
     return None

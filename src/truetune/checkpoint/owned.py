@@ -21,15 +21,15 @@ from truetune.files.hashing import file_sha256
 Note = Callable[[str], None]
 Digests = dict[str, str]  # by a file's path within the run folder
 
-# Nobody wants these kept: the marks of a verdict, our own drafts, and what Finder and Python leave behind.
-_LITTER = re.compile(rf"{UNVERIFIED}|{FAILED}|\..*\.partial|\.DS_Store|.*\.pyc")
-_OF_A_CHECKPOINT = re.compile(rf"{manifest.MANIFEST}|{manifest.RECORDED_OUTPUTS}|\.metadata|.*\.distcp")
-_OF_THE_PROBES = re.compile(r"probes\.(json|safetensors)")
+# Nobody wants these kept: the verdict's marker files, our temporary files, and what Finder and Python leave behind.
+_DISPOSABLE = re.compile(rf"{UNVERIFIED}|{FAILED}|\..*\.partial|\.DS_Store|.*\.pyc")
+_CHECKPOINT_FILES = re.compile(rf"{manifest.MANIFEST}|{manifest.RECORDED_OUTPUTS}|\.metadata|.*\.distcp")
+_REFERENCE_FILES = re.compile(r"probes\.(json|safetensors)")
 
 
 @contextmanager
 def replaced_folder(run: Run, name: str, is_rank_zero: bool, note: Note) -> Iterator[Path | None]:
-    """Give the leader a folder to fill, which then takes the place of the run's folder `name`."""
+    """Yield an empty folder on rank 0, and None on the others. Once filled, it replaces the run's folder `name`."""
     with durable.published(run.path / name, is_rank_zero) as folder:
         yield folder
         if folder:
@@ -49,8 +49,8 @@ def remove_folder(run: Run, name: str, note: Note) -> None:
     record = _read_record(run)
     with durable.writing(folder):
         candidates = [path for path in _files_in(folder) if _key(run, path) in record and not path.is_symlink()]
-        own = {path for path, digest in _digests(candidates).items() if digest == record[_key(run, path)]}
-        _remove(folder, own.__contains__, note)
+        unedited = {path for path, digest in _digests(candidates).items() if digest == record[_key(run, path)]}
+        _remove(folder, lambda path: path in unedited, note)
 
 
 def replace_text(run: Run, name: str, text: str, note: Note) -> None:
@@ -66,12 +66,12 @@ def replace_text(run: Run, name: str, text: str, note: Note) -> None:
 
 def remove_checkpoint(folder: Path) -> None:
     """Remove a checkpoint, apart from any file that is no part of one."""
-    _remove(folder, lambda path: path.parent == folder and bool(_OF_A_CHECKPOINT.fullmatch(path.name)), lambda _: None)
+    _remove(folder, lambda path: path.parent == folder and bool(_CHECKPOINT_FILES.fullmatch(path.name)), lambda _: None)
 
 
 def remove_probes(folder: Path, note: Note) -> None:
-    """Remove the references for verification, apart from any other file among them."""
-    _remove(folder, lambda path: bool(_OF_THE_PROBES.fullmatch(path.name)), note)
+    """Remove the reference outputs for verification, apart from any other file among them."""
+    _remove(folder, lambda path: bool(_REFERENCE_FILES.fullmatch(path.name)), note)
 
 
 def set_aside(path: Path) -> Path:
@@ -80,16 +80,17 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def _remove(folder: Path, is_own: Callable[[Path], bool], note: Note) -> None:
+def _remove(folder: Path, is_ours: Callable[[Path], bool], note: Note) -> None:
+    """Remove the folder. If it contains files that are not ours, rename it instead, and leave only those in it."""
     files = _files_in(folder)
-    others = {path for path in files if not (is_own(path) or _LITTER.fullmatch(path.name))}
-    if not others:
+    users_files = {path for path in files if not (is_ours(path) or _DISPOSABLE.fullmatch(path.name))}
+    if not users_files:
         durable.discard(folder)
         return
     kept = set_aside(folder)  # as a whole, so that a kill leaves nothing half moved
-    for path in set(files) - others:
+    for path in set(files) - users_files:
         (kept / path.relative_to(folder)).unlink()
-    names = sorted(str(path.relative_to(folder)) for path in others)
+    names = sorted(str(path.relative_to(folder)) for path in users_files)
     note(f"{folder} is replaced. The files in it that may be yours have moved to {kept}: {join_names(names, 5)}.")
 
 
@@ -111,8 +112,8 @@ def _digests(paths: list[Path]) -> dict[Path, str]:
 
 def _digest(path: Path) -> str:
     if path.name == CARD:  # each verification rewrites its verdict
-        rest = CARD_VERDICT.sub("", path.read_text("utf-8", "replace"), count=1)
-        return hashlib.sha256(rest.encode()).hexdigest()
+        without_verdict = CARD_VERDICT.sub("", path.read_text("utf-8", "replace"), count=1)
+        return hashlib.sha256(without_verdict.encode()).hexdigest()
     return file_sha256(path)
 
 
@@ -124,5 +125,6 @@ def _read_record(run: Run) -> Digests:
 
 
 def _write_record(run: Run, name: str, digests: Digests) -> None:
+    """Replace the checksums of the file or folder `name` in written.json."""
     others = {key: digest for key, digest in _read_record(run).items() if Path(key).parts[0] != name}
     durable.write_json(run.path / WRITTEN, {"format": FORMAT, "files": dict(sorted((others | digests).items()))})

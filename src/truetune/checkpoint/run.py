@@ -1,4 +1,4 @@
-"""The run folder as its reader sees it."""
+"""The names of the files in a run folder, and how to read them."""
 
 import hashlib
 import json
@@ -25,12 +25,13 @@ REPORT = "report.html"
 TRACKERS = "trackers.json"
 WRITTEN = "written.json"
 EXPORT = "export"
-BASE = "base"
-PROBES = "probes"
+BASE = "base"  # the run's own copy of the base model, if an adapter needs one
+PROBES = "probes"  # the reference outputs that the verifier compares an export with
 CHECKPOINTS = "checkpoints"
-WATCH = "watch"
+WATCH = "watch"  # the watchdog's files
 SLURM = "slurm"
-UNVERIFIED, FAILED = "UNVERIFIED.txt", "VERIFICATION_FAILED.txt"  # in an export that has not passed
+UNVERIFIED = "UNVERIFIED.txt"  # in an export that has not been verified yet
+FAILED = "VERIFICATION_FAILED.txt"  # in an export that has failed verification
 CARD = "README.md"  # in an export; each verification rewrites the part between the following two marks
 VERDICT_START = "<!-- verdict -->"
 VERDICT_END = "<!-- /verdict -->"
@@ -55,17 +56,17 @@ class Run:
 
     @property
     def export(self) -> Path:
-        """The folder for `from_pretrained`: a transformers model or a PEFT adapter."""
+        """Return the folder for `from_pretrained`: a transformers model or a PEFT adapter."""
         return self.path / EXPORT
 
     @property
     def recipe(self) -> Recipe:
-        """With every value resolved."""
+        """Return the run's recipe, with every value resolved."""
         return read.stored(self.path / RECIPE)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl that are complete."""
+        """Return the lines of metrics.jsonl that are complete."""
         try:
             return [json.loads(line) for line in (self.path / METRICS).read_text().split("\n")[:-1]]
         except ValueError as error:
@@ -73,18 +74,20 @@ class Run:
 
     @property
     def verification(self) -> dict[str, Any]:
-        """The content of verification.json."""
+        """Return the content of verification.json."""
         return read_versioned(self.path / VERIFICATION, FORMAT)
 
 
 def run_around(export: Path) -> Run | None:
     """Return the run whose `export/` that folder is, if any. The folder or the way to it may be a link."""
-    places = (export.absolute(), export.resolve())
-    return next((Run(own.parent) for own in places if own.name == EXPORT and own.with_name(MARKER).is_file()), None)
+    for path in (export.absolute(), export.resolve()):
+        if path.name == EXPORT and path.with_name(MARKER).is_file():
+            return Run(path.parent)
+    return None
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """One of our JSON files, unless a later release wrote it."""
+    """Read one of truetune's JSON files. Raises BadInput if it is damaged, or its format is above `newest`."""
     try:
         content = json.loads(path.read_bytes())
         is_newer = content["format"] > newest
@@ -98,10 +101,14 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 
 def sealed(content: dict[str, Any]) -> dict[str, Any]:
-    """With a checksum of the rest. It is the same in every format, so damage is never taken for a later release."""
-    rest = {key: value for key, value in content.items() if key != "checksum"}
-    return {**rest, "checksum": hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()}
+    """Return the content with a `checksum` of its other keys.
+
+    The checksum is computed in the same way in every format, so damage is never mistaken for a later release.
+    """
+    payload = {key: value for key, value in content.items() if key != "checksum"}
+    return {**payload, "checksum": hashlib.sha256(json.dumps(payload, sort_keys=True).encode()).hexdigest()}
 
 
 def is_intact(content: dict[str, Any]) -> bool:
+    """Return whether the content matches its own checksum."""
     return content.get("checksum") == sealed(content)["checksum"]

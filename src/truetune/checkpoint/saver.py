@@ -1,4 +1,8 @@
-"""Saving a checkpoint while training goes on: written aside, synced, published, and only then are old ones pruned."""
+"""Saving a checkpoint in a background thread while training goes on.
+
+A checkpoint is written to a temporary folder, synced, and renamed. Only then are old checkpoints removed, so a kill at
+any moment leaves the earlier ones intact.
+"""
 
 import json
 import shutil
@@ -17,26 +21,31 @@ from truetune.parallel.mesh import Mesh
 
 
 class Saver:
-    """Every rank makes the same calls. One save runs at a time."""
+    """Writes checkpoints, one at a time. Every rank must make the same calls."""
 
     def __init__(self, run: Run, mesh: Mesh) -> None:
-        self._run, self._mesh = run, mesh.for_background()
+        self._run = run
+        self._mesh = mesh.for_background()
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
 
     @property
     def has_failed(self) -> bool:
+        """Return whether a save has failed, without waiting for one that is running."""
         return self._failure is not None
 
-    def start(self, state: State, description: Manifest, recorded: dict[str, Any] | None, copies: bool) -> None:
-        """Return once this rank's slices are copied to the host. Without `copies`, they must stay as they are.
+    def start(self, state: State, description: Manifest, recorded: dict[str, Any] | None, copy_to_host: bool) -> None:
+        """Start saving `state` in the background, once the previous save has ended.
 
-        A checkpoint without a witness is unchecked. Its model may have diverged, so it takes the place of no other.
+        With `copy_to_host`, this returns once the rank's shards are copied. Without it, they must not change until the
+        save ends.
+
+        A checkpoint without `recorded` outputs is unchecked. Its model may have diverged, so it replaces no older one.
         """
         self.wait()
         folder = manifest.place(self._run, description.step)
         writer = Writer(durable.aside(folder))
-        staged = writer.stage(dict(state)) if copies else state
+        staged = writer.stage(dict(state)) if copy_to_host else state
 
         def save() -> None:
             try:
@@ -50,22 +59,22 @@ class Saver:
         self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
         self._thread.start()
 
-    def settle(self) -> None:
-        """Let the save that is running come to its end."""
+    def join(self) -> None:
+        """Wait until the running save, if any, has ended. This does not raise if it failed."""
         if self._thread:
             with self._mesh.activity.during("saving"):
                 self._thread.join()
 
     def wait(self) -> None:
-        """Raises on every rank if the last save failed."""
-        self.settle()
+        """Wait until the running save, if any, has ended. Raises RunFailed on every rank if a save has failed."""
+        self.join()
         if self._failure:
-            kept = manifest.saved_steps(self._run)
-            fate = f"The checkpoint of step {kept[0]} is kept" if kept else "There is no earlier checkpoint"
-            raise RunFailed(f"{self._failure} {fate}.")
+            steps = manifest.saved_steps(self._run)
+            fallback = f"The checkpoint of step {steps[0]} is kept" if steps else "There is no earlier checkpoint"
+            raise RunFailed(f"{self._failure} {fallback}.")
 
     def add_recorded_outputs(self, step: int, recorded: dict[str, Any]) -> None:
-        """Make the checkpoint of that step a checked one, if it exists and is unchecked."""
+        """Add the recorded outputs to that step's checkpoint, if it exists and is unchecked. Then prune old ones."""
 
         def add(checkpoint: Checkpoint) -> None:
             durable.write_atomically(checkpoint.path / manifest.RECORDED_OUTPUTS, json.dumps(recorded))
@@ -80,7 +89,7 @@ class Saver:
         self._change_unchecked(step, lambda checkpoint: owned.remove_checkpoint(checkpoint.path))
 
     def _change_unchecked(self, step: int, change: Callable[[Checkpoint], None]) -> None:
-        """Once no save is running, have the leader apply `change` to that step's checkpoint if it is unchecked."""
+        """Once no save is running, have rank 0 apply `change` to that step's checkpoint if it is unchecked."""
 
         def apply() -> None:
             if step not in manifest.saved_steps(self._run):
@@ -90,45 +99,54 @@ class Saver:
                 with durable.writing(checkpoint.path):
                     change(checkpoint)
 
-        self.settle()
+        self.join()
         self._mesh.on_rank_zero(apply)
 
     def _prune(self, newest: Manifest) -> None:
+        """Remove all but the newest `checkpoint.keep` checkpoints."""
         for step in manifest.saved_steps(self._run)[newest.recipe.checkpoint.keep :]:
             owned.remove_checkpoint(manifest.place(self._run, step))
 
     def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, recorded: Any) -> None:
-        mesh, partial = self._mesh, durable.aside(folder)
-        mesh.on_rank_zero(lambda: self._begin(folder, sum(tensor.nbytes for tensor in staged.values())))
+        """Write and hash this rank's files, and have rank 0 publish the checkpoint. This runs in the background."""
+        mesh = self._mesh
+        size = sum(tensor.nbytes for tensor in staged.values())
+        mesh.on_rank_zero(lambda: self._create_temporary_folder(folder, size))
         writer.save(staged, mesh)
-        own: dict[str, Any] | str
+
+        files_or_error: dict[str, Any] | str
         try:
-            own = manifest.describe_files(partial, writer.files)
+            files_or_error = manifest.describe_files(durable.aside(folder), writer.files)
         except OSError as error:
-            own = f"rank {mesh.rank}: {error.strerror}"
+            files_or_error = f"rank {mesh.rank}: {error.strerror}"
         files: dict[str, Any] = {}
-        for share in mesh.all_gather_object(own):
-            if isinstance(share, str):
-                raise RunFailed(share)
-            files |= share
+        for result in mesh.all_gather_object(files_or_error):
+            if isinstance(result, str):
+                raise RunFailed(result)
+            files |= result
         mesh.on_rank_zero(lambda: self._publish(folder, description, recorded, files))
 
-    def _begin(self, folder: Path, size: int) -> None:
+    def _create_temporary_folder(self, folder: Path, size: int) -> None:
+        """Create the folder that will become `folder`, and raise unless its disk has `size` bytes free."""
         try:
-            if size > (free := shutil.disk_usage(durable.begin_folder(folder)).free):
+            free = shutil.disk_usage(durable.begin_folder(folder)).free
+            if size > free:
                 raise RunFailed(f"it needs {size / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free")
         except OSError as error:
             raise RunFailed(error.strerror) from None
 
     def _publish(self, folder: Path, description: Manifest, recorded: Any, files: dict[str, Any]) -> None:
-        partial = durable.aside(folder)
+        """Write the manifest, give the temporary folder its final name, and prune old checkpoints."""
+        temporary = durable.aside(folder)
         try:
-            if unseen := [name for name in files if not (partial / name).exists()]:
+            if unseen := [name for name in files if not (temporary / name).exists()]:
                 raise RunFailed(f"rank 0 cannot see {unseen[0]}. The output has to be on a shared file system")
+            unhashed = [METADATA]
             if recorded:
-                (partial / manifest.RECORDED_OUTPUTS).write_text(json.dumps(recorded))
-            files |= manifest.describe_files(partial, [METADATA, manifest.RECORDED_OUTPUTS] if recorded else [METADATA])
-            manifest.write(partial, description, files)
+                (temporary / manifest.RECORDED_OUTPUTS).write_text(json.dumps(recorded))
+                unhashed.append(manifest.RECORDED_OUTPUTS)
+            files |= manifest.describe_files(temporary, unhashed)
+            manifest.write(temporary, description, files)
             durable.sync(self._run.path / METRICS)  # a resumed run does not write these steps' lines again
             durable.publish(folder)
             if recorded:

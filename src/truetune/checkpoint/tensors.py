@@ -25,19 +25,21 @@ State = Mapping[str, torch.Tensor]
 
 
 class Writer(dcp.FileSystemWriter):
+    """Writes each rank's shards into a checkpoint folder."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
-        self.files: set[str] = set()  # this rank's
+        self.files: set[str] = set()  # the names of the files that this rank wrote
 
     def save(self, staged: State, mesh: Mesh) -> None:
-        """Every rank calls, and every rank learns of any one's failure."""
+        """Write the tensors. Every rank must call this, and all raise RunFailed if any of them fails."""
         _allow_one_process()
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
         try:
             dcp.save(
                 dict(staged), storage_writer=self, planner=planner, process_group=mesh.patient, no_dist=mesh.size == 1
             )
-        except dcp.CheckpointException as error:  # which is no Exception
+        except dcp.CheckpointException as error:  # derives from BaseException, so `except Exception` would miss it
             rank, (cause, _) = min(error.failures.items())
             where = f"rank {rank}: " if mesh.size > 1 else ""
             raise RunFailed(where + (getattr(cause, "strerror", None) or one_line(cause))) from None
@@ -49,7 +51,7 @@ class Writer(dcp.FileSystemWriter):
         """
         with ThreadPoolExecutor(THREADS) as pool:
             written = pool.map(partial(self._write_file, planner=planner), _split(plan))
-            results = [result for of_file in written for result in of_file]
+            results = [result for file_results in written for result in file_results]
         self.files = {result.storage_data.relative_path for result in results}
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(results)
@@ -62,10 +64,12 @@ class Writer(dcp.FileSystemWriter):
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
     def storage_meta(self) -> None:
-        """It would record the folder's path."""
+        """Return no storage metadata, since torch's would record the folder's path."""
 
 
 class Reader(dcp.FileSystemReader):
+    """Reads a checkpoint's tensors. `headers` has a meta tensor with the shape and dtype of each."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.path)
         try:
@@ -74,8 +78,9 @@ class Reader(dcp.FileSystemReader):
             entries = self._metadata.state_dict_metadata
             # Entries of any other kind would be unpickled without restraint.
             if not all(type(entry) is dcp.TensorStorageMetadata for entry in entries.values()):
-                raise pickle.UnpicklingError("it holds values other than tensors")
-            if not {place.relative_path for place in self._metadata.storage_data.values()} <= checkpoint.files.keys():
+                raise pickle.UnpicklingError("it contains values other than tensors")
+            files = {storage.relative_path for storage in self._metadata.storage_data.values()}
+            if not files <= checkpoint.files.keys():
                 raise pickle.UnpicklingError("it refers to files that the manifest does not list")
             self.headers = {
                 name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
@@ -85,40 +90,45 @@ class Reader(dcp.FileSystemReader):
             raise BadInput(f"{checkpoint.path / METADATA} was not written by truetune: {one_line(error)}") from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        """Return the metadata that was read safely, in place of torch's unrestricted unpickling."""
         return self._metadata
 
     def require_fit(self, shapes: Mapping[str, torch.Size]) -> None:
+        """Raise BadInput unless the checkpoint has exactly these tensors, with these unsharded shapes."""
         stored = {name: header.shape for name, header in self.headers.items()}
-        if odd := [name for name in sorted({*shapes, *stored}) if shapes.get(name) != stored.get(name)]:
+        if mismatched := [name for name in sorted({*shapes, *stored}) if shapes.get(name) != stored.get(name)]:
             raise BadInput(
-                f"{self.path} does not fit this recipe's model: one of them lacks {join_names(odd, 3)}, or gives "
-                "another shape. Name a new output."
+                f"{self.path} does not fit this recipe's model: one of them lacks {join_names(mismatched, 3)}, or "
+                "has another shape. Name a new output."
             )
 
     def fill(self, state: State) -> None:
-        """Each rank reads the slices that it holds, whatever layout wrote them. No collective."""
+        """Load this rank's shards of the tensors in place, whatever layout wrote them. This is not a collective."""
         _allow_one_process()
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         try:
             dcp.load(dict(state), storage_reader=self, planner=planner, no_dist=True)
         except dcp.CheckpointException as error:
-            raise RunFailed(f"Cannot read {self.path}: {one_line(min(error.failures.items())[1][0])}") from None
+            _, (cause, _) = min(error.failures.items())
+            raise RunFailed(f"Cannot read {self.path}: {one_line(cause)}") from None
 
     def read(self, name: str) -> torch.Tensor:
+        """Return one unsharded tensor, on the CPU."""
         tensor = torch.empty_like(self.headers[name], device="cpu")
         self.fill({name: tensor})
         return tensor
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """Knows the plain records that describe tensors, and nothing else."""
+    """An unpickler that accepts only the classes that describe tensors."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Return that class if it is allowed, or raise UnpicklingError."""
         is_record = (
             module == dcp_metadata.__name__ and getattr(vars(dcp_metadata).get(name), "__module__", "") == module
         )
-        is_type = module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
-        if is_record or is_type or (module, name) in private_torch.CHECKPOINT_RECORDS:
+        is_size_or_dtype = module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
+        if is_record or is_size_or_dtype or (module, name) in private_torch.CHECKPOINT_RECORDS:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 
@@ -126,18 +136,18 @@ class _MetadataUnpickler(pickle.Unpickler):
 def _split(plan: dcp.SavePlan) -> list[dcp.SavePlan]:
     """Divide a rank's plan into parts of similar size. Each is written to a file of its own."""
     wanted = math.ceil(sum(map(_bytes_of, plan.items)) / _BYTES_PER_THREAD)
-    number = min(wanted, THREADS, len(plan.items))
-    if number <= 1:
+    part_count = min(wanted, THREADS, len(plan.items))
+    if part_count <= 1:
         return [plan]
-    parts: list[list[dcp.WriteItem]] = [[] for _ in range(number)]
-    sizes = [0] * number
+    parts: list[list[dcp.WriteItem]] = [[] for _ in range(part_count)]
+    sizes = [0] * part_count
     for item in sorted(plan.items, key=_bytes_of, reverse=True):
         smallest = sizes.index(min(sizes))
         parts[smallest].append(item)
         sizes[smallest] += _bytes_of(item)
-    own = plan.storage_data  # its prefix starts the names of this rank's files
+    storage = plan.storage_data  # its prefix starts the names of this rank's files
     return [
-        replace(plan, items=items, storage_data=replace(own, prefix=f"{own.prefix}{index}_"))
+        replace(plan, items=items, storage_data=replace(storage, prefix=f"{storage.prefix}{index}_"))
         for index, items in enumerate(parts)
         if items
     ]
@@ -150,5 +160,6 @@ def _bytes_of(item: dcp.WriteItem) -> int:
 
 
 def _allow_one_process() -> None:
+    """Silence torch's warning about saving or loading without a process group."""
     # Not `catch_warnings`, which is unsafe beside another thread.
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

@@ -14,7 +14,7 @@ DEFAULTS_VERSION = 2
 
 
 def manifest(content: Content) -> Content:
-    """Upgrade a checkpoint's manifest.json."""
+    """Upgrade a checkpoint's manifest.json. One without `habits` has no prompt statistics."""
     upgraded = {"habits": {}, "tokenizer_files": {}, **content, "defaults": DEFAULTS_VERSION}
     recipe = content["recipe"]
     if content.get("defaults", 1) == 1 and recipe["export"]["dtype"] == "source":

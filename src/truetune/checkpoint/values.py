@@ -1,4 +1,4 @@
-"""A checkpoint's model as a source of single tensors."""
+"""Reading a checkpoint's model one tensor at a time."""
 
 import torch
 
@@ -13,10 +13,10 @@ def saved_values(spec: ModelSpec, checkpoint: Checkpoint) -> Values:
     """Return a function that reads a tensor from the checkpoint, or from the base model if it was frozen."""
     reader = Reader(checkpoint)
     base = spec.base_values()
-    first = structure.first_names(spec.base)
+    stored_names = structure.first_names(spec.base)
 
     def value(name: str) -> torch.Tensor:
-        key = f"model.{first.get(name, name)}"
+        key = f"model.{stored_names.get(name, name)}"
         return reader.read(key) if key in reader.headers else base(name)
 
     return value
