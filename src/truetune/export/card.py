@@ -18,31 +18,41 @@ _PATH_KEYS = ("model.name", "model.tokenizer")
 
 
 def write(folder: Path, recipe: Recipe, usage: Usage, revision: str | None, steps: tuple[int, int]) -> None:
-    """Write a card that can be published. `revision` is the base model's."""
+    """Write a model card that can be published.
+
+    `revision` is the base model's. `steps` is the exported step and the number of steps in the run.
+    """
     header: dict[str, Any] = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["truetune"]}
-    header["pipeline_tag"] = "image-text-to-text" if usage.sees else "text-generation"
-    if revision and recipe.model.init == "pretrained":  # the hub takes only its own names
+    header["pipeline_tag"] = "image-text-to-text" if usage.takes_images else "text-generation"
+    if revision and recipe.model.init == "pretrained":  # the hub accepts only a hub id as `base_model`
         header |= {
             "base_model": recipe.model.name,
             "base_model_relation": "adapter" if usage.is_adapter else "finetune",
         }
-    kind = "A LoRA adapter" if usage.is_adapter else "A fine-tuned model" + ", with LoRA merged" * bool(recipe.lora)
+    if usage.is_adapter:
+        title = "A LoRA adapter"
+    elif recipe.lora:
+        title = "A fine-tuned model, with LoRA merged"
+    else:
+        title = "A fine-tuned model"
     parts = [
         f"---\n{syntax.dump(header)}---",
-        f"# {kind}\n\nThis is step {steps[0]:,} of {steps[1]:,} of a run of truetune.",
+        f"# {title}\n\nThis is step {steps[0]:,} of {steps[1]:,} of a run of truetune.",
         "It started from this base model, whose licence applies:",
-        _block("text", f"{recipe.model.name} at {revision}" if revision else Path(recipe.model.name).resolve().name),
+        _code_block(
+            "text", f"{recipe.model.name} at {revision}" if revision else Path(recipe.model.name).resolve().name
+        ),
         f"## Verdict\n\n{VERDICT_START}\nThis export has not been checked yet.\n{VERDICT_END}",
         "## Loading it\n\nPut this folder's path or name in the place of `EXPORT`.",
-        _block("python", "\n".join(usage.lines("EXPORT"))),
+        _code_block("python", "\n".join(usage.lines("EXPORT"))),
         "## Settings\n\nThe data's files, columns and prompts are left out.",
-        _block("yaml", syntax.dump(_public_settings(recipe)).rstrip()),
+        _code_block("yaml", syntax.dump(_public_settings(recipe)).rstrip()),
     ]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
 
 
 def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
-    """What someone has written around it stays."""
+    """Put the verdict into the card, if there is one. Anything that the user has written around it stays."""
     if not (folder / CARD).is_file():
         return
     passed = "Verified: a fresh process loaded this export with plain transformers, and it is the trained model."
@@ -50,7 +60,9 @@ def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     lines += ["| Check | Result |", "|---|---|"]
     lines += [f"| {check['name']} | {'pass' if check['passed'] else 'FAIL'} |" for check in report["checks"]]
     before = (folder / CARD).read_text("utf-8", "replace")
-    if (after := CARD_VERDICT.sub(lambda _: "\n".join([*lines, "", VERDICT_END]), before, count=1)) != before:
+    section = "\n".join([*lines, "", VERDICT_END])
+    after = CARD_VERDICT.sub(lambda _: section, before, count=1)
+    if after != before:
         write_atomically(folder / CARD, after)
 
 
@@ -59,12 +71,14 @@ def _public_settings(recipe: Recipe) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in training_settings(recipe).items():
         section, _, name = key.rpartition(".")
-        if key not in _PATH_KEYS and (section != "data" or name in _PUBLIC_DATA_KEYS):
-            (tree.setdefault(section, {}) if section else tree)[name] = value
+        if key in _PATH_KEYS or (section == "data" and name not in _PUBLIC_DATA_KEYS):
+            continue
+        parent = tree.setdefault(section, {}) if section else tree
+        parent[name] = value
     return {section: keys for section, keys in tree.items() if section in as_written(recipe)}
 
 
-def _block(language: str, text: str) -> str:
-    """No text can end it."""
+def _code_block(language: str, text: str) -> str:
+    """Return a Markdown code block whose fence is longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"

@@ -1,4 +1,4 @@
-"""`truetune export`: any checkpoint, in one process, with one layer in memory at a time."""
+"""`truetune export`: exporting any checkpoint, in one process, with one layer in memory at a time."""
 
 import shutil
 import tempfile
@@ -38,15 +38,18 @@ from truetune.verification.recording import check_rebuilt, read_recorded_outputs
 def export_step(
     run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, terminal: Terminal, trust_code: bool = False
 ) -> None:
-    """`out` is new or empty. Without `step`, the newest whole checkpoint; without `dtype`, the recipe's."""
+    """Export a checkpoint to `out`, which must be new or empty, and verify the export.
+
+    `step` defaults to the newest intact checkpoint, and `dtype` to the recipe's export.dtype.
+    """
     run_info = require_run(run)
-    checkpoint = _choose(run, step, terminal)
+    checkpoint = _choose_checkpoint(run, step, terminal)
     recipe = checkpoint.manifest.recipe
     if merge and not recipe.lora:
         raise BadInput(f"--merge is for LoRA, and {run.path} is a full fine-tune.")
     merge = merge or bool(recipe.lora and not exports_an_adapter(recipe))
     if recipe.lora and not merge and dtype not in (None, "auto", "source", "fp32"):
-        raise BadInput(f"Adapters are always exported in fp32. For a whole model in {dtype}, add --merge.")
+        raise BadInput(f"Adapters are always exported in fp32. For a full model in {dtype}, add --merge.")
     model = rebuild(run, checkpoint, dtype, trust_code)
     for remark in model.spec.info.source.remarks():
         terminal.note(remark)
@@ -59,11 +62,13 @@ def export_step(
 
     checks = [check_rebuilt(model.recorded, model.reference_model, "checkpoint")]
     with tempfile.TemporaryDirectory() as scratch:
-        probes = Path(scratch)
-        export_model(model, Mesh(model.reference_model.device), _new_folder(out), nullcontext(probes), merge, checks)
-        verdict.check(out, [probes], out / VERIFICATION, terminal)
+        reference_folder = Path(scratch)
+        export_model(
+            model, Mesh(model.reference_model.device), _new_folder(out), nullcontext(reference_folder), merge, checks
+        )
+        verdict.check(out, [reference_folder], out / VERIFICATION, terminal)
         if is_full_model:
-            _keep_reference(run, run_info, checkpoint, probes, out, terminal)
+            _keep_reference(run, run_info, checkpoint, reference_folder, out, terminal)
 
 
 def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_code: bool = False) -> TrainedModel:
@@ -112,10 +117,13 @@ def _find_base(run: Run, saved: Manifest) -> Source:
     for name in (saved.identity.base, require_run(run).identity.base, saved.recipe.model.name):
         if saved.identity.revision or Path(name).is_dir():
             return locate(name, saved.identity.revision)
-    raise BadInput(f"The base model has left {saved.identity.base}. Run the training command with its new place first.")
+    raise BadInput(
+        f"The base model is no longer in {saved.identity.base}. Run the training command with its new path first."
+    )
 
 
 def _require_same_base(checkpoint: Checkpoint, spec: ModelSpec, files: ModelFiles) -> None:
+    """Raise if the base model's or the tokenizer's files have changed since the checkpoint was saved."""
     before = checkpoint.manifest.identity
     source = spec.info.source
     now = replace(before, base=source.name, base_files=spec.file_digests(files.sources))
@@ -143,12 +151,13 @@ def _new_folder(out: Path) -> Iterator[Path | None]:
             path.unlink(missing_ok=True)
 
 
-def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
+def _choose_checkpoint(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
     if step is None:
         if checkpoint := newest_whole(run, Mesh(own_device()), terminal.note):
             return checkpoint
-        raise BadInput(f"{run.path} holds no usable checkpoint.")
-    if step not in (steps := manifest.saved_steps(run)):
+        raise BadInput(f"{run.path} has no usable checkpoint.")
+    steps = manifest.saved_steps(run)
+    if step not in steps:
         raise BadInput(f"{run.path} has no checkpoint of step {step}. It has: {join_names(steps[::-1], 20) or 'none'}.")
     try:
         checkpoint = manifest.read(run, step)
@@ -159,15 +168,22 @@ def _choose(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
 
 
 def _keep_reference(
-    run: Run, run_info: RunInfo, checkpoint: Checkpoint, probes: Path, out: Path, terminal: Terminal
+    run: Run, run_info: RunInfo, checkpoint: Checkpoint, reference_folder: Path, out: Path, terminal: Terminal
 ) -> None:
-    """So that `verify` can judge copies of the trained model in this form too."""
+    """Store the reference outputs in the run folder, so that `truetune verify` can check copies of this export.
+
+    That is done only for a finished run's last step, and only if the run's own export is an adapter or has another
+    dtype.
+    """
     is_last = run_info.finished and run_info.steps == checkpoint.manifest.step and (run.path / PROBES).is_dir()
-    recipe, place = checkpoint.manifest.recipe, verdict.variant(run, out)
-    if not is_last or (not exports_an_adapter(recipe) and place == verdict.variant(run, run.export)):
+    destination = verdict.reference_folder_for(run, out)
+    if not is_last:
+        return
+    has_full_export = not exports_an_adapter(checkpoint.manifest.recipe)
+    if has_full_export and destination == verdict.reference_folder_for(run, run.export):
         return
     try:
-        with published(place) as folder:
-            shutil.copytree(probes, str(folder), dirs_exist_ok=True, copy_function=shutil.copyfile)
+        with published(destination) as folder:
+            shutil.copytree(reference_folder, str(folder), dirs_exist_ok=True, copy_function=shutil.copyfile)
     except RunFailed as error:
-        terminal.note(f"`truetune verify` will not know this form of the model. {error}")
+        terminal.note(f"`truetune verify` will not be able to check copies of this export. {error}")

@@ -19,24 +19,25 @@ from truetune.model.loading.remote.files import code_files
 from truetune.model.loading.source import Source
 from truetune.standalone.measure import describe_tokenizer
 
-_SETTINGS = "tokenizer_config.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _TRIAL_TEXT = "It's 12345 naïve  words.\n\n\tЖи, 好!"
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Gathered before training, so that writing them needs no network."""
+    """An export's config, tokenizer and code files. They are gathered before training, so writing needs no network."""
 
-    sources: list[str]  # those of the base model, without its code
-    files: dict[str, Path]  # to copy
-    edited: dict[str, dict[str, Any]]
-    config: dict[str, Any]
-    template: str | None  # in the place of the source's
+    sources: list[str]  # the names of the base model's files among them, without its code
+    files: dict[str, Path]  # the files to copy, by name
+    edited: dict[str, dict[str, Any]]  # the content of the JSON files that differ from the source's, by name
+    config: dict[str, Any]  # the content of config.json
+    template: str | None  # the chat template, if it replaces the source's
     stop_ids: list[int]
-    new_stop_ids: list[int]  # those at which the source does not stop
-    tokenizer_class: Any = None  # that of training, if the tokenizer's own files do not name it
+    new_stop_ids: list[int]  # the stop tokens that the source does not have
+    tokenizer_class: Any = None  # the class that training used, if the tokenizer's own files do not name it
 
     def write(self, folder: Path, config: dict[str, Any] | None) -> None:
+        """Write the files into `folder`, with `config` as config.json. An adapter has none."""
         for name, path in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
@@ -46,17 +47,18 @@ class ModelFiles:
             (folder / "chat_template.jinja").write_text(self.template, "utf-8")
         if config:
             write_json(folder / "config.json", config)
-        if self.tokenizer_class and type(_plain_tokenizer(folder)) is not self.tokenizer_class:
+        if self.tokenizer_class and type(_load_stock_tokenizer(folder)) is not self.tokenizer_class:
             _name_tokenizer_class(folder, self.tokenizer_class)
 
     def require_same_tokenizer(self, tokenizer: Any) -> None:
         """Refuse a tokenizer that transformers would load differently beside this model's config."""
         with tempfile.TemporaryDirectory() as folder:
             self.write(Path(folder), self.config)
-            loaded = _plain_tokenizer(Path(folder))
+            loaded = _load_stock_tokenizer(Path(folder))
         if loaded is None or type(loaded) is type(tokenizer):
             return
-        found, expected = (describe_tokenizer(own, [_TRIAL_TEXT]) for own in (loaded, tokenizer))
+        found = describe_tokenizer(loaded, [_TRIAL_TEXT])
+        expected = describe_tokenizer(tokenizer, [_TRIAL_TEXT])
         if any(found[key] != expected[key] for key in ("vocabulary", "encodings")):
             raise BadInput(
                 f"model.tokenizer: beside a {self.config.get('model_type')} model, transformers loads these files as "
@@ -66,55 +68,68 @@ class ModelFiles:
 
 
 def gather(source: Source, config: Any, tokenizer: Any, template: str | None, stop_ids: Sequence[int]) -> ModelFiles:
-    """`template` is the one trained on, if it is not the model's own. `stop_ids` end what is trained."""
+    """Collect the source's files, and edit them to match the training.
+
+    `template` is the chat template of training, if it is not the model's own. `stop_ids` end the trained replies.
+    """
     files = source.companions(tokenizer)
     sources = list(files)
     files |= code_files(source, elsewhere=False)  # also code that was not used, since the config names it
-    raw, generation = without_quantisation(source.read_json("config.json")), source.read_json("generation_config.json")
-    sections = [raw, *(section for key in config.sub_configs if isinstance(section := raw.get(key), dict))]
+    raw_config = without_quantisation(source.read_json("config.json"))
+    generation_config = source.read_json("generation_config.json")
+    sub_configs = [raw_config[key] for key in config.sub_configs if isinstance(raw_config.get(key), dict)]
+    sections = [raw_config, *sub_configs]
 
-    known = source.stop_ids(config)
-    new = [token for token in stop_ids if token not in known]
-    stops = [*new, *known]
+    source_stop_ids = source.stop_ids(config)
+    new_stop_ids = [token for token in stop_ids if token not in source_stop_ids]
+    all_stop_ids = [*new_stop_ids, *source_stop_ids]
     edited = {}
     if template:  # no copy of the old one may stay, since tools differ in which they prefer
         files = {name: path for name, path in files.items() if "chat_template" not in name}
-        if "chat_template" in (settings := source.read_json("tokenizer_config.json")):
-            edited["tokenizer_config.json"] = {**settings, "chat_template": template}
-    if new or (stops and not generation):
-        text = config.get_text_config()
-        others = {
-            key: value for key in ("bos_token_id", "pad_token_id") if (value := getattr(text, key, None)) is not None
-        }
-        base = {key: value for key, value in (generation or others).items() if key != "_from_model_config"}
-        edited["generation_config.json"] = {**base, "eos_token_id": stops if len(stops) > 1 else stops[0]}
-    if new:
-        for section in [section for section in sections if "eos_token_id" in section] or [raw]:
-            section["eos_token_id"] = stops if isinstance(section.get("eos_token_id"), list) else new[0]
+        tokenizer_config = source.read_json(_TOKENIZER_CONFIG)
+        if "chat_template" in tokenizer_config:
+            edited[_TOKENIZER_CONFIG] = {**tokenizer_config, "chat_template": template}
+    if new_stop_ids or (all_stop_ids and not generation_config):
+        edited["generation_config.json"] = _with_stop_ids(generation_config, config, all_stop_ids)
+    if new_stop_ids:
+        sections_with_eos = [section for section in sections if "eos_token_id" in section]
+        for section in sections_with_eos or [raw_config]:
+            is_list = isinstance(section.get("eos_token_id"), list)
+            section["eos_token_id"] = all_stop_ids if is_list else new_stop_ids[0]
         # A template that prints `eos_token` would write other prompts if that changed.
         if tokenizer.eos_token_id not in stop_ids and "eos_token" not in str(tokenizer.chat_template):
-            for name in {"tokenizer_config.json", "special_tokens_map.json"} & set(files):
-                edited[name] = {
-                    **(edited.get(name) or source.read_json(name)),
-                    "eos_token": tokenizer.convert_ids_to_tokens(new[0]),
-                }
+            for name in {_TOKENIZER_CONFIG, "special_tokens_map.json"} & set(files):
+                content = edited.get(name) or source.read_json(name)
+                edited[name] = {**content, "eos_token": tokenizer.convert_ids_to_tokens(new_stop_ids[0])}
     for section in sections:
         if "return_dict" in section:
             section["return_dict"] = True  # as in training, see `return_outputs_by_name`
-    return ModelFiles(sources, files, edited, raw, template, stops, new, _unnamed_class(source, tokenizer))
+    tokenizer_class = _unnamed_class(source, tokenizer)
+    return ModelFiles(sources, files, edited, raw_config, template, all_stop_ids, new_stop_ids, tokenizer_class)
+
+
+def _with_stop_ids(generation_config: dict[str, Any], config: Any, stop_ids: list[int]) -> dict[str, Any]:
+    """Return generation_config.json with those stop tokens. If the source has none, start from the model's config."""
+    text_config = config.get_text_config()
+    special_ids = {key: getattr(text_config, key, None) for key in ("bos_token_id", "pad_token_id")}
+    defaults = {key: token for key, token in special_ids.items() if token is not None}
+    content = {key: value for key, value in (generation_config or defaults).items() if key != "_from_model_config"}
+    return {**content, "eos_token_id": stop_ids if len(stop_ids) > 1 else stop_ids[0]}
 
 
 def _unnamed_class(source: Source, tokenizer: Any) -> Any:
     """Return the tokenizer's class if transformers chose it by the model's type or name, which an export may lack."""
-    kind = type(tokenizer)
-    if not kind.__module__.startswith("transformers."):
+    tokenizer_class = type(tokenizer)
+    if not tokenizer_class.__module__.startswith("transformers."):
         return None
-    named = str(source.read_json(_SETTINGS).get("tokenizer_class"))
-    is_named = named.removesuffix("Fast") == kind.__name__ or getattr(transformers, named, None) is kind
-    return None if is_named else kind
+    named = str(source.read_json(_TOKENIZER_CONFIG).get("tokenizer_class"))
+    is_named = (
+        named.removesuffix("Fast") == tokenizer_class.__name__ or getattr(transformers, named, None) is tokenizer_class
+    )
+    return None if is_named else tokenizer_class
 
 
-def _plain_tokenizer(folder: Path) -> Any:
+def _load_stock_tokenizer(folder: Path) -> Any:
     """Return the tokenizer that transformers loads from the folder, or None if that fails."""
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -122,38 +137,46 @@ def _plain_tokenizer(folder: Path) -> Any:
         return None
 
 
-def _name_tokenizer_class(folder: Path, kind: Any) -> None:
-    path = folder / _SETTINGS
+def _name_tokenizer_class(folder: Path, tokenizer_class: Any) -> None:
+    path = folder / _TOKENIZER_CONFIG
     settings = json.loads(path.read_bytes()) if path.exists() else {}
     # transformers 4 knows the generic class only under this name.
-    name = "PreTrainedTokenizerFast" if kind is transformers.PreTrainedTokenizerFast else kind.__name__
+    name = (
+        "PreTrainedTokenizerFast"
+        if tokenizer_class is transformers.PreTrainedTokenizerFast
+        else tokenizer_class.__name__
+    )
     write_json(path, settings | {"tokenizer_class": name})
 
 
-def typed(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """In the source's spelling."""
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Return config.json with that dtype, sub-configs included, under the key that the source uses for it."""
 
     def edit(section: dict[str, Any]) -> dict[str, Any]:
         return {key: dtype if key in ("torch_dtype", "dtype") else value for key, value in section.items()}
 
-    parts = {
+    sub_configs = {
         name: edit(value) for name, value in config.items() if isinstance(value, dict) and name.endswith("_config")
     }
-    return edit(config if config.keys() & {"torch_dtype", "dtype"} else config | {"dtype": dtype}) | parts
+    if not config.keys() & {"torch_dtype", "dtype"}:
+        config = config | {"dtype": dtype}
+    return edit(config) | sub_configs
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """Return config.json with `tie_word_embeddings` off, also in each sub-config that has the key."""
     key = "tie_word_embeddings"
     sections = {name: value for name, value in config.items() if isinstance(value, dict) and key in value}
-    return {**config, **{name: {**section, key: False} for name, section in sections.items()}, key: False}
+    untied_sections = {name: {**section, key: False} for name, section in sections.items()}
+    return {**config, **untied_sections, key: False}
 
 
 def tokenizer_digests(source: Source, files: ModelFiles) -> dict[str, str]:
     """Return the digest of each file that comes from `model.tokenizer`. The base model's identity covers its own."""
     if source.words is None:
         return {}
-    own = {name: path for name, path in files.files.items() if path.is_relative_to(source.words.folder)}
-    return {name: file_sha256(path) for name, path in own.items()}
+    paths = {name: path for name, path in files.files.items() if path.is_relative_to(source.words.folder)}
+    return {name: file_sha256(path) for name, path in paths.items()}
 
 
 def tokenizer_changes(source: Source, files: ModelFiles, before: Mapping[str, str]) -> list[str]:

@@ -14,7 +14,7 @@ from truetune.verification import reference
 from truetune.verification.checks import Check
 from truetune.verification.recording import check_rebuilt, check_training
 
-# Yields an empty folder on rank 0 and None on the others. It puts the folder in its place when the block ends.
+# Yields an empty folder on rank 0 and None on the others. The folder gets its final name when the block ends.
 Destination = AbstractContextManager[Path | None]
 # Returns the validation loss of a model whose tensors are rounded to those dtypes, or None without validation data.
 LossOf = Callable[[ReferenceModel, Types], float | None]
@@ -24,26 +24,30 @@ def export_model(
     model: TrainedModel,
     mesh: Mesh,
     out: Destination,
-    probes: Destination,
+    references: Destination,
     merge: bool,
     checks: Sequence[Check] = (),
     loss_of: LossOf = lambda *_: None,
 ) -> None:
-    """Write the export to `out`, and then to `probes` what the verifier will compare it with.
+    """Write the export to `out`, and the reference outputs that the verifier compares it with to `references`.
 
-    `checks` have been made already, and become part of the verdict. Every rank must call this.
-    The export is complete before any check runs, so a failure in one does not lose it.
+    With `merge`, the adapters are added to the weights first. `checks` have been made already, and become part of the
+    verdict. The export is complete before any further check runs, so a failure in one does not lose it.
+
+    Every rank must call this.
     """
-    final = model.merged() if merge else model
-    write: writers.Writer = writers.write_adapter if final.adapter_config else writers.write_model
+    to_export = model.merged() if merge else model
+    write: writers.Writer = writers.write_adapter if to_export.adapter_config else writers.write_model
     with out as folder:
-        exported = write(folder, final, mesh)
+        exported = write(folder, to_export, mesh)
     mesh.barrier()
 
+    # The chain of evidence: training computed what the reference model computes, merging did not change that, and
+    # the verifier will later find that the export reproduces the reference outputs.
     recorded = model.recorded
-    with model.reference_model.unchanged(), probes as folder:
+    with model.reference_model.unchanged(), references as folder:
         checks = [*checks, check_training(recorded, model.reference_model, model.spec.dtype)]
         if merge:
-            checks.append(check_rebuilt(recorded, final.reference_model, "merge"))
-        exported = replace(exported, validation_loss=loss_of(final.reference_model, exported.types))
-        reference.record(folder, final.reference_model, recorded.inputs, exported, checks)
+            checks.append(check_rebuilt(recorded, to_export.reference_model, "merge"))
+        exported = replace(exported, validation_loss=loss_of(to_export.reference_model, exported.types))
+        reference.record(folder, to_export.reference_model, recorded.inputs, exported, checks)

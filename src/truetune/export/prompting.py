@@ -19,32 +19,35 @@ PROMPTING = "prompting.json"
 
 
 class Prompting(BaseModel):
-    """The defaults suit a model from elsewhere."""
+    """The content of prompting.json. The defaults suit a model that truetune did not train."""
 
     is_chat: bool = True
     system: str | None = None
     template_args: dict[str, JsonValue] = {}
     prompt_templates: list[str] = []
-    common_template: str | None = None  # the one of those that wrote every prompt
+    common_template: str | None = None  # the prompt template that every source used, if there is one
     date: datetime.date | None = None
     trust_remote_code: bool = True  # false where transformers' class was trained in the place of the model's own
     withheld: list[str] = []  # what training had and this copy lacks, in words
 
     @staticmethod
-    def of(recipe: Recipe, habits: Mapping[str, Any]) -> "Prompting":
-        """What the rows showed goes before what the recipe says."""
+    def of(recipe: Recipe, prompt_stats: Mapping[str, Any]) -> "Prompting":
+        """Combine the recipe with the statistics of the training prompts, which take precedence."""
         data = recipe.data
         sources = data.train if isinstance(data.train, list) else [data.train]
-        forms = [(isinstance(own, DataSource) and own.prompt_template) or data.prompt_template for own in sources]
-        said = {
+        templates = []
+        for source in sources:
+            source_template = source.prompt_template if isinstance(source, DataSource) else None
+            templates.append(source_template or data.prompt_template)
+        from_recipe = {
             "is_chat": data.chat_template != "none",
             "template_args": data.template_args,
-            "prompt_templates": list(dict.fromkeys(filter(None, forms))),
-            "common_template": forms[0] if len(set(forms)) == 1 else None,
+            "prompt_templates": list(dict.fromkeys(filter(None, templates))),
+            "common_template": templates[0] if len(set(templates)) == 1 else None,
             "date": data.date,
             "trust_remote_code": recipe.model.trust_remote_code,
         }
-        return Prompting.model_validate({**said, **habits})
+        return Prompting.model_validate({**from_recipe, **prompt_stats})
 
     @staticmethod
     def read(export: Path) -> "Prompting | None":
@@ -57,14 +60,19 @@ class Prompting(BaseModel):
         try:
             return Prompting.model_validate(read_versioned(path, FORMAT))
         except ValidationError as error:
-            fault = error.errors()[0]
-            raise BadInput(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
+            problem = error.errors()[0]
+            raise BadInput(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
 
     def public(self) -> "Prompting":
         """Return a copy without any text. Switches and numbers stay, and so does an empty system message."""
         args = {name: value for name, value in self.template_args.items() if isinstance(value, int | float | None)}
-        withheld = ["a system message"] * bool(self.system) + ["a prompt template"] * bool(self.prompt_templates)
-        withheld += ["arguments for the chat template"] * (args != self.template_args)
+        withheld = []
+        if self.system:
+            withheld.append("a system message")
+        if self.prompt_templates:
+            withheld.append("a prompt template")
+        if args != self.template_args:
+            withheld.append("arguments for the chat template")
         return Prompting(
             is_chat=self.is_chat,
             system="" if self.system == "" else None,
@@ -75,4 +83,5 @@ class Prompting(BaseModel):
         )
 
     def write(self, folder: Path) -> None:
+        """Write prompting.json into `folder`."""
         write_json(folder / PROMPTING, {"format": FORMAT, **self.model_dump(mode="json")})

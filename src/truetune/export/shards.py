@@ -20,23 +20,23 @@ def write_shards(
 ) -> None:
     """Write `tensors`, which may arrive in any order. `headers` has a meta tensor for each, and all must arrive."""
     split = split_into_shards(headers)
-    places: dict[str, tuple[str, int]] = {}  # the file and the offset of each tensor that is still to come
+    pending: dict[str, tuple[str, int]] = {}  # the file and the offset of each tensor that is still to come
     for file, names in split.filename_to_tensors.items():
         for name, start in _write_header(folder / file, names, headers).items():
-            places[name] = (file, start)
+            pending[name] = (file, start)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / constants.SAFETENSORS_INDEX_FILE, index)
 
     for name, tensor in tensors:
-        if name not in places or (tensor.shape, tensor.dtype) != (headers[name].shape, headers[name].dtype):
+        if name not in pending or (tensor.shape, tensor.dtype) != (headers[name].shape, headers[name].dtype):
             raise RunFailed(f"{name} is not the tensor that the export's header announced.")
-        file, start = places.pop(name)
+        file, start = pending.pop(name)
         with (folder / file).open("r+b") as stream:
             stream.seek(start)
             stream.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    if places:
-        raise RunFailed(f"The export would lack {join_names(places)}.")
+    if pending:
+        raise RunFailed(f"The export would lack {join_names(pending)}.")
 
 
 def split_into_shards(headers: Mapping[str, torch.Tensor]) -> StateDictSplit:
@@ -51,12 +51,19 @@ def split_into_shards(headers: Mapping[str, torch.Tensor]) -> StateDictSplit:
 
 
 def _write_header(path: Path, names: list[str], headers: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """Returns where in the file each tensor begins. The widest types come first, so that all are aligned."""
-    spellings = {dtype: _spelling(dtype) for dtype in {headers[name].dtype for name in names}}
-    entries, starts, end = {}, {}, 0
+    """Write a safetensors header, and return the offset in the file at which each tensor begins.
+
+    The widest dtypes come first, so that every tensor is aligned.
+    """
+    dtype_names = {dtype: _safetensors_name(dtype) for dtype in {headers[name].dtype for name in names}}
+    entries = {}
+    starts = {}
+    end = 0
     for name in sorted(names, key=lambda name: -headers[name].element_size()):
-        starts[name], end = end, end + headers[name].nbytes
-        shape, dtype = list(headers[name].shape), spellings[headers[name].dtype]
+        starts[name] = end
+        end += headers[name].nbytes
+        shape = list(headers[name].shape)
+        dtype = dtype_names[headers[name].dtype]
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [starts[name], end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -64,5 +71,6 @@ def _write_header(path: Path, names: list[str], headers: Mapping[str, torch.Tens
     return {name: 8 + len(text) + start for name, start in starts.items()}
 
 
-def _spelling(dtype: torch.dtype) -> str:
+def _safetensors_name(dtype: torch.dtype) -> str:
+    """Return the dtype's name in a safetensors header, by having the library write an empty tensor."""
     return json.loads(save({"any": torch.empty(0, dtype=dtype)})[8:])["any"]["dtype"]

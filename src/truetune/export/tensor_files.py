@@ -1,4 +1,8 @@
-"""Writing a model's values as a transformers folder or a PEFT adapter. Every rank calls; the leader writes."""
+"""Writing a model's weights as a transformers folder or a PEFT adapter.
+
+Reading a live weight gathers it from all ranks. So every rank calls `write_weights` and `write_adapter`, but only rank
+0 has a folder.
+"""
 
 import copy
 import shutil
@@ -20,12 +24,13 @@ from truetune.model.structure import Model
 from truetune.model.values import DTYPES, Values
 from truetune.private import transformers as private_transformers
 
-Types = Mapping[str, torch.dtype]
+Types = Mapping[str, torch.dtype]  # the dtype of each tensor, by name
 
 
 def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[str]) -> dict[str, torch.dtype]:
-    """The type of each floating-point tensor in a full export. `model` has no adapters."""
-    types, buffers = {}, dict(model.named_buffers(remove_duplicate=False))
+    """Return the dtype of each floating-point tensor in a full model's export. `model` has no adapters."""
+    types = {}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in structure.tensors(model).items():
         if tensor.is_floating_point() and name in weights:
             if dtype == "source" or name in buffers:
@@ -41,7 +46,7 @@ def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[
 
 
 def usual_type(model: Model, types: Types) -> torch.dtype:
-    """Return the type that most of the model's values have."""
+    """Return the dtype that most of the model's values have."""
     sizes = Counter[torch.dtype]()
     for name, parameter in model.named_parameters():
         sizes[types.get(name, parameter.dtype)] += parameter.numel()
@@ -49,40 +54,45 @@ def usual_type(model: Model, types: Types) -> torch.dtype:
 
 
 def write_weights(
-    folder: Path | None, model: Model, values: Values, weights: WeightMap, types: Types, added: Collection[str] = ()
+    folder: Path | None, model: Model, values: Values, weights: WeightMap, dtypes: Types, added: Collection[str] = ()
 ) -> None:
-    """Under the source's names. Tensors that the model never loaded are carried over as they are.
+    """Write the weights as safetensors shards, under the source's names. Every rank must call this.
 
-    `model` is a skeleton without adapters. `added` are tensors of it that the source left out, as tied to another.
+    `model` is a meta model without adapters. `added` names its tensors that the source left out because they were tied
+    to another. The source's tensors that the model never loaded are carried over as they are.
     """
 
     def stream(source: Values) -> Iterator[tuple[str, torch.Tensor]]:
-        def typed(name: str) -> torch.Tensor:
-            return source(name).to(types.get(name) or weights.stored_dtype(name))
+        def cast(name: str) -> torch.Tensor:
+            return source(name).to(dtypes.get(name) or weights.stored_dtype(name))
 
         for link in weights.links:
-            yield from weights.as_stored(link, typed).items()
+            yield from weights.as_stored(link, cast).items()
         for name in added:
-            yield from private_transformers.as_saved(model, {name: typed(name)}).items()
+            yield from private_transformers.as_saved(model, {name: cast(name)}).items()
 
-    def everything() -> Iterator[tuple[str, torch.Tensor]]:
+    def all_tensors() -> Iterator[tuple[str, torch.Tensor]]:
         yield from stream(values)
         yield from ((name, weights.stored[name].read().to(weights.stored[name].dtype)) for name in weights.unused)
 
-    if folder is None:
+    if folder is None:  # the other ranks only take part in gathering
         for _ in stream(values):
             pass
         return
-    meta_model = structure.tensors(model)
-    headers = dict(stream(lambda name: meta_model[name].detach().to("meta")))
-    # Whatever the source holds is announced, so a tensor that nobody accounts for is an error.
+    meta_tensors = structure.tensors(model)
+    headers = dict(stream(lambda name: meta_tensors[name].detach().to("meta")))
+    # The headers list every tensor of the source, so one that is never written is an error.
     headers |= {name: stored.meta() for name, stored in weights.stored.items() if name not in headers}
-    write_shards(folder, headers, everything())
+    write_shards(folder, headers, all_tensors())
 
 
 def copy_weights(folder: Path, source: Source, weights: WeightMap) -> None:
-    """The source's files, as hard links where that works. Blocks that transformers would misread are decoded."""
-    if is_ragged(stored := weights.stored):
+    """Copy the source's weight files, as hard links where that works.
+
+    Quantised weights whose blocks transformers would misread are dequantised instead.
+    """
+    stored = weights.stored
+    if is_ragged(stored):
         tensors = ((name, tensor.read().to(tensor.dtype)) for name, tensor in stored.items())
         write_shards(folder, {name: tensor.meta() for name, tensor in stored.items()}, tensors)
         return
@@ -96,11 +106,14 @@ def copy_weights(folder: Path, source: Source, weights: WeightMap) -> None:
 def write_adapter(
     folder: Path | None, model: Model, values: Values, config: Any, base: str, revision: str | None
 ) -> None:
+    """Write the model's LoRA weights and peft's `config`, which is made to name `base`. Every rank must call this."""
     names = filter(lora.is_adapter, structure.tensors(model))
     gathered = {f"base_model.model.{name}": values(name).to("cpu", copy=True).contiguous() for name in names}
     if folder:
         (folder / "adapter_model.safetensors").write_bytes(save(gathered, {"format": "pt"}))
         config = copy.deepcopy(config)
-        config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+        config.base_model_name_or_path = base
+        config.revision = revision
+        config.inference_mode = True
         config.target_modules = sorted(config.target_modules)
         config.save_pretrained(folder)

@@ -30,23 +30,21 @@ class TrainedModel:
     total_steps: int
 
     def merged(self) -> "TrainedModel":
-        """Return the same model with its adapters added to the weights. An adapted weight that was tied is untied."""
-        adapted = {
-            lora.weight_name(name, layer) for name, layer in lora.adapted_layers(self.reference_model.model).items()
-        }
+        """Return the same model with its adapters added to the weights. A tied weight that has LoRA is untied."""
+        lora_layers = lora.adapted_layers(self.reference_model.model)
+        with_lora = {lora.weight_name(name, layer) for name, layer in lora_layers.items()}
         model = copy.deepcopy(self.spec.base)
         tied = {name for group in structure.ties(model) for name in group}
-        for name in tied & adapted:
+        for name in tied & with_lora:
             untie(model, name)
         values = lora.merged_values(self.reference_model.model, self.reference_model.values)
-        return replace(
-            self, reference_model=ReferenceModel(model, values, self.reference_model.device), adapter_config=None
-        )
+        merged = ReferenceModel(model, values, self.reference_model.device)
+        return replace(self, reference_model=merged, adapter_config=None)
 
 
 def adapter_base(run: Run, spec: ModelSpec) -> tuple[str, str | None]:
     """Return the name and the revision of the model that an adapter of this run refers to."""
-    own = run.path / BASE
-    if spec.has_own_base and own.is_dir():
-        return str(own), None
+    base_copy = run.path / BASE
+    if spec.has_own_base and base_copy.is_dir():
+        return str(base_copy), None
     return spec.info.source.name, spec.info.source.revision

@@ -1,4 +1,4 @@
-"""The code that loads an export, as the summary and the card print it. It does what the verifier does."""
+"""The code that loads an export, as the summary and the model card print it. It loads as the verifier does."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +16,12 @@ from truetune.standalone.loading import caps_attention
 
 @dataclass(frozen=True)
 class Base:
-    """The model under an adapter."""
+    """The base model of an adapter."""
 
     name: str | None  # on the hub; None for a folder, whose path stays out of the card
     revision: str | None = None
     is_quantised: bool = False
-    rounded_to: str | None = None  # the type in which training held its weights, if that changed their values
+    rounded_to: str | None = None  # the dtype in which training held its weights, if that changed their values
     unrounded: Sequence[str] = ()  # globs for the weights that stayed in fp32
 
     @staticmethod
@@ -46,7 +46,7 @@ class Base:
 class Usage:
     """How an export is loaded."""
 
-    base: Base | None  # None for a whole model
+    base: Base | None  # None for a full model
     processor: Any  # None for a model that takes no images
     has_tokenizer: bool
     has_code: bool
@@ -68,65 +68,75 @@ class Usage:
 
     @property
     def is_adapter(self) -> bool:
+        """Return whether the export is a PEFT adapter, and not a full model."""
         return self.base is not None
 
     @property
-    def sees(self) -> bool:
+    def takes_images(self) -> bool:
+        """Return whether the model accepts images."""
         return self.processor is not None
 
-    def lines(self, place: str) -> list[str]:
-        """Return the code for the export in `place`. Each line is a whole statement or a comment."""
-        kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
-        reader, reading = self._reading(place)
-        names = [kind, *reader]
+    def lines(self, path: str) -> list[str]:
+        """Return the code for the export in `path`. Each line is a whole statement or a comment."""
+        model_class = "AutoModelForImageTextToText" if self.takes_images else "AutoModelForCausalLM"
+        tokenizer_classes, tokenizer_lines = self._tokenizer_lines(path)
+        names = [model_class, *tokenizer_classes]
         options = "dtype='float32', use_kernels=False"
         if self.caps_attention:
             options += ", attn_implementation='eager'"
-        options += self._trust
+        options += self._trust_argument
         remark = "# It was verified in float32. A 16-bit type takes half the memory, and rounds."
+        imports = []
         if self.base is None:
-            imports, loading = [], [remark, f"model = {kind}.from_pretrained({place!r}, {options})"]
+            loading = [remark, f"model = {model_class}.from_pretrained({path!r}, {options})"]
         else:
-            imports = [f"from peft import {'PeftModel' if self.base.name else 'PeftConfig, PeftModel'}"]
-            imports = ["from fnmatch import fnmatchcase"] * bool(self.base.unrounded) + imports
-            names += ["AutoConfig"] * self.base.is_quantised + ["GenerationConfig"] * self.has_generation_config
-            loading = [remark, *self._base_lines(self.base, place, kind, options)]
+            if self.base.unrounded:
+                imports.append("from fnmatch import fnmatchcase")
+            imports.append(f"from peft import {'PeftModel' if self.base.name else 'PeftConfig, PeftModel'}")
+            if self.base.is_quantised:
+                names.append("AutoConfig")
+            loading = [remark, *self._base_lines(self.base, path, model_class, options)]
             if self.has_generation_config:
-                loading.append(f"base.generation_config = GenerationConfig.from_pretrained({place!r})")
-            loading.append(f"model = PeftModel.from_pretrained(base, {place!r})")
-        return [*imports, f"from transformers import {', '.join(sorted(names))}", *reading, *loading]
+                names.append("GenerationConfig")
+                loading.append(f"base.generation_config = GenerationConfig.from_pretrained({path!r})")
+            loading.append(f"model = PeftModel.from_pretrained(base, {path!r})")
+        return [*imports, f"from transformers import {', '.join(sorted(names))}", *tokenizer_lines, *loading]
 
     @property
-    def _trust(self) -> str:
+    def _trust_argument(self) -> str:
         return ", trust_remote_code=True" if self.has_code else ""
 
-    def _reading(self, place: str) -> tuple[list[str], list[str]]:
+    def _tokenizer_lines(self, path: str) -> tuple[list[str], list[str]]:
         """Return the names to import and the lines that load the tokenizer or the processor."""
         if self.processor is None:
-            line = f"tokenizer = AutoTokenizer.from_pretrained({place!r}{self._trust})"
+            line = f"tokenizer = AutoTokenizer.from_pretrained({path!r}{self._trust_argument})"
             return (["AutoTokenizer"], [line]) if self.has_tokenizer else ([], [])
         is_pil = type(self.processor.image_processor).__name__.endswith("Pil")
-        arguments = f"{place!r}, backend='pil'" if is_pil else repr(place)
-        own = type(self.processor)
-        if own.__module__.startswith("transformers."):
+        arguments = f"{path!r}, backend='pil'" if is_pil else repr(path)
+        processor_class = type(self.processor)
+        if processor_class.__module__.startswith("transformers."):
             return ["AutoProcessor"], [f"processor = AutoProcessor.from_pretrained({arguments})"]
-        name, parts = own.__name__, own.get_attributes()
+        name = processor_class.__name__
+        parts = processor_class.get_attributes()
         return [name], [
             "# The processor goes without its part for videos, as in training.",
             f"Processor = type({name!r}, ({name},), {{'get_attributes': classmethod(lambda _: {parts!r})}})",
             f"processor = Processor.from_pretrained({arguments})",
         ]
 
-    def _base_lines(self, base: Base, place: str, kind: str, options: str) -> list[str]:
+    def _base_lines(self, base: Base, path: str, model_class: str, options: str) -> list[str]:
+        """Return the lines that load an adapter's base model as training held it."""
+        lines = []
         if base.name:
-            lines, source = [], f"{base.name!r}, revision={base.revision!r}"
+            source = f"{base.name!r}, revision={base.revision!r}"
         else:
-            lines, source = [f"name = PeftConfig.from_pretrained({place!r}).base_model_name_or_path"], "name"
+            lines.append(f"name = PeftConfig.from_pretrained({path!r}).base_model_name_or_path")
+            source = "name"
         if base.is_quantised:
-            lines.append(f"config = AutoConfig.from_pretrained({source}{self._trust})")
+            lines.append(f"config = AutoConfig.from_pretrained({source}{self._trust_argument})")
             lines.append("config.quantization_config['dequantize'] = True")
             source += ", config=config"
-        lines.append(f"base = {kind}.from_pretrained({source}, {options})")
+        lines.append(f"base = {model_class}.from_pretrained({source}, {options})")
         if base.rounded_to:
             lines.append(f"# The adapter was trained on weights that were rounded to {base.rounded_to}.")
             weights = "base.named_parameters()"
@@ -140,9 +150,9 @@ class Usage:
 
 def globs(chosen: Collection[str], names: Collection[str]) -> list[str]:
     """Return short patterns that match the `chosen` among `names`, and no other."""
-    found = []
+    patterns = []
     for glob in dict.fromkeys(map(structure.starred, chosen)):
         matched = [name for name in names if fnmatchcase(name, glob)]
-        own = [name for name in matched if name in chosen]
-        found += [glob] if own == matched else own
-    return found
+        wanted = [name for name in matched if name in chosen]
+        patterns += [glob] if wanted == matched else wanted
+    return patterns

@@ -1,4 +1,4 @@
-"""Giving the verdict on an export: which reference applies, where the result is kept, and how it is said."""
+"""Verifying an export: choosing the reference outputs to compare it with, and storing and printing the verdict."""
 
 import json
 from collections.abc import Sequence
@@ -24,36 +24,42 @@ def verify(
     run_info = require_run(run)
     if not (run.path / PROBES).is_dir():
         raise BadInput(f"{run.path} has not finished, so there is nothing to verify yet. Run its command again.")
-    if not (export := copy or run.export).is_dir():
+    export = copy or run.export
+    if not export.is_dir():
         raise BadInput(f"There is no export at {export}.")
     if not run_info.finished:
         terminal.note(f"{run.path} is being trained further. This checks the export of the step at which it had ended.")
     if copy:
-        return check(copy, _probes_for(run, copy), None, terminal, trust_code)
+        return check(copy, _references_for_copy(run, copy), None, terminal, trust_code)
     return check(export, [run.path / PROBES], run.path / VERIFICATION, terminal, trust_code, gpu_room)
 
 
 def check(
     export: Path,
     references: Sequence[Path],
-    keep_in: Path | None,
+    report_path: Path | None,
     terminal: Terminal,
     trust_code: bool = False,
     gpu_room: int | None = None,
 ) -> dict[str, Any]:
-    """The export has to match one of the references. A failure is explained by the first."""
+    """Verify the export, print the verdict, and store it in `report_path` if that is given. Raises if a check fails.
+
+    `references` are folders of reference outputs. The export has to match one of them, and a failure is explained by
+    the first.
+    """
     terminal.say("Verifying the export in a fresh process that knows nothing of truetune")
-    if (moved := moved_base(export)) and not moved.named.is_dir():
-        raise _has_moved(moved, "is gone")
+    moved = moved_base(export)
+    if moved and not moved.named.is_dir():
+        raise _moved_base_error(moved, "is gone")
     report = _report(export, references[0], trust_code, gpu_room)
     if not report["passed"]:
-        others = (_report(export, probes, trust_code, None) for probes in references[1:])
+        others = (_report(export, reference_folder, trust_code, None) for reference_folder in references[1:])
         report = next((other for other in others if other["passed"]), report)
     if moved and not report["passed"]:
-        raise _has_moved(moved, "is another run's, and with that it does not pass")
-    if keep_in:
+        raise _moved_base_error(moved, "is another run's, and with that it does not pass")
+    if report_path:
         try:
-            _keep(report, export, keep_in)
+            _store_verdict(report, export, report_path)
         except RunFailed as error:
             terminal.note(f"The verdict is not stored. {error}")
     announce(report, export, terminal)
@@ -61,24 +67,29 @@ def check(
 
 
 def has_passed(run: Run) -> bool:
+    """Return whether the run's current export has passed verification."""
     is_marked = any((run.export / name).exists() for name in (UNVERIFIED, FAILED))
     return not is_marked and (run.path / VERIFICATION).exists() and run.verification["passed"]
 
 
 def mark_unverified(export: Path) -> None:
+    """Put a file into the export that says that it has not been verified yet."""
     (export / UNVERIFIED).write_text("truetune has not checked this export yet. A pass removes this file.\n")
 
 
 def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
+    """Print each check's result and the verdict. Raises CheckFailed if a check has failed."""
     for entry in report["checks"]:
-        value, limit = ("not finite" if entry[key] is None else f"{entry[key]:.2g}" for key in ("value", "limit"))
+        value = _format_number(entry["value"])
+        limit = _format_number(entry["limit"])
         line = f"  {'pass' if entry['passed'] else 'FAIL'}  {entry['name']:<17} {value:>8}  (limit {limit})"
         terminal.say(line, None if entry["passed"] else "red")
     if not report["passed"]:
         raise CheckFailed(f"The export at {export} is NOT the trained model.{explanation(report)}")
     if sentence := rounding.describe(report["rounding"]):
         terminal.say(f"  {sentence}")
-    if (loss := report.get("validation_loss")) is not None:
+    loss = report.get("validation_loss")
+    if loss is not None:
         terminal.say(f"  The export's own validation loss is {loss:.4g}.")
     note_lost_training(report, terminal)
     if others := report["other_settings"]:
@@ -86,24 +97,29 @@ def announce(report: dict[str, Any], export: Path, terminal: Terminal) -> None:
     terminal.say(f"Verified: the export is the trained model. It is in {export}", "bold green")
 
 
+def _format_number(number: float | None) -> str:
+    return "not finite" if number is None else f"{number:.2g}"
+
+
 def note_lost_training(report: dict[str, Any], terminal: Terminal) -> None:
+    """Warn if rounding to the export's dtype has lost much of the training."""
     if rounding.loses_training(report["rounding"]):
         terminal.note("Rounding loses much of what was learned. `truetune export RUN --out DIR --dtype auto` keeps it.")
 
 
 def explanation(report: dict[str, Any]) -> str:
-    """Of a failure, with each line indented."""
+    """Return the failed checks and their likely causes, each on a new, indented line."""
     lines = [f"{entry['name']}: {entry['detail']}" for entry in report["checks"] if not entry["passed"]]
-    found = report.get("diagnosis", {})
-    if found.get("module"):
-        lines.append(f"First module whose output differs: {found['module']}")
-    for number, cause in enumerate(found.get("causes", ())):
+    diagnosis = report.get("diagnosis", {})
+    if diagnosis.get("module"):
+        lines.append(f"First module whose output differs: {diagnosis['module']}")
+    for number, cause in enumerate(diagnosis.get("causes", ())):
         lines.append(f"{'Also' if number else 'Likely cause'} ({cause['kind']}): {cause['detail']}")
     return "".join(f"\n  {line}" for line in lines)
 
 
-def variant(run: Run, export: Path) -> Path:
-    """Where the reference is kept for the run's last step in the form of `export`, which is a whole model."""
+def reference_folder_for(run: Run, export: Path) -> Path:
+    """Return where the run keeps the reference outputs for a full model with the dtype that `export` declares."""
     try:
         config = json.loads((export / "config.json").read_bytes())
         declared = config.get("dtype") or config.get("torch_dtype")
@@ -112,14 +128,15 @@ def variant(run: Run, export: Path) -> Path:
     return run.path / PROBES / (declared if declared in ("float32", "bfloat16", "float16") else "undeclared")
 
 
-def _report(export: Path, probes: Path, trust_code: bool, gpu_room: int | None) -> dict[str, Any]:
+def _report(export: Path, reference_folder: Path, trust_code: bool, gpu_room: int | None) -> dict[str, Any]:
     """Return the checks' results, with what was measured as the export was made."""
-    report, recorded = compare_export(export, probes, trust_code, gpu_room), reference.read(probes)[0]
+    report = compare_export(export, reference_folder, trust_code, gpu_room)
+    recorded = reference.read(reference_folder)[0]
     report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected", "overflows_fp16") if key in recorded}
     return report | {"validation_loss": recorded.get("validation_loss")}
 
 
-def _has_moved(base: MovedBase, state: str) -> RunFailed:
+def _moved_base_error(base: MovedBase, state: str) -> RunFailed:
     run = base.own.parent
     return RunFailed(
         f"The adapter cannot be verified, because {run} has moved. It names the base model {base.named}, which "
@@ -127,25 +144,27 @@ def _has_moved(base: MovedBase, state: str) -> RunFailed:
     )
 
 
-def _probes_for(run: Run, copy: Path) -> list[Path]:
-    own = run.path / PROBES
+def _references_for_copy(run: Run, copy: Path) -> list[Path]:
+    """Return the folders of reference outputs that a copy of the export may match, the likeliest first."""
+    main_folder = run.path / PROBES
     if (copy / "adapter_config.json").exists() or not (copy / "config.json").exists():
-        return [own]
-    found = [] if reference.read(own)[0]["adapter"] else [own]
-    found += sorted(path for path in own.iterdir() if path.is_dir() and not path.name.startswith("."))
-    if found:
-        return sorted(found, key=lambda path: path != variant(run, copy))
+        return [main_folder]
+    folders = [] if reference.read(main_folder)[0]["adapter"] else [main_folder]
+    folders += sorted(path for path in main_folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    if folders:
+        return sorted(folders, key=lambda path: path != reference_folder_for(run, copy))
     raise BadInput(
-        f"{copy} is a whole model, but {run.path} exported an adapter. `truetune export --merge` makes a merged model, "
+        f"{copy} is a full model, but {run.path} exported an adapter. `truetune export --merge` makes a merged model, "
         "and the reference for copies of it."
     )
 
 
-def _keep(report: dict[str, Any], export: Path, path: Path) -> None:
+def _store_verdict(report: dict[str, Any], export: Path, path: Path) -> None:
     if not report["passed"]:
         write_atomically(export / FAILED, f"This export is NOT the trained model.{explanation(report)}\n")
     write_json(path, report)
     card.set_verdict(export, report)
     with writing(export):
-        for name in (UNVERIFIED, FAILED) if report["passed"] else (UNVERIFIED,):
-            (export / name).unlink(missing_ok=True)
+        (export / UNVERIFIED).unlink(missing_ok=True)
+        if report["passed"]:
+            (export / FAILED).unlink(missing_ok=True)

@@ -26,7 +26,7 @@ Writer = Callable[[Path | None, TrainedModel, Mesh], Exported]
 
 
 def write_adapter(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Exported:
-    """Write the model's LoRA weights as a PEFT adapter in fp32."""
+    """Write the model's LoRA weights as a PEFT adapter in fp32. Every rank must call this."""
     spec = model.spec
     base, revision = mesh.on_rank_zero(lambda: adapter_base(model.run, spec))
     if base == spec.info.source.name and not spec.loads_plainly:
@@ -45,7 +45,10 @@ def write_adapter(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Expor
 
 
 def write_model(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Exported:
-    """Write a model without adapters as a transformers folder, in the dtype that `export.dtype` selects."""
+    """Write a model without adapters as a transformers folder, in the dtype that `export.dtype` selects.
+
+    Every rank must call this.
+    """
     spec = model.spec
     weights = spec.weights
     with model.reference_model.unchanged():
@@ -57,7 +60,7 @@ def write_model(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Exporte
     added = [name for name in once_tied if name not in still_tied and name not in weights]
     tensor_files.write_weights(folder, spec.base, model.reference_model.values, weights, chosen.types, added)
 
-    config = _true_config(model, chosen)
+    config = _export_config(model, chosen)
     if folder:
         _write_other_files(folder, model, config, None)
     fp32_links = [link for link in weights.links if set(link.targets) & set(spec.fp32)]
@@ -86,6 +89,7 @@ def describe(spec: ModelSpec, files: ModelFiles) -> Exported:
 def _write_other_files(
     folder: Path, model: TrainedModel, config: dict[str, Any] | None, base: tuple[str, str | None] | None
 ) -> None:
+    """Write everything but the weights. A full model has a `config`, and an adapter has a `base`."""
     spec = model.spec
     usage = Usage.of(spec, model.files, base)
     model.files.write(folder, config)
@@ -94,7 +98,7 @@ def _write_other_files(
     verdict.mark_unverified(folder)
 
 
-def _true_config(model: TrainedModel, chosen: ExportType) -> dict[str, Any]:
+def _export_config(model: TrainedModel, chosen: ExportType) -> dict[str, Any]:
     """Return the source's config.json with the dtype and the ties that the exported weights really have.
 
     Loaders believe the config: they round to its dtype, and use the embedding as a tied output layer.
@@ -102,10 +106,12 @@ def _true_config(model: TrainedModel, chosen: ExportType) -> dict[str, Any]:
     config = model.files.config
     declared = config.get("dtype") or config.get("torch_dtype")
     if chosen.name != "source" or declared not in (None, chosen.rounding.dtype):
-        config = model_files.typed(config, chosen.rounding.dtype)
-    network = model.reference_model.model
-    sections = (network.config, network.config.get_text_config())
-    if not structure.ties(network) and any(getattr(section, "tie_word_embeddings", False) for section in sections):
+        config = model_files.with_dtype(config, chosen.rounding.dtype)
+    exported_model = model.reference_model.model
+    sections = (exported_model.config, exported_model.config.get_text_config())
+    if not structure.ties(exported_model) and any(
+        getattr(section, "tie_word_embeddings", False) for section in sections
+    ):
         config = model_files.untied(config)
         for section in sections:
             section.tie_word_embeddings = False
