@@ -117,7 +117,7 @@ def test_a_base_on_the_hub_and_a_merged_export(hub, tokens):  # noqa: F811
     assert f"{NAME!r}, revision=" in card_code(run.export)
     assert_verified(run_card(run.export), run.path / "probes")
     merged = live.export(run, "merged", merge=True, dtype="bf16")
-    assert_verified(run_card(merged), verdict.variant(run, merged))
+    assert_verified(run_card(merged), verdict.reference_folder_for(run, merged))
 
 
 def test_the_summary_s_code_runs_with_quotes_in_the_paths(tmp_path, chats):

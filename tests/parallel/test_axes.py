@@ -184,7 +184,9 @@ def failure_with(fault, recipe):
     return str(failure.value)
 
 
-@pytest.mark.parametrize(("fault", "text"), [("slices", "do not make up the"), ("results", "is not the plain one")])
+@pytest.mark.parametrize(
+    ("fault", "text"), [("slices", "do not make up the"), ("results", "does not match the reference model")]
+)
 def test_the_loaded_model_is_compared_before_the_first_step(saved, tokens, fault, text):
     assert text in on_ranks(2, failure_with, fault, recipe(saved("qwen3"), tokens, "tensor=2"))[1]
 

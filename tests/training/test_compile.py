@@ -67,7 +67,7 @@ def test_a_wrong_gradient_shows_though_a_new_adapter_makes_it_zero(saved, tokens
     with live.assembled(live.recipe(folder, tokens, train__compile=True, lora__rank=4)) as (job, trainer, notes):
         assert {p.any().item() for name, p in live.parameters(trainer).items() if "lora_B" in name} == {False}
         step = live.step_of(job, trainer, notes)
-    assert step.notes[0].startswith("Compilation is off: a gradient is off by")
+    assert step.notes[0].startswith("Compilation is off: a gradient differs by")
     assert_plain(step, folder, rows)
 
 

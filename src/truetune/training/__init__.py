@@ -1,1 +1,1 @@
-"""Assembly and the loop. Names no parallel axis."""
+"""A training run: resolving the recipe, building the trainer, the loop and saving. Start reading at `runner`."""

@@ -1,10 +1,10 @@
-"""From a job to a model that is ready for its first step. The order of the stages matters, so it is in one place."""
+"""Building the trainer: from a job to a loaded, sharded and checked model that is ready for its first step."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -47,97 +47,175 @@ from truetune.training.optimizer import adam
 from truetune.training.prefetch import Prefetcher
 from truetune.verification.recording import check_training, record_outputs
 
-_TRIAL_TOKENS = 8
-_CHECKED_TOKENS = 128
+_TRIAL_TOKENS = 8  # the length of the sample in the trial pass
+_CHECKED_TOKENS = 128  # a split model is checked on the training sample whose length is closest to this
 
 
 @dataclass(frozen=True)
 class Trainer:
-    recipe: Recipe  # every value resolved
+    """Everything that one rank needs to take training steps."""
+
+    recipe: Recipe  # with every value resolved, the memory settings too
     engine: Engine
     objective: Objective
     optimizer: torch.optim.Optimizer
-    reference_model: ReferenceModel
+    reference_model: ReferenceModel  # an unsharded fp32 model that reads the live weights, for checks and the export
     prefetcher: Prefetcher
     flops: Flops
-    peak_tflops: float | None  # not in the recipe, which may be used again on another device
-    adapter_config: Any  # peft's; None in a full fine-tune
-    savings: memory.Savings
-    planned: Mapping[str, int]  # bytes of this rank's memory, by what they hold
+    peak_tflops: float | None  # kept out of the recipe, which may be used again on another device
+    adapter_config: Any  # peft's config, or None in a full fine-tune
+    oom_recovery: memory.OomRecovery
+    planned: Mapping[str, int]  # the estimated bytes of this rank's memory, by what they are used for
     verifier_room: int | None  # the bytes of weights that the verifier may keep on a GPU
 
 
 @full_precision()
 def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
+    """Build, shard, load and check the model, and create its optimizer. Every rank must call this.
+
+    The order of the stages matters, so it is all in this function.
+    """
+    spec = job.model
+    recipe = job.recipe
+    note = terminal.note
+    is_split = mesh.layout.splits_the_model  # by an axis other than data parallelism
     memory.expand_segments(mesh.device)
     memory.tune_for_loading(mesh.device)
-    spec, train = job.model, job.data.train
     if mesh.size > 1:
-        _require_every_block(spec.info.config)
-    meta_model, adapter_config = spec.build()
-    fusion.keep_experts_grouped(meta_model, mesh.device)
-    fusion.fuse_experts(meta_model, mesh.device, terminal.note)
-    model = copy.deepcopy(meta_model)
-    fusion.fuse(model, mesh.device, terminal.note)  # not the mirror, which is what it is compared with
-    fusion.loop_over_experts(model, mesh.device, spec.dtype)
+        _require_no_layerdrop(spec.info.config)
+
+    # 1. Build the model without weights, and choose the settings that depend on its size.
+    model, meta_model, adapter_config = _build_meta_models(spec, mesh.device, note)
     sizing = Sizing.of(model, spec.dtype, job.data, job.plan)
-    memory_settings = _fitted(job.recipe, sizing, mesh, terminal.note)
-    recipe, budget, longest = job.recipe, memory_settings.tokens, job.data.longest
-    most = max(int(samples.lengths.sum()) for samples in (train, job.data.validation) if samples)
-    max_lengths = MaxLengths(longest, max(longest, min(budget, most)), _examples(job.data.with_images))
-    is_auto = recipe.train.compile == "auto"
-    compiled = Compiled() if (compiling.may_pay(sizing.run_flops, mesh) if is_auto else recipe.train.compile) else None
+    memory_settings = _choose_memory_settings(recipe, sizing, mesh, note)
+    max_lengths = _max_lengths(job, memory_settings.tokens)
+    compiled = Compiled() if _should_try_compiling(recipe, sizing, mesh) else None
 
-    # How a model is split depends on its fast paths, so a split one is probed before it has any weights.
-    plan = _prove(job, meta_model, max_lengths, mesh, terminal.note) if mesh.layout.splits_the_model else ParallelPlan()
-    sometimes = blocks_that_text_skips(copy.deepcopy(spec.base), mesh.device) if max_lengths.images else []
-    placed = place_model(spec, memory_settings, model, plan, mesh, compiled, sometimes)
+    # 2. Shard it. How a model is split depends on its fast paths, so a split model chooses them before it has weights.
+    plan = _choose_parallel_plan(job, meta_model, max_lengths, mesh, note) if is_split else ParallelPlan()
+    image_blocks = blocks_that_text_skips(copy.deepcopy(spec.base), mesh.device) if max_lengths.images else []
+    placed = place_model(spec, memory_settings, model, plan, mesh, compiled, image_blocks)
     sharded_model = placed.sharded_model
-    _load(model, spec, _uncast(spec), mesh)
-    reference_model = ReferenceModel(meta_model, live_values(model, mesh), mesh.device)
-    if not mesh.layout.splits_the_model:
-        probed = partial(_probe, spec, max_lengths, mesh, terminal.note)
-        sharded_model.paths = memory.on_host_if_short(probed, reference_model, mesh, terminal.note)
-    kernels = sharded_model.paths.kernel
-    if isinstance(kernels, Kernels):
-        attention.install(model)
-        kernels.forget_layers()
 
-    first = train[0].input_ids[:_TRIAL_TOKENS]
-    trial = max_lengths.images[0] if max_lengths.images else Sample(first, first)
-    engine = Engine(placed, mesh, budget, trial)
-    _learn_from_trial(engine, placed.mixed, spec, trial, terminal.note)
-    if isinstance(kernels, Kernels) and mesh.device.type == "cuda":  # the trial has shown it the real layers
-        for remark in dict.fromkeys(chain(*mesh.all_gather_object(kernels.choose(mesh.device)))):
-            terminal.note(remark)
-    if mesh.layout.splits_the_model:
-        _require_own_results(engine, reference_model, job)
+    # 3. Load the weights. A model that is not split chooses its fast paths now, with its real weights.
+    _load_weights(model, spec, mesh)
+    reference_model = ReferenceModel(meta_model, live_values(model, mesh), mesh.device)
+    if not is_split:
+        check_fast_paths = partial(_check_fast_paths, spec, max_lengths, mesh, note)
+        sharded_model.paths = memory.with_cpu_fallback(check_fast_paths, reference_model, mesh, note)
+
+    # 4. Run the model for the first time, check its results, and try compiling it.
+    engine = _start_engine(job, model, placed, mesh, memory_settings.tokens, max_lengths, note)
+    if is_split:
+        _require_matches_reference(engine, reference_model, job)
     if compiled:
-        batches = engine.share(train.select(job.plan.samples(1))).batches
-        compiling.switch_on(compiled, engine, batches, spec.dtype, is_auto, terminal.note)
-    optimizer = adam(engine.parameters, recipe.optimizer, mesh, terminal.note)
+        batches = engine.share(job.data.train.select(job.plan.samples(1))).batches
+        compiling.switch_on(compiled, engine, batches, spec.dtype, recipe.train.compile == "auto", note)
+
+    # 5. Create the optimizer, and record what was chosen.
+    optimizer = adam(engine.parameters, recipe.optimizer, mesh, note)
     chosen = {"data.packing": sharded_model.paths.packed, "train.compile": bool(compiled and compiled.is_on)}
     resolved = updated(recipe, memory_settings.as_keys() | chosen)
-    prefetcher = Prefetcher(train, job.plan, engine)
-    peak = recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision)
-    filled = sizing.work.filled(mesh.layout, memory_settings)
-    planned = footprint.footprint(sizing.memory_profile, mesh.layout, memory_settings, mesh.device.type, filled)
+    planned, verifier_room = _estimate_memory(sizing, memory_settings, mesh)
     return Trainer(
         recipe=resolved,
         engine=engine,
         objective=Sft(),
         optimizer=optimizer,
         reference_model=reference_model,
-        prefetcher=prefetcher,
+        prefetcher=Prefetcher(job.data.train, job.plan, engine),
         flops=sizing.flops,
-        peak_tflops=peak,
+        peak_tflops=recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision),
         adapter_config=adapter_config,
-        savings=memory.Savings(engine, compiled, recipe.train, resolved.train, longest, terminal.note),
+        oom_recovery=memory.OomRecovery(engine, compiled, recipe.train, resolved.train, job.data.longest, note),
         planned=planned,
-        verifier_room=footprint.verifier_room(sizing.memory_profile, planned, memory_settings)
-        if mesh.device.type == "cuda"
-        else None,
+        verifier_room=verifier_room,
     )
+
+
+def _require_no_layerdrop(config: Any) -> None:
+    for key, value in config.get_text_config().to_dict().items():
+        if "layerdrop" in key and "encoder" not in key and value:
+            raise LayoutRefused(
+                f"The model's config sets {key}, so ranks would skip different layers and wait for each other forever. "
+                "Train on one rank, or set it to 0 in a copy of the model."
+            )
+
+
+def _build_meta_models(spec: ModelSpec, device: torch.device, note: Callable[[str], None]) -> tuple[Model, Model, Any]:
+    """Return the model to train, a copy for the reference model, and peft's config. Neither model has weights yet."""
+    meta_model, adapter_config = spec.build()
+    fusion.keep_experts_grouped(meta_model, device)
+    fusion.fuse_experts(meta_model, device, note)
+    model = copy.deepcopy(meta_model)
+    fusion.fuse(model, device, note)  # the reference model keeps the stock modules, to compare the fused ones with
+    fusion.loop_over_experts(model, device, spec.dtype)
+    return model, meta_model, adapter_config
+
+
+def _choose_memory_settings(
+    recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]
+) -> footprint.MemorySettings:
+    """Return memory settings that fit the rank with the least memory, or warn. Every rank must call this."""
+    available = min(mesh.all_gather_object(memory.available(mesh.device)))
+    device_type = mesh.device.type
+    memory_settings = mesh.on_rank_zero(
+        lambda: footprint.fit(recipe, sizing.memory_profile, mesh.layout, sizing.work, device_type, available)
+    )
+    recipe = updated(recipe, memory_settings.as_keys())
+    one_sample = replace(memory_settings, tokens=sizing.work.longest)
+    smallest = footprint.footprint(sizing.memory_profile, mesh.layout, one_sample, device_type)
+    needed = sum(smallest.values())
+    is_tight = device_type == "cuda" and not footprint.fits_with_margin(smallest, device_type, available)
+    if needed > available or is_tight:
+        margin = "" if needed > available else ", which leaves little for fragmentation"
+        note(
+            f"A rank will need about {needed / 1e9:.3g} GB, and has {available / 1e9:.3g} GB{margin}. "
+            f"{memory.advice(recipe, sizing.work.longest)}"
+        )
+    return memory_settings
+
+
+def _max_lengths(job: Job, micro_batch_tokens: int) -> MaxLengths:
+    """Return the longest sample and micro-batch of the run, which the start-up checks have to cover."""
+    longest_sample = job.data.longest
+    largest_split = max(int(samples.lengths.sum()) for samples in (job.data.train, job.data.validation) if samples)
+    longest_batch = max(longest_sample, min(micro_batch_tokens, largest_split))
+    return MaxLengths(longest_sample, longest_batch, _image_examples(job.data.with_images))
+
+
+def _image_examples(samples: Samples | None) -> list[Sample]:
+    """Return the shortest sample with images, and the shortest whose images differ from its images, if there is one.
+
+    A difference in shape is preferred to one in the number of patches, and that to any other difference.
+    """
+    if not samples:
+        return []
+    ordered = samples.select(samples.lengths.argsort(kind="stable"))
+    for key in ("shape", "patches", "digest"):
+        different = np.flatnonzero(ordered.index[key] != ordered.index[key][0])
+        if len(different):
+            return [ordered[0], ordered[different[0]]]
+    return [ordered[0]]
+
+
+def _should_try_compiling(recipe: Recipe, sizing: Sizing, mesh: Mesh) -> bool:
+    if recipe.train.compile == "auto":
+        return compiling.may_pay(sizing.run_flops, mesh)
+    return recipe.train.compile
+
+
+def _choose_parallel_plan(
+    job: Job, meta_model: Model, max_lengths: MaxLengths, mesh: Mesh, note: Callable[[str], None]
+) -> ParallelPlan:
+    """Return the fast paths and the way to split the model, checked with made-up weights. Every rank must call this."""
+    reference_model = ReferenceModel(meta_model, stand_in_values(meta_model, mesh.device), mesh.device)
+    reference_model.model.requires_grad_()  # so that no fast path treats a made-up weight as a constant
+    checks = FastPathChecks(reference_model, mesh.first_error, note)
+    paths = _choose_paths(job.model, checks, max_lengths)
+    plan_check = PlanCheck(job.model.base, reference_model, meta_model, job.model.balance, mesh, checks)
+    target_fraction = job.data.train.targets.sum() / job.data.train.lengths.sum()
+    return plan_check.plan(paths, max_lengths, target_fraction, note)
 
 
 def place_model(
@@ -147,141 +225,159 @@ def place_model(
     plan: ParallelPlan,
     mesh: Mesh,
     compiled: Compiled | None = None,
-    sometimes: Collection[str] = (),
+    image_blocks: Collection[str] = (),
 ) -> Placed:
-    """Split and shard a meta model as the plan and the memory settings say."""
+    """Split and shard a meta model as the plan and the memory settings say.
+
+    `image_blocks` names the blocks that run only in micro-batches with images.
+    """
     has_lora = bool(spec.recipe.lora)
     settings = Settings(
-        spec.dtype, _uncast(spec), has_lora, memory_settings.recompute, memory_settings.reshard, compiled, sometimes
+        spec.dtype,
+        _kept_in_fp32(spec),
+        has_lora,
+        memory_settings.recompute,
+        memory_settings.reshard,
+        compiled,
+        image_blocks,
     )
     return parallelize(model, spec.balance, plan, mesh, settings)
 
 
-def _examples(samples: Samples | None) -> list[Sample]:
-    """The shortest with images, and the shortest whose images differ from those in shape or else in number."""
-    if not samples:
-        return []
-    ordered = samples.select(samples.lengths.argsort(kind="stable"))
-    others = (np.flatnonzero(ordered.index[key] != ordered.index[key][0]) for key in ("shape", "patches", "digest"))
-    return [ordered[0], *(ordered[found[0]] for found in islice(filter(len, others), 1))]
-
-
-def _fitted(recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]) -> footprint.MemorySettings:
-    """Return the memory settings for the device, the same on every rank."""
-    room, kind = min(mesh.all_gather_object(memory.available(mesh.device))), mesh.device.type
-    memory_settings = mesh.on_rank_zero(
-        lambda: footprint.fit(recipe, sizing.memory_profile, mesh.layout, sizing.work, kind, room)
-    )
-    recipe = updated(recipe, memory_settings.as_keys())
-    least = footprint.footprint(
-        sizing.memory_profile, mesh.layout, replace(memory_settings, tokens=sizing.work.longest), kind
-    )
-    needed = sum(least.values())
-    if needed > room or (kind == "cuda" and not footprint.fits_with_margin(least, kind, room)):
-        margin = "" if needed > room else ", which leaves little for fragmentation"
-        note(
-            f"A rank will need about {needed / 1e9:.3g} GB, and has {room / 1e9:.3g} GB{margin}. "
-            f"{memory.advice(recipe, sizing.work.longest)}"
-        )
-    return memory_settings
-
-
-def _uncast(spec: ModelSpec) -> frozenset[str]:
+def _kept_in_fp32(spec: ModelSpec) -> frozenset[str]:
+    """Return the names of the tensors that stay in fp32 while the others are cast to a 16-bit dtype."""
     return frozenset(spec.fp32 if spec.dtype != torch.float32 else ())
 
 
-def _choose_paths(spec: ModelSpec, probes: FastPathChecks, max_lengths: MaxLengths) -> FastPaths:
-    paths = probes.choose_paths(max_lengths, spec.recipe.data.packing)
-    if spec.balance:
-        probes.require_balance(paths, spec.balance, max_lengths)
-    return paths
-
-
-def _probe(
-    spec: ModelSpec, max_lengths: MaxLengths, mesh: Mesh, note: Callable[[str], None], reference_model: ReferenceModel
-) -> FastPaths:
-    with reference_model.unchanged():
-        return _choose_paths(
-            spec, FastPathChecks(reference_model, mesh.first_error, note, memory.can_recover(mesh)), max_lengths
-        )
-
-
-def _prove(
-    job: Job, meta_model: Model, max_lengths: MaxLengths, mesh: Mesh, note: Callable[[str], None]
-) -> ParallelPlan:
-    reference_model, train = (
-        ReferenceModel(meta_model, stand_in_values(meta_model, mesh.device), mesh.device),
-        job.data.train,
-    )
-    reference_model.model.requires_grad_()  # so that no fast path takes a made-up weight for a constant
-    probes = FastPathChecks(reference_model, mesh.first_error, note)
-    paths = _choose_paths(job.model, probes, max_lengths)
-    proof = PlanCheck(job.model.base, reference_model, meta_model, job.model.balance, mesh, probes)
-    return proof.plan(paths, max_lengths, train.targets.sum() / train.lengths.sum(), note)
-
-
-def _require_own_results(engine: Engine, reference_model: ReferenceModel, job: Job) -> None:
-    """With the real weights in their places, before the first step is paid for."""
-    train, model, mesh = job.data.train, job.model, engine.mesh
-    stored = audit.misplaced(model.base, reference_model.values, model.weights, mesh.is_rank_zero)
-    if job.recipe.model.init == "pretrained" and (names := mesh.first_error(join_names(stored))):
-        raise RunFailed(f"Under {mesh.layout} the ranks' parts do not make up the checkpoint's {names}.")
-    sample = train.select(abs(train.lengths - _CHECKED_TOKENS).argsort()[:1])
-    with reference_model.unchanged():
-        check = check_training(record_outputs(engine, reference_model, sample), reference_model, model.dtype)
-    own = f"its losses are off by {check.value:.1e}, and rounding explains {check.limit:.1e}"
-    if fault := engine.mesh.first_error(None if check.passed else own):
-        raise RunFailed(f"Under {engine.mesh.layout} the loaded model is not the plain one: {fault}.")
-
-
-def _load(model: Model, spec: ModelSpec, fp32: Collection[str], mesh: Mesh) -> None:
-    """Each rank fills its own slices, and audits them."""
-    recipe, refusal = spec.recipe, None
+def _load_weights(model: Model, spec: ModelSpec, mesh: Mesh) -> None:
+    """Allocate, fill and audit this rank's shards. Every rank must call this."""
+    recipe = spec.recipe
     load.allocate(model, mesh.device)
+    load_error = None
     try:
         if recipe.model.init == "random":
             load.load_random(model, spec.base, spec.weights, recipe.seed, mesh.device)
         else:
             load.load_pretrained(model, spec.weights)
     except BadInput as error:
-        refusal = str(error)
-    if refusal := mesh.first_error(refusal):
-        raise BadInput(refusal)
+        load_error = str(error)
+    if message := mesh.first_error(load_error):
+        raise BadInput(message)
     if recipe.lora:
         load.load_adapters(model, recipe.seed, recipe.lora.init)
-    own = audit.loaded_fault(model, spec.base, fp32)
-    if fault := mesh.first_error(own and f"The load audit failed on rank {mesh.rank}: {own}."):
-        raise RunFailed(fault)
+
+    problem = audit.loaded_fault(model, spec.base, _kept_in_fp32(spec))
+    audit_error = f"The load audit failed on rank {mesh.rank}: {problem}." if problem else None
+    if message := mesh.first_error(audit_error):
+        raise RunFailed(message)
+
+
+def _check_fast_paths(
+    spec: ModelSpec, max_lengths: MaxLengths, mesh: Mesh, note: Callable[[str], None], reference_model: ReferenceModel
+) -> FastPaths:
+    """Return the fast paths that reproduce the reference model's results. Every rank must call this."""
+    with reference_model.unchanged():
+        checks = FastPathChecks(reference_model, mesh.first_error, note, memory.can_recover(mesh))
+        return _choose_paths(spec, checks, max_lengths)
+
+
+def _choose_paths(spec: ModelSpec, checks: FastPathChecks, max_lengths: MaxLengths) -> FastPaths:
+    paths = checks.choose_paths(max_lengths, spec.recipe.data.packing)
+    if spec.balance:
+        checks.require_balance(paths, spec.balance, max_lengths)
+    return paths
+
+
+def _start_engine(
+    job: Job,
+    model: Model,
+    placed: Placed,
+    mesh: Mesh,
+    micro_batch_tokens: int,
+    max_lengths: MaxLengths,
+    note: Callable[[str], None],
+) -> Engine:
+    """Create the engine, run a trial pass, and choose the attention kernels. Every rank must call this."""
+    kernels = placed.sharded_model.paths.kernel
+    if isinstance(kernels, Kernels):
+        attention.install(model)
+        kernels.forget_layers()
+
+    token_ids = job.data.train[0].input_ids[:_TRIAL_TOKENS]
+    trial_sample = max_lengths.images[0] if max_lengths.images else Sample(token_ids, token_ids)
+    engine = Engine(placed, mesh, micro_batch_tokens, trial_sample)
+    _learn_from_trial(engine, placed.mixed, job.model, trial_sample, note)
+
+    if isinstance(kernels, Kernels) and mesh.device.type == "cuda":  # the trial pass has recorded the real layers
+        remarks_by_rank = mesh.all_gather_object(kernels.choose(mesh.device))
+        for remark in dict.fromkeys(chain(*remarks_by_rank)):
+            note(remark)
+    return engine
 
 
 def _learn_from_trial(
     engine: Engine, mixed: MixedTypes, spec: ModelSpec, sample: Sample, note: Callable[[str], None]
 ) -> None:
-    """The probes only evaluate, and in fp32. A real pass shows whether the model trains, mixes types, or drops out."""
-    mesh, sharded_model, draws = engine.mesh, engine.sharded_model, _random_state(engine.mesh.device)
+    """Run one forward and backward pass, to find out whether the model trains, mixes dtypes, or has dropout.
+
+    The fast-path checks cannot tell, since they only evaluate, and in fp32. Every rank must call this.
+    """
+    mesh = engine.mesh
+    sharded_model = engine.sharded_model
+    rng_before = _random_state(mesh.device)
     try:
         engine.forward_backward([sharded_model.collate([sample])] * mesh.pipeline.size, sample.targets)
     except RuntimeError as error:
         private_torch.reraise_if_fatal(error)
-        cures = ["model.precision fp32"] * (spec.dtype != torch.float32) + ["one rank"] * (mesh.size > 1)
-        hint = f" Try {' or '.join(cures)}." if cures else ""
+        fixes = []
+        if spec.dtype != torch.float32:
+            fixes.append("model.precision fp32")
+        if mesh.size > 1:
+            fixes.append("one rank")
+        hint = f" Try {' or '.join(fixes)}." if fixes else ""
         raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {one_line(error)}") from None
     engine.forget_gradients()
-    was_needed, engine.has_dropout = mesh.any(bool(mixed.casts), not torch.equal(draws, _random_state(mesh.device)))
-    mixed.is_on = was_needed or bool(_uncast(spec))
+
+    drew_random_numbers = not torch.equal(rng_before, _random_state(mesh.device))
+    needs_casts, engine.has_dropout = mesh.any(bool(mixed.casts), drew_random_numbers)
+    mixed.is_on = needs_casts or bool(_kept_in_fp32(spec))
     if engine.has_dropout and sharded_model.paths.shared:
         sharded_model.paths = replace(sharded_model.paths, shared=False)
         note(f"{SHARING_IS_OFF}: each sample has to get its own dropout.")
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return torch.cat(states)
 
 
-def _require_every_block(config: Any) -> None:
-    for key, value in config.get_text_config().to_dict().items():
-        if "layerdrop" in key and "encoder" not in key and value:
-            raise LayoutRefused(
-                f"The model's config sets {key}, so ranks would skip different layers and wait for each other forever. "
-                "Train on one rank, or set it to 0 in a copy of the model."
-            )
+def _require_matches_reference(engine: Engine, reference_model: ReferenceModel, job: Job) -> None:
+    """Check a split model's real weights and losses before the first step. Every rank must call this."""
+    spec = job.model
+    mesh = engine.mesh
+    misplaced = audit.misplaced(spec.base, reference_model.values, spec.weights, mesh.is_rank_zero)
+    if job.recipe.model.init == "pretrained":
+        names = mesh.first_error(join_names(misplaced))
+        if names:
+            raise RunFailed(f"Under {mesh.layout} the ranks' parts do not make up the checkpoint's {names}.")
+
+    train = job.data.train
+    sample = train.select(abs(train.lengths - _CHECKED_TOKENS).argsort()[:1])
+    with reference_model.unchanged():
+        check = check_training(record_outputs(engine, reference_model, sample), reference_model, spec.dtype)
+    difference = f"its losses differ by {check.value:.1e} (tolerance {check.limit:.1e})"
+    if problem := mesh.first_error(None if check.passed else difference):
+        raise RunFailed(f"Under {mesh.layout} the loaded model does not match the reference model: {problem}.")
+
+
+def _estimate_memory(
+    sizing: Sizing, memory_settings: footprint.MemorySettings, mesh: Mesh
+) -> tuple[Mapping[str, int], int | None]:
+    """Return the values of `Trainer.planned` and `Trainer.verifier_room`."""
+    tokens = sizing.work.filled(mesh.layout, memory_settings)
+    planned = footprint.footprint(sizing.memory_profile, mesh.layout, memory_settings, mesh.device.type, tokens)
+    if mesh.device.type != "cuda":
+        return planned, None
+    return planned, footprint.verifier_room(sizing.memory_profile, planned, memory_settings)

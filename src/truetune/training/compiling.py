@@ -1,4 +1,4 @@
-"""Whether a run compiles its blocks: only if that gives the same gradients and, for `auto`, saves time."""
+"""Deciding whether to compile the blocks: only if that gives the same gradients and, for `auto`, saves time."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +18,16 @@ from truetune.private import torch as private_torch
 
 # Compiling takes a minute or two. This much work on each rank keeps a current GPU busy for about a quarter of an hour.
 _WORTHWHILE_FLOPS = 3e17
-_NUDGE = 0.02
-_COMPARED = 1024  # values of each gradient
-_NOISE_FACTOR = {torch.float32: 20, torch.bfloat16: 5}
+_RANDOM_STD = 0.02  # of the values that stand in for parameters that are all zero
+_COMPARED_VALUES = 1024  # of each gradient
+_NOISE_FACTOR = {torch.float32: 20, torch.bfloat16: 5}  # the tolerance, as a multiple of the rounding noise
 
 
 def may_pay(run_flops: int, mesh: Mesh) -> bool:
-    """On a CPU it gains nothing over the fused modules. Collectives within a block cut it into small graphs."""
+    """Return whether compiling is likely to save more time than it takes.
+
+    On a CPU it gains nothing over the fused modules. Collectives within a block cut it into small graphs.
+    """
     return mesh.device.type == "cuda" and not mesh.layout.cuts_blocks and run_flops / mesh.size > _WORTHWHILE_FLOPS
 
 
@@ -33,33 +36,38 @@ def switch_on(
     engine: Engine,
     batches: Sequence[MicroBatch],
     dtype: torch.dtype,
-    must_pay: bool,
+    must_be_faster: bool,
     note: Callable[[str], None],
 ) -> None:
-    """Tried on the first of a step's micro-batches. Every rank calls."""
-    if not (fault := engine.mesh.first_error(_compiler_fault(engine.mesh.device))):
+    """Turn compilation on if it passes a trial on the first of a step's micro-batches. Every rank must call this.
+
+    With `must_be_faster`, it also has to beat the eager model.
+    """
+    problem = engine.mesh.first_error(_compiler_problem(engine.mesh.device))
+    if not problem:
         with _without_zeros(engine.parameters):
             try:
-                fault = _model_fault(compiled, engine, batches[: engine.mesh.pipeline.size], dtype, must_pay)
+                problem = _try_compiled_model(
+                    compiled, engine, batches[: engine.mesh.pipeline.size], dtype, must_be_faster
+                )
             except torch.OutOfMemoryError:
                 if engine.mesh.size > 1:  # the other ranks are left in the middle of a pass
                     raise RunFailed(
                         f"Rank {engine.mesh.rank} ran out of memory while it tried compiled blocks. "
                         "Run it with --train.compile false."
                     ) from None
-                fault = "the GPU has no room for it"
-    if fault:
+                problem = "the GPU has no room for it"
+    if problem:
         compiled.is_on = False
         engine.forget_gradients()
-        note(f"Compilation is off: {fault}.")
+        note(f"Compilation is off: {problem}.")
 
 
-def _compiler_fault(device: torch.device) -> str | None:
-    """Whether this machine compiles at all. Here a rank can fail without leaving the others in a collective."""
+def _compiler_problem(device: torch.device) -> str | None:
+    """Return why this machine cannot compile at all, if so. A rank that fails here leaves no other rank waiting."""
     try:
-        torch.compile(lambda values: values.sin() * 2)(
-            torch.ones(8, device=device, requires_grad=True)
-        ).sum().backward()
+        function = torch.compile(lambda values: values.sin() * 2)
+        function(torch.ones(8, device=device, requires_grad=True)).sum().backward()
     except Exception as error:
         return f"it fails with {one_line(error)}"
     return None
@@ -67,34 +75,44 @@ def _compiler_fault(device: torch.device) -> str | None:
 
 @contextmanager
 def _without_zeros(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Half of a new adapter is zero, and with it the other half's gradient, right or wrong."""
-    zeros, draws = [p for p in parameters if not local(p).any()], torch.Generator().manual_seed(0)
+    """Fill the parameters that are all zero with random values, for the length of the block.
+
+    A new adapter's B is zero, which makes the gradient of its A zero whether the compiled code is right or wrong.
+    """
+    zeros = [parameter for parameter in parameters if not local(parameter).any()]
+    generator = torch.Generator().manual_seed(0)
     for parameter in zeros:
-        local(parameter.detach()).copy_(_NUDGE * torch.randn(local(parameter).shape, generator=draws))
+        local(parameter.detach()).copy_(_RANDOM_STD * torch.randn(local(parameter).shape, generator=generator))
     yield
     for parameter in zeros:
         local(parameter.detach()).zero_()
 
 
-def _model_fault(
-    compiled: Compiled, engine: Engine, batches: Sequence[MicroBatch], dtype: torch.dtype, must_pay: bool
+def _try_compiled_model(
+    compiled: Compiled, engine: Engine, batches: Sequence[MicroBatch], dtype: torch.dtype, must_be_faster: bool
 ) -> str | None:
+    """Turn compilation on, and return why it has to be turned off again, if so. Every rank must call this."""
+    mesh = engine.mesh
+
     def run(dropout: bool = not engine.has_dropout) -> tuple[list[torch.Tensor], float]:
+        """Return evenly spaced values of each gradient, and the seconds that the pass took."""
         started = time.perf_counter()
         engine.forward_backward(batches, 1, dropout)
         gradients = [local(p.grad).flatten() for p in engine.parameters if p.grad is not None]
-        some = [own[:: 1 + len(own) // _COMPARED].to("cpu", copy=True) for own in gradients]
+        sampled = [grad[:: 1 + len(grad) // _COMPARED_VALUES].to("cpu", copy=True) for grad in gradients]
         engine.forget_gradients()
-        return some, time.perf_counter() - started
+        return sampled, time.perf_counter() - started
 
-    mesh, exact = engine.mesh, run()[0]
+    eager, _ = run()
     with noisy(engine.sharded_model, dtype, mesh.device, fusion.fused_adapters(engine.sharded_model)):
-        limit = _NOISE_FACTOR[dtype] * max(mesh.all_gather_object(_distance(run()[0], exact)))
-    plain_seconds, compiled.is_on = run()[1], True
+        noise = _distance(run()[0], eager)
+        limit = _NOISE_FACTOR[dtype] * max(mesh.all_gather_object(noise))
+    _, eager_seconds = run()
+    compiled.is_on = True
     try:
-        error = _distance(run()[0], exact)
+        error = _distance(run()[0], eager)
         if engine.has_dropout:
-            run(dropout=True)  # another graph
+            run(dropout=True)  # with dropout, the blocks compile to another graph
     except Exception as failure:
         private_torch.reraise_if_fatal(failure)
         if mesh.size > 1:  # sharded weights and the other ranks are left in the middle of a pass
@@ -102,17 +120,23 @@ def _model_fault(
                 f"Rank {mesh.rank} cannot compile this model. Run it with --train.compile false.\n{one_line(failure)}"
             ) from None
         return f"it fails with {one_line(failure)}"
-    if fault := mesh.first_error(
-        None if error <= limit else f"a gradient is off by {error:.1e}, and rounding explains {limit:.1e}"
-    ):
-        return fault
-    return mesh.first_error("it is no faster" if must_pay and run()[1] >= plain_seconds and mesh.is_rank_zero else None)
+    difference = f"a gradient differs by {error:.1e} (tolerance {limit:.1e})"
+    if problem := mesh.first_error(None if error <= limit else difference):
+        return problem
+    is_slower = False
+    if must_be_faster:
+        _, compiled_seconds = run()
+        is_slower = mesh.is_rank_zero and compiled_seconds >= eager_seconds  # rank 0's clock decides
+    return mesh.first_error("it is no faster" if is_slower else None)
 
 
-def _distance(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
-    """The worst of any gradient, relative to its size. Some are zero but for rounding, so sizes have a floor."""
-    if not exact:
+def _distance(actual: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> float:
+    """Return the largest error of any gradient, relative to its norm.
+
+    Some gradients are zero except for rounding, so the norms have a floor.
+    """
+    if not eager:
         return 0.0
-    sizes = torch.stack([gradient.norm() for gradient in exact])
-    errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(found, exact, strict=True)])
-    return (errors / sizes.clamp(min=max(1e-2 * sizes.norm().item(), 1e-30))).max().item()
+    norms = torch.stack([gradient.norm() for gradient in eager])
+    errors = torch.stack([(gradient - expected).norm() for gradient, expected in zip(actual, eager, strict=True)])
+    return (errors / norms.clamp(min=max(1e-2 * norms.norm().item(), 1e-30))).max().item()

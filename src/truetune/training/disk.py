@@ -1,4 +1,4 @@
-"""Whether the disk has room for what a run will write, worked out before any weight is loaded."""
+"""Checking that the disk has room for what a run will write, before any weight is loaded."""
 
 import shutil
 from collections.abc import Callable
@@ -21,7 +21,8 @@ from truetune.training import saving
 from truetune.training.job import Job
 
 # TFLOP/s that no device exceeds, for those whose peak is unknown.
-_FASTEST_THREAD, _FASTEST_GPU = 0.3, 2500.0
+_FASTEST_THREAD = 0.3
+_FASTEST_GPU = 2500.0
 
 
 @dataclass(frozen=True)
@@ -30,63 +31,70 @@ class Writes:
 
     checkpoint: int
     export: int  # an earlier export stays until this one is complete, so its room does not count as free
-    base: int
+    base: int  # the run folder's copy of the base model
     present: int  # checkpoints that are on the disk already
     saves: int  # checkpoints to come
-    keep: int
+    keep: int  # checkpoint.keep
 
     @property
     def most_held(self) -> int:
-        """The number of checkpoints on the disk at once. An old one goes only when a new one is complete."""
+        """Return the most checkpoints on the disk at once. An old one is removed only when a new one is complete."""
         if not self.saves:
             return self.present
         return max(self.present, min(self.present + self.saves - 1, self.keep)) + 1
 
     @property
     def for_checkpoints(self) -> int:
+        """Return the most bytes that new checkpoints add at any moment."""
         return (self.most_held - self.present) * self.checkpoint
 
     @property
     def needed(self) -> int:
-        """The most that the run adds at any moment. The export is written once the old checkpoints have gone."""
+        """Return the most bytes that the run adds at any moment. The export is written after old checkpoints go."""
         kept_at_the_end = min(self.present + self.saves, self.keep)
         at_the_export = (kept_at_the_end - self.present) * self.checkpoint + self.export
         return self.base + max(self.for_checkpoints, at_the_export)
 
 
 def require_room(job: Job, done: int, mesh: Mesh, note: Callable[[str], None]) -> None:
-    """Refuse a run that cannot fit on the disk after `done` steps. The leader calls this once the run folder exists.
+    """Refuse a run whose steps after `done` cannot fit on the disk. Rank 0 calls this once the run folder exists.
 
-    Saves by the clock and the type of an `auto` export depend on how training goes. If they decide, this gives a note.
+    The number of timed saves and the dtype of an `auto` export depend on how training goes. If the run fits only in the
+    best case, this warns.
     """
     least, most = _bounds(job, done, mesh)
-    if fault := _shortfall(job, least):
-        raise BadInput(f"output: this run needs {fault} {_advice(job, least)}")
-    if fault := _shortfall(job, most):
-        note(f"If it is slow or its export needs a wider type, this run may need {fault} {_advice(job, most)}")
+    if shortfall := _shortfall(job, least):
+        raise BadInput(f"output: this run needs {shortfall} {_advice(job, least)}")
+    if shortfall := _shortfall(job, most):
+        note(f"If it is slow or its export needs a wider dtype, this run may need {shortfall} {_advice(job, most)}")
 
 
 def _bounds(job: Job, done: int, mesh: Mesh) -> tuple[Writes, Writes]:
     """Return the least and the most that the run can come to write."""
-    recipe, steps, model = job.recipe, job.plan.steps, job.model.build()[0]
+    recipe = job.recipe
+    steps = job.plan.steps
+    model, _ = job.model.build()
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(parameter.nbytes for parameter in model.parameters() if not parameter.requires_grad)
     if exports_an_adapter(recipe):
-        export = widest_export = trained
+        export = trained
+        widest_export = trained
     else:
-        export = _whole_model(job, DTYPES.get(recipe.export.dtype))
-        widest_export = _whole_model(job, torch.float32) if recipe.export.dtype == "auto" else export
+        export = _full_model_bytes(job, DTYPES.get(recipe.export.dtype))
+        widest_export = _full_model_bytes(job, torch.float32) if recipe.export.dtype == "auto" else export
     if done == steps:
-        saves = most_saves = 0
+        saves = 0
+        most_saves = 0
     elif every := recipe.checkpoint.every:
-        saves = most_saves = (steps - 1) // every - done // every + 1
+        saves = (steps - 1) // every - done // every + 1
+        most_saves = saves
     else:
         most_saves = steps - done
         saves = min(most_saves, 1 + _timed_saves(job, model, done, mesh))
     least = Writes(
         checkpoint=3 * trained + (0 if recipe.lora else frozen),  # a trained weight comes with Adam's two moments
         export=export,
-        base=_own_base(job),
+        base=_base_copy_bytes(job),
         present=sum(step <= done for step in manifest.saved_steps(job.run)),  # later ones are damaged, and are kept
         saves=saves,
         keep=recipe.checkpoint.keep,
@@ -94,28 +102,29 @@ def _bounds(job: Job, done: int, mesh: Mesh) -> tuple[Writes, Writes]:
     return least, replace(least, export=widest_export, saves=most_saves)
 
 
-def _whole_model(job: Job, dtype: torch.dtype | None) -> int:
-    """Return the bytes of all weights in that type, or else as the source stores them."""
+def _full_model_bytes(job: Job, dtype: torch.dtype | None) -> int:
+    """Return the bytes of all weights in that dtype, or else as the source stores them."""
     tensors = [stored.meta() for stored in job.model.weights.stored.values()]
     return sum(tensor.to(dtype).nbytes if dtype and tensor.is_floating_point() else tensor.nbytes for tensor in tensors)
 
 
-def _own_base(job: Job) -> int:
+def _base_copy_bytes(job: Job) -> int:
     """Return the bytes of the base model that the run folder still has to get. Hard links take none."""
-    model = job.model
-    if not model.has_own_base or (job.run.path / BASE).is_dir():
+    spec = job.model
+    if not spec.has_own_base or (job.run.path / BASE).is_dir():
         return 0
-    if job.recipe.model.init == "random" or is_ragged(model.weights.stored):
-        return _whole_model(job, None)
-    files = [path.stat() for path in model.info.source.weight_files()]
+    if job.recipe.model.init == "random" or is_ragged(spec.weights.stored):
+        return _full_model_bytes(job, None)
+    files = [path.stat() for path in spec.info.source.weight_files()]
     return sum(file.st_size for file in files if file.st_dev != job.run.path.stat().st_dev)
 
 
 def _timed_saves(job: Job, model: Model, done: int, mesh: Mesh) -> int:
     """Return how many saves by the clock there would be even at the devices' peak rate, with every prompt shared."""
-    targets, steps = job.data.train.targets, job.plan.steps
-    epochs, rest = job.plan.coverage()
-    tokens = epochs * int(targets.sum()) + int(targets[rest].sum())
+    targets = job.data.train.targets
+    steps = job.plan.steps
+    epochs, partial_epoch = job.plan.coverage()
+    tokens = epochs * int(targets.sum()) + int(targets[partial_epoch].sum())
     flops = count_flops(model, None, bool(job.data.train.has_images.any()))
     if mesh.device.type == "cpu":
         peak = _FASTEST_THREAD * torch.get_num_threads()
@@ -128,16 +137,19 @@ def _timed_saves(job: Job, model: Model, done: int, mesh: Mesh) -> int:
 
 def _shortfall(job: Job, writes: Writes) -> str | None:
     """Return the need and the free space as the end of a sentence, if the need is the larger."""
-    folder, checkpoints = job.run.path, job.run.path / CHECKPOINTS
+    folder = job.run.path
+    checkpoints = folder / CHECKPOINTS
     # What a killed run has left half-written is removed before the first step.
     leftovers = sum(path.stat().st_size for path in checkpoints.glob(".step-*/*"))
     needs = {folder: writes.needed - leftovers}
     if checkpoints.is_dir() and not _is_on_one_disk(folder, checkpoints):
         needs = {checkpoints: writes.for_checkpoints - leftovers, folder: writes.base + writes.export}
-    for place, needed in needs.items():
-        usage = shutil.disk_usage(place)
+    for path, needed in needs.items():
+        usage = shutil.disk_usage(path)
         if usage.total and needed > usage.free:  # a mounted bucket may report no size at all
-            return f"{_size(needed)} more in {place}, whose disk has {_size(usage.free)} free. {_contents(writes)}"
+            return (
+                f"{_size(needed)} more in {path}, whose disk has {_size(usage.free)} free. {_describe_writes(writes)}"
+            )
     return None
 
 
@@ -145,7 +157,7 @@ def _is_on_one_disk(first: Path, second: Path) -> bool:
     return first.stat().st_dev == second.stat().st_dev
 
 
-def _contents(writes: Writes) -> str:
+def _describe_writes(writes: Writes) -> str:
     present = f" ({writes.present} there already)" if writes.present else ""
     base = f" A copy of the base model takes {_size(writes.base)}." if writes.base else ""
     return (
@@ -155,17 +167,17 @@ def _contents(writes: Writes) -> str:
 
 
 def _advice(job: Job, writes: Writes) -> str:
-    """Name only the keys that lower the need."""
+    """Return the ways to need less disk space, naming only the keys that help this run."""
     last_only = min(writes.saves, 1)
     options = {
         "--checkpoint.keep 1": replace(writes, keep=1),
         f"--checkpoint.every {job.plan.steps}, which saves only the last step": replace(writes, saves=last_only),
     }
-    cures = [f"{key} (needs {_size(other.needed)})" for key, other in options.items() if other.needed < writes.needed]
-    cures.append("an output on a disk with more room")
+    fixes = [f"{key} (needs {_size(other.needed)})" for key, other in options.items() if other.needed < writes.needed]
+    fixes.append("an output on a disk with more room")
     if not (job.recipe.lora or writes.present):
-        cures.append("--lora.rank 16, which saves only adapters (changes the result)")
-    return "Free some space, or try:" + "".join(f"\n  {cure}" for cure in cures)
+        fixes.append("--lora.rank 16, which saves only adapters (changes the result)")
+    return "Free some space, or try:" + "".join(f"\n  {fix}" for fix in fixes)
 
 
 def _size(size: int) -> str:

@@ -1,4 +1,7 @@
-"""The end of a run: exporting the live model, with the export's own validation loss."""
+"""The end of a run: exporting the live model, and measuring the validation loss of the export.
+
+This module also writes the run folder's copy of the base model, which some adapters need.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,58 +39,7 @@ from truetune.training.build import Trainer
 from truetune.training.job import Job
 from truetune.verification.recording import RecordedOutputs
 
-_MOST_TOKENS = 4096  # in a micro-batch, unless a sample is longer
-
-
-def export_loss(job: Job, engine: Engine, reference_model: ReferenceModel, types: Types) -> float | None:
-    """Return the export's mean loss on the validation data, if there is any. Every rank calls.
-
-    `types` are those of a whole model's tensors, and empty for an adapter.
-    """
-    validation = job.data.validation
-    if not validation:
-        return None
-    if _is_what_training_computed_with(job, types):
-        last = engine.mesh.on_rank_zero(lambda: job.run.metrics[-1].get("validation_loss"))
-        if last is not None:
-            return last
-    return _total_loss(validation, engine, reference_model, types) / int(validation.targets.sum())
-
-
-def _is_what_training_computed_with(job: Job, types: Types) -> bool:
-    """Return whether the last validation had the export's weights. In bf16, training rounds them for each pass."""
-    if types and job.recipe.lora and job.model.dtype != torch.float32:  # merging comes before the rounding
-        return False
-    return all(dtype == job.model.dtype for name, dtype in types.items() if name not in job.model.fp32)
-
-
-def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceModel, types: Types) -> float:
-    mesh, paths = engine.mesh, engine.sharded_model.plan.paths
-    # Ranks gather each block as it runs, and only some samples run the vision tower. So there all ranks take all.
-    ranks = 1 if samples.has_images.any() else mesh.size
-    budget = min(engine.micro_batch_tokens, _MOST_TOKENS)
-    share = packing.distribute(samples.lengths.tolist(), ranks, budget, paths.batching)[mesh.rank % ranks]
-    form = BatchFormat(paths.pad, positions=paths.positions)
-    total = 0.0
-    with reference_model.on(paths, types) as model:
-        for members in share:
-            total += _batch_loss(
-                model, paths, collate([samples[number] for number in members], reference_model.device, form)
-            )
-    return sum(mesh.all_gather_object(total)[:ranks])
-
-
-def _batch_loss(model: Model, paths: FastPaths, batch: MicroBatch) -> float:
-    """Return the sum over the targets. The mirror's output layer is widened in parts, so it is called as a module."""
-    if paths.head is None:
-        return forward.score(model, paths, batch)[0].item()
-    hidden, _ = forward.head_input(model, paths, batch)
-    rows = max(1, CHUNK_LOGITS[hidden.device.type] // 4 // vocabulary(model.config))
-    total = 0.0
-    for inputs, targets in zip(hidden.split(rows), batch.targets.split(rows), strict=True):
-        logits = paths.head.finish(model.get_output_embeddings()(inputs).float())
-        total += (logits.logsumexp(-1) - logits.gather(1, targets[:, None])[:, 0]).sum().item()
-    return total
+_MAX_MICRO_BATCH_TOKENS = 4096  # for the export's validation loss; a longer sample gets a micro-batch to itself
 
 
 def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, terminal: Terminal) -> None:
@@ -116,39 +68,101 @@ def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, ter
             step=job.plan.steps,
             total_steps=job.plan.steps,
         )
-        probes = published(job.run.path / PROBES, mesh.is_rank_zero)
+        probes_folder = published(job.run.path / PROBES, mesh.is_rank_zero)
         merge = job.recipe.lora is not None and not is_adapter
-        export_model(model, mesh, export_folder(), probes, merge, loss_of=partial(export_loss, job, trainer.engine))
+        loss_of = partial(export_loss, job, trainer.engine)
+        export_model(model, mesh, export_folder(), probes_folder, merge, loss_of=loss_of)
 
     mesh.activity.enter("exporting")
-    memory.on_host_if_short(export_with, trainer.reference_model, mesh, terminal.note)
+    memory.with_cpu_fallback(export_with, trainer.reference_model, mesh, terminal.note)
     if is_adapter and lora.adapted_stacks(trainer.reference_model.model):
         terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
     mesh.on_rank_zero(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
 
-def plain_base(job: Job) -> Path:
-    """The folder from which plain transformers loads the base model, if need be after `write_base`."""
-    return job.model.info.source.folder if job.model.loads_plainly else job.run.path / BASE
-
-
-def write_base(job: Job, trainer: Trainer, terminal: Terminal) -> None:
-    """A base model that plain transformers loads, in the run folder."""
-    model, source = job.model, job.model.info.source
-    is_decoded = job.recipe.model.init == "random" or is_ragged(model.weights.stored)
-    with owned.replaced_folder(job.run, BASE, trainer.engine.mesh.is_rank_zero, terminal.note) as folder:
-        if job.recipe.model.init == "random":
-            tensor_files.write_weights(folder, model.base, trainer.reference_model.values, model.weights, {})
-        elif folder:
-            tensor_files.copy_weights(folder, source, model.weights)
-        if folder:
-            quantisation = {} if is_decoded else quantisation_settings(source.read_json("config.json"))
-            job.files.write(folder, job.files.config | quantisation)
-    trainer.engine.mesh.barrier()
-
-
 def _forget_earlier_export(run: Run, terminal: Terminal) -> None:
+    """Remove the verdict, the example answers and the reference outputs of the export that is being replaced."""
     with writing(run.path):
         for name in (VERIFICATION, ANSWERS):
             (run.path / name).unlink(missing_ok=True)
         owned.remove_probes(run.path / PROBES, terminal.note)
+
+
+def export_loss(job: Job, engine: Engine, reference_model: ReferenceModel, dtypes: Types) -> float | None:
+    """Return the export's mean loss on the validation data, or None without any. Every rank must call this.
+
+    `dtypes` has the dtype of each tensor of a full model. It is empty for an adapter.
+    """
+    validation = job.data.validation
+    if not validation:
+        return None
+    if _matches_training_weights(job, dtypes):
+        last_loss = engine.mesh.on_rank_zero(lambda: job.run.metrics[-1].get("validation_loss"))
+        if last_loss is not None:
+            return last_loss
+    return _total_loss(validation, engine, reference_model, dtypes) / int(validation.targets.sum())
+
+
+def _matches_training_weights(job: Job, dtypes: Types) -> bool:
+    """Return whether the last validation used exactly the export's weights, so that its loss is the export's.
+
+    In bf16, training rounds the weights for each pass, just as an export in bf16 does.
+    """
+    if dtypes and job.recipe.lora and job.model.dtype != torch.float32:  # merging comes before the rounding
+        return False
+    return all(dtype == job.model.dtype for name, dtype in dtypes.items() if name not in job.model.fp32)
+
+
+def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceModel, dtypes: Types) -> float:
+    """Return the summed cross-entropy with the weights rounded to `dtypes`. Every rank must call this."""
+    mesh = engine.mesh
+    paths = engine.sharded_model.plan.paths
+    # The ranks gather each block as it runs, and only some samples run the vision encoder.
+    # So with images, every rank runs every sample.
+    ranks = 1 if samples.has_images.any() else mesh.size
+    budget = min(engine.micro_batch_tokens, _MAX_MICRO_BATCH_TOKENS)
+    rank_batches = packing.distribute(samples.lengths.tolist(), ranks, budget, paths.batching)[mesh.rank % ranks]
+    batch_format = BatchFormat(paths.pad, positions=paths.positions)
+    total = 0.0
+    with reference_model.on(paths, dtypes) as model:
+        for indices in rank_batches:
+            batch_samples = [samples[index] for index in indices]
+            total += _batch_loss(model, paths, collate(batch_samples, reference_model.device, batch_format))
+    return sum(mesh.all_gather_object(total)[:ranks])
+
+
+def _batch_loss(model: Model, paths: FastPaths, batch: MicroBatch) -> float:
+    """Return the summed cross-entropy of the micro-batch's targets.
+
+    The output layer is called as a module, because the reference model casts its weight to fp32 only in parts.
+    """
+    if paths.head is None:
+        return forward.score(model, paths, batch)[0].item()
+    hidden, _ = forward.head_input(model, paths, batch)
+    chunk_size = max(1, CHUNK_LOGITS[hidden.device.type] // 4 // vocabulary(model.config))
+    total = 0.0
+    for inputs, targets in zip(hidden.split(chunk_size), batch.targets.split(chunk_size), strict=True):
+        logits = paths.head.finish(model.get_output_embeddings()(inputs).float())
+        total += (logits.logsumexp(-1) - logits.gather(1, targets[:, None])[:, 0]).sum().item()
+    return total
+
+
+def plain_base(job: Job) -> Path:
+    """Return the folder from which stock transformers loads the base model. It may be the one `write_base` writes."""
+    return job.model.info.source.folder if job.model.loads_plainly else job.run.path / BASE
+
+
+def write_base(job: Job, trainer: Trainer, terminal: Terminal) -> None:
+    """Write the base model into the run folder, in a form that stock transformers loads. Every rank must call this."""
+    spec = job.model
+    source = spec.info.source
+    is_decoded = job.recipe.model.init == "random" or is_ragged(spec.weights.stored)
+    with owned.replaced_folder(job.run, BASE, trainer.engine.mesh.is_rank_zero, terminal.note) as folder:
+        if job.recipe.model.init == "random":
+            tensor_files.write_weights(folder, spec.base, trainer.reference_model.values, spec.weights, {})
+        elif folder:
+            tensor_files.copy_weights(folder, source, spec.weights)
+        if folder:
+            quantisation = {} if is_decoded else quantisation_settings(source.read_json("config.json"))
+            job.files.write(folder, job.files.config | quantisation)
+    trainer.engine.mesh.barrier()

@@ -1,6 +1,7 @@
-"""What a recipe will cost on given hardware, and which layouts would fit there. Fetches and loads no weights."""
+"""`truetune plan`: a recipe's memory and time on given hardware, and the layouts that fit. It loads no weights."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,29 +26,35 @@ from truetune.parallel import gpus
 from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
-from truetune.training.job import compute_precision, data_settings, method_defaults, settle
+from truetune.training.job import compute_precision, data_settings, method_defaults, prepare_data_and_trainable
 
 _CPU = torch.device("cpu")
-_LISTED = 8
-_SAMPLED_STEPS = 8
-_REACHED_SHARE = 0.45  # of a device's peak
-_BLOCK_SECONDS = 0.002
-_NODE, _NEAR, _FAR = 8, 200e9, 40e9
+_MAX_LISTED_LAYOUTS = 8
+_SAMPLED_STEPS = 8  # whose micro-batches are really packed
+# What the time estimate assumes about the hardware.
+_ASSUMED_MFU = 0.45
+_BLOCK_SECONDS = 0.002  # the least time for a block
+_RANKS_PER_NODE = 8
+_INTRA_NODE_BANDWIDTH = 200e9  # bytes per second
+_INTER_NODE_BANDWIDTH = 40e9
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device of one rank."""
+
     name: str
-    kind: str  # as torch calls it
-    memory: int  # of a rank
+    device_type: str  # "cpu" or "cuda"
+    memory: int  # bytes
     precision: str
     peak: float | None  # TFLOP/s
 
     @staticmethod
     def of(name: str | None, ranks: int, recipe: Recipe) -> "Hardware":
-        """By default, this machine's."""
+        """Describe the device with that name, or without a name the one in this machine."""
         if name is not None and name.lower() != "cpu":
-            if not (known := DEVICES.get(name.lower())):
+            known = DEVICES.get(name.lower())
+            if not known:
                 names = ["cpu", *DEVICES]
                 raise BadInput(
                     f"--device {name} is unknown.{did_you_mean(name, names)} Known: {join_names(names, 20)}."
@@ -58,120 +65,159 @@ class Hardware:
         device = torch.device("cuda", 0) if name is None and gpus.count_usable() else _CPU
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         precision = compute_precision(recipe, None, device)
-        rate = recipe.train.peak_tflops or peak_of(device, precision)
-        return Hardware(name, device.type, memory.available(device, ranks), precision, rate)
+        peak = recipe.train.peak_tflops or peak_of(device, precision)
+        return Hardware(name, device.type, memory.available(device, ranks), precision, peak)
 
     @property
     def cluster(self) -> step_time.Cluster:
-        """Without a known peak, only the order of the times means anything."""
-        if self.kind == "cpu":
-            return step_time.Cluster((self.peak or 0.1) * 1e12 * _REACHED_SHARE, 32, _BLOCK_SECONDS, 1 << 20, 1e9, 1e9)
-        return step_time.Cluster((self.peak or 300) * 1e12 * _REACHED_SHARE, 512, _BLOCK_SECONDS, _NODE, _NEAR, _FAR)
+        """Return the speeds for estimating a step's time. Without a known peak, the times only rank the layouts."""
+        if self.device_type == "cpu":
+            flops = (self.peak or 0.1) * 1e12 * _ASSUMED_MFU
+            return step_time.Cluster(flops, 32, _BLOCK_SECONDS, 1 << 20, 1e9, 1e9)
+        flops = (self.peak or 300) * 1e12 * _ASSUMED_MFU
+        return step_time.Cluster(
+            flops, 512, _BLOCK_SECONDS, _RANKS_PER_NODE, _INTRA_NODE_BANDWIDTH, _INTER_NODE_BANDWIDTH
+        )
 
 
 def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Terminal) -> dict[str, Any]:
-    """As `truetune plan --json` prints it. `world` is by default the GPUs here, or the least that the layout needs."""
-    least = Layout.of(recipe.parallel, 1).fewest_ranks
-    layout = Layout.of(recipe.parallel, world or max(least, gpus.count_usable() if device is None else 1))
+    """Return the estimate that `truetune plan --json` prints.
+
+    `world` is the number of ranks. It defaults to this machine's GPUs, or the fewest ranks that the layout needs.
+    """
+    fewest_ranks = Layout.of(recipe.parallel, 1).fewest_ranks
+    if not world:
+        local_gpus = gpus.count_usable() if device is None else 1
+        world = max(fewest_ranks, local_gpus)
+    layout = Layout.of(recipe.parallel, world)
     hardware = Hardware.of(device, layout.ranks, recipe)
-    contents = DataDigests.of(recipe.data)
+    digests = DataDigests.of(recipe.data)
     info = ModelInfo.of(locate(recipe.model.name), recipe)
     model = base_model(recipe, info, _CPU, terminal.note)
     require_whole_model(recipe, info, model)
     check_layout(layout, model)
-    layouts, parameters = possible_layouts(layout.ranks, model, _NODE), model.num_parameters()
+    layouts = possible_layouts(layout.ranks, model, _RANKS_PER_NODE)
+    parameters = model.num_parameters()
+
     recipe = updated(recipe, data_settings(recipe, info.config) | method_defaults(recipe))
-    recipe, trainable, data, plan = settle(recipe, contents, info, model, terminal)
+    recipe, trainable, data, sampler = prepare_data_and_trainable(recipe, digests, info, model, terminal)
     layouts = [other for other in layouts if not (data.with_images and other.splits_the_model)]
     trainable.apply(model, recipe)
     fusion.fuse_experts(model, _CPU, terminal.note)
     fusion.fuse(model, _CPU, terminal.note)
-    sizing = Sizing.of(model, DTYPES[hardware.precision], data, plan)
-    memory_profile, work, kind = sizing.memory_profile, sizing.work, hardware.kind
-    shares = recipe.data.packing is not False and not (structure.may_drop_out(model) or data.with_images)
+    sizing = Sizing.of(model, DTYPES[hardware.precision], data, sampler)
+    shares_prefixes = recipe.data.packing is not False and not (structure.may_drop_out(model) or data.with_images)
+    estimate = partial(_estimate_layout, sizing, hardware, data.train, sampler, shares_prefixes)
 
-    def under(layout: Layout, recipe: Recipe, is_exact: bool = False) -> dict[str, Any]:
-        memory_settings = footprint.fit(recipe, memory_profile, layout, work, kind, hardware.memory)
-        held, accumulates = work.filled(layout, memory_settings), True
-        if is_exact:
-            held, accumulates = _micro_batches(data.train, plan, layout, memory_settings.tokens, shares)
-        sizes = footprint.footprint(memory_profile, layout, memory_settings, kind, held)
-        # In a step's first backward pass, gradients take the room that activations leave.
-        room = sizes["activations"]
-        if kind == "cpu" and layout.shards > 1:  # the last weights' shards come only as their whole gradients go
-            room += round(4 * memory_profile.outside.trained / (layout.shards * layout.model_parts))
-        sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], room)
-        if kind == "cuda" and not accumulates:  # but the checks may need that room
-            sizes["checks"] = footprint.beyond_a_step(memory_profile, layout, memory_settings, sizes)
-        return {
-            "layout": str(layout),
-            "keys": layout.as_keys() | memory_settings.as_keys(),
-            "memory": sizes | {"total": sum(sizes.values())},
-            "fits": footprint.fits_with_margin(sizes, kind, hardware.memory),
-            "seconds_per_step": step_time.seconds(
-                memory_profile, layout, memory_settings, work, sizing.run_flops / plan.steps, hardware.cluster
-            ),
-        }
-
-    free = updated(recipe, dict.fromkeys(footprint.MemorySettings.KEYS, "auto"))
-    options = {other: under(other, free, is_exact=other == layout) for other in layouts}
-    fitting = sorted(
-        (other for other in layouts if options[other]["fits"]), key=lambda o: options[o]["seconds_per_step"]
-    )
-    own, listed = (
-        under(layout, recipe, is_exact=True),
-        [under(other, free, is_exact=True) for other in fitting[:_LISTED]],
-    )
-    for option in () if hardware.peak else (own, *listed):
-        option["seconds_per_step"] = None
+    # Layouts are ranked with automatic memory settings. Only those that are shown get the slower, exact estimate.
+    automatic = updated(recipe, dict.fromkeys(footprint.MemorySettings.KEYS, "auto"))
+    estimates = {other: estimate(other, automatic, is_exact=other == layout) for other in layouts}
+    fitting = [other for other in layouts if estimates[other]["fits"]]
+    fitting.sort(key=lambda other: estimates[other]["seconds_per_step"])
+    requested = estimate(layout, recipe, is_exact=True)
+    listed = [estimate(other, automatic, is_exact=True) for other in fitting[:_MAX_LISTED_LAYOUTS]]
+    if not hardware.peak:
+        for entry in (requested, *listed):
+            entry["seconds_per_step"] = None
     return {
         "parameters": parameters,
-        "trained_parameters": int(memory_profile.whole.trained),
-        "steps": plan.steps,
+        "trained_parameters": int(sizing.memory_profile.whole.trained),
+        "steps": sampler.steps,
         "flops": sizing.run_flops,
         "flops_estimated": bool(sizing.flops.doubts),
         "world": layout.ranks,
         "device": hardware.name,
         "device_memory": hardware.memory,
         "precision": hardware.precision,
-        **own,
+        **requested,
         "layouts": listed,
         "assumptions": _assumptions(sizing, hardware),
     }
 
 
-def _micro_batches(samples: Samples, plan: BatchSampler, layout: Layout, budget: int, shares: bool) -> tuple[int, bool]:
-    """The computed tokens of the largest, and whether a rank has several in a step. From steps all over the run."""
-    most, accumulates = 0, layout.pipeline > 1
-    for step in np.unique(np.linspace(1, min(plan.steps, len(samples)), _SAMPLED_STEPS).astype(int)):
-        rows = [samples[number].input_ids for number in plan.samples(int(step))]
-        lanes, lengths = layout.data * layout.pipeline, [len(row) for row in rows]
-        split = (
-            sharing.distribute(rows, lanes, budget) if shares else packing.distribute(lengths, lanes, budget, "packed")
-        )
-        accumulates |= any(len(lane) > 1 for lane in split)
-        for batch in ([rows[number] for number in members] for lane in split for members in lane):
-            most = max(most, sharing.load(batch) if shares else sum(map(len, batch)))
-    return most, accumulates
+def _estimate_layout(
+    sizing: Sizing,
+    hardware: Hardware,
+    samples: Samples,
+    sampler: BatchSampler,
+    shares_prefixes: bool,
+    layout: Layout,
+    recipe: Recipe,
+    is_exact: bool,
+) -> dict[str, Any]:
+    """Return a layout's recipe keys, memory and step time. With `is_exact`, real steps give the micro-batch sizes."""
+    profile = sizing.memory_profile
+    device_type = hardware.device_type
+    memory_settings = footprint.fit(recipe, profile, layout, sizing.work, device_type, hardware.memory)
+    tokens = sizing.work.filled(layout, memory_settings)
+    accumulates = True
+    if is_exact:
+        tokens, accumulates = _measure_micro_batches(samples, sampler, layout, memory_settings.tokens, shares_prefixes)
+    sizes = footprint.footprint(profile, layout, memory_settings, device_type, tokens)
+    # In a step's first backward pass, gradients reuse the memory that activations free.
+    freed = sizes["activations"]
+    if device_type == "cpu" and layout.shards > 1:  # the last gradient shards appear only as the full ones are freed
+        freed += round(4 * profile.outside.trained / (layout.shards * layout.model_parts))
+    sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], freed)
+    if device_type == "cuda" and not accumulates:  # but the checks may need that memory
+        sizes["checks"] = footprint.beyond_a_step(profile, layout, memory_settings, sizes)
+    step_flops = sizing.run_flops / sampler.steps
+    return {
+        "layout": str(layout),
+        "keys": layout.as_keys() | memory_settings.as_keys(),
+        "memory": sizes | {"total": sum(sizes.values())},
+        "fits": footprint.fits_with_margin(sizes, device_type, hardware.memory),
+        "seconds_per_step": step_time.seconds(
+            profile, layout, memory_settings, sizing.work, step_flops, hardware.cluster
+        ),
+    }
+
+
+def _measure_micro_batches(
+    samples: Samples, sampler: BatchSampler, layout: Layout, budget: int, shares_prefixes: bool
+) -> tuple[int, bool]:
+    """Return the tokens computed in the largest micro-batch, and whether any rank accumulates gradients over several.
+
+    Both are measured on a few steps that are spread over the run.
+    """
+    max_tokens = 0
+    accumulates = layout.pipeline > 1
+    groups = layout.data * layout.pipeline
+    for step in np.unique(np.linspace(1, min(sampler.steps, len(samples)), _SAMPLED_STEPS).astype(int)):
+        rows = [samples[index].input_ids for index in sampler.samples(int(step))]
+        if shares_prefixes:
+            batches_by_group = sharing.distribute(rows, groups, budget)
+        else:
+            batches_by_group = packing.distribute([len(row) for row in rows], groups, budget, "packed")
+        for batches in batches_by_group:
+            accumulates |= len(batches) > 1
+            for indices in batches:
+                batch = [rows[index] for index in indices]
+                tokens = sharing.load(batch) if shares_prefixes else sum(map(len, batch))
+                max_tokens = max(max_tokens, tokens)
+    return max_tokens, accumulates
 
 
 def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
+    """Return the sentences that tell the user what the estimate rests on."""
     counted = (
         "counted on a pass over shapes" if sizing.memory_profile.is_traced else "guessed from the sizes of the matrices"
     )
-    found = [
-        f"A layout fits if it leaves {footprint.MARGIN[hardware.kind]:.0%} of a rank's memory for fragmentation.",
+    margin = footprint.MARGIN[hardware.device_type]
+    assumptions = [
+        f"A layout fits if it leaves {margin:.0%} of a rank's memory for fragmentation.",
         f"Activations are {counted}, for a longest sample of {sizing.work.longest:,} tokens.",
-        "The model passes the probes of packing, of shared prompts and of its layout, which `truetune rehearse` shows.",
+        "The model passes the checks of packing, of shared prompts and of its layout, which `truetune rehearse` shows.",
         "FLOPs count every sample in full. Shared prompts lower them.",
     ]
     if sizing.flops.doubts:
-        found.append(f"FLOPs are an estimate: there is no formula for {join_names(sizing.flops.doubts, 3)}.")
-    if hardware.kind == "cuda":
+        assumptions.append(f"FLOPs are an estimate: there is no formula for {join_names(sizing.flops.doubts, 3)}.")
+    if hardware.device_type == "cuda":
         peak = f"{hardware.peak:g} TFLOP/s" if hardware.peak else "its peak"
-        found.append(
-            f"Times are for ranking, and are unmeasured on GPUs. A rank reaches {_REACHED_SHARE:.0%} of {peak}, "
+        assumptions.append(
+            f"Times are for ranking, and are unmeasured on GPUs. A rank reaches {_ASSUMED_MFU:.0%} of {peak}, "
             f"takes at least {1000 * _BLOCK_SECONDS:g} ms for a block, "
-            f"and exchanges {_NEAR / 1e9:g} GB/s within a node of {_NODE} and {_FAR / 1e9:g} GB/s between nodes."
+            f"and exchanges {_INTRA_NODE_BANDWIDTH / 1e9:g} GB/s within a node of {_RANKS_PER_NODE} "
+            f"and {_INTER_NODE_BANDWIDTH / 1e9:g} GB/s between nodes."
         )
-    return found
+    return assumptions

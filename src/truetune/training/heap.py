@@ -15,8 +15,14 @@ from truetune.recipe.schema import Train
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _USERS_VARIABLES = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_")
 _USERS_TUNABLES = ("glibc.malloc.mmap_", "glibc.malloc.trim_")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
-_SMALL, _LARGE, _HUGE = 128 << 10, 1 << 20, 32 << 20  # bytes; glibc takes no higher threshold
+# The parameters of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+# Thresholds, in bytes.
+_SMALL = 128 << 10
+_LARGE = 1 << 20
+_HUGE = 32 << 20  # the highest mmap threshold that glibc accepts
 _NEVER = -1
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -29,7 +35,7 @@ def tune_for_shards() -> None:
     They gather and reduce weights in short-lived buffers of many sizes. If those were kept, the holes between them
     would take more memory than sharding saves.
     """
-    _tune(_SMALL, spare=_HUGE)
+    _tune(_SMALL, trim_threshold=_HUGE)
 
 
 def ask_for_huge_pages() -> None:
@@ -49,16 +55,16 @@ def tune_for_steps(train: Train, enough_tokens: int) -> None:
     has not been lowered for memory.
     """
     if train.activation_checkpointing:
-        _tune(_LARGE, spare=_NEVER)
+        _tune(_LARGE, trim_threshold=_NEVER)
     elif int(train.micro_batch_tokens) < enough_tokens:
-        _tune(_HUGE, spare=_NEVER)
+        _tune(_HUGE, trim_threshold=_NEVER)
     else:
-        _tune(None, spare=_NEVER)
+        _tune(None, trim_threshold=_NEVER)
 
 
-def give_back() -> None:
+def release_to_system() -> None:
     """Return what the heap has kept to the system, and keep no large blocks from here on."""
-    _tune(_LARGE, spare=_HUGE)
+    _tune(_LARGE, trim_threshold=_HUGE)
     if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -67,20 +73,23 @@ def reset() -> None:
     """Set the thresholds that glibc reaches by itself in a program with large arrays. It cannot report earlier ones."""
     global _is_tuned
     if _is_tuned:
-        _tune(_HUGE, spare=2 * _HUGE)
+        _tune(_HUGE, trim_threshold=2 * _HUGE)
     _is_tuned = False
 
 
-def _tune(smallest: int | None, spare: int) -> None:
-    """Have blocks of at least `smallest` bytes unmapped when they are freed, and the heap's top beyond `spare` too."""
+def _tune(mmap_threshold: int | None, trim_threshold: int) -> None:
+    """Have glibc unmap freed blocks of at least `mmap_threshold` bytes, or none if that is None.
+
+    It also releases the top of the heap once more than `trim_threshold` bytes are free there.
+    """
     global _is_tuned
     if not _HAS_GLIBC or _is_tuned_by_the_user():
         return
     _is_tuned = True
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_TRIM_THRESHOLD, spare)
-    libc.mallopt(_M_MMAP_MAX, 1 << 20 if smallest else 0)
-    libc.mallopt(_M_MMAP_THRESHOLD, smallest or _HUGE)
+    libc.mallopt(_M_TRIM_THRESHOLD, trim_threshold)
+    libc.mallopt(_M_MMAP_MAX, 1 << 20 if mmap_threshold else 0)
+    libc.mallopt(_M_MMAP_THRESHOLD, mmap_threshold or _HUGE)
 
 
 def _is_tuned_by_the_user() -> bool:

@@ -1,4 +1,4 @@
-"""Everything that can be known, and refused, before ranks meet and weights load."""
+"""Preparing a job: everything that can be resolved, or refused, before the ranks connect and the weights load."""
 
 import datetime
 import hashlib
@@ -40,51 +40,18 @@ from truetune.training import schedule
 DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
 
 
-def data_settings(recipe: Recipe, config: Any, earlier: Recipe | None = None) -> dict[str, Any]:
-    """Return the values of data.max_length and data.date. A run keeps the date of its `earlier` start."""
-    context = context_length(config)
-    limit = recipe.data.max_length
-    if context and limit and limit > context and recipe.data.overlong == "error":
-        raise BadInput(f"data.max_length is {limit}, but the model's context holds {context} tokens.")
-    return {
-        "data.max_length": min(filter(None, (limit, context)), default=None),
-        "data.date": recipe.data.date or (earlier.data.date if earlier else datetime.date.today()),
-    }
-
-
-def load_data(
-    recipe: Recipe, contents: DataDigests, model: ModelInfo, terminal: Terminal
-) -> tuple[Dataset, BatchSampler]:
-    """Tells the user how the data was understood. A template that is not the model's own becomes the tokenizer's."""
-
-    @contextmanager
-    def progress(label: str) -> Iterator[Callable[[int], None]]:
-        with terminal.progress(label, None) as update:
-            yield lambda rows: update(rows, "rows")
-
-    renderer = Renderer(recipe.data, model.tokenizer, model.source.stop_ids(model.config), model.vision_processor)
-    data = prepare(recipe, contents, renderer, vocabulary(model.config), progress)
-    for line in data.readings():
-        terminal.say(f"Read   {line}")
-    for line in data.remarks():
-        terminal.note(line)
-    if data.template:
-        if recipe.data.chat_template is None:
-            terminal.note("The model has no chat template, so a plain one is used. The export carries it.")
-        model.tokenizer.chat_template = data.template
-    return data, BatchSampler(data.train.lengths, recipe)
-
-
 @dataclass(frozen=True)
 class Job:
-    run: Run
-    identity: Identity
+    """What a run trains, and on what. It contains no weights, and is the same on every rank."""
+
+    run: Run  # the output folder
+    identity: Identity  # digests of the data and the base model, which a resume compares
     model: ModelSpec
-    files: ModelFiles  # those that go into the export beside the weights
+    files: ModelFiles  # the config and tokenizer files that go into the export beside the weights
     data: Dataset
-    plan: BatchSampler
+    plan: BatchSampler  # the number of steps, and the samples of each
     asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
-    predates_own_balance: bool  # as in the run's marker
+    predates_own_balance: bool  # see `RunInfo.predates_own_balance`
 
     @property
     def recipe(self) -> Recipe:
@@ -94,20 +61,24 @@ class Job:
 
 def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
     """Load the model's description and the data, and resolve every setting that affects the result."""
-    contents = DataDigests.of(given.data)
-    output = given.output or folder.default_output(given, contents.digest)
+    digests = DataDigests.of(given.data)
+    output = given.output or folder.default_output(given, digests.digest)
     run = Run(Path(output).expanduser())
     folder.require_ours(run.path)
-    begun = _info_if_begun(run)
-    earlier = begun.recipe if begun else None
+    run_info = _run_info_if_begun(run)
+    earlier = run_info.recipe if run_info else None
 
-    revision = begun.identity.revision if begun and begun.identity.base == given.model.name else None
+    # Describe the model, without its weights. A run that has begun keeps the hub revision that it began with.
+    revision = None
+    if run_info and run_info.identity.base == given.model.name:
+        revision = run_info.identity.revision
     info = ModelInfo.of(locate(given.model.name, revision), given)
     base = base_model(given, info, device, terminal.note)
     require_whole_model(given, info, base)
     check_layout(Layout.of(given.parallel, world()[1]), base)
 
-    predates_own_balance = bool(begun and begun.predates_own_balance and not begun.recipe.train.balancing_loss)
+    # Resolve the training settings: first those that depend on the model, then those that depend on the data.
+    predates_own_balance = bool(run_info and run_info.predates_own_balance and not run_info.recipe.train.balancing_loss)
     settings = {
         "output": output,
         "train.balancing_loss": _balancing_weight(given, base, device, predates_own_balance, terminal),
@@ -116,9 +87,11 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
         **data_settings(given, info.config, earlier),
         **method_defaults(given),
     }
-    recipe, trainable, data, plan = settle(updated(given, settings), contents, info, base, terminal)
-    recipe, asked_warmup = _with_warmup(recipe, plan.steps, begun, terminal)
+    recipe = updated(given, settings)
+    recipe, trainable, data, sampler = prepare_data_and_trainable(recipe, digests, info, base, terminal)
+    recipe, asked_warmup = _resolve_warmup(recipe, sampler.steps, run_info, terminal)
 
+    # Refuse now what would make the export fail or the training useless.
     source = info.source
     files = model_files.gather(source, info.config, info.tokenizer, data.template, data.stop_ids)
     if source.words and not exports_an_adapter(recipe):
@@ -129,20 +102,23 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
     if not exports_an_adapter(recipe) or recipe.model.init == "random":
         spec.weights.require_reversible()
     if info.tokenizer is not None and recipe.model.init == "pretrained":
-        _mind_untrained_tokens(base, spec.weights, trainable, data, info.tokenizer, terminal)
+        _check_untrained_tokens(base, spec.weights, trainable, data, info.tokenizer, terminal)
 
-    samples = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
-    identity = Identity(contents.named, samples, source.name, source.revision, spec.file_digests(files.sources))
-    return Job(run, identity, spec, files, data, plan, asked_warmup, predates_own_balance)
+    samples_digest = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
+    identity = Identity(digests.named, samples_digest, source.name, source.revision, spec.file_digests(files.sources))
+    return Job(run, identity, spec, files, data, sampler, asked_warmup, predates_own_balance)
 
 
-def settle(
-    recipe: Recipe, contents: DataDigests, info: ModelInfo, base: Model, terminal: Terminal
+def prepare_data_and_trainable(
+    recipe: Recipe, digests: DataDigests, info: ModelInfo, base: Model, terminal: Terminal
 ) -> tuple[Recipe, TrainableParameters, Dataset, BatchSampler]:
-    """Prepare the data, and choose the trainable parameters. For an image-text model, that resolves `vision`."""
+    """Tokenise the data, and choose the trainable parameters.
+
+    For an image-text model, the returned recipe has its `vision` section resolved, which depends on the data.
+    """
     # A text model's choice does not depend on the data, so a wrong LoRA pattern is found before tokenising.
     trainable = None if info.vision_processor else TrainableParameters.choose(base, recipe, False, terminal.note)
-    data, plan = load_data(recipe, contents, info, terminal)
+    data, sampler = load_data(recipe, digests, info, terminal)
     axes = [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]
     if data.with_images and axes:
         raise LayoutRefused(
@@ -152,7 +128,45 @@ def settle(
     if trainable is None:
         recipe = updated(recipe, treatments(base, recipe, bool(data.train.has_images.any())))
         trainable = TrainableParameters.choose(base, recipe, True, terminal.note)
-    return recipe, trainable, data, plan
+    return recipe, trainable, data, sampler
+
+
+def load_data(
+    recipe: Recipe, digests: DataDigests, info: ModelInfo, terminal: Terminal
+) -> tuple[Dataset, BatchSampler]:
+    """Read and tokenise the data, and tell the user how it was understood.
+
+    If the data is rendered with another chat template than the model's, this sets it on `info.tokenizer`.
+    """
+
+    @contextmanager
+    def progress(label: str) -> Iterator[Callable[[int], None]]:
+        with terminal.progress(label, None) as update:
+            yield lambda rows: update(rows, "rows")
+
+    renderer = Renderer(recipe.data, info.tokenizer, info.source.stop_ids(info.config), info.vision_processor)
+    data = prepare(recipe, digests, renderer, vocabulary(info.config), progress)
+    for line in data.readings():
+        terminal.say(f"Read   {line}")
+    for line in data.remarks():
+        terminal.note(line)
+    if data.template:
+        if recipe.data.chat_template is None:
+            terminal.note("The model has no chat template, so a plain one is used. The export carries it.")
+        info.tokenizer.chat_template = data.template
+    return data, BatchSampler(data.train.lengths, recipe)
+
+
+def data_settings(recipe: Recipe, config: Any, earlier: Recipe | None = None) -> dict[str, Any]:
+    """Return the values of data.max_length and data.date. A resumed run keeps the date of its `earlier` recipe."""
+    context = context_length(config)
+    limit = recipe.data.max_length
+    if context and limit and limit > context and recipe.data.overlong == "error":
+        raise BadInput(f"data.max_length is {limit}, but the model's context length is {context} tokens.")
+    return {
+        "data.max_length": min(filter(None, (limit, context)), default=None),
+        "data.date": recipe.data.date or (earlier.data.date if earlier else datetime.date.today()),
+    }
 
 
 def method_defaults(recipe: Recipe) -> dict[str, float]:
@@ -166,7 +180,7 @@ def method_defaults(recipe: Recipe) -> dict[str, float]:
 
 
 def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> str:
-    """Return the value of model.precision. What `auto` meant on the first machine holds for the whole run."""
+    """Return the value of model.precision. A resumed run keeps what `auto` chose in its `earlier` recipe."""
     if recipe.model.precision != "auto":
         return recipe.model.precision
     if earlier:
@@ -175,22 +189,24 @@ def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.devi
     return "bf16" if has_bf16 else "fp32"
 
 
-def _info_if_begun(run: Run) -> RunInfo | None:
-    """Return the run's marker if it has a checkpoint or an export. Only then do its earlier settings count."""
+def _run_info_if_begun(run: Run) -> RunInfo | None:
+    """Return the run's run.json if it has a checkpoint or an export. Only then do its earlier settings count."""
     run_info = RunInfo.of(run)
-    return run_info if run_info and (run.export.is_dir() or manifest.saved_steps(run)) else None
+    if run_info and (run.export.is_dir() or manifest.saved_steps(run)):
+        return run_info
+    return None
 
 
 def _balancing_weight(
-    recipe: Recipe, base: Model, device: torch.device, began_without: bool, terminal: Terminal
+    recipe: Recipe, base: Model, device: torch.device, predates_own_balance: bool, terminal: Terminal
 ) -> float:
-    """Return the value of train.balancing_loss. By default it is the weight that the model's own loss has.
+    """Return the value of train.balancing_loss. The default is its weight in the model's own loss.
 
-    A run that `began_without`, because the default was 0 then, goes on as it began.
+    A run that `predates_own_balance` began when the default was 0, and keeps that.
     """
     if recipe.train.balancing_loss is not None:
         return recipe.train.balancing_loss
-    if not began_without:
+    if not predates_own_balance:
         return own_weight(base, device)
     if returns_router_logits(base):
         terminal.note(
@@ -199,36 +215,44 @@ def _balancing_weight(
     return 0.0
 
 
-def _with_warmup(
-    recipe: Recipe, steps: int, begun: RunInfo | None, terminal: Terminal
+def _resolve_warmup(
+    recipe: Recipe, steps: int, run_info: RunInfo | None, terminal: Terminal
 ) -> tuple[Recipe, int | str | None]:
     """Return the recipe with its warm-up resolved for that many steps, and the warm-up that the user asked for."""
-    earlier = schedule.Earlier(begun.recipe.optimizer, begun.steps, begun.asked_warmup) if begun else None
-    asked = schedule.asked_warmup(recipe.optimizer, earlier)
+    earlier = None
+    if run_info:
+        earlier = schedule.Earlier(run_info.recipe.optimizer, run_info.steps, run_info.asked_warmup)
+    asked_warmup = schedule.asked_warmup(recipe.optimizer, earlier)
     recipe = updated(recipe, {"optimizer.warmup_steps": schedule.warmup_steps(recipe.optimizer, steps, earlier)})
     is_length_given = steps in (recipe.train.steps, recipe.train.step_limit)
     schedule.require_consistent(recipe.optimizer, steps, earlier, is_length_given)
     if remark := schedule.remark(recipe.optimizer, steps):
         terminal.note(remark)
-    return recipe, asked
+    return recipe, asked_warmup
 
 
-def _mind_untrained_tokens(
+def _check_untrained_tokens(
     base: Model, weights: WeightMap, trainable: TrainableParameters, data: Dataset, tokenizer: Any, terminal: Terminal
 ) -> None:
-    """A frozen output layer can never prefer a token to another whose row is the same."""
-    added = set(tokenizer.added_tokens_decoder)
-    spare = range(len(tokenizer), vocabulary(base.config))[:64]
-    used = sorted(added.intersection(data.target_ids))
-    if not (tokens := untrained_tokens(base, weights, used, [*added, *spare])):
+    """Refuse targets that the base model never trained, or only warn if the output layer is being trained.
+
+    Such tokens have identical rows in the output layer. While it is frozen, it cannot prefer one of them to another.
+    """
+    added_ids = set(tokenizer.added_tokens_decoder)
+    padding_ids = range(len(tokenizer), vocabulary(base.config))[:64]  # rows that belong to no token
+    used_ids = sorted(added_ids.intersection(data.target_ids))
+    tokens = untrained_tokens(base, weights, used_ids, [*added_ids, *padding_ids])
+    if not tokens:
         return
     names = join_names(tokenizer.convert_ids_to_tokens(tokens))
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
-    is_trained = not trainable.layers if trainable.trained is None else f"{head}.weight" in trainable.whole(base)
+    is_trained = not trainable.layers  # without LoRA layers, everything is trained
+    if trainable.trained is not None:
+        is_trained = f"{head}.weight" in trainable.whole(base)
     if not is_trained and head not in trainable.layers:
         raise BadInput(
             f"The base model never trained {names}: its output layer cannot tell them from other reserved tokens. "
-            f"LoRA leaves that layer frozen, so the model could not learn to write them. Adapt it too "
+            f"LoRA leaves that layer frozen, so the model could not learn to write them. Add LoRA to it too "
             f"(--lora.targets all-linear,{head}), use a template without them (--data.chat_template plain), "
             "fine-tune in full, or start from the model's chat version."
         )

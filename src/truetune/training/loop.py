@@ -22,19 +22,84 @@ from truetune.training.saving import Checkpointer
 from truetune.training.schedule import learning_rate
 
 
-def cost(trainer: Trainer, samples: Samples, share: RankBatches, started: float) -> dict[str, float]:
-    """Of the step that has just ended."""
-    mesh, peak, targets = trainer.engine.mesh, trainer.peak_tflops, int(samples.targets.sum())
-    if mesh.device.type == "cuda":
-        torch.cuda.synchronize(mesh.device)  # or the update would count towards the next step
-    seconds = time.perf_counter() - started
-    mesh.activity.enter("logging")  # so that a rank that waits here is known to be past the update
-    memory = mesh.largest(_peak_memory(mesh.device))  # stages and experts differ, and the fullest rank is the limit
-    flops = trainer.flops.of(samples.lengths, targets, share.prefix_lengths) + trainer.flops.vision.of(samples.index)
-    rate = flops / seconds / mesh.size / 1e12
-    line = {"tokens": int(samples.lengths.sum()), "target_tokens": targets, "flops": flops, "seconds": seconds}
-    line |= {"tflops_per_second": rate, "memory_bytes": memory}
-    return line | ({"mfu": rate / peak} if peak else {}) | ({"flops_estimated": True} if trainer.flops.doubts else {})
+def train(
+    job: Job,
+    trainer: Trainer,
+    done: int,
+    record: Recorder,
+    checkpointer: Checkpointer,
+    check_stragglers: Callable[[int], None],
+) -> None:
+    """Take the steps after step `done`, and validate and save when due. Every rank must call this.
+
+    `record` logs a line of metrics. `check_stragglers` is given this rank's tokens in each step, to find a slow rank.
+    """
+    validation_sets = job.data.validation_sets()
+    validate_every = job.recipe.train.validate_every
+    steps = job.plan.steps
+
+    def validation_metrics() -> dict[str, float]:
+        return trainer.oom_recovery.run(lambda: validate(trainer.engine, trainer.objective, validation_sets))
+
+    # Validate before the first step. A run that resumes after its last step may have failed in its last validation.
+    if validation_sets and done in (0, steps):
+        line = trainer.engine.mesh.on_rank_zero(lambda: _stored_line(job, done))
+        if "validation_loss" not in line:
+            record(line | validation_metrics())
+
+    for step in range(done + 1, steps + 1):
+        line = take_step(job, trainer, step)
+        if step == steps:  # saved before validating, so that no later failure can lose the training
+            record.store(line)
+            checkpointer.save_last(step)
+        is_validation_due = step == steps or (validate_every and step % validate_every == 0)
+        if validation_sets and is_validation_due:
+            line |= validation_metrics()
+        record(line)
+        check_stragglers(trainer.prefetcher.own_tokens)
+        if step < steps:
+            checkpointer.after(step)
+
+
+def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
+    """Take one optimizer step, and return its line of metrics. Every rank must call this."""
+    engine = trainer.engine
+    objective = trainer.objective
+    optimizer = trainer.optimizer
+    recipe = job.recipe
+    started = time.perf_counter()
+
+    def forward_backward() -> tuple[Samples, RankBatches, Weighting, list[float]]:
+        engine.mesh.activity.enter("data", step)
+        samples, rank_batches = trainer.prefetcher.take(step)
+        weighting = objective.weigh(samples, engine.logprobs)
+        batches = rank_batches.weighted(weighting.weights)
+        targets = int(samples.targets.sum())
+        seed_generators(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank), engine.mesh.device)
+        losses = engine.forward_backward(batches, weighting.divisor, objective.allows_dropout, targets)
+        return samples, rank_batches, weighting, losses.tolist()
+
+    samples, rank_batches, weighting, (cross_entropy, balancing) = trainer.oom_recovery.run(forward_backward)
+    loss = cross_entropy if weighting.loss is None else weighting.loss
+
+    engine.mesh.activity.enter("update")
+    grad_norm = engine.clip(recipe.optimizer.clip_norm)
+    if not (math.isfinite(loss) and math.isfinite(grad_norm)):  # both are the same on every rank
+        raise RunFailed(
+            f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, so the run stops before "
+            f"its update. Look at its data, or lower optimizer.lr. The step contains {samples.rows()}."
+        )
+    lr = learning_rate(recipe.optimizer, step, job.plan.steps)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+
+    line: dict[str, Any] = {"step": step, "loss": loss}
+    if recipe.train.balancing_loss:
+        line["balancing_loss"] = balancing
+    line |= {**weighting.metrics, "grad_norm": grad_norm, "lr": lr}
+    return line | _speed_and_memory(trainer, samples, rank_batches, started)
 
 
 def validate(engine: Engine, objective: Objective, sets: Mapping[str | None, Samples]) -> dict[str, float]:
@@ -54,87 +119,54 @@ def validate(engine: Engine, objective: Objective, sets: Mapping[str | None, Sam
             totals.setdefault(key, []).append(value)
             if name:
                 by_set[f"validation_{key}/{name}"] = value / weighting.divisor
-    return {f"validation_{key}": sum(values) / divisor for key, values in totals.items()} | by_set
+    overall = {f"validation_{key}": sum(values) / divisor for key, values in totals.items()}
+    return overall | by_set
 
 
 def _total_loss(engine: Engine, samples: Samples, weights: Sequence[torch.Tensor] | None) -> float:
     """Return the sum of the targets' weighted cross-entropies. Every rank must call this."""
     return sum(
-        engine.total_loss(share.weighted(None if weights is None else weights[chunk]))
-        for chunk, share in engine.shares_in_chunks(list(samples))
+        engine.total_loss(rank_batches.weighted(None if weights is None else weights[chunk]))
+        for chunk, rank_batches in engine.shares_in_chunks(list(samples))
     )
+
+
+def _speed_and_memory(
+    trainer: Trainer, samples: Samples, rank_batches: RankBatches, started: float
+) -> dict[str, float]:
+    """Return the tokens, FLOPs, time and peak memory of the step that has just ended. Every rank must call this."""
+    mesh = trainer.engine.mesh
+    targets = int(samples.targets.sum())
+    if mesh.device.type == "cuda":
+        torch.cuda.synchronize(mesh.device)  # or the update would count towards the next step
+    seconds = time.perf_counter() - started
+    mesh.activity.enter("logging")  # so that a rank that waits here is known to be past the update
+    memory = mesh.largest(_peak_memory(mesh.device))  # stages and experts differ, and the fullest rank is the limit
+    text_flops = trainer.flops.of(samples.lengths, targets, rank_batches.prefix_lengths)
+    flops = text_flops + trainer.flops.vision.of(samples.index)
+    tflops_per_second = flops / seconds / mesh.size / 1e12  # of one rank
+    metrics = {
+        "tokens": int(samples.lengths.sum()),
+        "target_tokens": targets,
+        "flops": flops,
+        "seconds": seconds,
+        "tflops_per_second": tflops_per_second,
+        "memory_bytes": memory,
+    }
+    if trainer.peak_tflops:
+        metrics["mfu"] = tflops_per_second / trainer.peak_tflops
+    if trainer.flops.doubts:
+        metrics["flops_estimated"] = True
+    return metrics
 
 
 def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def train(
-    job: Job, trainer: Trainer, done: int, record: Recorder, checkpointer: Checkpointer, compare: Callable[[int], None]
-) -> None:
-    """Take the steps after step `done`, and validate and save when due. `compare` looks for a slow rank."""
-    validation = job.data.validation_sets()
-    every = job.recipe.train.validate_every
-    steps = job.plan.steps
-
-    def validated() -> dict[str, float]:
-        return trainer.savings.retried(lambda: validate(trainer.engine, trainer.objective, validation))
-
-    if validation and done in (0, steps):  # an earlier start may have failed in its last validation
-        line = trainer.engine.mesh.on_rank_zero(lambda: _stored_line(job, done))
-        if "validation_loss" not in line:
-            record(line | validated())
-    for step in range(done + 1, steps + 1):
-        line = take_step(job, trainer, step)
-        if step == steps:  # first, so that nothing which follows can lose the training
-            record.store(line)
-            checkpointer.save_last(step)
-        if validation and (step == steps or (every and step % every == 0)):
-            line |= validated()
-        record(line)
-        compare(trainer.prefetcher.own_tokens)
-        if step < steps:
-            checkpointer.after(step)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def _stored_line(job: Job, step: int) -> dict[str, Any]:
+    """Return that step's line of metrics.jsonl, or a line with only the step if there is none."""
     return next((line for line in job.run.metrics if line["step"] == step), {"step": step})
-
-
-def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
-    """Take one optimizer step, and return its line of metrics. Every rank must call this."""
-    engine = trainer.engine
-    objective = trainer.objective
-    optimizer = trainer.optimizer
-    recipe = job.recipe
-    started = time.perf_counter()
-
-    def forward_backward() -> tuple[Samples, RankBatches, Weighting, list[float]]:
-        engine.mesh.activity.enter("data", step)
-        samples, share = trainer.prefetcher.take(step)
-        weighting = objective.weigh(samples, engine.logprobs)
-        batches = share.weighted(weighting.weights)
-        targets = int(samples.targets.sum())
-        seed_generators(derive_seed(recipe.seed, "dropout", step, engine.mesh.dropout_rank), engine.mesh.device)
-        losses = engine.forward_backward(batches, weighting.divisor, objective.allows_dropout, targets)
-        return samples, share, weighting, losses.tolist()
-
-    samples, share, weighting, (cross_entropy, balancing) = trainer.savings.retried(forward_backward)
-    loss = cross_entropy if weighting.loss is None else weighting.loss
-    engine.mesh.activity.enter("update")
-    norm = engine.clip(recipe.optimizer.clip_norm)
-    if not (math.isfinite(loss) and math.isfinite(norm)):  # both are the same on every rank
-        raise RunFailed(
-            f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, so the run stops before its "
-            f"update. Look at its data, or lower optimizer.lr. The step holds {samples.rows()}."
-        )
-    lr = learning_rate(recipe.optimizer, step, job.plan.steps)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
-    optimizer.zero_grad()
-    losses = {"loss": loss, "balancing_loss": balancing} if recipe.train.balancing_loss else {"loss": loss}
-    line = {"step": step, **losses, **weighting.metrics, "grad_norm": norm, "lr": lr}
-    return line | cost(trainer, samples, share, started)

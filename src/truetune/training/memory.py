@@ -1,4 +1,4 @@
-"""A rank's memory: how much it has, how it is given back, and what a run does when it runs out."""
+"""A rank's memory: how much there is, how it is released, and what a run does when it runs out."""
 
 import gc
 import os
@@ -24,19 +24,23 @@ _TRIAL_BYTES = 32 << 20
 T = TypeVar("T")
 
 
-def available(device: torch.device, neighbours: int | None = None) -> int:
-    """Return the bytes for one of so many ranks on this machine; by default, of those that run.
+def available(device: torch.device, local_ranks: int | None = None) -> int:
+    """Return the bytes of memory for one rank.
 
-    On a GPU that is what is free, since other programs may share it.
+    On a GPU that is the free memory, since other programs may share it. On a CPU it is an equal part of the host's
+    memory for each of `local_ranks`, which by default are the ranks that run on this machine.
     """
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return host.total_memory() // (neighbours or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return host.total_memory() // (local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def expand_segments(device: torch.device) -> None:
-    """Let CUDA's allocator grow its segments, unless the user has chosen. Rows vary in size, which leaves holes."""
+    """Turn on CUDA's expandable segments, unless the user has configured the allocator.
+
+    Micro-batches vary in size, which fragments memory otherwise.
+    """
     if device.type != "cuda" or _is_allocator_chosen():
         return
     private_torch.configure_allocator("expandable_segments:True")
@@ -69,15 +73,15 @@ def tune_for_steps(device: torch.device, train: Train) -> None:
 
 
 def release() -> None:
-    """For what comes after the steps, which repeats too little to gain from kept blocks."""
+    """Return cached memory to the system. What follows the steps repeats too little to gain from a cache."""
     gc.collect()
     torch.cuda.empty_cache()
-    heap.give_back()
+    heap.release_to_system()
 
 
 @contextmanager
 def naming_the_cure(recipe: Recipe, rank: int, longest: int) -> Iterator[None]:
-    """`longest` is the number of tokens in the longest sample."""
+    """Turn an out-of-memory error into one that says what to try. `longest` is the length of the longest sample."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -87,10 +91,11 @@ def naming_the_cure(recipe: Recipe, rank: int, longest: int) -> Iterator[None]:
 
 
 def advice(recipe: Recipe, longest: int) -> str:
-    """Only what these settings leave to try, the cheapest first."""
-    train, parallel = recipe.train, recipe.parallel
+    """Return the ways to save memory that the recipe does not use yet, the cheapest first."""
+    train = recipe.train
+    parallel = recipe.parallel
     tokens = 2 * longest + 2 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    cures = {
+    fixes = {
         f"--train.micro_batch_tokens {max(longest, tokens // 2)}": tokens > longest,
         "--train.activation_checkpointing true": train.activation_checkpointing is not True,
         "--parallel.reshard_after_forward true, on several ranks": parallel.reshard_after_forward is not True,
@@ -99,40 +104,43 @@ def advice(recipe: Recipe, longest: int) -> str:
         f"a lower data.max_length (changes the result; the longest sample has {longest:,} tokens)": True,
         "--lora.rank 16 (changes the result)": not recipe.lora,
     }
-    return "Try, in this order:" + "".join(f"\n  {cure}" for cure, is_left in cures.items() if is_left)
+    return "Try, in this order:" + "".join(f"\n  {fix}" for fix, applies in fixes.items() if applies)
 
 
 def can_recover(mesh: Mesh) -> bool:
+    """Return whether a run can go on after running out of memory: only on one GPU, where no other rank waits."""
     return mesh.size == 1 and mesh.device.type == "cuda"
 
 
-class Savings:
-    """The changes that save memory and leave the result alone.
+class OomRecovery:
+    """Retries work that ran out of GPU memory, with settings that need less and give the same result.
 
-    Compilation goes first. Of the other settings, only those that the recipe leaves to `auto` change.
+    Compilation is turned off first. Of the other settings, only those that the recipe leaves to `auto` change.
     """
 
     def __init__(
         self,
         engine: Engine,
         compiled: Compiled | None,
-        asked: Train,
+        given: Train,
         resolved: Train,
         longest: int,
         note: Callable[[str], None],
     ) -> None:
-        """`asked` is the recipe's section as the user gave it. `longest` is the length of the longest sample."""
-        self._engine, self._compiled, self._note = engine, compiled, note
-        self._least_tokens = longest if asked.micro_batch_tokens == "auto" else engine.micro_batch_tokens
-        self._may_recompute = asked.activation_checkpointing == "auto" and not resolved.activation_checkpointing
+        """Compare the `train` section as `given` and as `resolved`. `longest` is the length of the longest sample."""
+        self._engine = engine
+        self._compiled = compiled
+        self._note = note
+        self._min_tokens = longest if given.micro_batch_tokens == "auto" else engine.micro_batch_tokens
+        self._may_recompute = given.activation_checkpointing == "auto" and not resolved.activation_checkpointing
 
-    def retried(self, work: Callable[[], T]) -> T:
-        """Return what `work` gives. Each time that it runs out of memory, make the next change and call it again."""
+    def run(self, work: Callable[[], T]) -> T:
+        """Return `work()`. Each time that it runs out of memory, change one setting and call it again."""
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                change = self._next_change() if can_recover(self._engine.mesh) else None
+                change = self._lower_memory_use() if can_recover(self._engine.mesh) else None
                 if change is None:
                     raise
             # Only here, after the handler, are the failed pass's tensors free.
@@ -140,14 +148,15 @@ class Savings:
             release()
             self._note(f"The GPU ran out of memory, so {change} from here on.")
 
-    def _next_change(self) -> str | None:
+    def _lower_memory_use(self) -> str | None:
+        """Change the next setting and describe the change, or return None if none is left."""
         engine = self._engine
         if self._compiled and self._compiled.is_on:
             self._compiled.is_on = False
             return "compilation is off"
-        failed = min(engine.micro_batch_tokens, engine.largest_batch)
-        if failed > self._least_tokens:
-            engine.micro_batch_tokens = max(self._least_tokens, failed // 2)
+        failed_tokens = min(engine.micro_batch_tokens, engine.largest_batch)
+        if failed_tokens > self._min_tokens:
+            engine.micro_batch_tokens = max(self._min_tokens, failed_tokens // 2)
             return f"micro-batches hold up to {engine.micro_batch_tokens:,} tokens"
         if self._may_recompute:
             self._may_recompute = False
@@ -156,10 +165,10 @@ class Savings:
         return None
 
 
-def on_host_if_short(
+def with_cpu_fallback(
     work: Callable[[ReferenceModel], T], reference_model: ReferenceModel, mesh: Mesh, note: Callable[[str], None]
 ) -> T:
-    """Return `work(mirror)`. If the GPU has no room for its fp32 passes, they run on the CPU."""
+    """Return `work(reference_model)`. If the GPU has no room for the fp32 passes, run them on the CPU."""
     try:
         return work(reference_model)
     except torch.OutOfMemoryError:

@@ -16,10 +16,13 @@ _STEP = "step"  # the key under which torch's optimizers count a parameter's upd
 def adam(
     parameters: Sequence[nn.Parameter], options: Optimizer, mesh: Mesh, note: Callable[[str], None]
 ) -> torch.optim.Adam:
-    """The loop sets the learning rate."""
-    if fault := mesh.first_error(_fused_fault(options, mesh.device)):
-        note(f"Fused AdamW is off: {fault}.")
-    return _build(parameters, options, 0.0, fused=not fault)
+    """Create the optimizer, fused if that kernel passes a check. Every rank must call this.
+
+    Its learning rate starts at 0, since the loop sets it for each step.
+    """
+    if problem := mesh.first_error(_fused_kernel_problem(options, mesh.device)):
+        note(f"Fused AdamW is off: {problem}.")
+    return _build(parameters, options, 0.0, fused=not problem)
 
 
 def allocate_state(optimizer: torch.optim.Optimizer, step: int) -> None:
@@ -58,19 +61,22 @@ def optimizer_state(optimizer: torch.optim.Optimizer, names: Mapping[torch.Tenso
 
 
 def _build(parameters: Sequence[nn.Parameter], options: Optimizer, lr: float, fused: bool) -> torch.optim.Adam:
-    kinds: dict[object, list[nn.Parameter]] = {}  # one kernel call takes the tensors of one mesh
+    by_mesh: dict[object, list[nn.Parameter]] = {}  # one kernel call takes the tensors of one mesh
     for parameter in parameters:
-        kinds.setdefault(parameter.device_mesh if isinstance(parameter, DTensor) else None, []).append(parameter)
-    groups = [{"params": members} for members in kinds.values() or [[]]]  # a stage may train nothing
-    kind = torch.optim.AdamW if options.name == "adamw" else torch.optim.Adam
-    return kind(groups, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
+        by_mesh.setdefault(parameter.device_mesh if isinstance(parameter, DTensor) else None, []).append(parameter)
+    groups = [{"params": members} for members in by_mesh.values() or [[]]]  # a stage may train nothing
+    optimizer_class = torch.optim.AdamW if options.name == "adamw" else torch.optim.Adam
+    return optimizer_class(groups, lr, options.betas, options.eps, options.weight_decay, fused=fused or None)
 
 
-def _fused_fault(options: Optimizer, device: torch.device) -> str | None:
-    """Three steps of the fused kernel against the plain one, on a size that no vector width divides."""
+def _fused_kernel_problem(options: Optimizer, device: torch.device) -> str | None:
+    """Compare three fused steps with three unfused ones, and return what is wrong, if anything.
+
+    The tensor's size is one that no vector width divides.
+    """
     gradients = torch.randn(3, 1031, generator=torch.Generator().manual_seed(0)).to(device)
 
-    def moved(fused: bool) -> torch.Tensor:
+    def after_steps(fused: bool) -> torch.Tensor:
         parameter = nn.Parameter(torch.zeros_like(gradients[0]))
         optimizer = _build([parameter], options, 1e-2, fused)
         for gradient in gradients:
@@ -78,9 +84,9 @@ def _fused_fault(options: Optimizer, device: torch.device) -> str | None:
             optimizer.step()
         return parameter.detach()
 
-    plain = moved(False)
+    unfused = after_steps(False)
     try:
-        error = (moved(True) - plain).norm() / plain.norm()
+        error = (after_steps(True) - unfused).norm() / unfused.norm()
     except RuntimeError as failure:
         return one_line(failure)
-    return None if error <= 1e-4 else f"its update is off by {error:.1e} of the plain one"
+    return None if error <= 1e-4 else f"its update differs from the unfused one by {error:.1e} (tolerance 1e-4)"

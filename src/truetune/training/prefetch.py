@@ -1,4 +1,4 @@
-"""The micro-batches of each step, made while the step before it runs."""
+"""Preparing the micro-batches of each step while the step before it runs."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -8,21 +8,26 @@ from truetune.parallel.engine import Engine, RankBatches
 
 
 class Prefetcher:
-    def __init__(self, samples: Samples, plan: BatchSampler, engine: Engine) -> None:
-        self._samples, self._plan, self._engine = samples, plan, engine
-        self._thread = ThreadPoolExecutor(1, "feed")
-        self._ahead: dict[tuple[int, int], Future[RankBatches]] = {}  # by step and micro-batch size
-        self.own_tokens = 0  # of this rank, in the step that was taken last
+    """Collates the next step's micro-batches in a background thread."""
+
+    def __init__(self, samples: Samples, sampler: BatchSampler, engine: Engine) -> None:
+        self._samples = samples
+        self._sampler = sampler
+        self._engine = engine
+        self._thread = ThreadPoolExecutor(1, "prefetch")
+        self._pending: dict[tuple[int, int], Future[RankBatches]] = {}  # by step and micro-batch size
+        self.own_tokens = 0  # on this rank, in the step that was taken last
 
     def take(self, step: int) -> tuple[Samples, RankBatches]:
         """Return the step's samples, and this rank's micro-batches of the size that the engine has now."""
-        samples, budget = self._of(step), self._engine.micro_batch_tokens
-        ahead = self._ahead.pop((step, budget), None)
-        share = ahead.result() if ahead else self._engine.share(samples)
-        if step < self._plan.steps:
-            self._ahead = {(step + 1, budget): self._thread.submit(self._engine.share, self._of(step + 1))}
-        self.own_tokens = sum(batch.input_ids.numel() for batch in share.batches)
-        return samples, share
+        samples = self._samples_of(step)
+        budget = self._engine.micro_batch_tokens
+        pending = self._pending.pop((step, budget), None)
+        rank_batches = pending.result() if pending else self._engine.share(samples)
+        if step < self._sampler.steps:
+            self._pending = {(step + 1, budget): self._thread.submit(self._engine.share, self._samples_of(step + 1))}
+        self.own_tokens = sum(batch.input_ids.numel() for batch in rank_batches.batches)
+        return samples, rank_batches
 
-    def _of(self, step: int) -> Samples:
-        return self._samples.select(self._plan.samples(step))
+    def _samples_of(self, step: int) -> Samples:
+        return self._samples.select(self._sampler.samples(step))

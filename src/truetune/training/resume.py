@@ -1,4 +1,7 @@
-"""Where a job starts in its run folder: at step 1, after a checkpoint, not at all, or only with consent."""
+"""Deciding where a job starts: at step 1, after a checkpoint, or not at all because it has finished.
+
+A run whose settings, data or base model have changed resumes only with --accept-changes.
+"""
 
 import json
 import time
@@ -20,110 +23,141 @@ from truetune.recipe.training_settings import training_settings
 from truetune.training.job import Job
 from truetune.training.schedule import learning_rate
 
-_LENGTH = ("train.steps", "train.epochs", "train.step_limit")
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.step_limit")
 _VISIBLE_WITHIN_SECONDS = 90  # network file systems remember for a while that a file was absent
 
 
 @dataclass(frozen=True)
 class Start:
+    """The point from which a job trains. The default is a new run."""
+
     checkpoint: Checkpoint | None = None
-    accepted: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)  # the changes since the checkpoint that --accept-changes allowed
 
     @property
     def done(self) -> int:
+        """Return the number of steps that have been taken already."""
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
 
 def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str], None]) -> Start | None:
-    """None if the run has finished. Every rank calls, while the leader holds the lock."""
-    run, steps = job.run, job.plan.steps
+    """Return where training starts, or None if the run has finished.
+
+    Every rank must call this, while rank 0 holds the run folder's lock.
+    """
+    run = job.run
     require_shared(run.path / folder.LOCK, mesh)
     run_info = mesh.on_rank_zero(lambda: RunInfo.of(run))
     has_export, has_probes = mesh.on_rank_zero(lambda: (run.export.is_dir(), (run.path / PROBES).is_dir()))
-    if run_info and run_info.finished and has_export and has_probes and steps <= run_info.steps:
-        any_type = ("export.dtype",) if job.recipe.export.dtype == "auto" else ()
-        changes = _changes(run_info.recipe, run_info.identity, job, ignored=(*_LENGTH, *any_type))
-        changes += [f"steps: {run_info.steps} there, {steps} here"] * (steps != run_info.steps)
-        if changes:
-            raise _refusal(
-                f"{run.path} holds the finished model of another recipe. Name a new output, train it further with more "
-                "train.steps and --accept-changes, or get an earlier step or another type with `truetune export`.",
-                changes,
-            )
-        if (
-            job.identity.base != run_info.identity.base
-            and mesh.is_rank_zero
-            and not Path(run_info.identity.base).exists()
-        ):
+    if run_info and run_info.finished and has_export and has_probes and job.plan.steps <= run_info.steps:
+        _require_same_finished_run(job, run_info)
+        is_base_renamed = job.identity.base != run_info.identity.base
+        if is_base_renamed and mesh.is_rank_zero and not Path(run_info.identity.base).exists():
             replace(run_info, identity=job.identity).write(run)
             note(f"The base model has moved. `truetune export` now finds it in {job.identity.base}.")
         return None
 
-    if (checkpoint := newest_whole(run, mesh, note)) is None:
+    checkpoint = newest_whole(run, mesh, note)
+    if checkpoint is None:
         if damaged := mesh.on_rank_zero(lambda: manifest.saved_steps(run)):
             raise BadInput(
                 f"output: every checkpoint in {run.path} is damaged, so the training up to step {damaged[0]} cannot "
                 f"go on. Nothing was changed. Restore a checkpoint from a backup, or name a new output to start again."
             )
         if has_export:
-            raise BadInput(f"output: {run.path} holds an export, but no checkpoint to go on from. Name a new output.")
+            raise BadInput(
+                f"output: {run.path} contains an export, but no checkpoint to go on from. Name a new output."
+            )
         return Start()
+    return _resume_from(checkpoint, job, accept_changes, note)
 
-    then = checkpoint.manifest
-    changes = _changes(then.recipe, then.identity, job, ignored=(*_LENGTH, "export.dtype"))
-    changes += tokenizer_changes(job.model.info.source, job.files, then.tokenizer_files)
-    changes += _other_rates(then.recipe, then.steps, job, then.step)
-    if steps < then.step or (changes and steps == then.step):
+
+def _require_same_finished_run(job: Job, run_info: RunInfo) -> None:
+    """Raise unless the finished run in the folder is the one that the job describes."""
+    ignored: tuple[str, ...] = _LENGTH_KEYS
+    if job.recipe.export.dtype == "auto":
+        ignored += ("export.dtype",)
+    changes = _changes(run_info.recipe, run_info.identity, job, ignored)
+    if job.plan.steps != run_info.steps:
+        changes.append(f"steps: {run_info.steps} there, {job.plan.steps} here")
+    if changes:
         raise _refusal(
-            f"{run.path} is at step {then.step}, and this recipe ends at step {steps}. Name a new output, raise "
+            f"{job.run.path} contains the finished model of another recipe. Name a new output, train it further with "
+            "more train.steps and --accept-changes, or get an earlier step or another dtype with `truetune export`.",
+            changes,
+        )
+
+
+def _resume_from(checkpoint: Checkpoint, job: Job, accept_changes: bool, note: Callable[[str], None]) -> Start:
+    """Return the start after that checkpoint, or raise if the job may not continue it."""
+    run = job.run
+    steps = job.plan.steps
+    saved = checkpoint.manifest
+    changes = _changes(saved.recipe, saved.identity, job, ignored=(*_LENGTH_KEYS, "export.dtype"))
+    changes += tokenizer_changes(job.model.info.source, job.files, saved.tokenizer_files)
+    changes += _learning_rate_changes(saved.recipe, saved.steps, job, saved.step)
+    if steps < saved.step or (changes and steps == saved.step):
+        raise _refusal(
+            f"{run.path} is at step {saved.step}, and this recipe ends at step {steps}. Name a new output, raise "
             "train.steps, or get a checkpoint with `truetune export`.",
             changes,
         )
     if changes and not accept_changes:
         raise _refusal(
-            f"{run.path} was trained up to step {then.step} in another way. Name a new output, or go on from there "
-            "with --accept-changes.",
+            f"{run.path} was trained up to step {saved.step} with other settings or inputs. Name a new output, or go "
+            "on from there with --accept-changes.",
             changes,
         )
     for change in changes:
-        note(f"Accepted from step {then.step + 1} on: {change}.")
+        note(f"Accepted from step {saved.step + 1} on: {change}.")
     return Start(checkpoint, changes)
 
 
 def require_shared(path: Path, mesh: Mesh) -> None:
-    """The leader has made `path`."""
+    """Raise unless every rank can see `path`, which rank 0 has created. Every rank must call this."""
     deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
-    while not (is_seen := path.exists()) and time.monotonic() < deadline:
+    is_visible = path.exists()
+    while not is_visible and time.monotonic() < deadline:
         time.sleep(0.5)
-    if fault := mesh.first_error(None if is_seen else f"rank {mesh.rank} cannot see {path.parent}"):
-        raise BadInput(f"output: {fault}. Every rank writes checkpoints there, so it needs a shared file system.")
+        is_visible = path.exists()
+    if problem := mesh.first_error(None if is_visible else f"rank {mesh.rank} cannot see {path.parent}"):
+        raise BadInput(f"output: {problem}. Every rank writes checkpoints there, so it needs a shared file system.")
 
 
 def _changes(before: Recipe, identity: Identity, job: Job, ignored: tuple[str, ...]) -> list[str]:
-    old, new = training_settings(before), training_settings(job.recipe)
+    """Describe how the job differs from an earlier recipe and identity, apart from the `ignored` keys."""
+    old = training_settings(before)
+    new = training_settings(job.recipe)
     changes = job.identity.changes_since(identity)
-    # What a name stands for is compared by its content.
+    # The model and the data are compared by their content, so a new name or path is no change.
     ignored += ("model.name",)
     if not changes:
         ignored += tuple(key for key in ("data.train", "data.validation") if _are_names(old[key], new[key]))
     keys = [key for key in {**old, **new} if key not in ignored and old.get(key) != new.get(key)]
-    if keys:
+    if keys:  # a changed key explains why the same data gives other samples
         changes = [change for change in changes if "same data" not in change]
     return [f"{key}: {json.dumps(old.get(key))} there, {json.dumps(new.get(key))} here" for key in keys] + changes
 
 
 def _are_names(*values: object) -> bool:
-    return all(isinstance(name, str) for value in values for name in (value if isinstance(value, list) else [value]))
+    """Return whether each value is a name or a list of names, without any source's own options."""
+    for value in values:
+        sources = value if isinstance(value, list) else [value]
+        if not all(isinstance(source, str) for source in sources):
+            return False
+    return True
 
 
-def _other_rates(before: Recipe, steps: int, job: Job, done: int) -> list[str]:
-    """Most schedules depend on the run's length."""
-    for step in range(1, done + 1 if steps != job.plan.steps >= done else 0):
-        old, new = (learning_rate(before.optimizer, step, total) for total in (steps, job.plan.steps))
+def _learning_rate_changes(before: Recipe, old_steps: int, job: Job, done: int) -> list[str]:
+    """Name the first of the `done` steps that would have had another learning rate at the run's new length, if any."""
+    new_steps = job.plan.steps
+    if new_steps == old_steps or new_steps < done:
+        return []
+    for step in range(1, done + 1):
+        old = learning_rate(before.optimizer, step, old_steps)
+        new = learning_rate(before.optimizer, step, new_steps)
         if old != new:
-            return [
-                f"with {job.plan.steps} steps instead of {steps}, step {step} has the rate {new:.4g}, not {old:.4g}"
-            ]
+            return [f"with {new_steps} steps instead of {old_steps}, step {step} has the rate {new:.4g}, not {old:.4g}"]
     return []
 
 

@@ -1,4 +1,7 @@
-"""One rank's part in a run, from the recipe to the verdict, in phases that a rehearsal shares."""
+"""What one rank does in a run: prepare the job, train, export and verify.
+
+`run_rank` is the entry point. A rehearsal calls its two main phases, `prepare` and `train`, by itself.
+"""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -31,21 +34,103 @@ from truetune.training.build import Trainer, build_trainer
 from truetune.training.job import Job, prepare_job
 from truetune.training.optimizer import allocate_state
 from truetune.training.resume import Start, find_start
-from truetune.training.saving import Checkpointer, require_same_model, restore, stopped
-from truetune.training.summary import introduce
+from truetune.training.saving import Checkpointer, require_same_model, restore, stopped_error
 
-_BACKSTOP_SECONDS = 600  # for a hang in native code that stops the watchdog of every rank as well
+_BACKSTOP_SECONDS = 600  # added to the collectives' timeout, which ends a native hang that stops every watchdog too
+
+
+def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
+    """Train, export and verify the recipe, resuming if its run folder has a checkpoint. Every rank must call this."""
+    terminal = Terminal(quiet=world()[0] != 0)
+    stop_request = signals.StopRequest()
+    device = own_device()
+    memory.tune_for_loading(device)
+    job = prepare_job(recipe, device, terminal)
+    gpu_room = None
+    # The signal handlers are removed last, so that they stay in place while the watchdog diagnoses a failure.
+    with ExitStack() as handlers, ExitStack() as stack:
+        with join(recipe.parallel, device) as mesh:
+            require_one_job(job, mesh)
+            mesh.on_rank_zero(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
+            start = find_start(job, mesh, accept_changes, terminal.note)
+            if start is None:
+                terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
+                mesh.on_rank_zero(partial(_track_finished_run, job, stack, terminal))
+            else:
+                mesh.on_rank_zero(partial(disk.require_room, job, start.done, mesh, terminal.note))
+                # The trackers start later, but their place on the stack makes them close after the watchdog.
+                trackers = stack.enter_context(ExitStack())
+                start_trackers = partial(trackers.enter_context, _trackers_and_report(job, start, terminal))
+                record_ending = partial(page.record_ending, job.run, note=terminal.note)
+                stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds, record_ending))
+                with (
+                    summary.suggest_how_to_finish(job, mesh),
+                    memory.naming_the_cure(recipe, mesh.rank, job.data.longest),
+                ):
+                    gpu_room = _train_and_export(
+                        job, mesh, start, accept_changes, stop_request, handlers, start_trackers, terminal
+                    )
+        if mesh.is_rank_zero:
+            mesh.activity.enter("verifying")
+            with summary.suggest_how_to_finish(job, mesh):
+                _verify_and_report(job, stop_request, device, gpu_room, terminal)
+    if mesh.is_rank_zero:
+        summary.print_next_steps(job, terminal)
+    return job.run
+
+
+def _train_and_export(
+    job: Job,
+    mesh: Mesh,
+    start: Start,
+    accept_changes: bool,
+    stop_request: signals.StopRequest,
+    handlers: ExitStack,
+    start_trackers: Callable[[], Record],
+    terminal: Terminal,
+) -> int | None:
+    """Train and export, and return the bytes of weights that the verifier may keep on a GPU.
+
+    Every rank must call this.
+    """
+    trainer = prepare(job, mesh, start, terminal)
+    if start.checkpoint and not start.accepted:
+        require_same_model(job.model, trainer, start.checkpoint, accept_changes, terminal.note)
+    summary.introduce(job, trainer, start, terminal)
+    handlers.enter_context(signals.handled(stop_request))  # from here on, a signal saves a checkpoint before stopping
+    checkpointer = train(job, trainer, start, stop_request, terminal, start_trackers)
+    memory.release()
+
+    recorded = checkpointer.check_last(job.plan.steps)
+    save_error = None
+    try:
+        checkpointer.saver.wait()
+    except RunFailed as error:
+        if not checkpointer.saver.has_failed:
+            raise
+        save_error = error
+        terminal.note(f"{error} The export is much smaller, so it is tried all the same.")
+    if not save_error:
+        signal_name = mesh.first_error(stop_request.name)
+        if signal_name:
+            raise stopped_error(signal_name, job.plan.steps)
+
+    trainer.optimizer.state.clear()  # frees memory for the export
+    finish.export_and_record(job, trainer, recorded, terminal)
+    if save_error:
+        raise RunFailed(f"{save_error} The export is written. Run the same command to verify it.")
+    return trainer.verifier_room
 
 
 def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
-    """The model and the optimizer as they were at the start."""
+    """Build the trainer, and restore it from the checkpoint if the run resumes. Every rank must call this."""
     mesh.activity.enter("loading", 0)
     trainer = build_trainer(job, mesh, terminal)
     memory.tune_for_steps(mesh.device, trainer.recipe.train)
     if start.checkpoint:
         restore(job.model, trainer, start.checkpoint)
         mesh.barrier()
-    else:  # so that the first step needs the memory of all others
+    else:  # allocated now, so that the first step needs as much memory as every later one
         allocate_state(trainer.optimizer, 0)
     return trainer
 
@@ -54,114 +139,132 @@ def train(
     job: Job,
     trainer: Trainer,
     start: Start,
-    request: signals.StopRequest,
+    stop_request: signals.StopRequest,
     terminal: Terminal,
-    observe: Callable[[], Record] | None = None,
+    start_trackers: Callable[[], Record] | None = None,
     saves_last: bool = True,
 ) -> Checkpointer:
-    """Take every step that is left. With `saves_last`, the last is saved unchecked, and `check_last` comes next.
+    """Set up the run folder, and take every step that is left. Every rank must call this.
 
-    The leader calls `observe` once the folder is the run's.
+    With `saves_last`, the last step is saved without recorded outputs, and `Checkpointer.check_last` adds them later.
+    Rank 0 calls `start_trackers` once the folder is set up. It returns a function that accepts each line of metrics.
     """
-    mesh, checkpointer = trainer.engine.mesh, Checkpointer(job, trainer, request, terminal, saves_last)
-    mesh.on_rank_zero(lambda: _begin(job, trainer, start, terminal))
-    track = _observe_on_rank_zero(observe, mesh)
-    is_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
-    if job.model.has_own_base and (is_stale or not start.checkpoint):
+    mesh = trainer.engine.mesh
+    checkpointer = Checkpointer(job, trainer, stop_request, terminal, saves_last)
+    mesh.on_rank_zero(lambda: _set_up_run_folder(job, trainer, start, terminal))
+    track = _start_trackers_on_rank_zero(start_trackers, mesh)
+    is_base_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
+    if job.model.has_own_base and (is_base_stale or not start.checkpoint):
         finish.write_base(job, trainer, terminal)
+
+    metrics_path = job.run.path / METRICS if mesh.is_rank_zero else None
     try:
         with (
             memory.naming_the_cure(trainer.recipe, mesh.rank, job.data.longest),
-            recording(
-                job.run.path / METRICS if mesh.is_rank_zero else None, terminal, start.done, job.plan.steps, track
-            ) as record,
-            stragglers(mesh, terminal.note) as compare,
+            recording(metrics_path, terminal, start.done, job.plan.steps, track) as record,
+            stragglers(mesh, terminal.note) as check_stragglers,
             mesh.limited(2 * job.recipe.parallel.timeout_seconds + _BACKSTOP_SECONDS),
         ):
-            loop.train(job, trainer, start.done, record, checkpointer, compare)
+            loop.train(job, trainer, start.done, record, checkpointer, check_stragglers)
     except Exception:
-        checkpointer.saver.settle()
+        checkpointer.saver.join()  # so that a save in progress is not lost
         raise
     mesh.activity.enter("saving")
     return checkpointer
 
 
+def _verify_and_report(
+    job: Job, stop_request: signals.StopRequest, device: torch.device, gpu_room: int | None, terminal: Terminal
+) -> None:
+    """Verify the export, generate example answers and write the report, unless that is done. Rank 0 calls this."""
+    has_passed = verdict.has_passed(job.run)
+    if has_passed:
+        terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
+        verdict.note_lost_training(job.run.verification, terminal)  # its dtype may not be the one that `auto` chooses
+        answers_were_interrupted = not (job.run.path / ANSWERS).exists() and (job.run.path / REPORT).exists()
+        if not answers_were_interrupted:
+            return
+
+    def stop(received: signal.Signals) -> None:
+        raise stopped_error(received.name, job.plan.steps)
+
+    with signals.handled(stop):
+        if stop_request.name:
+            stop(signal.Signals[stop_request.name])
+        memory.release()  # the verifier's process needs the memory
+        try:
+            if not has_passed:
+                verdict.verify(job.run, terminal, gpu_room=gpu_room)
+            summary.record_answers(job, device, terminal)
+        finally:
+            page.refresh(job.run, terminal.note)
+
+
 def require_one_job(job: Job, mesh: Mesh) -> None:
-    """Nodes read their own copies of the recipe and the data."""
+    """Raise unless all ranks read the same recipe, model and data. Every rank must call this.
+
+    They can differ, since each node reads its own copies.
+    """
     settings = {key: value for key, value in training_settings(job.recipe).items() if key != "data.date"}
-    views = mesh.all_gather_object((settings, job.identity))
-    for rank, (others, identity) in enumerate(views):
-        if others != views[0][0] or identity.changes_since(views[0][1]):
+    by_rank = mesh.all_gather_object((settings, job.identity))
+    first_settings, first_identity = by_rank[0]
+    for rank, (rank_settings, identity) in enumerate(by_rank):
+        if rank_settings != first_settings or identity.changes_since(first_identity):
             raise BadInput(f"Rank {rank} read another recipe, model or data than rank 0. All nodes need the same.")
 
 
-def _observe_on_rank_zero(observe: Callable[[], Record] | None, mesh: Mesh) -> Record:
-    """Return what takes this rank's lines of metrics. If a tracker cannot start, every rank raises."""
-    records: list[Record] = []
-    if observe:
-        mesh.on_rank_zero(lambda: records.append(observe()))
-    return records[0] if records else lambda _: None
+def _start_trackers_on_rank_zero(start_trackers: Callable[[], Record] | None, mesh: Mesh) -> Record:
+    """Return the function that sends a line of metrics to the trackers. On other ranks than 0 it does nothing.
+
+    Every rank must call this. If a tracker cannot start, every rank raises.
+    """
+    started: list[Record] = []  # `on_rank_zero` would try to send a returned function to the other ranks
+    if start_trackers:
+        mesh.on_rank_zero(lambda: started.append(start_trackers()))
+    if started:
+        return started[0]
+    return lambda _: None
 
 
-def _begin(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
+def _set_up_run_folder(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
+    """Write run.json, recipe.yaml and data.json, and drop what the folder has of steps after the start."""
     earlier = RunInfo.of(job.run)
-    accepted = [entry for entry in earlier.accepted if entry["step"] < start.done] if earlier else []
-    accepted += [{"step": start.done, "changes": start.accepted}] * bool(start.accepted)
+    accepted = []
+    if earlier:
+        accepted = [entry for entry in earlier.accepted if entry["step"] < start.done]
+    if start.accepted:
+        accepted.append({"step": start.done, "changes": start.accepted})
     run_info = RunInfo(
-        trainer.recipe, job.identity, job.plan.steps, False, accepted, job.asked_warmup, job.predates_own_balance
+        recipe=trainer.recipe,
+        identity=job.identity,
+        steps=job.plan.steps,
+        finished=False,
+        accepted=accepted,
+        asked_warmup=job.asked_warmup,
+        predates_own_balance=job.predates_own_balance,
     )
     folder.begin(job.run, run_info, start.done, terminal.note)
     if not job.model.has_own_base:
-        owned.remove_folder(job.run, BASE, terminal.note)  # of an earlier recipe
-    write_json(
-        job.run.path / DATA,
-        {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.info.tokenizer)},
-    )
-    if earlier and (lost := start.done - sum("loss" in line for line in job.run.metrics)):
-        terminal.note(f"{METRICS} has lost the lines of {count(lost, 'earlier step')}.")
-
-
-def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
-    terminal, request = Terminal(quiet=world()[0] != 0), signals.StopRequest()
-    device = own_device()
-    memory.tune_for_loading(device)
-    job = prepare_job(recipe, device, terminal)
-    gpu_room = None
-    with ExitStack() as handlers, ExitStack() as stack:  # the handlers stay while a failure is diagnosed
-        with join(recipe.parallel, device) as mesh:
-            require_one_job(job, mesh)
-            mesh.on_rank_zero(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
-            if start := find_start(job, mesh, accept_changes, terminal.note):
-                mesh.on_rank_zero(partial(disk.require_room, job, start.done, mesh, terminal.note))
-                observers = stack.enter_context(ExitStack())  # they end after a failure has been diagnosed
-                observe = partial(observers.enter_context, _observed(job, start, terminal))
-                publish = partial(page.record_ending, job.run, note=terminal.note)
-                stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds, publish))
-                with (
-                    summary.naming_the_command(job, mesh),
-                    memory.naming_the_cure(recipe, mesh.rank, job.data.longest),
-                ):
-                    gpu_room = _run(job, mesh, start, accept_changes, request, handlers, observe, terminal)
-            else:
-                terminal.say(f"{job.recipe.output} has finished training already. To go on, raise train.steps.")
-                mesh.on_rank_zero(partial(_track_finished_run, job, stack, terminal))
-        if mesh.is_rank_zero:
-            mesh.activity.enter("verifying")
-            with summary.naming_the_command(job, mesh):
-                _conclude(job, request, device, gpu_room, terminal)
-    if mesh.is_rank_zero:
-        summary.say_how_to_go_on(job, terminal)
-    return job.run
+        owned.remove_folder(job.run, BASE, terminal.note)  # an earlier recipe may have written one
+    data_summary = {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.info.tokenizer)}
+    write_json(job.run.path / DATA, data_summary)
+    if earlier:
+        lost_steps = start.done - sum("loss" in line for line in job.run.metrics)
+        if lost_steps:
+            terminal.note(f"{METRICS} has lost the lines of {count(lost_steps, 'earlier step')}.")
 
 
 def _track_finished_run(job: Job, stack: ExitStack, terminal: Terminal) -> None:
-    """Send the curves to a tracker that has been added since."""
+    """Send a finished run's metrics to any tracker that has been added to the recipe since."""
     stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
 
 
 @contextmanager
-def _observed(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
-    """By the trackers and the report. A kill leaves a recent page, which holds no verdict of an earlier export."""
+def _trackers_and_report(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
+    """Yield a function that sends a line of metrics to the trackers and refreshes the HTML report.
+
+    So a killed run leaves a recent report, which does not show the verdict on an earlier export.
+    """
     refresh = page.refreshing(job.run, terminal.note)
     try:
         with tracking(job.run, job.recipe, start.done, start.accepted, terminal.note) as track:
@@ -171,67 +274,8 @@ def _observed(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
                 refresh()
 
             yield record
-    except Diagnosed:  # the rank that has the word reports it, since this one may be the one that hangs
+    except Diagnosed:  # the rank that made the diagnosis reports it, since this rank may be the one that hangs
         raise
     except BaseException as error:
         page.record_ending(job.run, error, terminal.note)
         raise
-
-
-def _run(
-    job: Job,
-    mesh: Mesh,
-    start: Start,
-    accept_changes: bool,
-    request: signals.StopRequest,
-    handlers: ExitStack,
-    observe: Callable[[], Record],
-    terminal: Terminal,
-) -> int | None:
-    """Train and export. Returns the bytes of weights that the verifier may keep on a GPU."""
-    trainer = prepare(job, mesh, start, terminal)
-    if start.checkpoint and not start.accepted:
-        require_same_model(job.model, trainer, start.checkpoint, accept_changes, terminal.note)
-    introduce(job, trainer, start, terminal)
-    handlers.enter_context(signals.handled(request))  # from here on there is something to save
-    checkpointer = train(job, trainer, start, request, terminal, observe)
-    memory.release()
-    recorded, unsaved = checkpointer.check_last(job.plan.steps), None
-    try:
-        checkpointer.saver.wait()
-    except RunFailed as error:
-        if not checkpointer.saver.has_failed:
-            raise
-        unsaved = error
-        terminal.note(f"{error} The export is much smaller, so it is tried all the same.")
-    if not unsaved and (name := mesh.first_error(request.name)):
-        raise stopped(name, job.plan.steps)
-    trainer.optimizer.state.clear()
-    finish.export_and_record(job, trainer, recorded, terminal)
-    if unsaved:
-        raise RunFailed(f"{unsaved} The export is written. Run the same command to verify it.")
-    return trainer.verifier_room
-
-
-def _conclude(
-    job: Job, request: signals.StopRequest, device: torch.device, gpu_room: int | None, terminal: Terminal
-) -> None:
-    if has_passed := verdict.has_passed(job.run):
-        terminal.say(f"Its export in {job.run.export} passed verification then. `truetune verify` checks it again.")
-        verdict.note_lost_training(job.run.verification, terminal)  # its type may not be the one that `auto` chooses
-        if (job.run.path / ANSWERS).exists() or not (job.run.path / REPORT).exists():  # else they were interrupted
-            return
-
-    def stop(received: signal.Signals) -> None:
-        raise stopped(received.name, job.plan.steps)
-
-    with signals.handled(stop):
-        if request.name:
-            stop(signal.Signals[request.name])
-        memory.release()  # the stranger needs the room
-        try:
-            if not has_passed:
-                verdict.verify(job.run, terminal, gpu_room=gpu_room)
-            summary.record_answers(job, device, terminal)
-        finally:
-            page.refresh(job.run, terminal.note)

@@ -1,7 +1,10 @@
-"""What a checkpoint holds, when one is saved, and how it is restored.
+"""When a checkpoint is saved, what it contains, and how it is restored.
 
-Names in a checkpoint hold no trace of the layout.
-The sample order, the learning rate and dropout's seed are functions of the step, so they need no state.
+Tensor names in a checkpoint do not depend on the parallel layout. The sample order, the learning rate and dropout's
+seed are functions of the step, so they need no saved state.
+
+A checkpoint is "checked" if it also records the model's outputs on a few samples, which a resume and an export must
+reproduce.
 """
 
 import math
@@ -41,7 +44,129 @@ from truetune.verification.recording import (
     with_reference,
 )
 
-EVERY_SECONDS = 600  # where the recipe gives no number of steps
+EVERY_SECONDS = 600  # between saves, if checkpoint.every is not set
+
+
+class Checkpointer:
+    """Decides when to save, and keeps training from changing tensors that are being saved.
+
+    Every rank must make the same calls.
+    """
+
+    def __init__(
+        self, job: Job, trainer: Trainer, stop_request: StopRequest, terminal: Terminal, saves_last: bool
+    ) -> None:
+        self.saver = Saver(job.run, trainer.engine.mesh)
+        self._job = job
+        self._trainer = trainer
+        self._mesh = trainer.engine.mesh
+        self._stop_request = stop_request
+        self._terminal = terminal
+        self._saves_last = saves_last
+        self._tokenizer_files = tokenizer_digests(job.model.info.source, job.files)
+        self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._last_save_time = time.monotonic()
+        self._is_saving_live_tensors = False
+        trainer.optimizer.register_step_pre_hook(self._before_update)
+
+    def after(self, step: int) -> None:
+        """Start a save in the background if one is due after this step, or if a signal has asked the run to stop.
+
+        Raises Stopped once that last save is complete, and RunFailed if an earlier save has failed.
+        """
+        mesh = self._mesh
+        is_due = self._is_due(step)
+        if self._torchrun_pid and os.getppid() != self._torchrun_pid:  # torchrun has died, as it does on SIGUSR1
+            self._stop_request(signal.SIGHUP)
+        is_due, must_stop, has_failed = mesh.any(is_due, bool(self._stop_request.name), self.saver.has_failed)
+        if has_failed:
+            self.saver.wait()  # raises
+        if must_stop:
+            self._terminal.say(f"Saving step {step} before stopping")
+        if is_due or must_stop:
+            mesh.activity.enter("saving")
+            try:
+                recorded = self._record_outputs(step)
+            except torch.OutOfMemoryError:
+                if not memory.can_recover(mesh):
+                    raise
+                recorded = None
+                self._terminal.note(f"Step {step} is saved unchecked, since the GPU has no room for the check.")
+            # On a CPU a copy would nearly double the memory, so the next update waits for the save instead.
+            self._save(step, recorded, copy_to_host=mesh.device.type != "cpu")
+        if must_stop:
+            self.saver.wait()
+            signal_name = mesh.first_error(self._stop_request.name)
+            raise stopped_error(str(signal_name), step)
+
+    def save_last(self, step: int) -> None:
+        """Save the last step, unchecked, and wait for the disk. If a save has failed, `saver.wait` says so later."""
+        self.saver.join()
+        if self._saves_last and not self.saver.has_failed:
+            with self._mesh.activity.during("saving"):
+                self._save(step, None, copy_to_host=False)
+                self.saver.join()
+                self._mesh.barrier()
+
+    def check_last(self, step: int) -> RecordedOutputs:
+        """Record the model's outputs, add them to the last step's checkpoint, and return them."""
+        recorded = self._record_outputs(step)
+        self.saver.add_recorded_outputs(step, recorded.as_json())
+        return recorded
+
+    def _is_due(self, step: int) -> bool:
+        if every := self._job.recipe.checkpoint.every:
+            return step % every == 0
+        return time.monotonic() - self._last_save_time >= EVERY_SECONDS
+
+    def _record_outputs(self, step: int) -> RecordedOutputs:
+        """Return the model's outputs on a few training samples.
+
+        Raises if its loss is not finite, since a model that has diverged must not replace a good checkpoint.
+        """
+        trainer = self._trainer
+        live = trainer.oom_recovery.run(lambda: live_pass(trainer.engine, self._job.data.train))
+        is_finite = all(math.isfinite(loss) for loss in live.losses)
+        (has_diverged,) = self._mesh.any(not is_finite)
+        if has_diverged:
+            self.saver.remove_unchecked(step)
+            raise RunFailed(
+                f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
+            )
+        return memory.with_cpu_fallback(
+            partial(with_reference, live), trainer.reference_model, self._mesh, self._terminal.note
+        )
+
+    def _save(self, step: int, recorded: RecordedOutputs | None, copy_to_host: bool) -> None:
+        """Start a save. Without `copy_to_host` it reads the live tensors, and the next update waits for it."""
+        job = self._job
+        trainer = self._trainer
+        manifest = Manifest(
+            step=step,
+            steps=job.plan.steps,
+            ranks=trainer.engine.mesh.size,
+            recipe=trainer.recipe,
+            identity=job.identity,
+            template=job.data.template,
+            stop_ids=list(job.data.stop_ids),
+            habits=job.data.habits,
+            tokenizer_files=self._tokenizer_files,
+        )
+        tensors = state(job.model, trainer)
+        if not copy_to_host:  # a forward pass may change a buffer
+            buffers = {id(buffer) for buffer in trainer.engine.sharded_model.buffers()}
+            tensors = {name: tensor.clone() if id(tensor) in buffers else tensor for name, tensor in tensors.items()}
+        self.saver.start(tensors, manifest, recorded.as_json() if recorded else None, copy_to_host)
+        self._is_saving_live_tensors = not copy_to_host
+        self._mesh.barrier()
+        self._last_save_time = time.monotonic()
+
+    def _before_update(self, *_: object) -> None:
+        """Hold back the optimizer's step until no rank's save is reading the live tensors."""
+        if self._is_saving_live_tensors:
+            self.saver.join()
+            self._mesh.barrier()
+        self._is_saving_live_tensors = False
 
 
 def state(spec: ModelSpec, trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -52,14 +177,14 @@ def state(spec: ModelSpec, trainer: Trainer) -> dict[str, torch.Tensor]:
     names: dict[torch.Tensor, str] = {
         parameter: structure.plain_name(name) for name, parameter in model.named_parameters()
     }
-    found = {}
+    tensors = {}
     for parameter, name in names.items():
         if parameter.requires_grad or not spec.recipe.lora:
-            found[f"model.{name}"] = parameter.detach()
-    found |= optimizer_state(trainer.optimizer, names)
+            tensors[f"model.{name}"] = parameter.detach()
+    tensors |= optimizer_state(trainer.optimizer, names)
     if not spec.recipe.lora:
-        found |= {f"model.{name}": buffer for name, buffer in model.named_buffers() if name in spec.weights}
-    return found
+        tensors |= {f"model.{name}": buffer for name, buffer in model.named_buffers() if name in spec.weights}
+    return tensors
 
 
 def restore(spec: ModelSpec, trainer: Trainer, checkpoint: Checkpoint) -> None:
@@ -78,115 +203,26 @@ def restore(spec: ModelSpec, trainer: Trainer, checkpoint: Checkpoint) -> None:
 def require_same_model(
     spec: ModelSpec, trainer: Trainer, checkpoint: Checkpoint, accept_changes: bool, note: Callable[[str], None]
 ) -> None:
-    """The same tensors make another model if the code under them has changed. `accept_changes` only notes that."""
-    mesh, recorded = trainer.engine.mesh, read_recorded_outputs(checkpoint, spec.info.vision_processor)
+    """Raise unless the restored model reproduces the checkpoint's recorded outputs. Every rank must call this.
+
+    The same tensors give other outputs if the model's code has changed. With `accept_changes`, this only warns.
+    """
+    mesh = trainer.engine.mesh
+    recorded = read_recorded_outputs(checkpoint, spec.info.vision_processor)
     if recorded is None:
         note(f"{checkpoint.path} was saved without a record of its outputs, so only its checksums are checked.")
         return
-    check = memory.on_host_if_short(
-        lambda own: check_rebuilt(recorded, own, "checkpoint"), trainer.reference_model, mesh, note
+    check = memory.with_cpu_fallback(
+        lambda model: check_rebuilt(recorded, model, "checkpoint"), trainer.reference_model, mesh, note
     )
-    own = f"a KL of {check.value:.2g}, where rounding explains {check.limit:.2g}"
-    if figures := mesh.first_error(None if check.passed else own):
-        fault = f"The model in {checkpoint.path} no longer computes what it did when it was saved ({figures})."
+    difference = f"KL divergence {check.value:.2g}, tolerance {check.limit:.2g}"
+    if figures := mesh.first_error(None if check.passed else difference):
+        problem = f"The model in {checkpoint.path} no longer computes what it did when it was saved ({figures})."
         if not accept_changes:
-            raise BadInput(f"{fault} Has transformers changed? To go on all the same, give --accept-changes.")
-        note(fault)
+            raise BadInput(f"{problem} Has transformers changed? To go on all the same, give --accept-changes.")
+        note(problem)
 
 
-class Checkpointer:
-    def __init__(self, job: Job, trainer: Trainer, request: StopRequest, terminal: Terminal, saves_last: bool) -> None:
-        self._saves_last = saves_last
-        self.saver = Saver(job.run, trainer.engine.mesh)
-        self._job, self._trainer, self._request, self._terminal = job, trainer, request, terminal
-        self._tokenizer_files = tokenizer_digests(job.model.info.source, job.files)
-        self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._last, self._is_lent = time.monotonic(), False
-        trainer.optimizer.register_step_pre_hook(self._before_update)
-
-    def after(self, step: int) -> None:
-        """Raises Stopped, or RunFailed if a save in the background has failed."""
-        every, mesh = self._job.recipe.checkpoint.every, self._trainer.engine.mesh
-        is_due = step % every == 0 if every else time.monotonic() - self._last >= EVERY_SECONDS
-        if self._agent and os.getppid() != self._agent:  # torchrun has died, as it does of SIGUSR1
-            self._request(signal.SIGHUP)
-        is_due, must_stop, has_failed = mesh.any(is_due, bool(self._request.name), self.saver.has_failed)
-        if has_failed:
-            self.saver.wait()
-        if must_stop:
-            self._terminal.say(f"Saving step {step} before stopping")
-        if is_due or must_stop:
-            mesh.activity.enter("saving")
-            try:
-                recorded = self._observe(step)
-            except torch.OutOfMemoryError:
-                if not memory.can_recover(mesh):
-                    raise
-                recorded = None
-                self._terminal.note(f"Step {step} is saved unchecked, since the GPU has no room for the check.")
-            # On a CPU a copy would nearly double the memory, so the next update waits for the save instead.
-            self._save(step, recorded, copies=mesh.device.type != "cpu")
-        if must_stop:
-            self.saver.wait()
-            raise stopped(str(mesh.first_error(self._request.name)), step)
-
-    def save_last(self, step: int) -> None:
-        """Save the last step, unchecked, and wait for the disk. If a save has failed, `saver.wait` says so later."""
-        self.saver.settle()
-        if self._saves_last and not self.saver.has_failed:
-            with self._trainer.engine.mesh.activity.during("saving"):
-                self._save(step, None, copies=False)
-                self.saver.settle()
-                self._trainer.engine.mesh.barrier()
-
-    def check_last(self, step: int) -> RecordedOutputs:
-        """Return what the model computes, and add that to the last step's checkpoint."""
-        recorded = self._observe(step)
-        self.saver.add_recorded_outputs(step, recorded.as_json())
-        return recorded
-
-    def _observe(self, step: int) -> RecordedOutputs:
-        """A model that has diverged must not take the place of a good checkpoint."""
-        trainer, mesh = self._trainer, self._trainer.engine.mesh
-        live = trainer.savings.retried(lambda: live_pass(trainer.engine, self._job.data.train))
-        if mesh.any(not all(map(math.isfinite, live.losses)))[0]:
-            self.saver.remove_unchecked(step)
-            raise RunFailed(
-                f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
-            )
-        return memory.on_host_if_short(
-            partial(with_reference, live), trainer.reference_model, mesh, self._terminal.note
-        )
-
-    def _save(self, step: int, recorded: RecordedOutputs | None, copies: bool) -> None:
-        """With `copies`, the tensors are copied to the host first, so that training can change them meanwhile."""
-        job, trainer = self._job, self._trainer
-        manifest = Manifest(
-            step=step,
-            steps=job.plan.steps,
-            ranks=trainer.engine.mesh.size,
-            recipe=trainer.recipe,
-            identity=job.identity,
-            template=job.data.template,
-            stop_ids=list(job.data.stop_ids),
-            habits=job.data.habits,
-            tokenizer_files=self._tokenizer_files,
-        )
-        tensors = state(job.model, trainer)
-        if not copies:  # a forward pass may change a buffer
-            buffers = {id(buffer) for buffer in trainer.engine.sharded_model.buffers()}
-            tensors = {name: own.clone() if id(own) in buffers else own for name, own in tensors.items()}
-        self.saver.start(tensors, manifest, recorded.as_json() if recorded else None, copies)
-        self._is_lent = not copies
-        trainer.engine.mesh.barrier()
-        self._last = time.monotonic()
-
-    def _before_update(self, *_: object) -> None:
-        if self._is_lent:
-            self.saver.settle()
-            self._trainer.engine.mesh.barrier()
-        self._is_lent = False
-
-
-def stopped(signal_name: str, step: int) -> Stopped:
+def stopped_error(signal_name: str, step: int) -> Stopped:
+    """Return the exception with which a run ends after a signal, once that step is saved."""
     return Stopped(f"{signal_name} came, and step {step} is saved. Run the same command to go on.")

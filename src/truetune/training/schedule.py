@@ -7,7 +7,7 @@ from fractions import Fraction
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Optimizer
 
-WSD_DECAY_SHARE = 0.2
+WSD_DECAY_SHARE = 0.2  # the default cooldown of the `wsd` schedule, as a fraction of the steps after warm-up
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,60 @@ class Earlier:
     asked_warmup: int | str | None  # what the recipe gave as warmup_steps, if the run has recorded it
 
 
-def warmup_steps(optimizer: Optimizer, steps: int, earlier: Earlier | None) -> int:
-    """Return the steps of warm-up. With a fraction, a number of steps is its limit.
+def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
+    """Return the learning rate of `step`, which counts from 1, in a run of `steps` steps.
 
-    What followed from the run's length at its first start holds, as long as the recipe asks for the same.
+    By default no step has a rate of zero: warm-up starts above it, and decay ends above it.
     """
-    given, fraction = optimizer.warmup_steps, optimizer.warmup_fraction
+    peak = optimizer.lr
+    warmup = optimizer.warmup_steps
+    start = optimizer.start_lr
+    floor = optimizer.min_lr
+    assert peak is not None and warmup != "auto", "the recipe is not resolved"
+    taken = step - 1
+    end = optimizer.decay_steps or steps
+    if step <= warmup:
+        return peak * step / warmup if start is None else start + (peak - start) * taken / warmup
+    if taken > end:
+        return floor
+    progress = (taken - warmup) / (end - warmup)
+    match optimizer.schedule:
+        case "constant":
+            return peak
+        case "inverse_sqrt":
+            return max(floor, peak * math.sqrt(max(warmup, 1) / max(taken, 1)))
+        case "linear":
+            factor = 1 - progress
+        case "cosine":
+            factor = (1 + math.cos(math.pi * progress)) / 2
+        case "wsd":
+            factor = min(1.0, (end - taken) / (optimizer.cooldown_steps or WSD_DECAY_SHARE * (end - warmup)))
+    return floor + (peak - floor) * factor
+
+
+def warmup_steps(optimizer: Optimizer, steps: int, earlier: Earlier | None) -> int:
+    """Return the number of warm-up steps. If the recipe gives both a fraction and a number, the smaller one applies.
+
+    A resumed run keeps the number that followed from its original length, as long as the recipe asks for the same.
+    """
+    given = optimizer.warmup_steps
+    fraction = optimizer.warmup_fraction
     if given != "auto" and fraction is None:
         return given
     if earlier and earlier.optimizer.warmup_fraction == fraction and earlier.asked_warmup in (given, None):
-        share = int(earlier.optimizer.warmup_steps)
+        derived = int(earlier.optimizer.warmup_steps)
+    elif fraction is None:
+        derived = min(100, steps // 20)
     else:
-        share = min(100, steps // 20) if fraction is None else int(Fraction(str(fraction)) * steps)
-    return share if given == "auto" else min(share, given)
+        derived = int(Fraction(str(fraction)) * steps)
+    return derived if given == "auto" else min(derived, given)
 
 
 def asked_warmup(optimizer: Optimizer, earlier: Earlier | None) -> int | str | None:
-    """Return what the run records of the recipe's warm-up. Its own recipe.yaml asks for nothing new."""
+    """Return the unresolved optimizer.warmup_steps to store in run.json.
+
+    A run's own recipe.yaml has the resolved number, so a resume from that file keeps what was stored before.
+    """
     if earlier and optimizer.warmup_steps == earlier.optimizer.warmup_steps:
         return earlier.asked_warmup
     return optimizer.warmup_steps
@@ -51,7 +88,8 @@ def require_consistent(optimizer: Optimizer, steps: int, earlier: Earlier | None
             raise BadInput(f"optimizer.{key} is {getattr(optimizer, key):g}, above optimizer.lr of {optimizer.lr:g}.")
     if earlier and (earlier.optimizer, earlier.steps) == (optimizer, steps):
         return  # a run that has begun can always be finished
-    warmup, end = int(optimizer.warmup_steps), optimizer.decay_steps or steps
+    warmup = int(optimizer.warmup_steps)
+    end = optimizer.decay_steps or steps
     if optimizer.decay_steps and end <= warmup:
         raise BadInput(
             f"optimizer.decay_steps counts from the start, so it must be above the {warmup} steps of warm-up."
@@ -76,34 +114,10 @@ def require_consistent(optimizer: Optimizer, steps: int, earlier: Earlier | None
 
 
 def remark(optimizer: Optimizer, steps: int) -> str | None:
-    """Return a note for a run that is only the first part of its schedule."""
+    """Return a note if the run ends before its schedule does."""
     if int(optimizer.warmup_steps) > steps:
         return f"The run ends at step {steps:,}, before warm-up reaches optimizer.lr."
     if (optimizer.decay_steps or 0) > steps:
         rate = learning_rate(optimizer, steps, steps)
         return f"The run ends at step {steps:,} with a rate of {rate:.3g}, before optimizer.decay_steps is reached."
     return None
-
-
-def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
-    """`step` counts from 1. By default no step has a rate of zero: warm-up starts above it, and decay ends above it."""
-    peak, warmup, start, floor = optimizer.lr, optimizer.warmup_steps, optimizer.start_lr, optimizer.min_lr
-    assert peak is not None and warmup != "auto", "the recipe is not resolved"
-    taken, end = step - 1, optimizer.decay_steps or steps
-    if step <= warmup:
-        return peak * step / warmup if start is None else start + (peak - start) * taken / warmup
-    if taken > end:
-        return floor
-    done = (taken - warmup) / (end - warmup)
-    match optimizer.schedule:
-        case "constant":
-            return peak
-        case "inverse_sqrt":
-            return max(floor, peak * math.sqrt(max(warmup, 1) / max(taken, 1)))
-        case "linear":
-            height = 1 - done
-        case "cosine":
-            height = (1 + math.cos(math.pi * done)) / 2
-        case "wsd":
-            height = min(1.0, (end - taken) / (optimizer.cooldown_steps or WSD_DECAY_SHARE * (end - warmup)))
-    return floor + (peak - floor) * height

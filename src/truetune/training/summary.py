@@ -32,29 +32,27 @@ from truetune.training.resume import Start
 
 
 def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
-    recipe, mesh, data, layers = trainer.recipe, trainer.engine.mesh, job.data, job.model.trainable.layers
-    trained = sum(
-        parameter.numel() for parameter in trainer.reference_model.model.parameters() if parameter.requires_grad
-    )
-    method = f"LoRA of rank {recipe.lora.rank} on {count(len(layers), 'layer')}" if recipe.lora else "in full"
-    if job.model.info.vision_processor:
-        parts = ", ".join(f"{part} {getattr(recipe.vision, part)}" for part in vision.PARTS)
-        method = f"{method} ({parts})" if recipe.lora else parts
+    """Print the model, the data and the plan of the run, before its first step."""
+    recipe = trainer.recipe
+    mesh = trainer.engine.mesh
+    spec = job.model
     if recipe.lora and not exports_an_adapter(recipe):
-        terminal.note("A part is trained in full, so the export is a whole model, with the adapters merged into it.")
-    held_out = f"; {len(data.validation):,} more for validation" if data.validation else ""
-    model, is_random = job.model, recipe.model.init == "random"
-    packed = None if is_random else model.info.source.quantisation()
-    layout = f"; {mesh.layout}" * mesh.layout.splits_the_model
-    decoded = f", dequantised from {packed.method}" if packed else ""
-    kept = f"fp32   {count(len(model.fp32), 'tensor')}, never rounded: {fp32.summary(model.fp32)}\n" * bool(model.fp32)
-    terminal.say(
-        f"Model  {recipe.model.name}{decoded}, {method}: {trained:,} parameters to train\n"
-        f"Audit  {audit.sources(model.base, model.weights, is_random)}\n{kept}"
-        f"Data   {summary(data.train)}{held_out}\n"
+        terminal.note("A part is trained in full, so the export is a full model, with the adapters merged into it.")
+
+    lines = [
+        f"Model  {_model_line(job, trainer)}",
+        f"Audit  {audit.sources(spec.base, spec.weights, recipe.model.init == 'random')}",
+    ]
+    if spec.fp32:
+        lines.append(f"fp32   {count(len(spec.fp32), 'tensor')}, never rounded: {fp32.summary(spec.fp32)}")
+    held_out = f"; {len(job.data.validation):,} more for validation" if job.data.validation else ""
+    lines.append(f"Data   {summary(job.data.train)}{held_out}")
+    layout = f"; {mesh.layout}" if mesh.layout.splits_the_model else ""
+    lines.append(
         f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}{layout}), into {recipe.output}"
     )
+    terminal.say("\n".join(lines))
     if mesh.device.type == "cuda":
         terminal.say(f"GPU    {_gpu_line(trainer)}")
     elif reason := gpus.why_unused():
@@ -63,16 +61,35 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
         terminal.note(f"FLOPs are an estimate: there is no formula for {join_names(trainer.flops.doubts, 3)}.")
     if start.checkpoint:
         terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
-        if (ranks := start.checkpoint.manifest.ranks) != mesh.size:
+        ranks = start.checkpoint.manifest.ranks
+        if ranks != mesh.size:
             terminal.note(
                 f"It was saved on {count(ranks, 'rank')}. The samples stay the same, and the result agrees to rounding "
                 "unless there is dropout, whose draws depend on the layout."
             )
 
 
+def _model_line(job: Job, trainer: Trainer) -> str:
+    """Name the model, the method and the number of trainable parameters."""
+    recipe = trainer.recipe
+    spec = job.model
+    parameters = trainer.reference_model.model.parameters()
+    trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    method = "in full"
+    if recipe.lora:
+        method = f"LoRA of rank {recipe.lora.rank} on {count(len(spec.trainable.layers), 'layer')}"
+    if spec.info.vision_processor:
+        parts = ", ".join(f"{part} {getattr(recipe.vision, part)}" for part in vision.PARTS)
+        method = f"{method} ({parts})" if recipe.lora else parts
+    quantisation = None if recipe.model.init == "random" else spec.info.source.quantisation()
+    dequantised = f", dequantised from {quantisation.method}" if quantisation else ""
+    return f"{recipe.model.name}{dequantised}, {method}: {trainable:,} parameters to train"
+
+
 def _gpu_line(trainer: Trainer) -> str:
-    """Name the card, the planned memory, and the settings that decide the speed."""
-    train, kernel = trainer.recipe.train, trainer.engine.sharded_model.paths.kernel
+    """Name the GPU, the planned memory, and the settings that decide the speed."""
+    train = trainer.recipe.train
+    kernel = trainer.engine.sharded_model.paths.kernel
     settings = [f"micro-batches of up to {train.micro_batch_tokens:,} tokens"]
     if isinstance(kernel, Kernels):
         settings += sorted(kernel.names)
@@ -80,24 +97,29 @@ def _gpu_line(trainer: Trainer) -> str:
         settings.append("activation checkpointing")
     if train.compile:
         settings.append("compiled")
-    name, planned = torch.cuda.get_device_name(trainer.engine.mesh.device), sum(trainer.planned.values())
+    name = torch.cuda.get_device_name(trainer.engine.mesh.device)
+    planned = sum(trainer.planned.values())
     return f"{name}, {planned / 1e9:.3g} GB planned: {', '.join(settings)}"
 
 
 def record_answers(job: Job, device: torch.device, terminal: Terminal) -> None:
-    recipe, model, validation = job.recipe, job.model, job.data.validation
+    """Answer a few validation prompts with the base model and the export, and write answers.json for the report."""
+    recipe = job.recipe
+    spec = job.model
+    validation = job.data.validation
     if validation and recipe.report.answers:
         terminal.say("Answering a few validation prompts, for the report")
     base = finish.plain_base(job) if finish.plain_base(job).is_dir() else None
-    models = Models(job.run.export, base, model.base.num_parameters(), bool(model.info.code), model.info.tokenizer)
-    with torch.random.fork_rng([]):  # a caller's own draws go on as they would
+    models = Models(job.run.export, base, spec.base.num_parameters(), bool(spec.info.code), spec.info.tokenizer)
+    with torch.random.fork_rng([]):  # leaves the caller's random state unchanged
         answers = before_and_after(models, validation, recipe.report.answers, device)
     memory.release()
     with suppress(RunFailed):  # the report will fail to be written too, and say why
         write_json(job.run.path / ANSWERS, {"format": FORMAT, **answers})
 
 
-def say_how_to_go_on(job: Job, terminal: Terminal) -> None:
+def print_next_steps(job: Job, terminal: Terminal) -> None:
+    """Print where the report and the export are, and the code that loads the export."""
     base = adapter_base(job.run, job.model) if exports_an_adapter(job.recipe) else None
     usage = Usage.of(job.model, job.files, base)
     if (job.run.path / REPORT).exists():
@@ -107,25 +129,27 @@ def say_how_to_go_on(job: Job, terminal: Terminal) -> None:
 
 
 @contextmanager
-def naming_the_command(job: Job, mesh: Mesh) -> Iterator[None]:
-    """Add that to any failure, once the checkpoint of the last step exists."""
-    run, steps = job.run, job.plan.steps
+def suggest_how_to_finish(job: Job, mesh: Mesh) -> Iterator[None]:
+    """Add the command that finishes the job to a failure's message, if the last step's checkpoint exists."""
+    run = job.run
+    steps = job.plan.steps
     try:
         yield
     except Exception as error:
         # A verdict, a stop and a diagnosis are complete as they are, and a peer's failure is the peer's to tell.
-        is_told = isinstance(error, TruetuneError) and type(error) not in (RunFailed, BadInput)
-        if is_told or recorder.is_from_peer(error) or steps not in manifest.saved_steps(run):
+        needs_no_advice = isinstance(error, TruetuneError) and type(error) not in (RunFailed, BadInput)
+        if needs_no_advice or recorder.is_from_peer(error) or steps not in manifest.saved_steps(run):
             raise
         cause = str(error) if isinstance(error, TruetuneError) else traceback.format_exc().rstrip()
         saved = f"The training is saved in {manifest.place(run, steps)}."
-        kind = BadInput if isinstance(error, BadInput) else RunFailed
-        raise kind(f"{cause}\n{saved} {_how_to_finish(job, mesh)}") from error
+        error_class = BadInput if isinstance(error, BadInput) else RunFailed
+        raise error_class(f"{cause}\n{saved} {_how_to_finish(job, mesh)}") from error
 
 
 def _how_to_finish(job: Job, mesh: Mesh) -> str:
     run = job.run
-    run_info, folder = RunInfo.of(run), shlex.quote(str(run.path))
+    run_info = RunInfo.of(run)
+    folder = shlex.quote(str(run.path))
     if run_info and run_info.finished and (run.path / PROBES).is_dir():
         return f"The export is written. To finish the job, run:\n  truetune verify {folder}"
     command = ["truetune", "train", str(run.path / RECIPE)]
