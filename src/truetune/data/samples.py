@@ -1,4 +1,8 @@
-"""Tokenised samples, stored end to end."""
+"""Tokenised training data: one `Sample`, and `Samples`, which stores many in flat arrays.
+
+A target is a token that the model is trained to predict. A row is one record of a data file, and can yield several
+samples.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +16,7 @@ from numpy.typing import NDArray
 from truetune.data.images.vision_processor import SampleImages, Tensors, VisionProcessor
 from truetune.errors import number_ranges
 
-IGNORE = -100
+IGNORE = -100  # the label of a token that is not a target, as in transformers
 WEIGHT = "weight"  # the key in `Sample.values` that multiplies each target's cross-entropy
 
 Ids = NDArray[np.int32]
@@ -20,14 +24,14 @@ Indices = NDArray[np.int64]
 
 
 class ImageSizes(NamedTuple):
-    """The sizes of a sample's images."""
+    """The sizes of a sample's images, from which time and memory are estimated without decoding them."""
 
     patches: int = 0
-    pairs: int = 0  # of patches in one frame
-    window_pairs: int = 0  # the same within the tower's windows, if it has any
+    pairs: int = 0  # pairs of patches in the same frame, which attend to each other
+    window_pairs: int = 0  # pairs of patches in the same attention window, if the vision encoder uses windows
     image_tokens: int = 0
-    image_bytes: int = 0  # as files
-    shape: int = 0  # equal for samples whose inputs join without filling
+    image_bytes: int = 0  # the size of the image files
+    shape: int = 0  # equal for samples whose image tensors can be concatenated without padding
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,10 @@ class Sample:
     Each array in `values` has one row for each target: its shape is [targets] or [targets, k].
     """
 
-    input_ids: Ids
-    labels: Ids
-    pictures: SampleImages | None = None
-    seen: ImageSizes = field(default_factory=ImageSizes)
+    input_ids: Ids  # [tokens]
+    labels: Ids  # [tokens]
+    pictures: SampleImages | None = None  # the sample's images, if it has any
+    seen: ImageSizes = field(default_factory=ImageSizes)  # the sizes of those images
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -54,19 +58,21 @@ class Sample:
 
     @property
     def targets(self) -> int:
-        """The first label is never one: nothing precedes it."""
+        """Return the number of targets. The first token is never one, because nothing precedes it."""
         return int(np.count_nonzero(self.labels[1:] != IGNORE))
 
     @property
     def replies(self) -> list[range]:
-        """The runs of targets."""
+        """Return the token positions of each run of consecutive targets. In a chat, each run is one reply."""
         edges = np.flatnonzero(np.diff(self.labels != IGNORE, prepend=False, append=False))
         return [range(start, end) for start, end in edges.reshape(-1, 2)]
 
     def image_inputs(self) -> Tensors:
-        """What the model takes beside the tokens, when the sample is alone in its batch."""
-        by_token, others = self.pictures.inputs(self.input_ids) if self.pictures else ({}, {})
-        return {key: value[None] for key, value in by_token.items()} | others
+        """Return the model's image inputs, such as `pixel_values`, for a batch that contains only this sample."""
+        if not self.pictures:
+            return {}
+        per_token_inputs, other_inputs = self.pictures.inputs(self.input_ids)
+        return {key: value[None] for key, value in per_token_inputs.items()} | other_inputs
 
     def head(self, length: int) -> "Sample":
         """Return the first `length` tokens, with their targets' values. `length` must lie past any image."""
@@ -82,30 +88,34 @@ class Sample:
         return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in self.values.items()})
 
 
-# One entry per sample. `row` counts the records of source number `source` from 1; `digest` is of the tokens.
-# In `Samples.records`, its `Pictures` lie from `record` to `record_end`, and its values from there to `values_end`.
+# The fields of `Samples.index`, which has one entry for each sample.
 _FIELDS = (
-    "start",
-    "length",
-    "targets",
-    "source",
-    "row",
-    "record",
+    "start",  # the offset of the sample in `input_ids` and `labels`
+    "length",  # the number of tokens
+    "targets",  # the number of targets
+    "source",  # the index of its data file in `Samples.sources`
+    "row",  # its row in that file, counted from 1
+    "record",  # `records[record:record_end]` describes its images
     "record_end",
-    "values_end",
+    "values_end",  # `records[record_end:values_end]` contains its `values`
     *ImageSizes._fields,
-    "digest",
+    "digest",  # a hash of its tokens and images, to find duplicates
 )
 INDEX = np.dtype([(name, "<i8") for name in _FIELDS])
 
 
 @dataclass(frozen=True)
 class Samples:
+    """Many samples, concatenated in flat arrays that are usually memory-mapped from the token cache.
+
+    Indexing and iterating yield `Sample` objects, whose tokens are views of those arrays.
+    """
+
     input_ids: Ids
     labels: Ids
-    records: NDArray[np.uint8]
-    index: NDArray[np.void]
-    sources: tuple[str, ...]
+    records: NDArray[np.uint8]  # the serialised images and values of all samples
+    index: NDArray[np.void]  # [samples] of dtype INDEX: where each sample lies in the arrays above
+    sources: tuple[str, ...]  # the names of the data files
     vision_processor: VisionProcessor | None = None
 
     def __len__(self) -> int:
@@ -115,37 +125,41 @@ class Samples:
         entry = self.index[number]
         span = slice(entry["start"], entry["start"] + entry["length"])
         record = self.records[entry["record"] : entry["record_end"]].data
-        pictures = SampleImages(self.vision_processor, record) if self.vision_processor and record else None
+        images = SampleImages(self.vision_processor, record) if self.vision_processor and record else None
         encoded = self.records[entry["record_end"] : entry["values_end"]].tobytes()
         values = safetensors.numpy.load(encoded) if encoded else {}
-        return Sample(self.input_ids[span], self.labels[span], pictures, values=values)
+        return Sample(self.input_ids[span], self.labels[span], images, values=values)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[number] for number in range(len(self)))
 
     @property
     def has_images(self) -> NDArray[np.bool_]:
+        """Return whether each sample has an image, with shape [samples]."""
         return self.index["image_bytes"] > 0
 
     @property
     def lengths(self) -> Indices:
+        """Return the number of tokens in each sample, with shape [samples]."""
         return self.index["length"]
 
     @property
     def targets(self) -> Indices:
+        """Return the number of targets in each sample, with shape [samples]."""
         return self.index["targets"]
 
-    def select(self, which: Indices | NDArray[np.bool_]) -> "Samples":
-        """A subset that shares the tokens."""
-        return replace(self, index=self.index[which])
+    def select(self, selection: Indices | NDArray[np.bool_]) -> "Samples":
+        """Return the samples that an array of indices or a mask selects. The tokens are not copied."""
+        return replace(self, index=self.index[selection])
 
     def rows(self) -> str:
-        """Where these samples came from: 'a.jsonl rows 1-4, 9; b.jsonl row 2'."""
-        places = sorted(set(zip(self.index["source"].tolist(), self.index["row"].tolist(), strict=True)))
-        by_source = groupby(places, key=lambda place: place[0])
-        return "; ".join(
-            f"{self.sources[source]} {name_rows([row for _, row in group])}" for source, group in by_source
-        )
+        """Describe where these samples came from, such as "a.jsonl rows 1-4, 9; b.jsonl row 2"."""
+        locations = sorted(set(zip(self.index["source"].tolist(), self.index["row"].tolist(), strict=True)))
+        descriptions = []
+        for source, group in groupby(locations, key=lambda location: location[0]):
+            rows = [row for _, row in group]
+            descriptions.append(f"{self.sources[source]} {name_rows(rows)}")
+        return "; ".join(descriptions)
 
 
 def name_rows(rows: Sequence[int], limit: int | None = None) -> str:

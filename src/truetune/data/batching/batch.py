@@ -1,5 +1,13 @@
-"""The tensors of one forward pass."""
+"""Collating samples into a micro-batch: the tensors of one forward pass.
 
+A packed micro-batch concatenates its samples in one row. A padded one gives each sample its own row. In both, a token
+index is a position in the flattened `input_ids`.
+
+In a packed row, a sample that starts like the one before it can share that prefix, which is then stored and computed
+once. The samples ABCDx and ABCDyz become the row ABCDxyz, with token indices [0, 1, 2, 3, 4] and [0, 1, 2, 3, 5, 6].
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,27 +21,35 @@ from truetune.data.samples import IGNORE, WEIGHT, Ids, Indices, Sample
 
 @dataclass(frozen=True)
 class Segments:
-    """Where the samples of a row begin and end, and which earlier places they see. Attention reads this."""
+    """The sample boundaries of a micro-batch, which keep each sample's attention to its own tokens and prefix."""
 
-    lengths: tuple[int, ...]  # of the tokens that are a sample's own
-    prefix_lengths: tuple[int, ...]  # how many it borrows before those
-    bounds: torch.Tensor  # int32 [samples + 1] on the device, as variable-length kernels take them
-    key_bounds: torch.Tensor  # the same of `keys`
-    keys: torch.Tensor | None  # each sample's borrowed and own places in turn; None when nothing is borrowed
+    lengths: tuple[int, ...]  # the tokens of each sample, without its shared prefix
+    prefix_lengths: tuple[int, ...]  # the tokens that each sample shares with the one before it
+    bounds: torch.Tensor  # [samples + 1] in int32 on the device: cumulative `lengths`, a kernel's `cu_seqlens_q`
+    key_bounds: torch.Tensor  # likewise for `key_lengths`: a kernel's `cu_seqlens_k`
+    keys: torch.Tensor | None  # [sum(key_lengths)]: all samples' token indices; None if no prefix is shared
 
     @staticmethod
-    def of(places: Sequence[Indices], prefix_lengths: Sequence[int], device: torch.device) -> "Segments":
-        lengths = tuple(len(own) - prefix_length for own, prefix_length in zip(places, prefix_lengths, strict=True))
-        bounds, key_bounds = send(np.cumsum([[0, *lengths], [0, *map(len, places)]], 1), device, torch.int32)
-        keys = send(np.concatenate(places), device) if any(prefix_lengths) else None
+    def of(token_indices: Sequence[Indices], prefix_lengths: Sequence[int], device: torch.device) -> "Segments":
+        """Build the segments from each sample's token indices, which include its shared prefix."""
+        key_lengths = [len(indices) for indices in token_indices]
+        lengths = tuple(length - prefix for length, prefix in zip(key_lengths, prefix_lengths, strict=True))
+        cumulative = np.cumsum([[0, *lengths], [0, *key_lengths]], axis=1)
+        bounds, key_bounds = send(cumulative, device, torch.int32)
+        keys = send(np.concatenate(token_indices), device) if any(prefix_lengths) else None
         return Segments(lengths, tuple(prefix_lengths), bounds, key_bounds, keys)
 
     @property
     def key_lengths(self) -> list[int]:
+        """Return how many tokens each sample attends to: its shared prefix and its own tokens."""
         return [prefix_length + length for prefix_length, length in zip(self.prefix_lengths, self.lengths, strict=True)]
 
     def seen(self, states: torch.Tensor) -> torch.Tensor:
-        """Keys or values [1, heads, tokens, size] in the order of `keys`. The borrowers' gradients add up in fp32."""
+        """Gather the keys or values that each sample attends to, repeating a shared prefix for each of its samples.
+
+        `states` is [1, heads, tokens, head_dim], and the result is [1, heads, sum(key_lengths), head_dim]. The gather
+        runs in fp32, so that the gradients of a shared prefix are summed in fp32.
+        """
         if self.keys is None:
             return states
         return states[0].transpose(0, 1).float().index_select(0, self.keys).to(states.dtype).transpose(0, 1)[None]
@@ -41,92 +57,94 @@ class Segments:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Samples end to end in one row, or each in a row of its own with padding after it.
+    """The inputs and targets of one forward pass, on the device.
 
-    A place is a token's number when the rows are read one after the other. Where ranks share a row, the tensors hold
-    this rank's part, and `scored` counts within that.
+    When several ranks split a packed row, the tensors contain only this rank's part, and `scored` is relative to the
+    start of that part. `segments`, `places` and `counts` always describe the full row.
     """
 
     input_ids: torch.Tensor  # [rows, tokens]
-    position_ids: torch.Tensor  # [rows, tokens], within each sample
-    scored: torch.Tensor  # [targets]: the places whose next token is a target; a borrowed one may come again
-    targets: torch.Tensor  # [targets]: the token that each of those places should predict
-    numbers: torch.Tensor  # [targets]: which of the whole row's targets each is, counted sample by sample
-    segments: Segments  # with the padding
-    places: tuple[Indices, ...]  # of each sample's tokens
-    counts: tuple[int, ...]  # of each sample's targets
-    first_place: int = 0  # of this rank's part
-    images: dict[str, torch.Tensor] = field(default_factory=dict)  # what the processor gives beside the tokens
-    weights: torch.Tensor | None = None  # [targets] in fp32: multiplies each cross-entropy; None stands for ones
+    position_ids: torch.Tensor  # [rows, tokens]: each token's position within its sample
+    scored: torch.Tensor  # [targets]: the token index that predicts each target; those of a shared prefix can repeat
+    targets: torch.Tensor  # [targets]: the token id to predict at each of those indices
+    numbers: torch.Tensor  # [targets]: each target's index among those of all samples, in sample order
+    segments: Segments  # includes the padding
+    places: tuple[Indices, ...]  # the token indices of each sample, without padding
+    counts: tuple[int, ...]  # the number of targets in each sample
+    first_place: int = 0  # the token index at which this rank's part starts
+    images: dict[str, torch.Tensor] = field(default_factory=dict)  # the image inputs, such as `pixel_values`
+    weights: torch.Tensor | None = None  # [targets] in fp32: multiplies each cross-entropy; None means all ones
 
     def with_weights(self, weights: Sequence[np.ndarray]) -> "MicroBatch":
         """Return this micro-batch with the given weights: one [targets] array for each of its samples."""
-        whole_row = np.concatenate([np.zeros(0, np.float32), *weights])  # a stand-in batch has no samples
-        on_device = send(whole_row, self.numbers.device, torch.float32)
+        all_weights = np.concatenate([np.zeros(0, np.float32), *weights])  # a dummy batch has no samples
+        on_device = send(all_weights, self.numbers.device, torch.float32)
         return replace(self, weights=on_device.index_select(0, self.numbers))
 
 
 @dataclass(frozen=True)
 class BatchFormat:
-    """How samples are laid out. The default is one after the other, whole."""
+    """How `collate` lays samples out. The default packs them into one row, with nothing shared or trimmed."""
 
-    pad: int | None = None  # with this token, one row for each sample
-    shares: bool = False  # a sample borrows what it has in common with the one before it
-    trims: bool = False  # the tokens from a sample's last target onwards are left out, since they predict none
-    multiple: int = 1  # rows are filled up to a multiple of so many tokens
-    part: tuple[int, int] = (0, 1)  # one of so many equal parts of a packed row
-    positions: Positions | None = None  # of a sample with images in a packed row, if they are not its places
+    pad: int | None = None  # if set, each sample gets its own row, padded on the right with this token id
+    shares: bool = False  # whether a sample shares its common prefix with the sample before it
+    trims: bool = False  # whether to omit the inputs from a sample's last target onwards, which predict no target
+    multiple: int = 1  # rows are padded to a multiple of this many tokens
+    part: tuple[int, int] = (0, 1)  # (index, count): this rank's part of a packed row that is split evenly
+    positions: Positions | None = None  # computes position ids in a packed row, if images change them
 
     def inputs(self, sample: Sample) -> Ids:
+        """Return the token ids of `sample` that the model runs on."""
         if not self.trims:
             return sample.input_ids
-        # Models take a single token for a step of generation.
-        return sample.input_ids[: np.flatnonzero(sample.labels != IGNORE).max(initial=2)]
+        # Keep at least two tokens, because models treat an input of one token as a decoding step.
+        end = np.flatnonzero(sample.labels != IGNORE).max(initial=2)
+        return sample.input_ids[:end]
 
-    def prefix_lengths(self, rows: Sequence[Ids]) -> list[int]:
-        return sharing.borrowed(rows) if self.shares else [0] * len(rows)
+    def prefix_lengths(self, sequences: Sequence[Ids]) -> list[int]:
+        """Return how many leading tokens each sequence shares with the one before it, or zeros if sharing is off."""
+        return sharing.shared_prefix_lengths(sequences) if self.shares else [0] * len(sequences)
 
 
 def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat = BatchFormat()) -> MicroBatch:
     """Lay the samples out as one micro-batch on `device`, with their weights if any sample has them.
 
-    With no samples, the batch is a stand-in without targets: its rank joins the collectives and adds nothing.
+    With no samples, the result is a dummy batch without targets. Its rank joins the collectives and adds no gradient.
     """
-    samples = samples or [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
-    rows = [form.inputs(sample) for sample in samples]
-    prefix_lengths = form.prefix_lengths(rows)
-    sizes = [len(row) for row in rows]
-    if form.pad is not None:
-        width = max(sizes) + -max(sizes) % form.multiple
-        rows = [np.pad(row, (0, width - len(row)), constant_values=form.pad) for row in rows]
-    elif missing := (sum(prefix_lengths) - sum(sizes)) % form.multiple:
-        rows.append(np.zeros(missing, np.int32))
-        prefix_lengths.append(0)
-    places = lay_out([len(row) for row in rows], prefix_lengths)
-    ids = np.concatenate([row[prefix_length:] for row, prefix_length in zip(rows, prefix_lengths, strict=True)])
-    positions = np.concatenate(
-        [np.arange(prefix_length, len(row)) for row, prefix_length in zip(rows, prefix_lengths, strict=True)]
+    if not samples:
+        samples = [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
+    is_packed = form.pad is None
+    sequences = [form.inputs(sample) for sample in samples]
+    unpadded_lengths = [len(sequence) for sequence in sequences]
+    sequences, prefix_lengths = _pad(sequences, form.prefix_lengths(sequences), form)
+    token_indices = lay_out([len(sequence) for sequence in sequences], prefix_lengths)
+    input_ids, position_ids = _flatten(sequences, prefix_lengths)
+
+    # The token at position i predicts label i + 1. The zips that are not strict skip a final sequence of padding.
+    predictors = [np.flatnonzero(sample.labels[1:] != IGNORE) for sample in samples]
+    scored = np.concatenate([indices[positions] for indices, positions in zip(token_indices, predictors, strict=False)])
+    targets = np.concatenate(
+        [sample.labels[positions + 1] for sample, positions in zip(samples, predictors, strict=True)]
     )
 
-    before_targets = [np.flatnonzero(sample.labels[1:] != IGNORE) for sample in samples]
-    scored = np.concatenate([own[before] for own, before in zip(places, before_targets, strict=False)])
-    targets = np.concatenate([s.labels[before + 1] for s, before in zip(samples, before_targets, strict=True)])
+    # Keep this rank's part of the row, and the targets that its tokens predict.
     part, parts = form.part
-    first = part * len(ids) // parts
-    end = (part + 1) * len(ids) // parts
-    numbers = np.flatnonzero((first <= scored) & (scored < end))
-    images = join(samples, rows, form.pad is None, form.positions)
-    shape = (1 if form.pad is None else len(samples), -1)
+    start = part * len(input_ids) // parts
+    end = (part + 1) * len(input_ids) // parts
+    local_targets = np.flatnonzero((start <= scored) & (scored < end))
+
+    images = join(samples, sequences, is_packed, form.positions)
+    shape = (1 if is_packed else len(samples), -1)
     batch = MicroBatch(
-        input_ids=send(ids[first:end].reshape(shape), device),
-        position_ids=send(positions[first:end].reshape(shape), device),
-        scored=send(scored[numbers] - first, device),
-        targets=send(targets[numbers], device),
-        numbers=send(numbers, device),
-        segments=Segments.of(places, prefix_lengths, device),
-        places=tuple(own[:size] for own, size in zip(places, sizes, strict=False)),
-        counts=tuple(map(len, before_targets)),
-        first_place=first,
+        input_ids=send(input_ids[start:end].reshape(shape), device),
+        position_ids=send(position_ids[start:end].reshape(shape), device),
+        scored=send(scored[local_targets] - start, device),
+        targets=send(targets[local_targets], device),
+        numbers=send(local_targets, device),
+        segments=Segments.of(token_indices, prefix_lengths, device),
+        places=tuple(indices[:length] for indices, length in zip(token_indices, unpadded_lengths, strict=False)),
+        counts=tuple(map(len, predictors)),
+        first_place=start,
         images={key: send(value.numpy(), device, value.dtype) for key, value in images.items()},
     )
     if any(WEIGHT in sample.values for sample in samples):
@@ -134,18 +152,48 @@ def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat =
     return batch
 
 
+def _pad(sequences: list[Ids], prefix_lengths: list[int], form: BatchFormat) -> tuple[list[Ids], list[int]]:
+    """Return the sequences and their prefix lengths, padded so that a row's length is a multiple of `form.multiple`.
+
+    A padded batch extends every sequence to the same width. A packed row gets one more sequence, of zeros, if needed.
+    """
+    lengths = [len(sequence) for sequence in sequences]
+    if form.pad is not None:
+        width = math.ceil(max(lengths) / form.multiple) * form.multiple
+        padded = [np.pad(sequence, (0, width - len(sequence)), constant_values=form.pad) for sequence in sequences]
+        return padded, prefix_lengths
+    row_length = sum(lengths) - sum(prefix_lengths)
+    if padding := -row_length % form.multiple:
+        return [*sequences, np.zeros(padding, np.int32)], [*prefix_lengths, 0]
+    return sequences, prefix_lengths
+
+
+def _flatten(sequences: Sequence[Ids], prefix_lengths: Sequence[int]) -> tuple[Ids, Indices]:
+    """Concatenate the sequences without their shared prefixes. Return token ids and position ids, each [tokens]."""
+    input_ids = []
+    position_ids = []
+    for sequence, prefix_length in zip(sequences, prefix_lengths, strict=True):
+        input_ids.append(sequence[prefix_length:])
+        position_ids.append(np.arange(prefix_length, len(sequence)))
+    return np.concatenate(input_ids), np.concatenate(position_ids)
+
+
 def lay_out(lengths: Sequence[int], prefix_lengths: Sequence[int]) -> list[Indices]:
-    """The places of each sample's tokens, borrowed ones included."""
-    places, start = [np.arange(0)], 0
+    """Return the token indices of each sample. A shared prefix reuses the indices of the sample before it."""
+    token_indices = []
+    indices = np.arange(0)
+    start = 0
     for length, prefix_length in zip(lengths, prefix_lengths, strict=True):
-        places.append(
-            np.concatenate([places[-1][:prefix_length], np.arange(start, start := start + length - prefix_length)])
-        )
-    return places[1:]
+        end = start + length - prefix_length
+        shared = indices[:prefix_length]
+        indices = np.concatenate([shared, np.arange(start, end)])
+        token_indices.append(indices)
+        start = end
+    return token_indices
 
 
 def send(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    """Without waiting for the device, from any thread."""
+    """Copy an array to `device` without waiting for the device. Any thread may call this."""
     tensor = torch.from_numpy(values).to(dtype)
     if device.type != "cuda":
         return tensor.to(device)

@@ -1,4 +1,7 @@
-"""How a step's samples are spread over ranks and micro-batches. This changes the speed, never the result."""
+"""Splitting a step's samples into micro-batches and assigning them to ranks. This affects speed, never the result.
+
+A bin is a list of sample indices that will form one micro-batch. In a round, every rank runs one micro-batch.
+"""
 
 import heapq
 import math
@@ -6,62 +9,92 @@ from collections.abc import Sequence
 from typing import Literal
 
 Batching = Literal["packed", "padded", "single"]
-Shares = list[list[list[int]]]  # for each rank, its micro-batches as numbers of samples
-_MOST_PADDING = 0.15  # of a padded micro-batch
+Shares = list[list[list[int]]]  # [rank][micro-batch] is a list of indices into the step's samples
+_MAX_PADDING = 0.15  # the largest fraction of a padded micro-batch that may be padding
 
 
 def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> Shares:
-    """Micro-batches that run at the same time are of similar size, so that no rank waits.
+    """Return each rank's micro-batches for samples of the given lengths.
 
-    A micro-batch exceeds `budget` tokens, padding included, only when it is a single sample.
+    The micro-batches of one round have similar sizes, so that no rank waits long. A micro-batch exceeds `budget`
+    tokens, padding included, only when it is a single sample.
     """
-    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     if batching == "packed":
-        rounds = math.ceil(sum(min(length, budget) for length in lengths) / (budget * ranks))
-        while (bins := _balance(longest_first, lengths, rounds * ranks, budget)) is None:
-            rounds += max(1, rounds // 32)
-        bins = sorted(filter(None, bins), key=lambda members: -sum(lengths[position] for position in members))
+        bins = _packed_bins(longest_first, lengths, ranks, budget)
     elif batching == "padded":
-        bins = _group(longest_first, lengths, min(budget, math.ceil(sum(lengths) / ranks / (1 - _MOST_PADDING))))
-        bins.sort(key=lambda members: -len(members) * lengths[members[0]])
-        while len(bins) % ranks and len(largest := max(bins, key=len)) > 1:  # a rank would idle
-            place, half = bins.index(largest), len(largest) // 2
-            bins[place : place + 1] = [largest[:half], largest[half:]]
+        bins = _padded_bins(longest_first, lengths, ranks, budget)
     else:
-        bins = [[position] for position in longest_first]
+        bins = [[index] for index in longest_first]
     return deal(bins, ranks)
 
 
 def deal(largest_first: list[list[int]], ranks: int) -> Shares:
-    """Every rank gets as many micro-batches, if need be empty ones, because sharded ranks communicate in each."""
-    bins = largest_first + [[] for _ in range(-len(largest_first) % ranks)]
-    rounds_of_bins = [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
-    # Alternate the direction, or rank 0 would take the largest of every round.
-    return [[row[-1 - rank if turn % 2 else rank] for turn, row in enumerate(rounds_of_bins)] for rank in range(ranks)]
+    """Assign bins, sorted from largest to smallest, to the ranks.
+
+    Every rank gets the same number, with empty ones if needed, because sharded ranks communicate in every micro-batch.
+    """
+    empty_bins = -len(largest_first) % ranks
+    bins = largest_first + [[] for _ in range(empty_bins)]
+    by_rank: Shares = [[] for _ in range(ranks)]
+    for round_index, start in enumerate(range(0, len(bins), ranks)):
+        round_bins = bins[start : start + ranks]
+        if round_index % 2:  # alternate the direction, or rank 0 would get the largest bin of every round
+            round_bins.reverse()
+        for rank, members in enumerate(round_bins):
+            by_rank[rank].append(members)
+    return by_rank
 
 
-def _group(longest_first: Sequence[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Neighbours in length, for as long as they fit and need little padding."""
-    bins: list[list[int]] = []
-    tokens = 0
-    for position in longest_first:
-        tokens += lengths[position]
-        padded = (len(bins[-1]) + 1) * lengths[bins[-1][0]] if bins else math.inf
-        if padded > budget or tokens < (1 - _MOST_PADDING) * padded:
-            bins.append([])
-            tokens = lengths[position]
-        bins[-1].append(position)
+def _packed_bins(longest_first: Sequence[int], lengths: Sequence[int], ranks: int, budget: int) -> list[list[int]]:
+    """Return evenly filled bins, largest first. Rounds are added until all samples fit."""
+    tokens = sum(min(length, budget) for length in lengths)
+    rounds = math.ceil(tokens / (budget * ranks))
+    while (bins := _balance(longest_first, lengths, rounds * ranks, budget)) is None:
+        rounds += max(1, rounds // 32)
+    return sorted(filter(None, bins), key=lambda members: -sum(lengths[index] for index in members))
+
+
+def _padded_bins(longest_first: Sequence[int], lengths: Sequence[int], ranks: int, budget: int) -> list[list[int]]:
+    """Return bins of samples with similar lengths, roughly largest first."""
+    padded_tokens_per_rank = math.ceil(sum(lengths) / ranks / (1 - _MAX_PADDING))
+    bins = _group_by_length(longest_first, lengths, min(budget, padded_tokens_per_rank))
+    bins.sort(key=lambda members: -len(members) * lengths[members[0]])
+    # While a rank would be idle in the last round, halve the bin that has the most samples.
+    while len(bins) % ranks:
+        fullest = max(bins, key=len)
+        if len(fullest) <= 1:
+            break
+        position = bins.index(fullest)
+        half = len(fullest) // 2
+        bins[position : position + 1] = [fullest[:half], fullest[half:]]
     return bins
 
 
-def _balance(order: Sequence[int], lengths: Sequence[int], size: int, budget: int) -> list[list[int]] | None:
-    """Put each sample into the lightest of `size` bins. None when that overfills one."""
-    bins: list[list[int]] = [[] for _ in range(size)]
-    lightest = [(0, number) for number in range(size)]
-    for position in order:
-        load, number = lightest[0]
-        if load and load + lengths[position] > budget:
+def _group_by_length(longest_first: Sequence[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Group consecutive samples into a bin for as long as it fits `budget` and needs little padding."""
+    bins: list[list[int]] = []
+    tokens = 0
+    for index in longest_first:
+        tokens += lengths[index]
+        padded_tokens = (len(bins[-1]) + 1) * lengths[bins[-1][0]] if bins else math.inf
+        if padded_tokens > budget or tokens < (1 - _MAX_PADDING) * padded_tokens:
+            bins.append([])
+            tokens = lengths[index]
+        bins[-1].append(index)
+    return bins
+
+
+def _balance(
+    longest_first: Sequence[int], lengths: Sequence[int], bin_count: int, budget: int
+) -> list[list[int]] | None:
+    """Put each sample into the bin that has the fewest tokens. Return None if a bin would exceed `budget`."""
+    bins: list[list[int]] = [[] for _ in range(bin_count)]
+    heap = [(0, bin_index) for bin_index in range(bin_count)]  # (tokens, bin), with the emptiest bin first
+    for index in longest_first:
+        load, bin_index = heap[0]
+        if load and load + lengths[index] > budget:
             return None
-        bins[number].append(position)
-        heapq.heapreplace(lightest, (load + lengths[position], number))
+        bins[bin_index].append(index)
+        heapq.heapreplace(heap, (load + lengths[index], bin_index))
     return bins
