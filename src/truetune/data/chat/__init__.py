@@ -1,1 +1,1 @@
-"""From a chat to the text and tokens that inference will see."""
+"""Turning a chat into the same text and tokens that inference will see."""

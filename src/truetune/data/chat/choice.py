@@ -1,4 +1,4 @@
-"""Which chat template a run uses: the model's own, the user's, or a plain one for a model without any."""
+"""Choosing a run's chat template: the model's, the user's, or the built-in `plain` one for a model that has none."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,13 @@ from typing import Any
 from truetune.errors import BadInput, did_you_mean
 from truetune.recipe.schema import Data
 
-PLAIN, NONE = "plain", "none"
-RESERVED = ("messages", "tools", "add_generation_prompt")
+# The special values of data.chat_template.
+PLAIN = "plain"
+NONE = "none"
+RESERVED = ("messages", "tools", "add_generation_prompt")  # template variables that users cannot set
 
 # Uses no token but the end of text, which every base model knows.
-_PLAIN = (
+_PLAIN_TEMPLATE = (
     "{%- for message in messages -%}"
     "{{ message.role | capitalize }}: {{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}"
@@ -20,11 +22,16 @@ _PLAIN = (
 )
 
 
-def chosen_templates(data: Data, tokenizer: Any, of_processor: str | None = None) -> dict[str, str]:
-    """By name, as tokenizers hold them: `default`, and perhaps `tool_use`. Empty when there is none."""
-    given, own = data.chat_template, of_processor or (tokenizer.chat_template if tokenizer is not None else None)
+def chosen_templates(data: Data, tokenizer: Any, processor_template: str | None = None) -> dict[str, str]:
+    """Return the chat templates by name: `default`, and perhaps `tool_use`. The result is empty if there is none."""
+    given = data.chat_template
+    model_template = processor_template
+    if not model_template and tokenizer is not None:
+        model_template = tokenizer.chat_template
     if given is None:
-        return dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+        if isinstance(model_template, dict):
+            return dict(model_template)
+        return {"default": model_template} if model_template else {}
     if given == NONE:
         return {}
     if given == PLAIN:
@@ -41,13 +48,15 @@ def chosen_templates(data: Data, tokenizer: Any, of_processor: str | None = None
 
 
 def plain_template(tokenizer: Any) -> str:
+    """Return the built-in template. It starts with the BOS token if the tokenizer adds one to ordinary text."""
     if tokenizer is None or not tokenizer.eos_token:
         raise BadInput("The model has no chat template and no end-of-text token, so no reply could ever stop.")
     adds_bos = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" + _PLAIN if adds_bos else _PLAIN
+    return "{{ bos_token }}" + _PLAIN_TEMPLATE if adds_bos else _PLAIN_TEMPLATE
 
 
 def require_known_args(data: Data, templates: dict[str, str]) -> None:
+    """Raise BadInput if `data.template_args` sets a reserved variable, or one that no template mentions."""
     words = set(re.findall(r"[A-Za-z_]\w*", " ".join(templates.values())))
     for name in data.template_args:
         if name in RESERVED:

@@ -1,7 +1,7 @@
-"""Tokens for a chat's turns: each prompt exactly as inference tokenises it, then its reply.
+"""Tokenising a chat's turns: each prompt exactly as inference tokenises it, followed by its reply.
 
-A tokenizer never merges across a control token. So text that follows one can be tokenised by itself, with that
-token in front as an anchor, and a chat costs its length once however many turns it has.
+A tokenizer never merges across a control token. So the text after one can be tokenised separately, with that token in
+front as an anchor. This keeps the cost of a chat linear in its length, however many turns it has.
 """
 
 import re
@@ -16,134 +16,169 @@ from truetune.data.read.record import RowError
 from truetune.data.samples import IGNORE, Sample
 
 _BATCH_CHARACTERS = 1 << 22
-_SEAM_WITHIN = 200  # characters from a prompt's end
+_TAIL_CHARACTERS = 200  # how far from a prompt's end its last anchor is searched for
 
-# Asks for texts to be tokenised, so that those of many rows can go into one batch, and returns the row's samples.
+# A generator that yields the texts of one row, is sent their token ids, and returns the row's samples. This lets the
+# caller tokenise the texts of many rows in one batch.
 Encoding = Generator[list[str], list[list[int]], list[Sample]]
 
 
-class _Piece(NamedTuple):
+class _TurnText(NamedTuple):
+    """The texts of one turn that have to be tokenised."""
+
     anchor: str  # the previous reply's stop token, if the prompt continues that reply
-    gap: str  # the rest of the prompt
-    seam: str  # the prompt from its last control token on
+    new_text: str  # the prompt after the anchor, or all of it if there is no anchor
+    tail: str  # the end of the prompt, from its last anchor on, which is all that can affect the reply's tokens
     reply: str
     stop: str
-    length: int  # of the whole prompt
+    prompt_length: int  # in characters
 
 
 class Encoder:
+    """Tokenises chats, prompt-completion pairs and plain text. `stop_ids` collects the tokens that end them."""
+
     def __init__(self, tokenizer: Any, controls: re.Pattern[str]) -> None:
-        self._tokenizer, self._controls = tokenizer, controls
-        self._encode_seam = lru_cache(256)(self._encode)
-        self._is_anchor = cache(self._splits)
+        self._tokenizer = tokenizer
+        self._controls = controls
+        self._encode_tail = lru_cache(256)(self._encode)
+        self._is_anchor = cache(self._separates_text)
         self._id = cache(tokenizer.convert_tokens_to_ids)
         self.stop_ids: set[int] = set()
 
-    def chat(self, turns: Sequence[Turn], opens: bool) -> Encoding:
-        """One sample for as long as each prompt continues the sample before it, token for token.
+    def chat(self, turns: Sequence[Turn], add_bos: bool) -> Encoding:
+        """Encode a chat. Turns stay in one sample for as long as each prompt extends that sample, token for token.
 
-        With `opens`, each begins with what the tokenizer puts before any text.
+        With `add_bos`, each sample begins with the tokens that the tokenizer puts before any text.
         """
-        pieces = list(self._pieces(turns))
-        encoded = yield [text for piece in pieces for text in (piece.anchor + piece.gap, piece.seam + piece.reply)]
-        gaps, joints = encoded[::2], encoded[1::2]
-        seams = [
-            gap if piece.seam == piece.anchor + piece.gap else self._encode_seam(piece.seam)
-            for piece, gap in zip(pieces, gaps, strict=True)
+        turn_texts = list(self._turn_texts(turns))
+        requested = []
+        for turn in turn_texts:
+            requested += [turn.anchor + turn.new_text, turn.tail + turn.reply]
+        encoded = yield requested
+        prompt_ids = encoded[::2]
+        joint_ids = encoded[1::2]  # each prompt's tail and its reply, tokenised together
+        tail_ids = [
+            ids if turn.tail == turn.anchor + turn.new_text else self._encode_tail(turn.tail)
+            for turn, ids in zip(turn_texts, prompt_ids, strict=True)
         ]
-        # Where a reply's first token would merge with its prompt, later prompts have other tokens for that reply.
-        natural = [joint[: len(seam)] == seam for seam, joint in zip(seams, joints, strict=True)]
-        continued = [bool(piece.anchor) and natural[number - 1] for number, piece in enumerate(pieces)]
-        require_few_characters(sum(piece.length for piece, own in zip(pieces, continued, strict=True) if not own))
+        # If a reply's first token would merge with its prompt, later prompts have other tokens for that reply.
+        splits_cleanly = [joint[: len(tail)] == tail for tail, joint in zip(tail_ids, joint_ids, strict=True)]
+        extends = [bool(turn.anchor) and splits_cleanly[index - 1] for index, turn in enumerate(turn_texts)]
+        require_few_characters(sum(turn.prompt_length for index, turn in enumerate(turn_texts) if not extends[index]))
+
         samples: list[tuple[list[int], list[int]]] = []
         text = ""
-        for piece, gap, joint, seam, is_natural, continues in zip(
-            pieces, gaps, joints, seams, natural, continued, strict=True
-        ):
-            text = (text if piece.anchor else "") + piece.gap
-            if continues:
-                prompt = gap[1:]
+        for index, turn in enumerate(turn_texts):
+            text = text + turn.new_text if turn.anchor else turn.new_text
+            if extends[index]:
+                prompt = prompt_ids[index][1:]  # the sample already ends with the anchor
             else:
-                prompt = (self._start if opens else []) + (self._encode(text) if piece.anchor else gap)
+                bos = self._bos_ids if add_bos else []
+                prompt = bos + (self._encode(text) if turn.anchor else prompt_ids[index])
                 samples.append(([], []))
-            reply = joint[len(seam) :] if is_natural else self._apart(seam, piece.reply, joint)
-            if not reply or reply[-1] != self._id(piece.stop):
-                raise RowError(f"the tokenizer does not keep {piece.stop} as one token at the end of the reply")
+            if splits_cleanly[index]:
+                reply = joint_ids[index][len(tail_ids[index]) :]
+            else:
+                reply = self._encode_separately(tail_ids[index], turn.reply, joint_ids[index])
+            if not reply or reply[-1] != self._id(turn.stop):
+                raise RowError(f"the tokenizer does not keep {turn.stop} as one token at the end of the reply")
             self.stop_ids.add(reply[-1])
-            samples[-1][0].extend(prompt + reply)
-            samples[-1][1].extend([IGNORE] * len(prompt) + reply)
-            text += piece.reply
+            ids, labels = samples[-1]
+            ids.extend(prompt + reply)
+            labels.extend([IGNORE] * len(prompt) + reply)
+            text += turn.reply
         return [Sample(np.array(ids, np.int32), np.array(labels, np.int32)) for ids, labels in samples]
 
-    def continuation(self, prompt: str, completion: str, is_apart: bool) -> Encoding:
-        """Without a template: the tokenizer's own start, the two texts, and the end-of-text token."""
-        first, rest = yield [prompt, completion if is_apart else prompt + completion]
-        if not is_apart:
-            rest = rest[len(first) :] if rest[: len(first)] == first else self._apart(first, completion, rest)
-        start = self._start_before(first or rest)
-        ids = [*start, *first, *self._ended(rest)]
-        labels = [IGNORE] * (len(start) + len(first)) + self._ended(rest)
-        return [Sample(np.array(ids, np.int32), np.array(labels, np.int32))]
+    def continuation(self, prompt: str, completion: str, separately: bool) -> Encoding:
+        """Encode a pair without a template: BOS if the tokenizer adds one, the prompt, the completion and EOS.
+
+        With `separately`, the completion is tokenised by itself, and not as a continuation of the prompt.
+        """
+        if separately:
+            prompt_ids, completion_ids = yield [prompt, completion]
+        else:
+            prompt_ids, joint_ids = yield [prompt, prompt + completion]
+            if joint_ids[: len(prompt_ids)] == prompt_ids:
+                completion_ids = joint_ids[len(prompt_ids) :]
+            else:
+                completion_ids = self._encode_separately(prompt_ids, completion, joint_ids)
+        context = [*self._missing_bos(prompt_ids or completion_ids), *prompt_ids]
+        targets = self._with_eos(completion_ids)
+        labels = [IGNORE] * len(context) + targets
+        return [Sample(np.array([*context, *targets], np.int32), np.array(labels, np.int32))]
 
     def passage(self, text: str, is_first: bool, is_last: bool) -> Encoding:
+        """Encode a passage of a document. Only the first passage can get a BOS token, and only the last gets EOS."""
         (body,) = yield [text]
-        start = self._start_before(body) if is_first else []
-        ids = np.array([*start, *(self._ended(body) if is_last else body)], np.int32)
+        start = self._missing_bos(body) if is_first else []
+        ids = np.array([*start, *(self._with_eos(body) if is_last else body)], np.int32)
         return [Sample(ids, ids)]
 
-    def _pieces(self, turns: Sequence[Turn]) -> Iterable[_Piece]:
+    def _turn_texts(self, turns: Sequence[Turn]) -> Iterable[_TurnText]:
+        """Yield the texts to tokenise for each turn."""
         stop = ""
         for turn, prompt in zip(turns, prompts(turns), strict=True):
             anchor = stop if turn.continues and self._is_anchor(stop) else ""
-            gap = turn.added if anchor else prompt
-            tail = prompt[-_SEAM_WITHIN:]
-            anchors = [found.start() for found in self._controls.finditer(tail) if self._is_anchor(found[0])]
-            seam = tail[anchors[-1] :] if anchors else anchor + gap
-            yield _Piece(anchor, gap, seam, turn.reply, turn.stop, len(prompt))
+            new_text = turn.added if anchor else prompt
+            prompt_end = prompt[-_TAIL_CHARACTERS:]
+            anchors = [match.start() for match in self._controls.finditer(prompt_end) if self._is_anchor(match[0])]
+            tail = prompt_end[anchors[-1] :] if anchors else anchor + new_text
+            yield _TurnText(anchor, new_text, tail, turn.reply, turn.stop, len(prompt))
             stop = turn.stop
 
-    def _start_before(self, ids: list[int]) -> list[int]:
-        """Return what the tokenizer puts before a text, unless the text spells that itself."""
-        return [] if ids[: len(self._start)] == self._start else self._start
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        """Return the tokens that the tokenizer puts before a text, unless `ids` already start with them."""
+        return [] if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids
 
-    def _apart(self, prompt: Sequence[int], reply: str, joint: Sequence[int]) -> list[int]:
-        """The reply's tokens where, written together, its first would merge with the prompt's last.
+    def _encode_separately(self, prompt: Sequence[int], reply: str, joint: Sequence[int]) -> list[int]:
+        """Return the tokens of a reply whose first token would merge with the prompt's last.
 
-        Tokenising it alone is not enough: many tokenizers then add a space in front.
+        `joint` is their merged encoding. Tokenising the reply alone is not enough, because many tokenizers then add a
+        space in front.
         """
-        wanted = self._tokenizer.decode(joint)
+        expected_text = self._tokenizer.decode(joint)
         for lead in ("", "\n", self._tokenizer.eos_token or ""):
-            ids, skipped = self._encode(lead + reply), self._encode(lead)
-            if ids[: len(skipped)] == skipped and self._tokenizer.decode([*prompt, *ids[len(skipped) :]]) == wanted:
-                return ids[len(skipped) :]
+            ids = self._encode(lead + reply)
+            lead_ids = self._encode(lead)
+            reply_ids = ids[len(lead_ids) :]
+            if ids[: len(lead_ids)] == lead_ids and self._tokenizer.decode([*prompt, *reply_ids]) == expected_text:
+                return reply_ids
         raise RowError("the reply cannot be tokenised so that it follows its prompt's tokens")
 
-    def _splits(self, token: str) -> bool:
-        """Whether what stands before this control token has no bearing on what follows it."""
+    def _separates_text(self, token: str) -> bool:
+        """Return whether the text before this control token has no effect on the tokens after it."""
         alone = self._encode(f"{token}a b")
         return alone[:1] == [self._id(token)] and self._encode(f"c{token}a b")[-len(alone) :] == alone
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        if (eos := self._tokenizer.eos_token_id) is None:
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        """Return `ids` ending in one EOS token, and record it as a stop token."""
+        eos = self._tokenizer.eos_token_id
+        if eos is None:
             raise RowError("the tokenizer has no end-of-text token")
         self.stop_ids.add(eos)
         return ids if ids[-1:] == [eos] else [*ids, eos]
 
     @cached_property
-    def _start(self) -> list[int]:
-        """What the tokenizer puts before any text."""
-        whole, bare = list(self._tokenizer("a")["input_ids"]), self._encode("a")
-        return whole[: whole.index(bare[0])] if bare else whole[:1]
+    def _bos_ids(self) -> list[int]:
+        """Return the tokens that the tokenizer puts before any text, which is usually BOS or nothing."""
+        with_special = list(self._tokenizer("a")["input_ids"])
+        bare = self._encode("a")
+        return with_special[: with_special.index(bare[0])] if bare else with_special[:1]
 
     def _encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
-        if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
+        """Return the token ids of each text, without special tokens, truncation or padding."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None:
             return [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         backend.no_truncation()  # a tokenizer.json can carry either, and transformers would switch them off too
         backend.no_padding()
         # An encoding takes many times the memory of its ids, so a long list of texts goes in several batches.
         size = max(1, len(texts) * _BATCH_CHARACTERS // max(1, sum(map(len, texts))))
-        batches = (texts[start : start + size] for start in range(0, len(texts), size))
-        return [own.ids for batch in batches for own in backend.encode_batch_fast(batch, add_special_tokens=False)]
+        ids: list[list[int]] = []
+        for start in range(0, len(texts), size):
+            batch = texts[start : start + size]
+            ids += [encoding.ids for encoding in backend.encode_batch_fast(batch, add_special_tokens=False)]
+        return ids

@@ -1,11 +1,11 @@
-"""Predicts the size of what an operation in a template would make, for those that can multiply their input."""
+"""Predicting the size of a template operation's result, for operations that can make it far larger than their input."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-_ITEM = 16  # what an item of a container counts for, in characters
-_BIT = 64  # so that numbers stay small enough for arithmetic to be fast
+_ITEM_SIZE = 16  # what an item of a container counts for, in characters
+_BIT_SIZE = 64  # what a bit of an integer counts for, so that numbers stay small enough for arithmetic to be fast
 
 # Filters and methods whose arguments give a length for the result, and those whose arguments recur all through it.
 _PADDING = ("center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice")
@@ -18,23 +18,23 @@ _FORMAT_SPECIFICATION = re.compile(r"%(?:\([^()]*\))?([-+#0-9 .*]*)|\{[^{}:]*:?(
 def size(value: Any) -> int:
     """Return the rough length of a value as text."""
     total = 0
-    waiting = [value]
-    while waiting:
-        item = waiting.pop()
+    pending = [value]
+    while pending:
+        item = pending.pop()
         if isinstance(item, str | bytes):
             total += len(item)
         elif isinstance(item, dict | list | tuple):
-            total += _ITEM * len(item)
-            waiting += item
+            total += _ITEM_SIZE * len(item)
+            pending += item
             if isinstance(item, dict):
-                waiting += item.values()
+                pending += item.values()
     return total
 
 
 def of_product(left: Any, right: Any) -> int:
     """Predict the size of `left * right`."""
     if isinstance(left, int) and isinstance(right, int):
-        return _BIT * (left.bit_length() + right.bit_length())
+        return _BIT_SIZE * (left.bit_length() + right.bit_length())
     if isinstance(left, int):
         return left * size(right)
     return right * size(left) if isinstance(right, int) else 0
@@ -43,7 +43,7 @@ def of_product(left: Any, right: Any) -> int:
 def of_power(base: Any, exponent: Any) -> int:
     """Predict the size of `base ** exponent`."""
     if isinstance(base, int) and isinstance(exponent, int) and abs(base) > 1:
-        return _BIT * base.bit_length() * exponent
+        return _BIT_SIZE * base.bit_length() * exponent
     return 0
 
 
@@ -52,10 +52,10 @@ def of_format(text: Any, arguments: Any) -> int:
     if not isinstance(text, str):
         return 0
     total = len(text)
-    filling = size(arguments)
+    arguments_size = size(arguments)
     for field in _FORMAT_SPECIFICATION.finditer(text):
         specification = field[1] or field[2] or ""
-        total += filling + sum(int(digits[:20]) for digits in re.findall(r"\d+", specification))
+        total += arguments_size + sum(int(digits[:20]) for digits in re.findall(r"\d+", specification))
         if "*" in specification or "{" in specification:  # an argument gives the width
             total += _width(arguments)
     return total
@@ -71,7 +71,8 @@ def of_call(name: str, subject: Any, arguments: Sequence[Any]) -> int:
         # The filter takes the items first, and the method takes the separator first.
         return max((_length(subject) * _length(argument) for argument in arguments), default=0)
     if name == "sum":
-        return _length(subject) * size(subject) if any(isinstance(a, list | tuple) for a in arguments) else 0
+        joins_lists = any(isinstance(argument, list | tuple) for argument in arguments)
+        return _length(subject) * size(subject) if joins_lists else 0
     if name == "round":
         return of_power(10, _width(arguments))
     if name == "lipsum":
@@ -80,7 +81,7 @@ def of_call(name: str, subject: Any, arguments: Sequence[Any]) -> int:
         arguments = [argument for argument in arguments if isinstance(argument, str)]
     width = _width(arguments)
     if name in _PADDING:
-        return _ITEM * width
+        return _ITEM_SIZE * width
     return size(subject) * width if width > 1 else 0
 
 

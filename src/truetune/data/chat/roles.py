@@ -1,4 +1,4 @@
-"""The roles of a chat, under the names that its dialects give them."""
+"""Chat roles, and their names in other data formats, such as ShareGPT's `human` and `gpt`."""
 
 from typing import Any
 
@@ -12,10 +12,11 @@ ROLES = {
 
 
 def written_role(message: Any) -> str:
-    """Return the role that a message gives itself, in lower case. It is empty where there is none."""
+    """Return a raw message's role as the data spells it, in lower case, or an empty string if it has none."""
     role = (message.get("role") or message.get("from")) if isinstance(message, dict) else None
     return role.strip().lower() if isinstance(role, str) else ""
 
 
 def is_reply(message: Any) -> bool:
+    """Return whether a raw message is the assistant's."""
     return ROLES.get(written_role(message)) == "assistant"

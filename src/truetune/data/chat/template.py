@@ -1,4 +1,8 @@
-"""Rendering with a stock chat template, and finding out by trial what it wants and how it ends a reply."""
+"""Rendering with an unmodified chat template.
+
+Templates differ in the message format that they expect and in how they end a reply. `Template` finds out both by
+rendering small test chats.
+"""
 
 import copy
 import datetime
@@ -11,24 +15,26 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from truetune.data.chat.incremental import IncrementalProgram, Passes
+from truetune.data.chat.incremental import IncrementalProgram, LoopCache
 from truetune.data.chat.messages import THINK, Call, Message
 from truetune.data.chat.sandbox import Program, parse
 from truetune.data.read.record import RowError
 from truetune.errors import BadInput, one_line
 
-# Texts for trial chats, which no template writes by itself.
-ASKED, ANSWERED, THOUGHT = "Zqasked", "Zqanswered", "Zqthought"
-QUESTION = Message("user", ASKED)
-ANSWER = Message("assistant", ANSWERED)
+# Texts for the test chats, which no template writes by itself.
+QUESTION_TEXT = "Zqasked"
+ANSWER_TEXT = "Zqanswered"
+REASONING_TEXT = "Zqthought"
+QUESTION = Message("user", QUESTION_TEXT)
+ANSWER = Message("assistant", ANSWER_TEXT)
 _CALL = Message("assistant", "", calls=(Call("zqtool", {"zqkey": "zqvalue"}, "zqcall123"),))
 _RESULT = Message("tool", "Zqresult", others={"name": "zqtool", "tool_call_id": "zqcall123"})
 _TOOL = {"name": "zqtool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 
 # The arguments by which templates switch between their prompts for thinking and for answering at once.
-SWITCHES = ("enable_thinking", "thinking")
-OPEN_THOUGHT = re.compile(f"{THINK}\\s*$")
-_SHORT = 12  # messages, up to which a chat is rendered faster from its start
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+OPEN_THINK_TAG = re.compile(f"{THINK}\\s*$")
+_SHORT_CHAT = 12  # up to this many messages, rendering from the start is faster than rendering incrementally
 
 Args = Mapping[str, Any]
 
@@ -39,10 +45,12 @@ class Ending:
 
     stop: str  # the token at which generation stops
     trailer: str  # what the template writes after that, or in its place if it leaves the token out
-    is_written: bool
+    is_written: bool  # whether the template writes `stop` itself
 
 
 class Template:
+    """A compiled chat template, with what the test chats have shown about it."""
+
     def __init__(
         self,
         text: str,
@@ -51,8 +59,12 @@ class Template:
         stop_tokens: Collection[str],
         image_token: Callable[[], str] = str,
     ) -> None:
-        """`stop_tokens` are those at which the model is known to stop. `image_token` gives the processor's."""
-        self.text, self._image_token = text, image_token
+        """Compile the template and render the test chats.
+
+        `stop_tokens` are those at which the model is known to stop. `image_token` returns the processor's image token.
+        """
+        self.text = text
+        self._image_token = image_token
         self._eos = tokenizer.eos_token
         self._stop_tokens = stop_tokens
         self._constants = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": date.strftime}
@@ -63,22 +75,15 @@ class Template:
             raise
         except Exception as error:
             raise BadInput(f"The chat template is not valid Jinja: {one_line(error)}") from None
-        self.steps = 0  # that its renderings have taken
-        self._passes: dict[str, dict[int, Passes]] | None = None
-        self._as_parts = self._as_json = False
-        if not self._shows([QUESTION, ANSWER], ASKED, ANSWERED):
-            self._as_parts = True  # templates for images take nothing else
-            if not self._shows([QUESTION, ANSWER], ASKED, ANSWERED):
-                self._as_parts = False
-                self._trial([QUESTION, ANSWER])
-                raise BadInput("The chat template does not write a question and its reply.")
-        if not self._shows([QUESTION, _CALL], "zqvalue") or self._shows([QUESTION, _CALL], "{'zqkey'"):
-            self._as_json = True  # some print the arguments as they come
-            self._as_json = self._shows([QUESTION, _CALL], "zqvalue")
+        self.steps = 0  # the sandbox steps that all its renderings have taken
+        self._loop_caches: dict[str, dict[int, LoopCache]] | None = None  # set only in the copies from `for_chat`
+        self._content_as_parts = False
+        self._arguments_as_json = False
+        self._detect_message_format()
         self.ending = self._find_ending()
 
     def render(self, messages: Sequence[dict[str, Any]], tools: Any, args: Args, as_prompt: bool) -> str:
-        """`messages` come from `spell`."""
+        """Return the text of `messages`, which come from `to_dict`. `as_prompt` adds the generation prompt."""
         variables = {
             **self._constants,
             **args,
@@ -88,11 +93,11 @@ class Template:
         }
         pieces: list[str] = []
         try:
-            if self._passes is None or len(messages) <= _SHORT:
+            if self._loop_caches is None or len(messages) <= _SHORT_CHAT:
                 self.steps += self._program.run(variables, pieces)
             else:
-                earlier = self._passes.setdefault(repr((args, as_prompt)), {})
-                self.steps += self._incremental.run(variables, pieces, earlier)
+                caches = self._loop_caches.setdefault(repr((args, as_prompt)), {})
+                self.steps += self._incremental.run(variables, pieces, caches)
         except BadInput:
             raise
         except Exception as error:  # a template is a program, and fails in any way on a chat that it does not expect
@@ -101,40 +106,52 @@ class Template:
 
     def for_chat(self, length: int) -> "Template":
         """Return a template for the renderings of one chat, which reuses what it has written for earlier messages."""
-        if length <= _SHORT:
+        if length <= _SHORT_CHAT:
             return self
-        _ = self._incremental, self.takes_reasoning  # so that the copies do not each work these out
-        own = copy.copy(self)
-        own._passes = {}
-        return own
+        _ = self._incremental, self.has_reasoning_field  # compute these once, and not in each copy
+        template = copy.copy(self)
+        template._loop_caches = {}
+        return template
 
-    def spell(self, message: Message) -> dict[str, Any]:
-        """The message as this template wants it."""
-        content, reasoning = message.content, message.reasoning
-        if message.inline and not self.takes_reasoning:
-            content, reasoning = self.inline(message.inline), ""
-        spelt = {**message.others, "role": message.role}
-        pieces = [content[start:end] for start, end in pairwise([0, *(at for at, _ in message.images), len(content)])]
+    def to_dict(self, message: Message) -> dict[str, Any]:
+        """Return the message as a dictionary in the format that this template expects."""
+        content = message.content
+        reasoning = message.reasoning
+        if message.inline and not self.has_reasoning_field:
+            content = self.inline(message.inline)
+            reasoning = ""
+        result = {**message.others, "role": message.role}
+        offsets = [offset for offset, _ in message.images]
+        pieces = [content[start:end] for start, end in pairwise([0, *offsets, len(content)])]
         if message.images and self._writes_images:
-            parts = [part for piece in pieces for part in ({"type": "image"}, {"type": "text", "text": piece})]
-            spelt["content"] = [part for part in parts[1:] if part.get("text") != ""]
+            parts = []
+            for index, piece in enumerate(pieces):
+                if index > 0:
+                    parts.append({"type": "image"})
+                if piece:
+                    parts.append({"type": "text", "text": piece})
+            result["content"] = parts
         else:
             content = self._image_token().join(pieces) if message.images else content
-            spelt["content"] = [{"type": "text", "text": content}] if self._as_parts else content
+            result["content"] = [{"type": "text", "text": content}] if self._content_as_parts else content
         if reasoning:
-            spelt["reasoning_content"] = spelt["thinking"] = reasoning
+            result["reasoning_content"] = reasoning
+            result["thinking"] = reasoning
         if message.calls:
-            spelt["tool_calls"] = [self._spell_call(call) for call in message.calls]
-        return spelt
+            result["tool_calls"] = [self._call_to_dict(call) for call in message.calls]
+        return result
 
     def inline(self, content: str) -> str:
-        """A reply that was sampled from a thinking model lacks the tag that its prompt gave."""
+        """Return content with inline reasoning, adding the opening think tag if it is missing and the template uses it.
+
+        A reply that was sampled from a thinking model lacks that tag, because its prompt ended with it.
+        """
         return THINK + content if THINK not in content and "think>" in self.text else content
 
-    def opens_thought(self, args: Args) -> bool:
-        """Whether its prompt can end with the opening tag, so that a model writes only the closing one."""
-        modes = (args, {**dict.fromkeys(SWITCHES, True), **args})
-        return any(OPEN_THOUGHT.search(self.render([self.spell(QUESTION)], None, mode, True)) for mode in modes)
+    def opens_think_tag(self, args: Args) -> bool:
+        """Return whether a prompt can end with the opening think tag, so that a model writes only the closing one."""
+        modes = (args, {**dict.fromkeys(THINKING_SWITCHES, True), **args})
+        return any(OPEN_THINK_TAG.search(self.render([self.to_dict(QUESTION)], None, mode, True)) for mode in modes)
 
     @cached_property
     def _incremental(self) -> IncrementalProgram:
@@ -142,86 +159,126 @@ class Template:
 
     @cached_property
     def _writes_images(self) -> bool:
-        """Whether it has a text of its own for an image part."""
-        parts = [{"type": "image"}, {"type": "text", "text": ASKED}]
+        """Return whether the template writes its own text for an image part."""
+        parts = [{"type": "image"}, {"type": "text", "text": QUESTION_TEXT}]
         try:
-            one, other = (self.render([{"role": "user", "content": own}], None, {}, True) for own in (parts, parts[1:]))
+            with_image = self.render([{"role": "user", "content": parts}], None, {}, as_prompt=True)
+            without_image = self.render([{"role": "user", "content": parts[1:]}], None, {}, as_prompt=True)
         except RowError:
             return False
-        return one != other and "{'type'" not in one
+        return with_image != without_image and "{'type'" not in with_image
 
     @cached_property
     def writes_calls(self) -> bool:
-        return self._shows([QUESTION, _CALL], "zqvalue")
+        """Return whether the template writes tool calls."""
+        return self._renders([QUESTION, _CALL], "zqvalue")
 
     @cached_property
     def writes_text_beside_calls(self) -> bool:
-        return self._shows([QUESTION, replace(_CALL, content=ANSWERED)], ANSWERED)
+        """Return whether the template writes the content of a message that also has a tool call."""
+        return self._renders([QUESTION, replace(_CALL, content=ANSWER_TEXT)], ANSWER_TEXT)
 
     @cached_property
-    def takes_reasoning(self) -> bool:
-        """Whether it has a field for reasoning."""
-        return self._shows([QUESTION, Message("assistant", ANSWERED, THOUGHT)], THOUGHT, args={"enable_thinking": True})
+    def has_reasoning_field(self) -> bool:
+        """Return whether the template writes reasoning that is given in a field of its own."""
+        reply = Message("assistant", ANSWER_TEXT, REASONING_TEXT)
+        return self._renders([QUESTION, reply], REASONING_TEXT, args={"enable_thinking": True})
 
     @cached_property
     def stop_after_call(self) -> str | None:
-        """For a template that leaves the stop token out: the one that opens a tool's result."""
+        """Return the token that opens a tool's result. It ends a call if the template writes no stop token."""
         try:
-            call, result = (self._write(chat, {}) for chat in ([QUESTION, _CALL], [QUESTION, _CALL, _RESULT]))
+            with_call = self._render_chat([QUESTION, _CALL], {})
+            with_result = self._render_chat([QUESTION, _CALL, _RESULT], {})
         except RowError:
             return None
-        found = self.controls.match(result.partition("zqvalue")[2].removeprefix(call.partition("zqvalue")[2]).lstrip())
-        return found[0] if found else None
+        end_of_call = with_call.partition("zqvalue")[2]
+        after_call = with_result.partition("zqvalue")[2].removeprefix(end_of_call)
+        match = self.controls.match(after_call.lstrip())
+        return match[0] if match else None
+
+    def _detect_message_format(self) -> None:
+        """Find out whether content must be a list of parts, and whether tool arguments must be JSON text.
+
+        Each attribute is set before the test that depends on it, because `to_dict` reads it.
+        """
+        if not self._renders([QUESTION, ANSWER], QUESTION_TEXT, ANSWER_TEXT):
+            self._content_as_parts = True  # templates for images accept nothing else
+            if not self._renders([QUESTION, ANSWER], QUESTION_TEXT, ANSWER_TEXT):
+                self._content_as_parts = False
+                self._render_or_fail([QUESTION, ANSWER])  # reports the template's own error, if it raises one
+                raise BadInput("The chat template does not write a question and its reply.")
+        if not self._renders([QUESTION, _CALL], "zqvalue") or self._renders([QUESTION, _CALL], "{'zqkey'"):
+            self._arguments_as_json = True  # some templates print the arguments unconverted
+            if not self._renders([QUESTION, _CALL], "zqvalue"):
+                self._arguments_as_json = False
 
     def _find_ending(self) -> Ending:
-        last = self._trial([QUESTION, ANSWER]).rpartition(ANSWERED)[2]
-        middle = (
-            self._trial([QUESTION, ANSWER, Message("user", "Zqagain")]).partition(ANSWERED)[2].partition("Zqagain")[0]
-        )
+        """Return how the template ends a reply, or raise BadInput if no token could stop generation there."""
+        # What follows a reply at the end of a chat, and what follows it when another question comes.
+        last = self._render_or_fail([QUESTION, ANSWER]).rpartition(ANSWER_TEXT)[2]
+        longer_chat = self._render_or_fail([QUESTION, ANSWER, Message("user", "Zqagain")])
+        middle = longer_chat.partition(ANSWER_TEXT)[2].partition("Zqagain")[0]
         if tokens := list(self.controls.finditer(last)):
-            # A reply may close with several tokens. Those written only at the very end close the chat instead,
-            # and words between them mean that the next turn's header has begun.
-            shared = len(os.path.commonprefix([last, middle]))  # noqa: RUF071
-            closing = [token for token in tokens if token.end() <= shared]
-            stop = closing[-1] if closing and not self.controls.sub("", last[tokens[0].end() :]).strip() else tokens[0]
-            known = (token for token in tokens if token[0] in self._stop_tokens and token.start() < stop.start())
-            stop = next(known, stop)
+            stop = self._choose_stop(tokens, last, middle)
+            # Text before it that looks like a control token is one that this tokenizer lacks.
             if not re.search(r"<\|?[\w/]+\|?>", self.controls.sub("", last[: stop.start()])):
                 return Ending(stop[0], last[stop.end() :], is_written=True)
-        elif not last.strip() and (opener := self.controls.match(middle.lstrip())):
-            return Ending(opener[0], last, is_written=False)  # the next role's token stops generation
-        elif self._eos and not last.strip() and not middle.lstrip().startswith(("<", "[")):
-            return Ending(self._eos, last, is_written=False)  # plain text, where nothing else could
+        elif not last.strip():
+            if next_role := self.controls.match(middle.lstrip()):
+                return Ending(next_role[0], last, is_written=False)  # the next role's token stops generation
+            if self._eos and not middle.lstrip().startswith(("<", "[")):
+                return Ending(self._eos, last, is_written=False)  # in plain text, only EOS can stop it
         raise BadInput(
             f"The chat template ends a reply with {(last.strip() or middle.strip())[:60]!r}, which is not a token of "
             "this tokenizer, so generation would never stop. Use the model's own template, "
             "or data.chat_template: plain."
         )
 
-    def _spell_call(self, call: Call) -> dict[str, Any]:
-        arguments = json.dumps(call.arguments, ensure_ascii=False, default=str) if self._as_json else call.arguments
-        identity = {} if call.id is None else {"id": call.id}
-        return {**identity, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    def _choose_stop(self, tokens: list[re.Match[str]], last: str, middle: str) -> re.Match[str]:
+        """Return which of `tokens`, the control tokens in `last`, stops generation.
 
-    def _write(self, messages: Sequence[Message], args: Args) -> str:
+        `last` is the text after a chat's final reply, and `middle` the text between a reply and the next question.
+        """
+        # A reply may close with several tokens. Those written only at the very end close the chat instead,
+        # and words between them mean that the next turn's header has begun.
+        shared = len(os.path.commonprefix([last, middle]))  # noqa: RUF071
+        closing = [token for token in tokens if token.end() <= shared]
+        has_words = self.controls.sub("", last[tokens[0].end() :]).strip()
+        stop = closing[-1] if closing and not has_words else tokens[0]
+        for token in tokens:
+            if token[0] in self._stop_tokens and token.start() < stop.start():
+                return token  # the model already stops at an earlier one
+        return stop
+
+    def _call_to_dict(self, call: Call) -> dict[str, Any]:
+        arguments = (
+            json.dumps(call.arguments, ensure_ascii=False, default=str) if self._arguments_as_json else call.arguments
+        )
+        id_field = {} if call.id is None else {"id": call.id}
+        return {**id_field, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+    def _render_chat(self, messages: Sequence[Message], args: Args) -> str:
         tools = [{"type": "function", "function": _TOOL}] if any(message.calls for message in messages) else None
-        return self.render([self.spell(message) for message in messages], tools, args, as_prompt=False)
+        return self.render([self.to_dict(message) for message in messages], tools, args, as_prompt=False)
 
-    def _shows(self, messages: Sequence[Message], *texts: str, args: Args | None = None) -> bool:
+    def _renders(self, messages: Sequence[Message], *texts: str, args: Args | None = None) -> bool:
+        """Return whether the template accepts a test chat and writes all of `texts`, without printing raw parts."""
         try:
-            written = self._write(messages, args or {})
+            written = self._render_chat(messages, args or {})
         except RowError:
             return False
         return all(text in written for text in texts) and "{'type': 'text'" not in written
 
-    def _trial(self, messages: Sequence[Message]) -> str:
+    def _render_or_fail(self, messages: Sequence[Message]) -> str:
+        """Render a test chat, and raise BadInput if the template fails on it."""
         try:
-            return self._write(messages, {})
-        except RowError as fault:
-            raise BadInput(f"A simple chat was tried, but {fault}") from None
+            return self._render_chat(messages, {})
+        except RowError as error:
+            raise BadInput(f"A test chat of simple questions and replies was rendered, but {error}") from None
 
 
 def token_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Finds any of `tokens` in a text, the longest first. Those that are only white space control nothing."""
+    """Return a pattern that matches any of `tokens`, longest first. Tokens of only white space are left out."""
     ordered = sorted({token for token in tokens if token.strip()}, key=lambda token: (-len(token), token))
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)")
