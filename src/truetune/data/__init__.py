@@ -1,1 +1,1 @@
-"""From files to samples, from samples to steps, from steps to micro-batches."""
+"""The data pipeline: files become samples, samples form steps, and steps are split into micro-batches."""

@@ -1,4 +1,4 @@
-"""Tokenised samples on disk, memory-mapped, under a key made of everything that decided them."""
+"""The token cache: memory-mapped samples on disk, keyed by a hash of everything that determines their tokens."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
 _SUMMARY = "summary.json"
 _FILE_MODE = 0o600
 
-# Yields (source, row, sample), and by the end has filled the dictionary with what else should be kept.
+# Yields (source, row, sample). By the time it ends, it has added its metadata to the summary that it is passed.
 Producer = Callable[[dict[str, Any]], Iterable[tuple[int, int, Sample]]]
 Entry = tuple[dict[str, Any], dict[str, Any]]  # the arrays and the summary
 
@@ -64,7 +64,10 @@ def key(*parts: Any) -> str:
 
 
 def cached(name: str, produce: Producer) -> Entry:
-    """Of several processes that ask at once, one produces and the others wait. A kill leaves no entry behind."""
+    """Return the cache entry `name`, and first write it with `produce` if it is missing or invalid.
+
+    If several processes call this at once, one writes and the others wait. A killed process leaves no partial entry.
+    """
     folder = private_home() / name
     if entry := _open(folder):
         return entry
@@ -76,7 +79,9 @@ def cached(name: str, produce: Producer) -> Entry:
     except OSError as error:
         raise _cannot_write(folder.parent, error) from None
     if entry is None:
-        raise BadInput(f"The token cache in {folder} was removed or damaged while it was written.")
+        raise BadInput(
+            f"The token cache in {folder} was removed or damaged while it was written. Run the command again."
+        )
     return entry
 
 
@@ -87,12 +92,13 @@ def _cannot_write(folder: Path, error: OSError) -> BadInput:
 
 
 def _create(path: Path) -> IO[bytes]:
+    """Open a new file for buffered writing. Only its owner may read it."""
     path.touch(_FILE_MODE)
     return path.open("wb", 1 << 20)
 
 
 def _open(folder: Path) -> Entry | None:
-    """None unless the entry is whole."""
+    """Return the entry in `folder`, or None if it is missing or damaged, or one of its image files has changed."""
     try:
         summary = json.loads((folder / _SUMMARY).read_bytes())
         if any(_checksum(folder / name) != summary["checksums"][name] for name in _ARRAYS):
@@ -105,7 +111,7 @@ def _open(folder: Path) -> Entry | None:
 
 
 def _stamp(path: str) -> list[int]:
-    """The key cannot cover image files, since only the rows name them."""
+    """Return an image file's size and modification time. The cache key cannot cover these: only rows name images."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
@@ -114,6 +120,7 @@ def _stamp(path: str) -> list[int]:
 
 
 def _map(path: Path, dtype: np.dtype[Any]) -> Any:
+    """Memory-map a file as a read-only array. An empty file cannot be mapped, so it yields an empty array."""
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
@@ -127,24 +134,34 @@ def _checksum(path: Path) -> int:
 
 def _write(folder: Path, produce: Producer) -> None:
     """Write the samples that `produce` yields, and their summary, as the cache entry `folder`."""
-    with cache_entry(folder) as aside:
+    with cache_entry(folder) as temporary:
         summary: dict[str, Any] = {"format": FORMAT, "images": []}
         with ExitStack() as stack:
-            ids, labels, records, index = (stack.enter_context(_create(aside / name)) for name in _ARRAYS)
+            ids, labels, records, index = (stack.enter_context(_create(temporary / name)) for name in _ARRAYS)
             start = 0
             for source, row, sample in produce(summary):
                 tokens = sample.input_ids.astype("<i4", copy=False).tobytes()
                 ids.write(tokens)
                 labels.write(sample.labels.astype("<i4", copy=False).tobytes())
-                record = [records.tell()] * 2
+                record_start = records.tell()
+                record_end = record_start
                 if sample.pictures:
-                    record[1] += records.write(sample.pictures.record)
-                    tokens += "".join(file.digest for file in sample.pictures.files).encode()
-                record.append(record[1] + records.write(sample.encoded_values()))
-                entry = (start, len(sample), sample.targets, source, row, *record, *sample.seen)
+                    record_end += records.write(sample.pictures.record)
+                    tokens += "".join(file.digest for file in sample.pictures.files).encode()  # for the sample's digest
+                values_end = record_end + records.write(sample.encoded_values())
+                offsets = (record_start, record_end, values_end)
+                entry = (
+                    start,
+                    len(sample),
+                    sample.targets,
+                    source,
+                    row,
+                    *offsets,
+                    *sample.seen,
+                )  # INDEX, up to `digest`
                 index.write(struct.pack(f"<{len(entry)}q", *entry) + hashlib.blake2b(tokens, digest_size=8).digest())
                 start += len(sample)
         summary["images"] = {path: _stamp(path) for path in summary["images"]}
-        summary["checksums"] = {name: _checksum(aside / name) for name in _ARRAYS}
-        with _create(aside / _SUMMARY) as file:
+        summary["checksums"] = {name: _checksum(temporary / name) for name in _ARRAYS}
+        with _create(temporary / _SUMMARY) as file:
             file.write(json.dumps(summary).encode())

@@ -8,13 +8,15 @@ from truetune.errors import BadInput, count
 
 
 def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
-    """Returns the samples for training and those for validation.
+    """Split `samples` into training and validation samples, holding out about `fraction` of the rows.
 
-    The samples of one row stay on one side, and so do rows that have an equal sample. A single document is split by
-    piece.
+    The samples of one row stay on the same side, and so do rows that have an identical sample. If the data is a single
+    document, its chunks are split instead.
     """
-    _, row_of_sample = np.unique((samples.index["source"] << 40) + samples.index["row"], return_inverse=True)
+    row_keys = (samples.index["source"] << 40) + samples.index["row"]  # unique across data files
+    _, row_of_sample = np.unique(row_keys, return_inverse=True)
     group_of_row = _groups(row_of_sample, samples.index["digest"])
+    # One group, in which every token but the first is a target, is a single document.
     if not group_of_row.any() and (samples.lengths - samples.targets == 1).all():
         row_of_sample = np.arange(len(samples))
         group_of_row = _groups(row_of_sample, samples.index["digest"])
@@ -33,20 +35,23 @@ def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Sam
 
 
 def _groups(row_of_sample: Indices, digests: Indices) -> Indices:
-    """For each row, the first of the rows with which equal samples link it, directly or through others."""
-    _, first, kind = np.unique(digests, return_index=True, return_inverse=True)
-    first_row = row_of_sample[first][kind]
+    """Return the group of each row, by union-find. Rows that have an identical sample are in the same group.
+
+    A group is named by its first row, so all zeros means that there is only one group.
+    """
+    _, first, digest_of_sample = np.unique(digests, return_index=True, return_inverse=True)
+    first_row = row_of_sample[first][digest_of_sample]
     is_repeat = first_row != row_of_sample
     parent = np.arange(row_of_sample.max() + 1)
 
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = int(parent[row])
-        return row
+    def root(node: int) -> int:
+        while parent[node] != node:
+            parent[node] = parent[parent[node]]
+            node = int(parent[node])
+        return node
 
-    for one, other in zip(first_row[is_repeat].tolist(), row_of_sample[is_repeat].tolist(), strict=True):
-        earlier, later = sorted((root(one), root(other)))
+    for row, other_row in zip(first_row[is_repeat].tolist(), row_of_sample[is_repeat].tolist(), strict=True):
+        earlier, later = sorted((root(row), root(other_row)))
         parent[later] = earlier
     while (parent[parent] != parent).any():
         parent = parent[parent]
@@ -54,7 +59,7 @@ def _groups(row_of_sample: Indices, digests: Indices) -> Indices:
 
 
 def _first_groups(order: Indices, wanted: int) -> list[int]:
-    """Takes groups as `order` names them, up to `wanted` rows. If each has more than that, it takes the smallest."""
+    """Return groups, in `order`, that total at most `wanted` rows. If all are larger, return the smallest group."""
     sizes = np.bincount(order)
     taken: set[int] = set()
     for group in order.tolist():

@@ -7,30 +7,38 @@ from typing import Any
 
 from truetune.data.read.record import RowError
 
-_SHOWN = 8
+_SHOWN_CHARACTERS = 8
 _SEPARATORS = " \n\t"
-_SPACE_MARK, _REPLACEMENT = "\u2581", "\ufffd"
+_SPACE_MARK = "\u2581"  # SentencePiece's sign for a space
+_REPLACEMENT = "\ufffd"
 
 
 class LostText(RowError):
-    """The tokenizer cannot write a row's text."""
+    """The tokenizer cannot represent a row's text."""
 
 
 class TextCheck:
-    """Decoding every row would double the time. So each character is tried once, and only suspect rows are decoded."""
+    """Checks that tokenising loses no text.
+
+    Decoding every row would double the time. So each character is tested once, and only suspect rows are decoded.
+    """
 
     def __init__(self, tokenizer: Any, encode: Callable[[list[str]], list[list[int]]]) -> None:
-        self._tokenizer, self._encode = tokenizer, encode
+        self._tokenizer = tokenizer
+        self._encode = encode
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._normalizer = backend.normalizer if backend else None
-        self._unknown = str(tokenizer.unk_token or (backend and getattr(backend.model, "unk_token", None)) or "")
+        unknown = tokenizer.unk_token
+        if not unknown and backend:
+            unknown = getattr(backend.model, "unk_token", None)
+        self._unknown = str(unknown or "")
         self._unknown_id = tokenizer.convert_tokens_to_ids(self._unknown) if self._unknown else None
         self._tried: set[str] = set()
-        self._suspects: set[str] = set()
-        self._vanishing: set[str] = set()
+        self._suspects: set[str] = set()  # the characters that may be lost
+        self._vanishing: set[str] = set()  # the separators that the tokenizer drops, joining two words
 
     def learn(self, texts: Sequence[str]) -> None:
-        """Try the characters of `texts` that are new. Call this before `require_kept`."""
+        """Test the characters of `texts` that have not been seen yet. Call this before `require_kept`."""
         for character in set("".join(texts)) - self._tried:
             self._tried.add(character)
             try:
@@ -43,19 +51,27 @@ class TextCheck:
                 self._suspects.add(character)
 
     def require_kept(self, text: str, ids: list[int]) -> None:
+        """Raise LostText if `ids`, the tokens of `text`, lose any of it."""
         # A word can be unknown although each of its letters is known. A text may also spell the token itself.
         is_unknown = self._unknown_id is not None and ids.count(self._unknown_id) > text.count(self._unknown)
         if not is_unknown and (not self._suspects or self._suspects.isdisjoint(text)):
             return
         lost = self._lost(text, ids) + sorted(self._vanishing.intersection(text))
-        shown = f": {''.join(lost[:_SHOWN])!r}{' and more' if len(lost) > _SHOWN else ''}" if lost else ""
+        shown = ""
+        if lost:
+            shown = f": {''.join(lost[:_SHOWN_CHARACTERS])!r}"
+        if len(lost) > _SHOWN_CHARACTERS:
+            shown += " and more"
         if is_unknown:
             raise LostText(f"the tokenizer turns some of its text into {self._unknown}{shown}")
         if lost:
             raise LostText(f"the tokenizer loses some of its characters{shown}")
 
     def _joins_words(self, separator: str) -> bool:
-        """White space may change its kind, but the words on its two sides must stay apart."""
+        """Return whether the tokenizer drops `separator` between two words.
+
+        Changing it to other white space is fine.
+        """
         apart, joined = self._encode([f"a{separator}b", "ab"])
         return apart == joined and "ab" in self._tokenizer.decode(apart)
 
@@ -71,7 +87,10 @@ class TextCheck:
         return [character for character in candidates if not self._may_change(character, missing)]
 
     def _may_change(self, character: str, missing: Counter[str]) -> bool:
-        """Spaces and invisible characters may go. So may the accents and punctuation that the normalizer rewrites."""
+        """Return whether losing the `missing` parts of `character` is harmless.
+
+        That is so for spaces, invisible characters, and the accents and punctuation that the normalizer rewrites.
+        """
         for part in missing.keys() & set(_folded(character)):
             category = unicodedata.category(part)
             if category[0] == "Z" or category in ("Cc", "Cf") or part == _SPACE_MARK:
@@ -83,4 +102,5 @@ class TextCheck:
 
 
 def _folded(text: str) -> str:
+    """Return `text` in a form that ignores case and Unicode composition."""
     return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())

@@ -1,4 +1,4 @@
-"""From the recipe's data keys to training and validation samples, through the token cache."""
+"""Building the training and validation samples from the recipe's `data` section, through the token cache."""
 
 import hashlib
 import json
@@ -23,14 +23,14 @@ from truetune.data.tokenise import SourceStats, Tokeniser
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Data, Recipe
 
-# Opens a display with the given label, and yields a function that takes the number of rows done.
+# Opens a display with the given label, and yields a function that accepts the number of rows done.
 Progress = Callable[[str], AbstractContextManager[Callable[[int], None]]]
 _SHOWN_REMARKS = 8
 
 
 @dataclass(frozen=True)
 class DataDigests:
-    """The sources with the digest of each. Reading them is the only cost of a second start."""
+    """The data files, each with a hash of its content. When the tokens are cached, hashing is the only cost."""
 
     train: list[tuple[DataFile, str]]
     validation: list[tuple[DataFile, str]]
@@ -38,70 +38,77 @@ class DataDigests:
 
     @staticmethod
     def of(data: Data) -> "DataDigests":
-        for_training = origins(data, "train")
-        for_validation = [like_training(origin, for_training) for origin in origins(data, "validation")]
-        train, validation = (
-            [(file, content_digest(file)) for origin in sources for file in as_files(origin)]
-            for sources in (for_training, for_validation)
-        )
+        """List and hash the data files and the chat template that `data` names."""
+        train_sources = origins(data, "train")
+        validation_sources = [like_training(source, train_sources) for source in origins(data, "validation")]
+        train = _hash_files(train_sources)
+        validation = _hash_files(validation_sources)
         template = None if data.chat_template in (None, "plain") else _digest(chosen_templates(data, None))
         return DataDigests(train, validation, template)
 
     @property
     def named(self) -> list[list[str]]:
-        """The name and the digest of all that the recipe only names."""
-        sources = [[origin.name, digest] for origin, digest in (*self.train, *self.validation)]
+        """Return `[name, digest]` for each data file, and for the recipe's chat template if it has one."""
+        sources = [[file.name, digest] for file, digest in (*self.train, *self.validation)]
         return [*sources, ["data.chat_template", self.template]] if self.template else sources
 
     @property
     def digest(self) -> str:
+        """Return one hash of all the contents, which does not depend on the files' names."""
         return _digest([digest for _, digest in self.named])
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The tokenised samples of a run, with what was learned about the data while reading it."""
+
     train: Samples
     validation: Samples | None
     stop_ids: tuple[int, ...]  # the tokens that end what is trained
     target_ids: tuple[int, ...]  # every token that is a target somewhere
     template: str | None  # the chat template, if it is not the model's own
-    sources: list[dict[str, Any]]  # an Account of each, with its name and purpose
-    repeated: Samples | None  # the validation samples that training holds too
-    habits: dict[str, Any]  # of training's prompts
+    sources: list[dict[str, Any]]  # the SourceStats of each data file, with its name and purpose
+    repeated: Samples | None  # the validation samples that also occur in the training data
+    habits: dict[str, Any]  # the prompt statistics of the training data, from `PromptStats.as_json`
 
     def as_json(self) -> dict[str, Any]:
+        """Return the per-file statistics and the overlap of validation with training, for the run's data.json."""
         repeated = self.repeated.rows() if self.repeated else None
         return {"sources": self.sources, "validation_also_in_training": repeated}
 
     @property
     def longest(self) -> int:
+        """Return the number of tokens in the longest training or validation sample."""
         return max(int(samples.lengths.max()) for samples in (self.train, self.validation) if samples)
 
     def validation_sets(self) -> dict[str | None, Samples]:
-        """By the names that the recipe gives their sources."""
-        labels = [source["set"] for source in self.sources if source["purpose"] == "validation"]
-        if not (self.validation and any(labels)):
-            return {None: self.validation} if self.validation else {}
-        own = np.array(labels, object)[self.validation.index["source"]]
-        return {label: self.validation.select(own == label) for label in dict.fromkeys(own)}
+        """Return the validation samples by the names that the recipe gives their sources. None means unnamed."""
+        names = [source["set"] for source in self.sources if source["purpose"] == "validation"]
+        if not self.validation:
+            return {}
+        if not any(names):
+            return {None: self.validation}
+        name_of_sample = np.array(names, object)[self.validation.index["source"]]
+        return {name: self.validation.select(name_of_sample == name) for name in dict.fromkeys(name_of_sample)}
 
     @property
     def with_images(self) -> Samples | None:
-        """The training samples that have any, or else those of validation."""
-        found = (samples.select(samples.has_images) for samples in (self.train, self.validation) if samples)
-        return next(filter(None, found), None)
+        """Return the training samples that have images, or else such validation samples, or else None."""
+        for samples in (self.train, self.validation):
+            if samples and samples.has_images.any():
+                return samples.select(samples.has_images)
+        return None
 
     def readings(self) -> list[str]:
-        """How each source was understood."""
-        lines = [
-            f"{source['name']}: {count(rows, 'row')} read as {shape}"
-            for source in self.sources
-            for shape, rows in source["shapes"].items()
-        ]
+        """Return lines that say in which format the rows of each data file were read."""
+        lines = []
+        for source in self.sources:
+            for row_format, rows in source["shapes"].items():
+                lines.append(f"{source['name']}: {count(rows, 'row')} read as {row_format}")
         return _shortened(lines)
 
     def remarks(self) -> list[str]:
-        """Whatever did not reach training as it stood."""
+        """Return warnings about rows that were dropped or changed, and about validation samples that are trained on."""
         lines = [note for source in self.sources for note in source["notes"]]
         for source in self.sources:
             for remark, rows in source["remarks"].items():
@@ -110,68 +117,95 @@ class Dataset:
         if self.repeated:
             first = self.repeated.select(np.arange(min(5, len(self.repeated)))).rows()
             lines.append(
-                f"Training also holds {count(len(self.repeated), 'sample')} of the validation data, so the validation "
-                f"loss flatters the model ({first}{' and more' if len(self.repeated) > 5 else ''})"
+                f"The training data also contains {count(len(self.repeated), 'sample')} of the validation data, "
+                f"so the validation loss is too optimistic ({first}{' and more' if len(self.repeated) > 5 else ''})"
             )
         return lines
 
 
 def prepare(recipe: Recipe, contents: DataDigests, renderer: Renderer, vocabulary: int, progress: Progress) -> Dataset:
-    """`data.max_length` and `data.date` are resolved. `vocabulary` is the number of ids that the model knows."""
+    """Tokenise the data, or load it from the token cache, and split off the validation samples.
+
+    `data.max_length` and `data.date` must already be resolved. `vocabulary` is the model's vocabulary size.
+    """
     data = recipe.data
     options = [renderer.digest(), vocabulary, data.max_length, data.overlong, data.invalid]
     summaries: list[dict[str, Any]] = []
-    accounts: list[dict[str, Any]] = []
+    source_stats: list[dict[str, Any]] = []
 
     def load(sources: Sequence[tuple[DataFile, str]]) -> Samples:
-        found = [origin for origin, _ in sources]
+        """Return the samples of some files from the cache, and append to `summaries` and `source_stats`."""
+        files = [file for file, _ in sources]
 
         def produce(summary: dict[str, Any]) -> Iterator[tuple[int, int, Sample]]:
-            made: list[SourceStats] = []
+            """Tokenise the files, then fill in `summary`. This runs only on a cache miss."""
+            file_stats: list[SourceStats] = []
             is_target = np.zeros(vocabulary, bool)
-            with progress(f"Tokenising data.{found[0].purpose}") as update:
-                for source, row, sample in Tokeniser(data, renderer, vocabulary).run(found, made, update):
+            with progress(f"Tokenising data.{files[0].purpose}") as update:
+                for source, row, sample in Tokeniser(data, renderer, vocabulary).run(files, file_stats, update):
                     is_target[sample.labels[sample.labels >= 0]] = True
                     yield source, row, sample
             summary["images"] = sorted(renderer.image_paths)
             renderer.image_paths.clear()
             summary["target_ids"] = np.flatnonzero(is_target).tolist()
-            summary["habits"], renderer.habits = renderer.habits.as_json(), PromptStats()
-            summary["accounts"] = [vars(account) for account in made]
-            summary["stop_ids"], summary["plain"] = renderer.take_stop_ids(), renderer.used_plain_template
+            summary["habits"] = renderer.prompt_stats.as_json()  # the prompt statistics
+            renderer.prompt_stats = PromptStats()
+            summary["accounts"] = [vars(stats) for stats in file_stats]  # the SourceStats of each file
+            summary["stop_ids"] = renderer.take_stop_ids()
+            summary["plain"] = renderer.used_plain_template
 
-        readings = [[vars(replace(origin, label=None)), digest] for origin, digest in sources]
-        homes = [str(origin.folder.absolute()) for origin in found if renderer.vision_processor]
-        arrays, summary = cache.cached(cache.key(options, readings, homes), produce)
+        file_keys = [[vars(replace(file, label=None)), digest] for file, digest in sources]
+        image_folders = [str(file.folder.absolute()) for file in files if renderer.vision_processor]
+        arrays, summary = cache.cached(cache.key(options, file_keys, image_folders), produce)
         summaries.append(summary)
-        accounts.extend(
-            {"name": origin.name, "purpose": origin.purpose, "set": origin.label, **account}
-            for origin, account in zip(found, summary["accounts"], strict=True)
+        source_stats.extend(
+            {"name": file.name, "purpose": file.purpose, "set": file.label, **stats}
+            for file, stats in zip(files, summary["accounts"], strict=True)
         )
         samples = Samples(
-            **arrays, sources=tuple(origin.name for origin in found), vision_processor=renderer.vision_processor
+            **arrays, sources=tuple(file.name for file in files), vision_processor=renderer.vision_processor
         )
         if not samples:
-            remarks = Dataset(samples, None, (), (), None, accounts, None, {}).remarks()
-            raise BadInput("\n".join([f"data.{found[0].purpose} has no samples left.", *remarks]))
+            remarks = Dataset(samples, None, (), (), None, source_stats, None, {}).remarks()
+            raise BadInput("\n".join([f"data.{files[0].purpose} has no samples left.", *remarks]))
         return samples
 
-    train, validation = load(contents.train), None
+    train = load(contents.train)
+    validation = None
     if isinstance(data.validation, float):
         train, validation = hold_out(train, data.validation, recipe.seed)
     elif contents.validation:
         validation = load(contents.validation)
-    repeated = validation and validation.select(np.isin(validation.index["digest"], train.index["digest"]))
+    repeated = None
+    if validation:
+        repeated = validation.select(np.isin(validation.index["digest"], train.index["digest"]))
     template = renderer.templates.get("default") if data.chat_template else None
     if any(summary["plain"] for summary in summaries):
         template = plain_template(renderer.tokenizer)
-    stop_ids, target_ids = (tuple(summaries[0][key]) for key in ("stop_ids", "target_ids"))
+    train_summary = summaries[0]
     return Dataset(
-        train, validation, stop_ids, target_ids, template, accounts, repeated or None, summaries[0]["habits"]
+        train=train,
+        validation=validation,
+        stop_ids=tuple(train_summary["stop_ids"]),
+        target_ids=tuple(train_summary["target_ids"]),
+        template=template,
+        sources=source_stats,
+        repeated=repeated or None,
+        habits=train_summary["habits"],
     )
 
 
+def _hash_files(sources: Sequence[DataFile]) -> list[tuple[DataFile, str]]:
+    """Return every file of the sources, with the hash of its content."""
+    hashed = []
+    for source in sources:
+        for file in as_files(source):
+            hashed.append((file, content_digest(file)))
+    return hashed
+
+
 def _shortened(lines: list[str]) -> list[str]:
+    """Return the first few lines, followed by a count of the others."""
     if len(lines) <= _SHOWN_REMARKS:
         return lines
     return [*lines[:_SHOWN_REMARKS], f"and {len(lines) - _SHOWN_REMARKS:,} more, which a run lists in its data.json"]

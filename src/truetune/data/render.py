@@ -1,4 +1,4 @@
-"""From examples of any shape to samples, with the model's tokenizer and template."""
+"""Rendering examples of any format into samples, with the model's tokenizer and chat template."""
 
 import datetime
 import hashlib
@@ -30,30 +30,35 @@ from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, one_line
 from truetune.recipe.schema import Data
 
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
-Rendered = tuple[list[Sample], set[str]]  # with what the user should know about the row
+Rendered = tuple[list[Sample], set[str]]  # a row's samples, and remarks about it for the user
 
 
 class Renderer:
+    """Turns chats, prompt-completion pairs and plain text into tokenised samples."""
+
     def __init__(
         self, data: Data, tokenizer: Any, stop_ids: Collection[int], vision_processor: VisionProcessor | None = None
     ) -> None:
-        """`stop_ids` are those at which the model stops now. `tokenizer` is None for a model without one."""
-        self._data, self.tokenizer, self.vision_processor = data, tokenizer, vision_processor
+        """Choose the chat templates. `stop_ids` are the model's current stop tokens, and `tokenizer` may be None."""
+        self._data = data
+        self.tokenizer = tokenizer
+        self.vision_processor = vision_processor
         self._stop_ids = sorted(stop_ids)
-        self.templates = choice.chosen_templates(
-            data, tokenizer, vision_processor.template if vision_processor else None
-        )
+        processor_template = vision_processor.template if vision_processor else None
+        self.templates = choice.chosen_templates(data, tokenizer, processor_template)
         choice.require_known_args(data, self.templates)
         self._compiled: dict[str, tuple[Template, Omissions]] = {}
-        self.used_plain_template, self.habits = False, PromptStats()
-        self.image_paths: set[str] = set()  # those that rows have named, whether or not they were of use
+        self.used_plain_template = False
+        self.prompt_stats = PromptStats()
+        self.image_paths: set[str] = set()  # every image file that a row names, even if it could not be used
         self._far_too_long = max(8 * data.max_length, 20_000) if data.max_length else math.inf  # characters
 
     def digest(self) -> str:
-        """Of everything here that decides the tokens."""
-        tokenizer, data = self.tokenizer, self._data
+        """Return a hash of every setting of this renderer that affects the tokens, for the cache key."""
+        tokenizer = self.tokenizer
+        data = self._data
         parts: list[Any] = [
             self.templates,
             data.chat_template == choice.NONE,
@@ -73,133 +78,150 @@ class Renderer:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def take_stop_ids(self) -> list[int]:
-        """The tokens that ended what was rendered since the last call."""
+        """Return the ids of the tokens that ended a reply or a text since the last call, and forget them."""
         if self.tokenizer is None:
             return []
-        found, self._encoder.stop_ids = sorted(self._encoder.stop_ids), set()
-        return found
+        stop_ids = sorted(self._encoder.stop_ids)
+        self._encoder.stop_ids = set()
+        return stop_ids
 
     def render_all(self, examples: Sequence[Example | RowError]) -> list[Rendered | RowError]:
-        """One result for each, in order. Their texts are tokenised, and their images read, on all cores."""
-        results, found = self._encode_all(examples)
-        chats = {n: chat for n, chat in enumerate(examples) if isinstance(chat, Chat) and chat.images}
+        """Return the samples or the error of each example, in order. Tokenising and image reading use all cores."""
+        results, chat_turns = self._encode_all(examples)
+        image_chats = {number: chat for number, chat in enumerate(examples) if isinstance(chat, Chat) and chat.images}
 
-        def finished(number: int) -> Rendered | RowError:
-            if isinstance(result := results[number], RowError) or isinstance(examples[number], Sample):
+        def finish(number: int) -> Rendered | RowError:
+            """Expand an example's image placeholders, and apply `data.train_on: all`."""
+            result = results[number]
+            if isinstance(result, RowError) or isinstance(examples[number], Sample):
                 return result
-            samples, remarks = result
-            written = samples
-            if self.vision_processor and number in chats:
-                cut = self._data.max_length if self._data.overlong == "truncate" else None
+            unexpanded, remarks = result
+            samples = unexpanded
+            if self.vision_processor and number in image_chats:
+                limit = self._data.max_length if self._data.overlong == "truncate" else None
                 try:
-                    samples = Expansion(self.vision_processor, chats[number], cut, remarks, self.image_paths).of(
-                        samples, found[number]
-                    )
-                except RowError as fault:
-                    return fault
-            return self._finish(samples, written), remarks
+                    expansion = Expansion(self.vision_processor, image_chats[number], limit, remarks, self.image_paths)
+                    samples = expansion.of(unexpanded, chat_turns[number])
+                except RowError as error:
+                    return error
+            if self._data.train_on == "all":
+                samples = self._label_all_tokens(samples, unexpanded)
+            return samples, remarks
 
-        if not (
-            chats and self.vision_processor and self.vision_processor.processor
-        ):  # it is loaded once, before the threads ask for it
-            return [finished(number) for number in range(len(examples))]
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
-            return list(threads.map(finished, range(len(examples))))
+        # Reading `processor` here loads it once, before the threads need it.
+        if image_chats and self.vision_processor and self.vision_processor.processor:
+            with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
+                return list(threads.map(finish, range(len(examples))))
+        return [finish(number) for number in range(len(examples))]
 
     def _encode_all(
         self, examples: Sequence[Example | RowError]
     ) -> tuple[dict[int, Rendered | RowError], dict[int, list[Turn]]]:
-        """Each image is one placeholder still. Also the turns of each."""
+        """Tokenise the texts of all examples in one batch. Each image is still a single placeholder token.
+
+        Return the results and the chat turns, both keyed by the example's index.
+        """
         results: dict[int, Rendered | RowError] = {}
         started: dict[int, tuple[Encoding, list[str], set[str]]] = {}
-        found: dict[int, list[Turn]] = {}
+        chat_turns: dict[int, list[Turn]] = {}
         texts: list[str] = []
         for number, example in enumerate(examples):
-            if isinstance(example, RowError | Sample):
-                results[number] = example if isinstance(example, RowError) else ([example], set())
+            if isinstance(example, RowError):
+                results[number] = example
+                continue
+            if isinstance(example, Sample):
+                results[number] = [example], set()
                 continue
             try:
-                encoding, remarks, found[number] = self._start(example)
-                wanted = next(encoding)
-                for text in wanted:
-                    text.encode()
-            except RowError as fault:
-                results[number] = fault
+                encoding, remarks, chat_turns[number] = self._start_encoding(example)
+                requested = next(encoding)
+                for text in requested:
+                    text.encode()  # raises on a lone surrogate
+            except RowError as error:
+                results[number] = error
             except UnicodeEncodeError:
-                results[number] = RowError("it holds half of a surrogate pair, which is no character")
+                results[number] = RowError("it contains half of a surrogate pair, which is not valid Unicode")
             else:
-                started[number] = encoding, wanted, remarks
-                texts += wanted
+                started[number] = encoding, requested, remarks
+                texts += requested
         try:
             encoded = iter(self._encoder.encode_all(texts) if texts else ())
         except Exception as error:  # some tokenizers raise where others give an unknown token
             if len(started) == 1:
-                return results | dict.fromkeys(
-                    started, LostText(f"the tokenizer fails on it: {one_line(error)}")
-                ), found
-            for number in started:
-                results[number] = self._encode_all([examples[number]])[0][0]
-            return results, found
+                (number,) = started
+                results[number] = LostText(f"the tokenizer fails on it: {one_line(error)}")
+                return results, chat_turns
+            for number in started:  # retry one by one, to find the examples that fail
+                single_result, _ = self._encode_all([examples[number]])
+                results[number] = single_result[0]
+            return results, chat_turns
         if texts:
             self._text_check.learn(texts)
-        for number, (encoding, wanted, remarks) in started.items():
-            ids = [next(encoded) for _ in wanted]
+        for number, (encoding, requested, remarks) in started.items():
+            ids = [next(encoded) for _ in requested]
             try:
-                for text, own in zip(wanted, ids, strict=True):
-                    self._text_check.require_kept(text, own)
+                for text, text_ids in zip(requested, ids, strict=True):
+                    self._text_check.require_kept(text, text_ids)
                 encoding.send(ids)
             except StopIteration as done:
                 results[number] = done.value, remarks
-            except RowError as fault:
-                results[number] = fault
-        return results, found
+            except RowError as error:
+                results[number] = error
+        return results, chat_turns
 
-    def _start(self, example: Chat | Continuation | Passage) -> tuple[Encoding, set[str], list[Turn]]:
+    def _start_encoding(self, example: Chat | Continuation | Passage) -> tuple[Encoding, set[str], list[Turn]]:
+        """Return an example's encoding, which has not run yet, with its remarks and, for a chat, its turns."""
         if self.tokenizer is None:
             raise BadInput("The model has no tokenizer, so its data has to be tokenised rows (input_ids).")
         if not isinstance(example, Chat):
-            self.habits.see_text()
+            self.prompt_stats.see_text()
         if isinstance(example, Passage):
-            return self._encoder.passage(*example), self._spelt([example.text]), []
+            return self._encoder.passage(*example), self._control_token_remarks([example.text]), []
         if isinstance(example, Continuation):
             self._refuse_if_far_too_long(example.prompt + example.completion, is_only_sample=True)
-            return self._encoder.continuation(*example), self._spelt(example[:2]), []
+            remarks = self._control_token_remarks([example.prompt, example.completion])
+            return self._encoder.continuation(*example), remarks, []
         return self._start_chat(example)
 
     def _start_chat(self, chat: Chat) -> tuple[Encoding, set[str], list[Turn]]:
+        """Render a chat's turns as text and check them. Return the same as `_start_encoding`."""
         data = self._data
-        self._require_obeyed(chat)
+        self._require_consistent_flags(chat)
         template, omissions = self._template(bool(chat.tools))
         chat = with_sampled_reasoning(template, chat, data.template_args)
         messages = chat.messages
-        if sum(len(m.content) + len(m.reasoning) for m in messages) > self._far_too_long:
+        if sum(len(message.content) + len(message.reasoning) for message in messages) > self._far_too_long:
             (last,) = turns(template, chat, data.template_args, last_only=True)
-            is_only = data.train_on != "replies" or sum(m.is_trained for m in messages) == 1
-            self._refuse_if_far_too_long(last.added + last.reply, is_only)
-        found = list(turns(template, chat, data.template_args, last_only=data.train_on != "replies"))
-        missing = omissions.of(chat, found)
+            is_only_sample = data.train_on != "replies" or sum(message.is_trained for message in messages) == 1
+            self._refuse_if_far_too_long(last.added + last.reply, is_only_sample)
+        chat_turns = list(turns(template, chat, data.template_args, last_only=data.train_on != "replies"))
+        missing = omissions.of(chat, chat_turns)
         if missing and not data.allow_omissions:
             raise Omission(f"the chat template leaves out {' and '.join(sorted(missing))}")
-        texts = [text for m in messages for text in (m.content, m.reasoning, *(str(c.arguments) for c in m.calls))]
-        remarks = self._spelt([*texts, str(chat.tools or "")])
-        remarks |= {f"the chat template leaves out {what}" for what in missing}
+        texts = []
+        for message in messages:
+            texts += [message.content, message.reasoning]
+            texts += [str(call.arguments) for call in message.calls]
+        remarks = self._control_token_remarks([*texts, str(chat.tools or "")])
+        remarks |= {f"the chat template leaves out {part}" for part in missing}
         remarks |= {f"the chat template does not use {key}" for key in chat.template_args if key not in template.text}
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
-        opens = self.vision_processor is not None and lacks_its_start(self.tokenizer, found[0].added)
-        if self._piece_of_an_image and any(self._piece_of_an_image in text for text in texts):
-            raise RowError(f"its text spells {self._piece_of_an_image}, an image marker, and it has no image for that")
-        self.habits.see_chat(chat, found[-1].args)
-        return self._encoder.chat(found, opens), remarks, found
+        add_bos = self.vision_processor is not None and lacks_its_start(self.tokenizer, chat_turns[0].added)
+        if self._image_placeholder and any(self._image_placeholder in text for text in texts):
+            raise RowError(f"its text spells {self._image_placeholder}, an image marker, and it has no image for that")
+        self.prompt_stats.see_chat(chat, chat_turns[-1].args)
+        return self._encoder.chat(chat_turns, add_bos), remarks, chat_turns
 
-    def _require_obeyed(self, chat: Chat) -> None:
-        """Refuse a chat that asks for something which the recipe or the rule for replies overrides."""
+    def _require_consistent_flags(self, chat: Chat) -> None:
+        """Raise if a chat sets a reserved template argument, or has a training flag that `data.train_on` overrides."""
         for key in choice.RESERVED:
             if key != "add_generation_prompt" and chat.template_args.get(key):
                 raise RowError(f"its chat_template_kwargs set {key}, which must be a column of its own")
         trains_all = self._data.train_on == "all"
         for number, message in enumerate(chat.messages, 1):
-            flag, is_reply = message.flag, message.role == "assistant"
+            flag = message.flag
+            is_reply = message.role == "assistant"
             if trains_all and flag and not flag.is_trained:
                 raise FlagError(f"message {number}: its {flag.key} says not to train it, but data.train_on is all")
             if trains_all and is_reply and not message.is_trained:
@@ -211,37 +233,49 @@ class Renderer:
                 )
 
     def _image_token(self) -> str:
-        """For a template that does not write images."""
-        if not (self.vision_processor and (token := getattr(self.vision_processor.processor, "image_token", None))):
+        """Return the processor's image token, for a template that does not write images itself."""
+        token = getattr(self.vision_processor.processor, "image_token", None) if self.vision_processor else None
+        if not token:
             raise RowError("the chat template does not write images")
         return str(token)
 
     def _refuse_if_far_too_long(self, text: str, is_only_sample: bool) -> None:
-        """From its beginning alone. Rendering every turn of a huge chat, or tokenising it, would take minutes."""
-        limit, policy = self._data.max_length, self._data.overlong
-        if limit and len(text) > self._far_too_long and (policy == "error" or (policy == "drop" and is_only_sample)):
+        """Raise Overlong if the start of `text` is already too long, and `data.overlong` would reject the row.
+
+        Rendering every turn of a huge chat, or tokenising all of it, would take minutes.
+        """
+        limit = self._data.max_length
+        policy = self._data.overlong
+        rejects_row = policy == "error" or (policy == "drop" and is_only_sample)
+        if limit and len(text) > self._far_too_long and rejects_row:
             beginning = text[: int(self._far_too_long)].encode(errors="replace").decode()
             if len(self._encoder.encode_all([beginning])[0]) > limit + 64:  # the cut may split a token into several
                 raise Overlong(f"its {len(text):,} characters are more tokens than data.max_length ({limit:,})")
 
-    def _finish(self, samples: list[Sample], written: list[Sample]) -> list[Sample]:
-        """`written` are they before the processor has added its tokens."""
-        if self._data.train_on != "all":
-            return samples
-        own = np.setdiff1d(
-            np.concatenate([s.input_ids for s in written]),
-            [(self.vision_processor and self.vision_processor.token) or -1],
-        )
-        return [replace(s, labels=np.where(np.isin(s.input_ids, own), s.input_ids, np.int32(IGNORE))) for s in samples]
+    def _label_all_tokens(self, samples: list[Sample], unexpanded: list[Sample]) -> list[Sample]:
+        """Make every text token a target, for `data.train_on: all`.
 
-    def _spelt(self, texts: Sequence[str]) -> set[str]:
-        """Inference reads such text as the token itself, and so does training."""
-        found = self._reserved.search("\0".join(texts))
-        if found and getattr(self.tokenizer, "sanitize_control_tokens", False):
-            raise RowError(f"its text spells the control token {found[0]}, which this tokenizer would escape")
-        return {f"the text spells the control token {found[0]}, and is read as that token"} if found else set()
+        `unexpanded` are the samples before the processor added its image tokens, which do not become targets.
+        """
+        image_token = self.vision_processor.token if self.vision_processor else None
+        text_ids = np.setdiff1d(np.concatenate([sample.input_ids for sample in unexpanded]), [image_token or -1])
+        labelled = []
+        for sample in samples:
+            labels = np.where(np.isin(sample.input_ids, text_ids), sample.input_ids, np.int32(IGNORE))
+            labelled.append(replace(sample, labels=labels))
+        return labelled
+
+    def _control_token_remarks(self, texts: Sequence[str]) -> set[str]:
+        """Return a remark if a text spells a control token. Training reads it as that token, as inference does."""
+        match = self._control_tokens.search("\0".join(texts))
+        if not match:
+            return set()
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            raise RowError(f"its text spells the control token {match[0]}, which this tokenizer would escape")
+        return {f"the text spells the control token {match[0]}, and is read as that token"}
 
     def _template(self, has_tools: bool) -> tuple[Template, Omissions]:
+        """Return the template for a chat, and its omission check. Each template is compiled on first use."""
         name = "tool_use" if has_tools and "tool_use" in self.templates else "default"
         if name not in self._compiled:
             if self._data.chat_template == choice.NONE:
@@ -249,24 +283,20 @@ class Renderer:
             if self.templates and name not in self.templates:
                 raise BadInput("The model has several chat templates and no default. Give one in data.chat_template.")
             text = self.templates.get(name) or choice.plain_template(self.tokenizer)
-            stops = self.tokenizer.convert_ids_to_tokens([n for n in self._stop_ids if 0 <= n < len(self.tokenizer)])
-            template = Template(
-                text, self.tokenizer, self._data.date or datetime.date.today(), stops, self._image_token
-            )
-            self._compiled[name] = (
-                template,
-                Omissions(template, self._data.template_args, self._data.train_on),
-            )
+            stop_ids = [token_id for token_id in self._stop_ids if 0 <= token_id < len(self.tokenizer)]
+            stop_tokens = self.tokenizer.convert_ids_to_tokens(stop_ids)
+            date = self._data.date or datetime.date.today()
+            template = Template(text, self.tokenizer, date, stop_tokens, self._image_token)
+            self._compiled[name] = template, Omissions(template, self._data.template_args, self._data.train_on)
             self.used_plain_template = not self.templates
         return self._compiled[name]
 
     @cached_property
-    def _piece_of_an_image(self) -> str:
-        return (
-            self.tokenizer.decode([self.vision_processor.token])
-            if self.vision_processor and self.vision_processor.token is not None
-            else ""
-        )
+    def _image_placeholder(self) -> str:
+        """Return the text of the image placeholder token, or an empty string if the model has none."""
+        if self.vision_processor and self.vision_processor.token is not None:
+            return self.tokenizer.decode([self.vision_processor.token])
+        return ""
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -278,8 +308,8 @@ class Renderer:
         return TextCheck(self.tokenizer, self._encoder.encode_all)
 
     @cached_property
-    def _reserved(self) -> Any:
-        """Special tokens, and the other added ones that the template writes."""
-        written = " ".join(self.templates.values())
+    def _control_tokens(self) -> Any:
+        """Return a pattern that matches the special tokens, and any other added token that a template writes."""
+        template_text = " ".join(self.templates.values())
         added = self.tokenizer.added_tokens_decoder.values()
-        return token_pattern(token.content for token in added if token.special or token.content in written)
+        return token_pattern(token.content for token in added if token.special or token.content in template_text)

@@ -1,4 +1,4 @@
-"""One pass over some sources: read, render, judge each sample, and account for every row."""
+"""One pass over the data files: read each row, render it, validate its samples and record what happened to it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,15 +22,15 @@ from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, count
 from truetune.recipe.schema import Data
 
-SHOWN_FAULTS = 10
-PIECE_TOKENS = 4096  # for plain text, where neither the recipe nor the model limits the length
+_MAX_ERRORS = 10
+_CHUNK_TOKENS = 4096  # for plain text, where neither the recipe nor the model limits the length
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 1 << 20
-_IMAGE_CHARACTERS = 1 << 15  # so that a batch holds a few dozen
-_MAX_KINDS = 200  # of remarks on one source
+_IMAGE_CHARACTERS = 1 << 15  # what an image counts for, so that a batch contains a few dozen
+_MAX_DISTINCT_REMARKS = 200  # for one data file
 
-_DROP = "To leave faulty rows out, set data.invalid to drop."
-_CURES: dict[type[RowError], str] = {
+_DEFAULT_FIX = "To leave invalid rows out, set data.invalid to drop."
+_FIXES: dict[type[RowError], str] = {
     Omission: "To train on what the template does write, set data.allow_omissions to true. "
     "To keep everything, give a template that writes it in data.chat_template.",
     FlagError: "Only whole replies are trained or left out: a reply with `weight: 0` is context.",
@@ -43,16 +43,17 @@ _Row = tuple[int, int | None, Example | RowError]  # its number, its line and it
 
 @dataclass
 class SourceStats:
-    """What became of one source's rows."""
+    """What happened to the rows of one data file. The field names are keys in the token cache and in data.json."""
 
     rows: int = 0
     samples: int = 0
-    shapes: Counter[str] = field(default_factory=Counter)
-    remarks: dict[str, list[int]] = field(default_factory=dict)  # the rows to which each applies
-    notes: list[str] = field(default_factory=list)  # on the source as a whole
+    shapes: Counter[str] = field(default_factory=Counter)  # the number of rows in each format
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # each remark, with the rows that it applies to
+    notes: list[str] = field(default_factory=list)  # remarks on the entire file
 
     def remark(self, text: str, row: int) -> None:
-        if text not in self.remarks and len(self.remarks) >= _MAX_KINDS:
+        """Record that `text` applies to `row`. Once there are many distinct remarks, drop a new one's details."""
+        if text not in self.remarks and len(self.remarks) >= _MAX_DISTINCT_REMARKS:
             text = text.partition(":")[0]
         rows = self.remarks.setdefault(text, [])
         if rows[-1:] != [row]:
@@ -60,107 +61,125 @@ class SourceStats:
 
 
 class Tokeniser:
+    """Reads data files and yields their valid samples, following `data.overlong` and `data.invalid`."""
+
     def __init__(self, data: Data, renderer: Renderer, vocabulary: int) -> None:
-        """`data.max_length` is resolved. `vocabulary` is the number of ids that the model knows."""
-        self._data, self._renderer, self._vocabulary = data, renderer, vocabulary
-        self._faults: list[str] = []
-        self._cures: dict[str, None] = {}
-        self._last_token = np.empty(0, np.int32)
+        """Set up one pass. `data.max_length` must be resolved, and `vocabulary` is the model's vocabulary size."""
+        self._data = data
+        self._renderer = renderer
+        self._vocabulary = vocabulary
+        self._errors: list[str] = []
+        self._fixes: dict[str, None] = {}  # an ordered set
+        self._last_token = np.empty(0, np.int32)  # of the previous passage of a document
 
     def run(
-        self, origins: Sequence[DataFile], accounts: list[SourceStats], progress: Callable[[int], None]
+        self, files: Sequence[DataFile], file_stats: list[SourceStats], progress: Callable[[int], None]
     ) -> Iterator[tuple[int, int, Sample]]:
-        """Yields `(source, row, sample)`, and appends to `accounts`. Faults are raised together, several at once."""
-        taken: Counter[int] = Counter()  # rows of each of the recipe's entries
-        for number, origin in enumerate(origins):
-            accounts.append(account := SourceStats())
-            room = origin.limit - taken[origin.entry] if origin.limit else None
-            try:
-                for batch in self._batches(origin, account, room):
-                    for row, sample in self._judged(origin, account, batch):
-                        account.samples += 1
-                        yield number, row, sample
-                    progress(sum(each.rows for each in accounts))
-            except BadInput as error:
-                raise self._refusal(str(error)) from None
-            taken[origin.entry] += account.rows
-            if not account.rows and room != 0:
-                raise self._refusal(f"{origin.name} holds no rows.")
-        if self._faults:
-            raise self._refusal()
+        """Yield `(file index, row, sample)`, and append each file's statistics to `file_stats`.
 
-    def _batches(self, origin: DataFile, account: SourceStats, room: int | None) -> Iterator[list[_Row]]:
-        """`room` is how many rows the limit leaves."""
+        Invalid rows are collected, so that one BadInput reports several of them.
+        """
+        rows_read: Counter[int] = Counter()  # for each source in the recipe, which may be several files
+        for number, file in enumerate(files):
+            stats = SourceStats()
+            file_stats.append(stats)
+            rows_left = file.limit - rows_read[file.entry] if file.limit else None
+            try:
+                for batch in self._batches(file, stats, rows_left):
+                    for row, sample in self._valid_samples(file, stats, batch):
+                        stats.samples += 1
+                        yield number, row, sample
+                    progress(sum(counted.rows for counted in file_stats))
+            except BadInput as error:
+                raise self._combined_error(str(error)) from None
+            rows_read[file.entry] += stats.rows
+            if not stats.rows and rows_left != 0:
+                raise self._combined_error(f"{file.name} contains no rows.")
+        if self._errors:
+            raise self._combined_error()
+
+    def _batches(self, file: DataFile, stats: SourceStats, rows_left: int | None) -> Iterator[list[_Row]]:
+        """Yield a file's rows in batches. `rows_left` is how many the recipe's limit still allows, if it has one."""
         renderer = self._renderer
-        wants_none = self._data.chat_template == NONE
-        shapes = Shapes(
-            origin, bool(renderer.templates), wants_none, bool(renderer.vision_processor), renderer.tokenizer
+        template_is_off = self._data.chat_template == NONE
+        row_formats = Shapes(
+            file, bool(renderer.templates), template_is_off, bool(renderer.vision_processor), renderer.tokenizer
         )
         batch: list[_Row] = []
         size = 0
-        for record in formats.records(origin, shapes.columns.is_header, account.notes.append):
+        for record in formats.records(file, row_formats.columns.is_header, stats.notes.append):
             example = record.value
-            if account.rows == room and not (room and isinstance(example, Passage)):
-                account.notes.append(f"{origin.name}: reading stops after {count(room, 'row')}, at the recipe's limit.")
+            if stats.rows == rows_left and not (rows_left and isinstance(example, Passage)):
+                stats.notes.append(
+                    f"{file.name}: reading stops after {count(rows_left, 'row')}, at the recipe's limit."
+                )
                 break
             if isinstance(example, Passage):
-                account.rows, account.shapes["plain text, as one document"] = 1, 1
+                stats.rows = 1  # all passages of a document count as one row
+                stats.shapes["plain text, as one document"] = 1
             elif not isinstance(example, RowError):
                 try:
-                    reading, example = shapes.read(example)
-                    how = "; no chat template" if isinstance(example, Continuation) else ""
-                    account.shapes[reading.description + how] += 1
-                except RowError as fault:
-                    example = fault
-            account.rows += not isinstance(record.value, Passage)
-            batch.append((account.rows, record.line, example))
+                    mapping, example = row_formats.read(example)
+                    suffix = "; no chat template" if isinstance(example, Continuation) else ""
+                    stats.shapes[mapping.description + suffix] += 1
+                except RowError as error:
+                    example = error
+            if not isinstance(record.value, Passage):
+                stats.rows += 1
+            batch.append((stats.rows, record.line, example))
             size += _size(example)
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         yield batch
 
-    def _judged(self, origin: DataFile, account: SourceStats, batch: Sequence[_Row]) -> Iterator[tuple[int, Sample]]:
+    def _valid_samples(self, file: DataFile, stats: SourceStats, batch: Sequence[_Row]) -> Iterator[tuple[int, Sample]]:
+        """Render a batch, and yield `(row, sample)` for each valid sample. Invalid rows are dropped or recorded."""
         results = self._renderer.render_all([example for _, _, example in batch])
         for (row, line, example), result in zip(batch, results, strict=True):
-            place = f"{origin.name} line {line}" if line else f"{origin.name} row {row}"
+            location = f"{file.name} line {line}" if line else f"{file.name} row {row}"
             try:
                 if isinstance(result, RowError):
                     raise result
                 samples, remarks = result
                 if isinstance(example, Packed):
                     samples = example.trained(remarks)
-                kept = (
-                    self._pieces(samples[0], example)
-                    if isinstance(example, Passage)
-                    else self._fitted(samples, remarks)
-                )
+                if isinstance(example, Passage):
+                    kept = self._chunks(samples[0], example)
+                else:
+                    kept = self._apply_max_length(samples, remarks)
                 for sample in kept:
                     self._require_trainable(sample)
-            except Unusable as fault:
-                raise BadInput(f"{place}: {fault}") from None
-            except Overlong as fault:
+            except Unusable as error:
+                raise BadInput(f"{location}: {error}") from None
+            except Overlong as error:
                 if self._data.overlong == "drop":
-                    account.remark(f"dropped: longer than {self._data.max_length:,} tokens", row)
+                    stats.remark(f"dropped: longer than {self._data.max_length:,} tokens", row)
                 else:
-                    self._fault(
-                        place, fault, "To drop or cut over-long samples, set data.overlong to drop or truncate."
+                    self._record_error(
+                        location, error, "To drop or cut over-long samples, set data.overlong to drop or truncate."
                     )
-            except RowError as fault:
-                if isinstance(fault, RowFormatError) and not account.shapes and self._data.invalid != "drop":
-                    raise BadInput(f"{place}: {fault}") from None
-                if self._data.invalid == "drop" or (self._data.invalid == "drop_empty" and isinstance(fault, Empty)):
-                    account.remark(f"dropped: {fault}", row)
+            except RowError as error:
+                if isinstance(error, RowFormatError) and not stats.shapes and self._data.invalid != "drop":
+                    raise BadInput(f"{location}: {error}") from None
+                if self._data.invalid == "drop" or (self._data.invalid == "drop_empty" and isinstance(error, Empty)):
+                    stats.remark(f"dropped: {error}", row)
                 else:
-                    self._fault(place, fault, _CURES.get(type(fault), _DROP))
+                    self._record_error(location, error, _FIXES.get(type(error), _DEFAULT_FIX))
             else:
                 for remark in sorted(remarks):
-                    account.remark(remark, row)
+                    stats.remark(remark, row)
                 yield from ((row, sample) for sample in kept)
 
-    def _fitted(self, samples: list[Sample], remarks: set[str]) -> list[Sample]:
-        limit, policy = self._data.max_length, self._data.overlong
-        if limit is None or (longest := max(map(len, samples))) <= limit:
+    def _apply_max_length(self, samples: list[Sample], remarks: set[str]) -> list[Sample]:
+        """Return the samples of a row after `data.overlong` is applied, and add to `remarks` what that changed."""
+        limit = self._data.max_length
+        policy = self._data.overlong
+        if limit is None:
+            return samples
+        longest = max(map(len, samples))
+        if longest <= limit:
             return samples
         if policy == "error":
             raise Overlong(f"its {longest:,} tokens exceed data.max_length ({limit:,})")
@@ -169,52 +188,63 @@ class Tokeniser:
             remarks.add(f"{'some replies dropped' if kept else 'dropped'}: longer than {limit:,} tokens")
             return kept
         remarks.add(f"truncated to {limit:,} tokens, so the end of a reply is not trained")
-        cut = [sample.head(limit) for sample in samples]
-        if not (kept := [sample for sample in cut if sample.targets]):
+        truncated = [sample.head(limit) for sample in samples]
+        kept = [sample for sample in truncated if sample.targets]
+        if not kept:
             raise Empty(f"no target is left after truncation to {limit:,} tokens")
-        if len(kept) < len(cut):
+        if len(kept) < len(truncated):
             remarks.add(f"some replies dropped: they begin after {limit:,} tokens")
         return kept
 
-    def _pieces(self, sample: Sample, passage: Passage) -> list[Sample]:
-        """Each piece begins with the last token of the one before, so that every token is a target exactly once."""
+    def _chunks(self, sample: Sample, passage: Passage) -> list[Sample]:
+        """Split a passage of plain text into samples that fit the length limit.
+
+        Each begins with the last token of the one before, so that every token is a target exactly once.
+        """
         ids = sample.input_ids if passage.is_first else np.concatenate([self._last_token, sample.input_ids])
         self._last_token = ids[-1:]
-        limit = self._data.max_length or PIECE_TOKENS
-        pieces = [ids[start : start + limit] for start in range(0, max(len(ids) - 1, 1), limit - 1)]
-        return [Sample(piece, np.concatenate([[IGNORE], piece[1:]], dtype=np.int32)) for piece in pieces]
+        limit = self._data.max_length or _CHUNK_TOKENS
+        chunks = [ids[start : start + limit] for start in range(0, max(len(ids) - 1, 1), limit - 1)]
+        return [Sample(chunk, np.concatenate([[IGNORE], chunk[1:]], dtype=np.int32)) for chunk in chunks]
 
     def _require_trainable(self, sample: Sample) -> None:
+        """Raise unless the sample has a target, an image for each image token, and only ids in the vocabulary."""
         if not sample.targets:
             raise Empty("no token is a target")
-        ids, vision_processor = sample.input_ids, self._renderer.vision_processor
-        if vision_processor and len(ids := ids[ids != vision_processor.token]) + sample.seen.image_tokens != len(
-            sample
-        ):
-            raise RowError(
-                f"it has token {vision_processor.token}, which stands for a piece of an image, but no image for that"
-            )
-        if (worst := max(ids.max(), sample.labels.max())) >= self._vocabulary:
-            raise RowError(f"token id {worst} is outside the model's vocabulary of {self._vocabulary:,}")
+        ids = sample.input_ids
+        if vision_processor := self._renderer.vision_processor:
+            ids = ids[ids != vision_processor.token]
+            if len(ids) + sample.seen.image_tokens != len(sample):
+                raise RowError(
+                    f"it has token {vision_processor.token}, which is the image placeholder, but no image for it"
+                )
+        largest_id = max(ids.max(), sample.labels.max())
+        if largest_id >= self._vocabulary:
+            raise RowError(f"token id {largest_id} is outside the model's vocabulary of {self._vocabulary:,}")
 
-    def _fault(self, place: str, fault: RowError, cure: str) -> None:
-        self._faults.append(f"{place}: {fault}")
-        self._cures[cure] = None
-        if len(self._faults) == SHOWN_FAULTS:
-            raise BadInput(f"Reading stopped after {count(SHOWN_FAULTS, 'fault')}.")
+    def _record_error(self, location: str, error: RowError, fix: str) -> None:
+        """Record an invalid row and its fix. Stop reading once there are too many."""
+        self._errors.append(f"{location}: {error}")
+        self._fixes[fix] = None
+        if len(self._errors) == _MAX_ERRORS:
+            raise BadInput(f"Reading stopped after {count(_MAX_ERRORS, 'invalid row')}.")
 
-    def _refusal(self, *last: str) -> BadInput:
-        return BadInput("\n".join([*self._faults, *last, *self._cures]))
+    def _combined_error(self, *last: str) -> BadInput:
+        """Return one error that lists the invalid rows so far, then `last`, then the fixes."""
+        return BadInput("\n".join([*self._errors, *last, *self._fixes]))
 
 
 def _size(example: Example | RowError) -> int:
-    """Roughly, in characters."""
+    """Return the approximate size of a rendered example, in characters."""
     if isinstance(example, tuple):
         return sum(len(part) for part in example if isinstance(part, str))
-    if isinstance(example, Sample | RowError):
-        return len(example) if isinstance(example, Sample) else 0
-    # Each reply of a chat that its template rewrites comes with all that went before.
-    text = sum(len(message.content) + len(message.reasoning) for message in example.messages)
-    return _IMAGE_CHARACTERS * example.images + (text + (1000 if example.tools else 0)) * max(
-        1, len(example.messages) // 2
-    )
+    if isinstance(example, Sample):
+        return len(example)
+    if isinstance(example, RowError):
+        return 0
+    characters = sum(len(message.content) + len(message.reasoning) for message in example.messages)
+    if example.tools:
+        characters += 1000
+    # If the template rewrites earlier turns, each reply becomes a sample that repeats everything before it.
+    replies = max(1, len(example.messages) // 2)
+    return _IMAGE_CHARACTERS * example.images + characters * replies
