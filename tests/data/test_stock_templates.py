@@ -158,7 +158,7 @@ def test_reusing_the_earlier_turns_of_a_long_chat_changes_no_text():
         template = Template(text, tokenizer_for(name), datetime.date.today(), ())
         between = CHATS["tools"] if template.writes_calls else CHATS["plain"]
         chat = read_messages(CHATS["system"] + between * 3 + CHATS["reasoning"])
-        messages, reusing = [template.spell(message) for message in chat], template.for_chat(len(chat))
+        messages, reusing = [template.to_dict(message) for message in chat], template.for_chat(len(chat))
         for length in range(13, len(chat) + 1):
             arguments = messages[:length], chat[length - 1].role != "assistant"
             assert written(reusing, *arguments) == written(template, *arguments), (name, length)

@@ -26,7 +26,9 @@ def prompts(groups, members, common, own, seed=0):
 
 
 def computed(rows, members):
-    return sum(len(rows[number]) for number in members) - sum(sharing.borrowed([rows[number] for number in members]))
+    return sum(len(rows[number]) for number in members) - sum(
+        sharing.shared_prefix_lengths([rows[number] for number in members])
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -106,9 +106,9 @@ def test_images_are_seen_as_a_person_would():
         (lambda: marked("a.png", "a.png"), "1 image marker and 2 images"),
         (lambda: marked("a.png", text="what?"), "0 image markers and 1 image"),
         (lambda: marked(), "1 image marker and 0 images"),
-        (lambda: {**tiny.chat("what?", [{"type": "image"}]), "images": ["a.png"]}, "a reply holds an image"),
+        (lambda: {**tiny.chat("what?", [{"type": "image"}]), "images": ["a.png"]}, "a reply contains an image"),
         (lambda: tiny.chat("<image>", "it"), "an image marker, and it has no image"),
-        (lambda: {"text": "the <image> is"}, "stands for a piece of an image"),
+        (lambda: {"text": "the <image> is"}, "is the image placeholder"),
         (lambda: {"text": "a cat", "image": "a.png"}, "column image would not be used"),
     ],
 )

@@ -1,1 +1,1 @@
-"""Answers from an export or a base model, loaded with plain transformers."""
+"""Generating text with an export or a base model, loaded with stock transformers."""

@@ -1,4 +1,4 @@
-"""What the model answers to a few validation prompts, before training and after. For the report."""
+"""Generating answers to a few validation prompts before and after training, for the report."""
 
 import gc
 from contextlib import nullcontext
@@ -11,88 +11,99 @@ import torch
 
 from truetune.data.samples import Sample, Samples
 from truetune.errors import Stopped, one_line
-from truetune.generation.generator import HFGenerator, base_under
+from truetune.generation.generator import HFGenerator, adapter_base_of
 from truetune.monitor.preview import decoded
 from truetune.standalone import host
 
 MOST_TOKENS = 64
-_SECONDS = 20  # for one answer
+_MAX_SECONDS = 20  # for one answer
 _USABLE_SHARE = 0.5  # of the free memory
 
 
 @dataclass(frozen=True)
 class Models:
+    """The trained model and its base, with what is needed to load and decode them."""
+
     export: Path
-    base: Path | None  # None if plain transformers cannot load it
-    parameters: int
-    trust: bool
+    base: Path | None  # None if stock transformers cannot load it
+    parameters: int  # their number
+    trust: bool  # whether remote code may run
     tokenizer: Any
 
 
 def before_and_after(models: Models, validation: Samples | None, number: int, device: torch.device) -> dict[str, Any]:
-    """The content of answers.json. Its `remark` says how they came about, or why there are none."""
+    """Return the content of answers.json, for up to `number` evenly spaced validation samples.
+
+    Its `remark` says how the answers were generated, or why there are none.
+    """
     if not (validation and number):
-        return _without("report.answers is 0" if validation else "the recipe has no data.validation")
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.free_memory()
-    if 4 * models.parameters > _USABLE_SHARE * free:
-        return _without("the model is too large for one device. `truetune chat` spreads it over several")
+        return _no_answers("report.answers is 0" if validation else "the recipe has no data.validation")
+    free_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.free_memory()
+    if 4 * models.parameters > _USABLE_SHARE * free_bytes:
+        return _no_answers("the model is too large for one device. `truetune chat` spreads it over several")
     chosen = validation.select(np.unique(np.linspace(0, len(validation) - 1, number).astype(np.int64)))
-    cases = [_split(chosen[n]) for n in range(len(chosen))]
+    cases = [_split(chosen[index]) for index in range(len(chosen))]
     try:
         before, after = _answers(models, cases, bool(validation.vision_processor), device)
     except Stopped:
         raise
     except Exception as error:  # a model's own code may train well, and yet not generate
-        return _without(f"generation fails with {one_line(error)}")
+        return _no_answers(f"generation fails with {one_line(error)}")
     answers = [
         {
-            "place": chosen.select(np.array([n])).rows(),
+            "place": chosen.select(np.array([index])).rows(),
             "prompt": decoded(prompt, models.tokenizer),
             "expected": decoded(Sample(reply, reply), models.tokenizer),
-            "before": before[n] if before else None,
-            "after": after[n],
+            "before": before[index] if before else None,
+            "after": after[index],
         }
-        for n, (prompt, reply) in enumerate(cases)
+        for index, (prompt, reply) in enumerate(cases)
     ]
-    return {"answers": answers, "remark": f"The likeliest token each time, for up to {MOST_TOKENS} tokens."}
+    return {"answers": answers, "remark": f"Greedy decoding, for up to {MOST_TOKENS} tokens."}
 
 
-def _without(reason: str) -> dict[str, Any]:
+def _no_answers(reason: str) -> dict[str, Any]:
     return {"answers": [], "remark": f"There are none: {reason}."}
 
 
 def _split(sample: Sample) -> tuple[Sample, np.ndarray]:
-    """Before and in its last reply. Plain text has no prompt, so its beginning serves as one."""
+    """Split a sample into a prompt and the tokens of its last reply. In plain text, the beginning is the prompt."""
     last = sample.replies[-1]
     start = last.start if last.start > 1 else max(1, len(sample) - MOST_TOKENS, len(sample) // 2)
     return sample.head(start), sample.input_ids[start : last.stop]
 
 
 def _answers(
-    models: Models, cases: list[tuple[Sample, np.ndarray]], sees: bool, device: torch.device
+    models: Models, cases: list[tuple[Sample, np.ndarray]], takes_images: bool, device: torch.device
 ) -> tuple[list[str], list[str]]:
-    def texts(generator: HFGenerator, is_bare: bool = False) -> list[str]:
-        found = []
-        for prompt, reply in cases:
-            inputs = {"input_ids": torch.tensor(prompt.input_ids).long()[None], **prompt.image_inputs()}
-            room = min(MOST_TOKENS, 2 * len(reply) + 8, generator.room(len(prompt)))
-            with generator.model.disable_adapter() if is_bare else nullcontext():
-                tokens = np.array(generator.answer(inputs, max_new_tokens=room, max_time=_SECONDS))
-            found.append(
-                decoded(Sample(tokens, tokens), models.tokenizer) + " …" * (not generator.has_ended(tokens.tolist()))
-            )
-        return found
-
-    after = texts(
-        generator := HFGenerator.load(models.export, base_under(models.export), models.trust, sees, {"": device})
+    """Return the answers of the base model and of the export. The first list is empty if the base cannot be loaded."""
+    generator = HFGenerator.load(
+        models.export, adapter_base_of(models.export), models.trust, takes_images, {"": device}
     )
-    if generator.is_adapted:
-        return texts(generator, is_bare=True), after
-    settings = generator.settings
+    after = _generate(generator, cases, models.tokenizer)
+    if generator.has_lora:
+        return _generate(generator, cases, models.tokenizer, without_lora=True), after
+    settings = generator.settings  # the base model uses the export's stop tokens too
     del generator
     gc.collect()
     if models.base is None:
         return [], after
-    return texts(
-        HFGenerator(HFGenerator.load(models.base, None, models.trust, sees, {"": device}).model, settings)
-    ), after
+    base_model = HFGenerator.load(models.base, None, models.trust, takes_images, {"": device}).model
+    return _generate(HFGenerator(base_model, settings), cases, models.tokenizer), after
+
+
+def _generate(
+    generator: HFGenerator, cases: list[tuple[Sample, np.ndarray]], tokenizer: Any, without_lora: bool = False
+) -> list[str]:
+    """Return the answer to each prompt. One that was cut short ends with an ellipsis."""
+    answers = []
+    for prompt, reply in cases:
+        inputs = {"input_ids": torch.tensor(prompt.input_ids).long()[None], **prompt.image_inputs()}
+        max_new_tokens = min(MOST_TOKENS, 2 * len(reply) + 8, generator.tokens_left(len(prompt)))
+        with generator.model.disable_adapter() if without_lora else nullcontext():
+            tokens = np.array(generator.answer(inputs, max_new_tokens=max_new_tokens, max_time=_MAX_SECONDS))
+        answer = decoded(Sample(tokens, tokens), tokenizer)
+        if not generator.has_ended(tokens.tolist()):
+            answer += " …"
+        answers.append(answer)
+    return answers

@@ -1,4 +1,4 @@
-"""A conversation with an export, written as training wrote it."""
+"""A conversation with an export, whose prompts are rendered the same way as in training."""
 
 import datetime
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from truetune.data.images.vision_processor import VisionProcessor, lacks_its_sta
 from truetune.data.read.record import RowError
 from truetune.errors import BadInput, RunFailed, TruetuneError, one_line
 from truetune.export.prompting import Prompting
-from truetune.generation.generator import HFGenerator, Stream, base_under
+from truetune.generation.generator import HFGenerator, Stream, adapter_base_of
 from truetune.model.loading.processor import takes_images, with_vision_processor
 from truetune.model.loading.remote import trust
 from truetune.model.loading.remote.files import code_files
@@ -27,18 +27,23 @@ from truetune.standalone.loading import load_processor
 
 @dataclass(frozen=True)
 class Options:
+    """The command-line options of `truetune chat`."""
+
     system: str | None
     max_tokens: int
     temperature: float
 
 
 class Conversation:
+    """A loaded model and the messages exchanged with it so far."""
+
     def __init__(self, folder: Path, prompting: Prompting, options: Options, trust_code: bool) -> None:
-        """`folder` holds a whole model or an adapter."""
+        """Load the full model or the adapter in `folder`."""
         source = Source(str(folder), folder, None)
-        adapted = base_under(folder)
-        base = adapted or source
-        self._prompting, self._options = prompting, options
+        adapter_base = adapter_base_of(folder)
+        base = adapter_base or source
+        self._prompting = prompting
+        self._options = options
         code = code_files(base) | code_files(source) if prompting.trust_remote_code else {}
         trust.require(code, base.name, trust_code)
         try:
@@ -46,11 +51,12 @@ class Conversation:
             self._tokenizer = _tokenizer(source, base, config, bool(code))
             self._vision_processor: VisionProcessor | None = None
             if not code and takes_images(source, config):
-                self._vision_processor = with_vision_processor(
+                _, self._vision_processor = with_vision_processor(
                     source, config, self._tokenizer, Vision(), load_processor
-                )[1]
+                )
+            device_map = "auto" if torch.cuda.is_available() else None
             self._generator = HFGenerator.load(
-                folder, adapted, bool(code), bool(self._vision_processor), "auto" if torch.cuda.is_available() else None
+                folder, adapter_base, bool(code), bool(self._vision_processor), device_map
             )
         except TruetuneError:
             raise
@@ -63,30 +69,37 @@ class Conversation:
 
     @property
     def is_chat(self) -> bool:
-        """Otherwise each prompt is continued by itself."""
+        """Return whether a chat template is in use. Without one, each prompt is continued separately."""
         return self._template is not None
 
     @property
     def takes_images(self) -> bool:
+        """Return whether the model accepts images."""
         return self._vision_processor is not None
 
     def clear(self) -> None:
+        """Start a new conversation, with only the system message if there is one."""
         system = self._prompting.system if self._options.system is None else self._options.system
         self._messages = [] if system is None else [Message("system", system)]
 
     def ask(self, text: str, images: Sequence[str], write: Callable[[str], None]) -> bool:
-        """Whether the answer came to its end. Images stand at the markers in `text`, or else before it."""
+        """Stream the answer to `text` to `write`, and return whether it ended with a stop token.
+
+        Images are placed at the markers in `text`, or before it if it has none.
+        """
         try:
-            (text + (self._options.system or "")).encode()
+            (text + (self._options.system or "")).encode()  # raises on bytes that were not valid UTF-8
             question = self._question(text, images)
             inputs = self._inputs([*self._messages, question])
         except UnicodeError:
             raise BadInput("The prompt or the system message is not in UTF-8.") from None
-        except RowError as fault:
-            raise BadInput(f"The prompt cannot be used: {fault}.") from None
-        if (room := self._generator.room(length := inputs["input_ids"].shape[1])) < 1:
+        except RowError as error:
+            raise BadInput(f"The prompt cannot be used: {error}.") from None
+        length = inputs["input_ids"].shape[1]
+        tokens_left = self._generator.tokens_left(length)
+        if tokens_left < 1:
             raise BadInput(f"The conversation has {length:,} tokens, which fills the model's context.")
-        options: dict[str, Any] = {"max_new_tokens": min(room, self._options.max_tokens)}
+        options: dict[str, Any] = {"max_new_tokens": min(tokens_left, self._options.max_tokens)}
         if self._options.temperature:
             options |= {"do_sample": True, "temperature": self._options.temperature}
         try:
@@ -97,27 +110,25 @@ class Conversation:
             raise RunFailed(f"The model fails to generate: {one_line(error)}") from None
         has_ended = self._generator.has_ended(tokens)
         if self.is_chat:
-            self._messages += [
-                question,
-                Message("assistant", self._tokenizer.decode(tokens[: len(tokens) - has_ended])),
-            ]
+            answer_tokens = tokens[:-1] if has_ended else tokens
+            self._messages += [question, Message("assistant", self._tokenizer.decode(answer_tokens))]
         return has_ended
 
     def _choose_template(self) -> Template | None:
-        text = (self._vision_processor and self._vision_processor.template) or self._tokenizer.chat_template
+        """Return the model's chat template, or None if it has none or its prompts should be plain text."""
+        processor_template = self._vision_processor.template if self._vision_processor else None
+        text = processor_template or self._tokenizer.chat_template
         text = text.get("default") if isinstance(text, dict) else text
         if not text or not (self._prompting.is_chat or self._options.system is not None):
             return None
         date = self._prompting.date or datetime.date.today()
-        return Template(
-            text,
-            self._tokenizer,
-            date,
-            (),
-            lambda: str(self._vision_processor and self._vision_processor.processor.image_token),
-        )
+        return Template(text, self._tokenizer, date, (), self._image_token)
+
+    def _image_token(self) -> str:
+        return str(self._vision_processor.processor.image_token if self._vision_processor else None)
 
     def _question(self, text: str, images: Sequence[str]) -> Message:
+        """Return the user's message, with its images in position."""
         if images and not (self._vision_processor and self.is_chat):
             raise RowError("it has an image, but the model takes none")
         if not images:
@@ -126,25 +137,31 @@ class Conversation:
         return marks.placed([Message("user", text)], list(images))[0]
 
     def _inputs(self, messages: Sequence[Message]) -> dict[str, torch.Tensor]:
+        """Return the model's inputs for the next answer, as a batch of one."""
         if self._template is None:
             text = messages[-1].content
-            opens = lacks_its_start(self._tokenizer, text)
-            return {"input_ids": self._tokenizer(text, add_special_tokens=opens, return_tensors="pt")["input_ids"]}
-        spelt, args = [self._template.spell(message) for message in messages], self._prompting.template_args
-        prompt = self._template.render(spelt, None, args, as_prompt=True)
-        found = [files.find(value, Path(), may_fetch=False) for message in messages for _, value in message.images]
-        if not (found and self._vision_processor):
-            opens = self._vision_processor is not None and lacks_its_start(self._tokenizer, prompt)
-            return {"input_ids": self._tokenizer(prompt, add_special_tokens=opens, return_tensors="pt")["input_ids"]}
-        ids, by_token, others = self._vision_processor.process(
-            prompt, [files.decode(file.read(), name) for file, name in found]
+            add_bos = lacks_its_start(self._tokenizer, text)
+            return {"input_ids": self._tokenizer(text, add_special_tokens=add_bos, return_tensors="pt")["input_ids"]}
+        message_dicts = [self._template.to_dict(message) for message in messages]
+        prompt = self._template.render(message_dicts, None, self._prompting.template_args, as_prompt=True)
+        image_files = []
+        for message in messages:
+            image_files += [files.find(value, Path(), may_fetch=False) for _, value in message.images]
+        if not (image_files and self._vision_processor):
+            add_bos = self._vision_processor is not None and lacks_its_start(self._tokenizer, prompt)
+            return {"input_ids": self._tokenizer(prompt, add_special_tokens=add_bos, return_tensors="pt")["input_ids"]}
+        ids, per_token_inputs, other_inputs = self._vision_processor.process(
+            prompt, [files.decode(file.read(), name) for file, name in image_files]
         )
-        by_token["input_ids"] = torch.from_numpy(ids).long()
-        return {key: value[None] for key, value in by_token.items()} | others
+        per_token_inputs["input_ids"] = torch.from_numpy(ids).long()
+        return {key: value[None] for key, value in per_token_inputs.items()} | other_inputs
 
 
 def _tokenizer(source: Source, base: Source, config: Any, trust: bool) -> Any:
-    """Another trainer's adapter may come without one."""
-    if (home := next((own for own in (source, base) if own.has_tokenizer), None)) is None:
-        raise BadInput(f"{source.name} has no tokenizer, so it takes no text.")
-    return AutoTokenizer.from_pretrained(home.name, revision=home.revision, config=config, trust_remote_code=trust)
+    """Load the tokenizer of `source`, or else that of `base`: another trainer's adapter may come without one."""
+    for candidate in (source, base):
+        if candidate.has_tokenizer:
+            return AutoTokenizer.from_pretrained(
+                candidate.name, revision=candidate.revision, config=config, trust_remote_code=trust
+            )
+    raise BadInput(f"{source.name} has no tokenizer, so it cannot read a text prompt.")

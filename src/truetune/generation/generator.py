@@ -1,4 +1,4 @@
-"""A loaded model that continues a prompt."""
+"""Loading a model with transformers, and generating with it."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -18,19 +18,25 @@ from truetune.standalone.stock_attention import bounded_attention
 
 @dataclass(frozen=True)
 class HFGenerator:
+    """A model in eval mode, with the generation settings of its folder."""
+
     model: Any  # peft's wrapper, for an adapter
     settings: Any  # the GenerationConfig
 
     @staticmethod
-    def load(folder: Path, base: Source | None, trust: bool, sees: bool, placement: Any) -> "HFGenerator":
-        """`base` is an adapter's, and `placement` a `device_map`. A CPU computes in fp32, a GPU in the stored type."""
-        name, revision = (base.name, base.revision or "main") if base else (str(folder), "main")
+    def load(folder: Path, base: Source | None, trust: bool, takes_images: bool, device_map: Any) -> "HFGenerator":
+        """Load the model in `folder`, or the adapter in it on top of `base`.
+
+        A CPU computes in fp32, and a GPU in the stored dtype.
+        """
+        name = base.name if base else str(folder)
+        revision = base.revision if base and base.revision else "main"
         with _quietly():
             dtype = "auto" if torch.cuda.is_available() else torch.float32
-            model = pretrained(name, trust, revision, sees, dtype=dtype, device_map=placement)
-            # peft ignores an adapter's own, which knows where the trained template stops.
-            has_own = (folder / "generation_config.json").exists()
-            settings = GenerationConfig.from_pretrained(folder) if has_own else model.generation_config
+            model = pretrained(name, trust, revision, takes_images, dtype=dtype, device_map=device_map)
+            # peft ignores an adapter's generation config, which has the stop tokens of the trained template.
+            has_generation_config = (folder / "generation_config.json").exists()
+            settings = GenerationConfig.from_pretrained(folder) if has_generation_config else model.generation_config
             if base:
                 from peft import PeftModel
 
@@ -38,7 +44,7 @@ class HFGenerator:
         return HFGenerator(model.eval(), settings)
 
     def answer(self, inputs: Mapping[str, torch.Tensor], **options: Any) -> list[int]:
-        """The new tokens. It takes the likeliest unless `options` say otherwise."""
+        """Return the new tokens for a batch of one prompt. Decoding is greedy unless `options` say otherwise."""
         inputs = {key: value.to(self.model.device) for key, value in inputs.items()}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         options = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1} | options
@@ -47,37 +53,41 @@ class HFGenerator:
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 
     @property
-    def is_adapted(self) -> bool:
+    def has_lora(self) -> bool:
+        """Return whether the model is wrapped with a LoRA adapter."""
         return hasattr(self.model, "disable_adapter")
 
-    def room(self, prompt: int) -> int:
-        """For new tokens after so many."""
-        return (context_length(self.model.config) or 1 << 30) - prompt
+    def tokens_left(self, prompt_length: int) -> int:
+        """Return how many new tokens fit in the model's context after a prompt of this length."""
+        return (context_length(self.model.config) or 1 << 30) - prompt_length
 
     def has_ended(self, tokens: list[int]) -> bool:
+        """Return whether `tokens` end with a stop token."""
         stops = self.settings.eos_token_id
         return bool(tokens) and tokens[-1] in (stops if isinstance(stops, list) else [stops])
 
 
-def base_under(folder: Path) -> Source | None:
-    """None for a whole model."""
+def adapter_base_of(folder: Path) -> Source | None:
+    """Return the base model of the adapter in `folder`, or None if it contains a full model."""
     if moved := moved_base(folder):
         return locate(str(moved.own), key="The adapter's base")
     return Source(str(folder), folder, None).adapter_base()
 
 
 class Stream(TextStreamer):  # type: ignore[misc]
-    """Passes text on as soon as its characters are whole."""
+    """Passes generated text to `write` as soon as it decodes to complete characters."""
 
     def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._write = write
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """Write the text that transformers has finished decoding."""
         self._write(text)
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """Hide progress bars and warnings."""
     with without_bars(), warnings.catch_warnings(action="ignore"):
         yield

@@ -29,6 +29,8 @@ class Weighting:
 
 
 class Logprobs(Protocol):
+    """The forward pass that the engine offers to an objective."""
+
     def __call__(self, samples: Iterable[Sample], adapters: bool = True) -> list[torch.Tensor]:
         """Return each sample's log-probabilities, [targets] in fp32 on the CPU, without gradients or dropout.
 
@@ -37,9 +39,11 @@ class Logprobs(Protocol):
 
 
 class Objective(Protocol):
+    """A training loss, expressed as a weight for each target."""
+
     @property
     def allows_dropout(self) -> bool:
-        """Return False if the weights depend on `logprobs`, since the training pass must then compute the same."""
+        """Return False if the weights depend on `logprobs`, since the training pass must then match that pass."""
 
     def weigh(self, samples: Samples, logprobs: Logprobs) -> Weighting:
-        """Weigh all samples of a step or a validation set. Every rank calls this, and must return the same."""
+        """Return the weights for a step or a validation set. Every rank must call this, and get the same result."""

@@ -5,6 +5,8 @@ from truetune.objectives.protocol import Logprobs, Weighting
 
 
 class Sft:
+    """The objective of supervised fine-tuning, which keeps the samples' own weights."""
+
     allows_dropout = True
 
     def weigh(self, samples: Samples, logprobs: Logprobs) -> Weighting:
