@@ -1,8 +1,9 @@
-"""One direction of the mesh, with collectives that autograd differentiates exactly.
+"""One dimension of the device mesh, with collectives that autograd differentiates exactly.
 
-Each rank computes a share of the loss, and the shares add up to it. The backward pass of every collective here is its
-true adjoint, so each rank ends with a share of the gradient of whatever it has in common with others. It follows that
-a layout whose forward pass is right has the right gradients, once the copies of a parameter have added theirs up.
+The loss is the sum of one term from each rank. The backward pass of every collective here is its exact adjoint:
+all-reduce for all-reduce, and reduce-scatter for all-gather. So each rank ends with a partial gradient of every
+replicated parameter, and `axes/replicated.py` sums those. A layout whose forward pass is right therefore has the right
+gradients too.
 """
 
 import math
@@ -20,89 +21,107 @@ from torch.distributed.device_mesh import DeviceMesh
 from truetune.model.forward.compiled import never_compiled
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
-_roll_call: ContextVar[Callable[[], None] | None] = ContextVar("roll_call", default=None)
+# Set inside `in_lockstep`, and called before each collective. It raises if another rank has left the block.
+_check_peers: ContextVar[Callable[[], None] | None] = ContextVar("check_peers", default=None)
 
 
 @contextmanager
-def in_lockstep(everyone: dist.ProcessGroup | None) -> Iterator[None]:
-    """For code that may fail on some ranks only. The others then fail at their next collective, and none waits.
+def in_lockstep(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Run a block that may fail on some ranks only, without leaving the others waiting in a collective.
 
-    `everyone` is a gloo group of all ranks, which all have to run the same collectives.
+    Before each collective of an `Axis`, the ranks ask each other whether one has left the block. If so, the others
+    raise too. `group` is a gloo group of all ranks. Every rank must call this, and run the same collectives inside it.
     """
-    is_over = False
+    peer_has_left = False
 
     def has_anyone_left(is_leaving: bool) -> bool:
-        dist.all_reduce(flag := torch.tensor([int(is_leaving)]), group=everyone)
+        flag = torch.tensor([int(is_leaving)])
+        dist.all_reduce(flag, group=group)
         return bool(flag)
 
-    def roll_call() -> None:
-        nonlocal is_over
-        if is_over := is_over or has_anyone_left(False):
+    def check_peers() -> None:
+        nonlocal peer_has_left
+        if peer_has_left or has_anyone_left(False):
+            peer_has_left = True
             raise NotImplementedError("it fails on some ranks")
 
-    token = _roll_call.set(roll_call)
+    token = _check_peers.set(check_peers)
     try:
         yield
     finally:
-        _roll_call.reset(token)
-        if not is_over:
+        _check_peers.reset(token)
+        if not peer_has_left:
             has_anyone_left(True)
 
 
 @dataclass(frozen=True)
 class Axis:
-    mesh: DeviceMesh | None = None  # of one dimension; None for an axis of one rank
+    """This rank's process group along one mesh dimension. Every rank of the group must call each collective."""
+
+    mesh: DeviceMesh | None = None  # one-dimensional, or None for an axis of one rank
     size: int = 1
     rank: int = 0
 
     @staticmethod
     def of(mesh: DeviceMesh | None) -> "Axis":
+        """Return the axis of a one-dimensional mesh, or an axis of one rank for None."""
         return Axis() if mesh is None else Axis(mesh, mesh.size(), mesh.get_local_rank())
 
     @property
     def group(self) -> dist.ProcessGroup:
+        """Return the process group. An axis of one rank has none."""
         assert self.mesh is not None
         return self.mesh.get_group()
 
     def part(self, length: int) -> range:
-        """This rank's, as DTensor cuts: the last parts are the short ones."""
-        step = math.ceil(length / self.size)
-        return range(length)[self.rank * step : (self.rank + 1) * step]
+        """Return this rank's indices in a dimension of size `length`. As in DTensor, the last shards are shorter."""
+        shard_size = math.ceil(length / self.size)
+        return range(length)[self.rank * shard_size : (self.rank + 1) * shard_size]
 
-    def own(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    def local_shard(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        """Return this rank's shard of `tensor` along `dim`, as a view and without communication."""
         part = self.part(tensor.shape[dim])
         return tensor.narrow(dim, part.start, len(part))
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum of all ranks' tensors (all-reduce)."""
         return self._apply(tensor, self._sum, self._sum)
 
     def gather(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        """Return all ranks' tensors, concatenated along `dim` (all-gather)."""
         return self._apply(tensor, partial(self._gather, dim), partial(self._scatter, dim))
 
     def scatter(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
-        """This rank's part of the sum."""
+        """Sum all ranks' tensors, and return this rank's shard along `dim` (reduce-scatter)."""
         return self._apply(tensor, partial(self._scatter, dim), partial(self._gather, dim))
 
     def exchange(self, tensor: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
-        """All to all, with that many rows to and from each rank."""
-        operations = (partial(self._exchange, sent, received), partial(self._exchange, received, sent))
-        return self._apply(tensor, *operations, alike=tensor.shape[1:])
+        """Send `sent[r]` rows to each rank r, and receive `received[r]` rows from it (all-to-all).
+
+        `tensor` is [sum(sent), ...] and the result is [sum(received), ...].
+        """
+        operation = partial(self._exchange, sent, received)
+        adjoint = partial(self._exchange, received, sent)
+        return self._apply(tensor, operation, adjoint, common_shape=tensor.shape[1:])
 
     @never_compiled
     def _apply(
-        self, tensor: torch.Tensor, operation: Operation, adjoint: Operation, alike: torch.Size | None = None
+        self, tensor: torch.Tensor, operation: Operation, adjoint: Operation, common_shape: torch.Size | None = None
     ) -> torch.Tensor:
-        """`alike` is the part of the shape that all ranks have in common, if not all of it."""
+        """Run the collective `operation`, with `adjoint` as its backward pass.
+
+        `common_shape` is the part of the shape that must be equal on all ranks, by default all of it. It is checked
+        only inside `in_lockstep`.
+        """
         if self.size == 1:
             return tensor
-        if roll_call := _roll_call.get():
-            roll_call()
-            sizes = self._gather(
-                0, torch.tensor([(tensor.shape if alike is None else alike).numel()], device=tensor.device)
-            )
+        if check_peers := _check_peers.get():
+            check_peers()
+            shape = tensor.shape if common_shape is None else common_shape
+            sizes = self._gather(0, torch.tensor([shape.numel()], device=tensor.device))
             if len(sizes.unique()) > 1:
                 raise NotImplementedError("its ranks come to tensors of different sizes")
-        return _Linear.apply(tensor, operation, adjoint)
+        return _Collective.apply(tensor, operation, adjoint)
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
@@ -114,15 +133,16 @@ class Axis:
         shape = (*tensor.shape[:dim], self.size * tensor.shape[dim], *tensor.shape[dim + 1 :])
         parts = tensor.new_empty(shape)
         dist.all_gather_single(parts.view(-1), tensor.contiguous().view(-1), group=self.group)
+        # The collective concatenates along the first dimension, which is right if all before `dim` have size 1.
         is_in_order = tensor.shape[:dim].numel() == 1
         return parts if is_in_order else torch.cat(parts.view(self.size, *tensor.shape).unbind(), dim)
 
     def _scatter(self, dim: int, tensor: torch.Tensor) -> torch.Tensor:
         dim %= tensor.ndim
         parts = tensor.unflatten(dim, (self.size, tensor.shape[dim] // self.size)).movedim(dim, 0).contiguous()
-        own = tensor.new_empty(parts.shape[1:])
-        dist.reduce_scatter_single(own.view(-1), parts.view(-1), group=self.group)
-        return own
+        shard = tensor.new_empty(parts.shape[1:])
+        dist.reduce_scatter_single(shard.view(-1), parts.view(-1), group=self.group)
+        return shard
 
     def _exchange(self, sent: Sequence[int], received: Sequence[int], tensor: torch.Tensor) -> torch.Tensor:
         result = tensor.new_empty(sum(received), *tensor.shape[1:])
@@ -130,12 +150,14 @@ class Axis:
         return result
 
 
-class _Linear(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
+    """A collective whose backward pass is the given adjoint."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, operation: Operation, adjoint: Operation) -> torch.Tensor:
         ctx.adjoint = adjoint
         return operation(tensor)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.adjoint(upstream), None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.adjoint(grad_output), None, None

@@ -1,8 +1,9 @@
-"""Runs whole steps on the mesh. The only user of collectives within a step."""
+"""Runs a step's forward and backward passes on all ranks. The training loop leaves its collectives to this module."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from truetune.model.forward.forward import Losses
 from truetune.model.values import local
 from truetune.parallel.axes import data_parallel
 from truetune.parallel.axes.replicated import ReplicatedGradients
-from truetune.parallel.axes.schedule import Goal, Pipeline
+from truetune.parallel.axes.schedule import LossFunction, Pipeline
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
 from truetune.parallel.placement import Placed
@@ -23,56 +24,65 @@ from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 
 _CHUNK = 1024  # samples that an evaluation collates at a time
-_IMAGE_CHUNK = 16  # the same for each rank, where samples have images
+_IMAGE_CHUNK = 16  # samples for each rank at a time, if they have images
 
 
 class RankBatches(NamedTuple):
-    batches: list[MicroBatch]  # this rank's
-    prefix_lengths: Indices  # for each sample on any rank, how many of its tokens it borrows from another
-    members: list[list[int]]  # for each of the batches, the numbers of its samples
+    """This rank's micro-batches for a list of samples that all data ranks divide among themselves."""
+
+    batches: list[MicroBatch]
+    prefix_lengths: Indices  # for each sample on any rank, the length of the prefix that it shares with another
+    members: list[list[int]]  # for each micro-batch, the indices of its samples in the list
 
     def weighted(self, weights: Sequence[torch.Tensor] | None) -> list[MicroBatch]:
         """Return the micro-batches with the given weights: one [targets] tensor for each sample on any rank."""
         if weights is None:
             return self.batches
         return [
-            batch.with_weights([weights[number].float().numpy(force=True) for number in members])
+            batch.with_weights([weights[index].float().numpy(force=True) for index in members])
             for batch, members in zip(self.batches, self.members, strict=True)
         ]
 
 
 class Engine:
+    """Computes the losses and gradients of a sharded model. Callers need not know the parallel layout."""
+
     def __init__(self, placed: Placed, mesh: Mesh, micro_batch_tokens: int, sample: Sample) -> None:
-        """`sample` is a short one, to try the stages on."""
-        self.sharded_model, self.mesh, self.micro_batch_tokens = placed.sharded_model, mesh, micro_batch_tokens
+        """Prepare to run steps on a parallelized model. Every rank must call this.
+
+        A pipeline runs the short `sample` once, to find the shapes that its stages send.
+        """
+        self.sharded_model = placed.sharded_model
+        self.mesh = mesh
+        self.micro_batch_tokens = micro_batch_tokens
         self.parameters = [parameter for parameter in self.sharded_model.parameters() if parameter.requires_grad]
         self.has_dropout = False
-        self.largest_batch = 0  # tokens, in the latest pass
-        self._copies = ReplicatedGradients(self.parameters, placed.stages, mesh)
+        self.largest_batch = 0  # the tokens in the largest micro-batch of the latest pass
+        self._replicated = ReplicatedGradients(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.sharded_model, mesh, sample) if self.sharded_model.stages else None
 
     def share(self, samples: Iterable[Sample]) -> RankBatches:
         """Split the samples over the data ranks, and collate this rank's. Every rank computes the same split."""
         samples = list(samples)
-        form = self.sharded_model.form
-        rows = [form.inputs(sample) for sample in samples]
-        shares = self._distribute(rows, self.mesh.layout.data)
+        batch_format = self.sharded_model.form
+        rows = [batch_format.inputs(sample) for sample in samples]
+        members_by_rank = self._distribute(rows, self.mesh.layout.data)
         prefix_lengths = np.zeros(len(samples), np.int64)
-        for share in shares:
-            for members in share:
-                prefix_lengths[members] = form.prefix_lengths([rows[number] for number in members])
-        own = shares[self.mesh.data_rank]
-        batches = [self.sharded_model.collate([samples[number] for number in members]) for members in own]
-        return RankBatches(batches, prefix_lengths, own)
+        for rank_members in members_by_rank:
+            for members in rank_members:
+                prefix_lengths[members] = batch_format.prefix_lengths([rows[index] for index in members])
+        local_members = members_by_rank[self.mesh.data_rank]
+        batches = [self._collate(samples, members) for members in local_members]
+        return RankBatches(batches, prefix_lengths, local_members)
 
     def shares_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, RankBatches]]:
-        """Yield consecutive slices of the samples, each with its share, so that few are collated at a time."""
+        """Yield consecutive slices of the samples with this rank's micro-batches, to collate only few at a time."""
         if not samples:
             return
         has_images = any(sample.pictures for sample in samples)
-        size = _IMAGE_CHUNK * self.mesh.size if has_images else _CHUNK
-        for numbers in np.array_split(np.arange(len(samples)), math.ceil(len(samples) / size)):
-            chunk = slice(numbers[0], numbers[-1] + 1)
+        chunk_size = _IMAGE_CHUNK * self.mesh.size if has_images else _CHUNK
+        for indices in np.array_split(np.arange(len(samples)), math.ceil(len(samples) / chunk_size)):
+            chunk = slice(indices[0], indices[-1] + 1)
             yield chunk, self.share(samples[chunk])
 
     def forward_backward(
@@ -87,41 +97,42 @@ class Engine:
         balance = self.sharded_model.balance
         balancing_divisor = targets or divisor
 
-        def goal(losses: Losses) -> torch.Tensor:
+        def loss_fn(losses: Losses) -> torch.Tensor:
             if not balance:
                 return losses.total / divisor
             factor = balance.weight * (divisor / balancing_divisor)
             return (losses.total + factor * losses.balancing) / divisor
 
         with self.mesh.activity.during("backward"):
-            total = self._total(self._run(batches, goal))
+            total = self._sum_losses(self._run(batches, loss_fn))
             for parameter in self.parameters:
-                # A sharded parameter that no sample used gets zeros. So must any other, or the layout would decide
-                # whether momentum moves it.
+                # A sharded parameter that no sample used gets a zero gradient. Unsharded ones must too, or the
+                # layout would decide whether momentum moves them.
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            self._copies.add_up()
+            self._replicated.all_reduce()
         total[0].div_(divisor)
         total[1].div_(balancing_divisor)
         return total
 
     def forget_gradients(self) -> None:
+        """Free the gradients of all trainable parameters."""
         for parameter in self.parameters:
             parameter.grad = None
 
     @torch.no_grad()
     def clip(self, limit: float | None) -> float:
-        """Scale the gradients down to a norm of `limit`. Returns the norm before."""
+        """Clip the gradients to a global norm of `limit`, and return the norm before. Every rank must call this."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = gradient_norm(gradients, self._copies.counts, self.mesh)
-        if limit is not None and (value := norm.item()) > limit and value < float("inf"):
+        norm = gradient_norm(gradients, self._replicated.counts, self.mesh).item()
+        if limit is not None and limit < norm < math.inf:
             for gradient in gradients:
-                local(gradient).mul_(limit / (value + 1e-6))
-        return norm.item()
+                local(gradient).mul_(limit / (norm + 1e-6))
+        return norm
 
     def total_loss(self, batches: Sequence[MicroBatch]) -> float:
-        """Return the weighted cross-entropy of all ranks' micro-batches, without dropout. Every rank must call."""
-        return self._total(self._evaluate(batches))[0].item()
+        """Return all ranks' summed, weighted cross-entropy, without dropout. Every rank must call this."""
+        return self._sum_losses(self._evaluate(batches))[0].item()
 
     def logprobs(self, samples: Iterable[Sample], adapters: bool = True) -> list[torch.Tensor]:
         """Return each sample's log-probabilities, [targets] in fp32 on the CPU, without gradients or dropout.
@@ -132,23 +143,23 @@ class Engine:
         samples = list(samples)
         logprobs: list[torch.Tensor] = []
         with nullcontext() if adapters else self.sharded_model.without_adapters():
-            for chunk, share in self.shares_in_chunks(samples):
+            for chunk, rank_batches in self.shares_in_chunks(samples):
                 counts = [sample.targets for sample in samples[chunk]]
-                logprobs += self._gathered_losses(share, counts).neg().cpu().split(counts)
+                logprobs += self._gather_losses(rank_batches, counts).neg().cpu().split(counts)
         return logprobs
 
-    def _gathered_losses(self, share: RankBatches, counts: Sequence[int]) -> torch.Tensor:
+    def _gather_losses(self, rank_batches: RankBatches, counts: Sequence[int]) -> torch.Tensor:
         """Return all ranks' cross-entropies, [targets] in the samples' order. `counts` gives each sample's targets."""
         device = self.mesh.device
         gathered = torch.zeros(sum(counts), device=device)
         indices = np.split(np.arange(sum(counts)), np.cumsum(counts))  # of each sample's targets in `gathered`
-        found = self._evaluate(share.batches)  # empty on all pipeline ranks but the last
+        batch_losses = self._evaluate(rank_batches.batches)  # empty on all pipeline ranks but the last
         # One rank fills in each target, and the others add zeros. Tensor ranks all have the same losses.
         if self.mesh.tensor.rank == 0:
-            for members, batch, losses in zip(share.members, share.batches, found, strict=False):
+            for members, batch, losses in zip(rank_batches.members, rank_batches.batches, batch_losses, strict=False):
                 if members:
-                    whole_row = send(np.concatenate([indices[number] for number in members]), device)
-                    gathered.index_copy_(0, whole_row.index_select(0, batch.numbers), losses.each)
+                    batch_indices = send(np.concatenate([indices[index] for index in members]), device)
+                    gathered.index_copy_(0, batch_indices.index_select(0, batch.numbers), losses.each)
         return self.mesh.sum(gathered)
 
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
@@ -156,52 +167,72 @@ class Engine:
 
         Unlike in `logprobs`, every data rank runs all samples, so that one rank can record how they are routed.
         """
-        share = self._distribute([self.sharded_model.form.inputs(sample) for sample in samples], 1)[0]
-        batches = [self.sharded_model.collate([samples[n] for n in members]) for members in share]
-        found = {n: torch.zeros(sample.targets, device=self.mesh.device) for n, sample in enumerate(samples)}
-        for members, batch, losses in zip(share, batches, self._evaluate(batches), strict=False):
-            each = self.sharded_model.at_every_target(batch, losses.each)
-            found.update(zip(members, each.split([samples[n].targets for n in members]), strict=True))
-        return self.mesh.pipeline.sum(torch.cat(list(found.values())))
+        rows = [self.sharded_model.form.inputs(sample) for sample in samples]
+        batch_members = self._distribute(rows, 1)[0]
+        batches = [self._collate(samples, members) for members in batch_members]
+        # Only the last pipeline rank computes losses. The others add these zeros.
+        by_sample = [torch.zeros(sample.targets, device=self.mesh.device) for sample in samples]
+        for members, batch, losses in zip(batch_members, batches, self._evaluate(batches), strict=False):
+            per_target = self.sharded_model.gather_target_losses(batch, losses.each)
+            counts = [samples[index].targets for index in members]
+            for index, sample_losses in zip(members, per_target.split(counts), strict=True):
+                by_sample[index] = sample_losses
+        return self.mesh.pipeline.sum(torch.cat(by_sample))
+
+    def _collate(self, samples: Sequence[Sample], members: Sequence[int]) -> MicroBatch:
+        return self.sharded_model.collate([samples[index] for index in members])
 
     def _distribute(self, rows: Sequence[Ids], ranks: int) -> packing.Shares:
-        """A schedule takes micro-batches in rounds of one for each pipeline rank."""
-        count, paths = ranks * self.mesh.pipeline.size, self.sharded_model.paths
-        if paths.shared:
-            lanes = sharing.distribute(rows, count, self.micro_batch_tokens)
-        else:
-            lanes = packing.distribute([len(row) for row in rows], count, self.micro_batch_tokens, paths.batching)
-        return [
-            [members for turn in zip(*lanes[rank::ranks], strict=True) for members in turn] for rank in range(ranks)
-        ]
+        """Pack the rows into micro-batches, and return their indices as [data rank][micro-batch][sample].
 
-    def _run(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
-        """This rank's shares of the losses, if it computes any. With `goal`, also the backward passes."""
+        A pipeline schedule needs a multiple of the pipeline's size in micro-batches. So the rows are packed as if there
+        were that many times more data ranks, and each real rank interleaves the micro-batches of several.
+        """
+        virtual_ranks = ranks * self.mesh.pipeline.size
+        paths = self.sharded_model.paths
+        if paths.shared:
+            packed = sharing.distribute(rows, virtual_ranks, self.micro_batch_tokens)
+        else:
+            lengths = [len(row) for row in rows]
+            packed = packing.distribute(lengths, virtual_ranks, self.micro_batch_tokens, paths.batching)
+        return [list(chain.from_iterable(zip(*packed[rank::ranks], strict=True))) for rank in range(ranks)]
+
+    def _run(self, batches: Sequence[MicroBatch], loss_fn: LossFunction | None) -> list[Losses]:
+        """Run the forward passes, and with `loss_fn` the backward passes too.
+
+        Return this rank's term of each micro-batch's losses. The list is empty on all pipeline ranks but the last.
+        """
         self.largest_batch = max((batch.input_ids.numel() for batch in batches), default=0)
         with full_precision(), bounded_attention(self.sharded_model):
-            found = self._pipeline.run(batches, goal) if self._pipeline else self._run_in_turn(batches, goal)
+            if self._pipeline:
+                batch_losses = self._pipeline.run(batches, loss_fn)
+            else:
+                batch_losses = self._run_in_turn(batches, loss_fn)
         data_parallel.release(self.sharded_model)
-        return found
+        return batch_losses
 
-    def _run_in_turn(self, batches: Sequence[MicroBatch], goal: Goal | None) -> list[Losses]:
-        found = []
+    def _run_in_turn(self, batches: Sequence[MicroBatch], loss_fn: LossFunction | None) -> list[Losses]:
+        """Run the micro-batches one after another, without a pipeline."""
+        batch_losses = []
         for number, batch in enumerate(batches, 1):
             data_parallel.sync_replicas(self.sharded_model, number == len(batches))
-            with self.mesh.activity.during("forward" if goal else "evaluation"):
+            with self.mesh.activity.during("forward" if loss_fn else "evaluation"):
                 losses = self.sharded_model(batch)
-            if goal:
-                goal(losses).backward()
-            found.append(losses.detached())
-        return found
+            if loss_fn:
+                loss_fn(losses).backward()
+            batch_losses.append(losses.detached())
+        return batch_losses
 
     @torch.no_grad()
     def _evaluate(self, batches: Sequence[MicroBatch]) -> list[Losses]:
+        """Return each micro-batch's losses, without gradients or dropout."""
         self.sharded_model.eval()
         with self.mesh.activity.during("evaluation"):
             return self._run(batches, None)
 
-    def _total(self, found: Sequence[Losses]) -> torch.Tensor:
+    def _sum_losses(self, batch_losses: Sequence[Losses]) -> torch.Tensor:
+        """Return [cross-entropy, balancing loss] in fp64, summed over the micro-batches of all ranks."""
         total = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)
-        for losses in found:
+        for losses in batch_losses:
             total += torch.stack([losses.total, losses.balancing])
         return self.mesh.sum(total)

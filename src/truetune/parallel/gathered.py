@@ -1,4 +1,4 @@
-"""Whole tensors on every rank, one at a time, whichever ranks hold their pieces."""
+"""Gives every rank the full, unsharded tensors of a sharded model, one tensor at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
@@ -13,43 +13,63 @@ from truetune.parallel.mesh import Mesh
 
 
 class Gathered(Mapping[str, torch.Tensor]):
-    """Making it and each look-up are collectives: every rank must ask for the same names in the same order."""
+    """A mapping from names to full tensors, which gathers each tensor when it is looked up.
 
-    def __init__(self, own: Mapping[str, torch.Tensor], mesh: Mesh, find: Values | None = None) -> None:
-        """`find` looks one of `own` up, where it may have been replaced since."""
-        self._find, self._mesh = find or own.__getitem__, mesh
-        headers = {name: (mesh.pipeline.rank, tensor.shape, tensor.dtype) for name, tensor in own.items()}
-        self._places, self._everywhere = headers, set(headers)
+    The constructor and each look-up are collectives. Every rank must ask for the same names in the same order.
+    """
+
+    def __init__(self, local_tensors: Mapping[str, torch.Tensor], mesh: Mesh, find: Values | None = None) -> None:
+        """Find out which pipeline ranks have each tensor.
+
+        `find` returns the current value of one of `local_tensors`, for tensors that may be replaced later.
+        """
+        self._find = find or local_tensors.__getitem__
+        self._mesh = mesh
+        # For each name: the first pipeline rank that has the tensor, its shape and its dtype.
+        self._headers = {
+            name: (mesh.pipeline.rank, tensor.shape, tensor.dtype) for name, tensor in local_tensors.items()
+        }
+        self._on_every_stage = set(self._headers)
         if mesh.pipeline.size > 1:
-            per_stage = mesh.size // mesh.pipeline.size
-            stages = mesh.all_gather_object(None if mesh.rank % per_stage else headers)[::per_stage]
-            self._places = {}
-            for stage in stages:
-                self._places |= {name: place for name, place in (stage or {}).items() if name not in self._places}
-                self._everywhere &= set(stage or ())
+            ranks_per_stage = mesh.size // mesh.pipeline.size
+            is_first_of_stage = mesh.rank % ranks_per_stage == 0
+            stages = mesh.all_gather_object(self._headers if is_first_of_stage else {})[::ranks_per_stage]
+            self._headers = {}
+            for stage_headers in stages:
+                for name, header in stage_headers.items():
+                    self._headers.setdefault(name, header)
+                self._on_every_stage &= set(stage_headers)
 
     @property
     def shapes(self) -> dict[str, torch.Size]:
-        return {name: shape for name, (_, shape, _) in self._places.items()}
+        """Return the full shape of each tensor, without communication."""
+        return {name: shape for name, (_, shape, _) in self._headers.items()}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        holder, shape, dtype = self._places[name]
-        if name in self._everywhere:
+        source, shape, dtype = self._headers[name]
+        if name in self._on_every_stage:
             return whole(self._find(name))
-        is_holder, device = holder == self._mesh.pipeline.rank, self._mesh.device
-        value = whole(self._find(name)).contiguous() if is_holder else torch.empty(shape, dtype=dtype, device=device)
-        dist.broadcast(value, group=self._mesh.pipeline.group, group_src=holder)
+        if source == self._mesh.pipeline.rank:
+            value = whole(self._find(name)).contiguous()
+        else:
+            value = torch.empty(shape, dtype=dtype, device=self._mesh.device)
+        dist.broadcast(value, group=self._mesh.pipeline.group, group_src=source)
         return value
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._headers)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._headers)
 
 
 def live_values(model: nn.Module, mesh: Mesh) -> Values:
-    """Looks each tensor up when it is asked for, since FSDP2 and the model's own code replace them."""
+    """Return a function from a name to the model's current full tensor. Every rank must call this, and the function.
+
+    Each tensor is looked up only when it is requested, since FSDP2 and the model's own code replace tensors.
+    """
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    places: dict[str, Callable[[nn.Module], torch.Tensor]] = {structure.plain_name(n): attrgetter(n) for n, _ in named}
-    return Gathered(structure.tensors(model), mesh, lambda name: places[name](model)).__getitem__
+    getters: dict[str, Callable[[nn.Module], torch.Tensor]] = {
+        structure.plain_name(name): attrgetter(name) for name, _ in named
+    }
+    return Gathered(structure.tensors(model), mesh, lambda name: getters[name](model)).__getitem__

@@ -1,4 +1,4 @@
-"""Which GPUs this process can use, and why it cannot use those that the machine has."""
+"""Counts the GPUs that this process can use, and explains why it cannot use others."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def count_usable() -> int:
 
 
 def why_unused() -> str | None:
-    """Return a sentence on a GPU that a run on the CPU leaves idle, unless the user has hidden it."""
+    """Return a sentence that says why a CPU run leaves a GPU idle, or None if there is none or the user hid it."""
     if torch.backends.mps.is_available():
         return "truetune does not use Apple's GPU, so this run trains on the CPU."
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -41,6 +41,7 @@ def why_unused() -> str | None:
 
 
 def _driver() -> str:
+    """Return a phrase that names the NVIDIA driver, with its version if that is known."""
     with suppress(OSError):
         if version := re.search(r"\s(\d+\.\d+(\.\d+)?)\s", DRIVER_FILE.read_text()):
             return f"its NVIDIA driver, version {version[1]}"
@@ -48,6 +49,7 @@ def _driver() -> str:
 
 
 def _start_error() -> str:
+    """Return the error that initializing CUDA raises, or an empty string."""
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:

@@ -1,7 +1,7 @@
-"""The network interface for gloo, whose groups stand beside NCCL's on GPUs too.
+"""Chooses the network interface for gloo, which runs beside NCCL on GPUs too.
 
-By itself gloo offers its peers the address of this machine's name. Many machines resolve their own name to a loopback
-address, which no other node can reach.
+By default gloo gives its peers the address of this machine's host name. Many machines resolve their own name to a
+loopback address, which no other node can reach.
 """
 
 import os
@@ -49,11 +49,11 @@ def _source_address(host: str | None) -> str | None:
         candidates = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM) if host else []
     except OSError:
         return None
-    for family, kind, _, _, destination in candidates:
+    for family, socket_type, _, _, destination in candidates:
         try:
-            with socket.socket(family, kind) as probe:
-                probe.connect(destination)
-                return probe.getsockname()[0]
+            with socket.socket(family, socket_type) as udp_socket:
+                udp_socket.connect(destination)
+                return udp_socket.getsockname()[0]
         except OSError:
             continue  # a name may have an IPv6 address to which there is no route
     return None
@@ -62,11 +62,11 @@ def _source_address(host: str | None) -> str | None:
 def _interface_with(address: str) -> str | None:
     """Return the name of the interface that has `address`, if gloo can use it."""
     for name, entries in psutil.net_if_addrs().items():
-        own = [
+        addresses = [
             entry.address.partition("%")[0] for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)
         ]
-        if address in own:
+        if address in addresses:
             # gloo takes an interface's first address, and some sites add a routed one to the loopback interface.
-            is_usable = ip_address(own[0]).is_loopback == ip_address(address).is_loopback
+            is_usable = ip_address(addresses[0]).is_loopback == ip_address(address).is_loopback
             return name if is_usable else None
     return None

@@ -1,4 +1,4 @@
-"""The ranks' first meeting. They may arrive hours apart, but once all are there, connecting them has a limit."""
+"""The rendezvous of the ranks. They may start hours apart, but once all have started, connecting has a time limit."""
 
 import os
 import socket
@@ -13,24 +13,25 @@ import torch.distributed as dist
 from truetune.parallel import interface
 
 _LEAST_SECONDS = 600  # NCCL needs minutes on a large cluster, however short its steps are
-_OUTWARD = "outward address"  # of any rank that reaches the first node over a network
+_ADDRESS_KEY = "outward address"  # the store's key for that of any rank that reaches the first node over a network
 
 
 @contextmanager
-def connecting(patience: timedelta, timeout: float) -> Iterator[None]:
-    """Wait for every rank, and choose gloo's network interface.
+def connecting(arrival_timeout: timedelta, timeout: float) -> Iterator[None]:
+    """Wait up to `arrival_timeout` for every rank, and choose gloo's network interface. Every rank must call this.
 
-    The process ends if the block outlasts the timeout, since NCCL cannot be interrupted.
+    Create the process groups inside the block. If that takes longer than `timeout` seconds, or than ten minutes if that
+    is more, the process exits, since NCCL cannot be interrupted.
     """
-    shared, rank, size = next(dist.rendezvous("env://", timeout=patience))
-    store = dist.PrefixStore(f"truetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+    rendezvous_store, rank, size = next(dist.rendezvous("env://", timeout=arrival_timeout))
+    store = dist.PrefixStore(f"truetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", rendezvous_store)
     if address := interface.outward_address():
-        store.set(_OUTWARD, address)
-    meeting, position = divmod(store.add("arrivals", 1) - 1, size)  # a process may join several times
+        store.set(_ADDRESS_KEY, address)
+    rendezvous, position = divmod(store.add("arrivals", 1) - 1, size)  # a process may join several times
     if position == size - 1:
-        store.set(f"complete/{meeting}", "")
-    store.wait([f"complete/{meeting}"], patience)
-    interface.choose(store.get(_OUTWARD).decode() if store.check([_OUTWARD]) else None)
+        store.set(f"complete/{rendezvous}", "")
+    store.wait([f"complete/{rendezvous}"], arrival_timeout)
+    interface.choose(store.get(_ADDRESS_KEY).decode() if store.check([_ADDRESS_KEY]) else None)
     seconds = max(timeout, _LEAST_SECONDS)
     timer = threading.Timer(seconds, _give_up, (rank, seconds))
     timer.start()
@@ -43,7 +44,7 @@ def connecting(patience: timedelta, timeout: float) -> Iterator[None]:
 def _give_up(rank: int, seconds: float) -> None:
     print(
         f"error: rank {rank} on {socket.gethostname()} could not connect to the others within {seconds:g} s, though "
-        "all had started. Look at the network: NCCL_DEBUG=INFO in env shows what NCCL tries, and "
+        "all had started. Check the network: NCCL_DEBUG=INFO in env shows what NCCL tries, and "
         "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose an interface.",
         file=sys.stderr,
         flush=True,

@@ -1,4 +1,4 @@
-"""The ranks of a run and how they are arranged. One process is a mesh of one, with no process group."""
+"""The ranks of a run and their process groups. A single process is a mesh of one rank, with no process group."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -22,120 +22,130 @@ from truetune.private import recorder
 from truetune.recipe.schema import Parallel
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=12)  # ending a hang is the watchdog's job
+_LONG_TIMEOUT = timedelta(hours=12)  # ending a hang is the watchdog's job
 BACKGROUND = "background"
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's place in the parallel layout, with the process groups and the collectives over all ranks."""
+
     device: torch.device
     rank: int = 0
     layout: Layout = field(default_factory=Layout)
-    weights: DeviceMesh | None = None  # as FSDP2 takes it: [shard] or [replicate, shard]
+    weights: DeviceMesh | None = None  # FSDP2's mesh: [shard] or [replicate, shard]
     tensor: Axis = field(default_factory=Axis)
     context: Axis = field(default_factory=Axis)
     pipeline: Axis = field(default_factory=Axis)
-    wires: dist.ProcessGroup | None = None  # the pipeline's ranks again, for sending from one to the next
-    ends: dist.ProcessGroup | None = None  # the first and the last rank of a pipeline that has more
-    patient: dist.ProcessGroup | None = None  # for waiting on a rank that works alone
-    background: dist.ProcessGroup | None = None
+    pipeline_p2p: dist.ProcessGroup | None = None  # the ranks of `pipeline`, for sends between stages
+    pipeline_ends: dist.ProcessGroup | None = None  # the first and last rank of a pipeline with more than two
+    patient: dist.ProcessGroup | None = None  # gloo, all ranks, with a long timeout for waiting on a slow rank
+    background: dist.ProcessGroup | None = None  # the same for a background thread
     views: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
     activity: Activity = field(default_factory=Activity)
 
     @property
     def size(self) -> int:
+        """Return the number of ranks."""
         return self.layout.ranks
 
     @property
     def data_rank(self) -> int:
-        """Ranks with the same one work on the same samples."""
+        """Return the data-parallel rank. Ranks with the same one work on the same samples."""
         return self.rank // (self.layout.tensor * self.layout.context) % self.layout.data
 
     @property
     def dropout_rank(self) -> int:
-        """Ranks that compute the same activations have to drop the same of them."""
+        """Return the rank that seeds dropout. Ranks that compute the same activations need the same masks."""
         return self.rank if self.layout.sequence else self.rank - self.tensor.rank
 
     @property
     def is_rank_zero(self) -> bool:
+        """Return whether this is global rank 0."""
         return self.rank == 0
 
     def view(self, **sizes: int) -> DeviceMesh:
-        """All ranks along those dimensions, of which the last joins neighbours. Every rank calls.
+        """Return a cached DeviceMesh of all ranks with these dimensions. Every rank must call this.
 
-        A dimension of one is left out, except "shard" beside replicas: FSDP2 tells HSDP by its two.
+        Adjacent ranks differ in the last dimension. A dimension of size one is left out, except "shard" beside
+        "replicate": FSDP2 recognizes HSDP by a mesh of two dimensions.
         """
         needed = {"shard"} if sizes.get("replicate", 1) > 1 else set()
         key = tuple((name, size) for name, size in sizes.items() if size > 1 or name in needed)
         if key not in self.views:
             names, shape = zip(*key, strict=True)
             self.views[key] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
-            for group in self.views[key].get_all_groups() if dist.get_backend() != "fake" else ():
-                group.set_timeout(_PATIENCE)  # a sub-group would otherwise wait 30 minutes, whatever the world does
+            if dist.get_backend() != "fake":
+                for group in self.views[key].get_all_groups():
+                    group.set_timeout(_LONG_TIMEOUT)  # a sub-group does not inherit it, and would wait 30 minutes
         return self.views[key]
 
     def rearranged(self, layout: Layout) -> "Mesh":
-        """The same ranks. Every rank calls."""
+        """Return a mesh of the same ranks with another layout. Every rank must call this."""
         if layout == self.layout:
             return self
-        kept = {"patient": self.patient, "background": self.background, "activity": self.activity}
-        return replace(arrange(layout, self.device), **kept)  # type: ignore[arg-type]
+        mesh = arrange(layout, self.device)
+        return replace(mesh, patient=self.patient, background=self.background, activity=self.activity)
 
     @contextmanager
     def limited(self, seconds: float) -> Iterator[None]:
-        """Meanwhile torch itself gives up on a collective after that long, on every axis."""
-        viewed = [group for view in self.views.values() for group in view.get_all_groups()]
-        groups = [dist.group.WORLD, self.wires, self.ends, *viewed] if self.size > 1 else []
+        """Set torch's timeout for collectives to `seconds` within the block, on every axis."""
+        axis_groups = [group for view in self.views.values() for group in view.get_all_groups()]
+        groups = [dist.group.WORLD, self.pipeline_p2p, self.pipeline_ends, *axis_groups] if self.size > 1 else []
 
-        def limit(timeout: timedelta) -> None:
+        def set_timeout(timeout: timedelta) -> None:
             for group in groups:
                 if isinstance(group, dist.ProcessGroup):
                     group.set_timeout(timeout)
 
-        limit(timedelta(seconds=seconds))
+        set_timeout(timedelta(seconds=seconds))
         yield
-        limit(_PATIENCE)
+        set_timeout(_LONG_TIMEOUT)
 
     def for_background(self) -> "Mesh":
-        """For one other thread, whose `collect` must not meet that of the main one."""
+        """Return a mesh for one background thread, whose `all_gather_object` uses a group of its own."""
         return replace(self, patient=self.background, background=None)
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raises it."""
+        """Return, for each flag, whether it is true on any rank. Every rank must call this."""
         if self.size == 1:
             return list(flags)
         return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def largest(self, value: int) -> int:
-        """Of all ranks' values."""
+        """Return the maximum of all ranks' values. Every rank must call this."""
         if self.size == 1:
             return value
-        dist.all_reduce(tensor := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+        tensor = torch.tensor(value, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Over all ranks, in place."""
+        """Sum the tensor over all ranks in place, and return it. Every rank must call this."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. Waits for as long as the slowest needs."""
+        """Return every rank's value, however long the slowest takes. Every rank must call this."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.patient)
         return values
 
     def barrier(self) -> None:
-        """After slow work, such as on the disk, so that it does not count against the timeout of a step."""
+        """Wait for all ranks, without the timeout of a step. Every rank must call this.
+
+        Call it after slow work, such as on the disk, so that the wait does not count against the next collective.
+        """
         self.all_gather_object(None)
 
-    def first_error(self, objection: str | None) -> str | None:
-        """The first rank's objection, if any has one."""
-        return next(filter(None, self.all_gather_object(objection)), None)
+    def first_error(self, error: str | None) -> str | None:
+        """Return the error of the lowest rank that has one. Every rank must call this."""
+        return next(filter(None, self.all_gather_object(error)), None)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Do `work` on one rank. All get its result, or its error."""
+        """Run `work` on rank 0. Every rank must call this, and gets the result or raises the TruetuneError."""
         outcome: T | TruetuneError | None = None
         if self.is_rank_zero:
             try:
@@ -149,7 +159,7 @@ class Mesh:
 
 
 def world() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as torchrun gives them."""
+    """Return this process's rank and the number of ranks, from torchrun's variables."""
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -159,65 +169,78 @@ def own_device() -> torch.device:
     if not present:
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
-    if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))) > present:
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", index + 1))
+    if ranks > present:
         raise BadInput(f"This machine has {count(present, 'GPU')} for {ranks} ranks. Each rank needs its own.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 def within(view: DeviceMesh, *names: str) -> DeviceMesh | None:
-    """This rank's group along those of the dimensions that `view` has."""
+    """Return this rank's sub-mesh along those of the named dimensions that `view` has, or None if it has none."""
     present = tuple(name for name in names if name in (view.mesh_dim_names or ()))
     return view[present] if present else None
 
 
 def arrange(layout: Layout, device: torch.device) -> Mesh:
-    """The process group exists. Tensor ranks are neighbours, since they exchange the most, and stages are far apart."""
-    mesh, stages = Mesh(device, dist.get_rank(), layout), layout.pipeline
+    """Build the process groups of a layout within the default process group. Every rank must call this.
+
+    Tensor-parallel ranks are adjacent, since they communicate the most. Pipeline ranks are furthest apart.
+    """
+    mesh = Mesh(device, dist.get_rank(), layout)
+    stages = layout.pipeline
     weights = mesh.view(pipeline=stages, replicate=layout.replicas, shard=layout.shards, tensor=layout.tensor)
-    context = wires = ends = None
+    context = None
     if layout.context > 1:
         context = mesh.view(other=stages * layout.data, context=layout.context, tensor=layout.tensor)["context"]
-    lines = [list(range(first, layout.ranks, layout.ranks // stages)) for first in range(layout.ranks // stages)]
-    if stages > 1:  # a group counts sends among its collectives, and the middle stages send more often
-        wires = dist.new_subgroups_by_enumeration(lines, _PATIENCE)[0]
+    ranks_per_stage = layout.ranks // stages
+    pipelines = [list(range(first, layout.ranks, ranks_per_stage)) for first in range(ranks_per_stage)]
+    pipeline_p2p = None
+    if stages > 1:
+        # Sends need their own group: a group counts them among its collectives, and middle stages send more often.
+        pipeline_p2p = dist.new_subgroups_by_enumeration(pipelines, _LONG_TIMEOUT)[0]
+    pipeline_ends = None
     if stages > 2:
-        ends = dist.new_subgroups_by_enumeration([[line[0], line[-1]] for line in lines], _PATIENCE)[0]
+        first_and_last = [[ranks[0], ranks[-1]] for ranks in pipelines]
+        pipeline_ends = dist.new_subgroups_by_enumeration(first_and_last, _LONG_TIMEOUT)[0]
     return replace(
         mesh,
         weights=within(weights, "replicate", "shard"),
         tensor=Axis.of(within(weights, "tensor")),
         context=Axis.of(context),
         pipeline=Axis.of(within(weights, "pipeline")),
-        wires=wires,
-        ends=ends,
+        pipeline_p2p=pipeline_p2p,
+        pipeline_ends=pipeline_ends,
     )
 
 
 @contextmanager
 def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
-    """Form the mesh with the other ranks. A process group that the caller has made is used and left in place."""
+    """Connect to the other ranks, and yield the mesh. Every rank must call this.
+
+    If the caller has already initialized a process group, it is used and left in place.
+    """
     size = world()[1]
     if size == 1:
         yield Mesh(device)
         return
     require_torch_for(size, torch.__version__)
     recorder.switch_on()
-    is_ours = not dist.is_initialized()
-    with connecting(_PATIENCE, parallel.timeout_seconds) if is_ours else nullcontext():
-        if is_ours:
-            backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-            dist.init_process_group(backend, timeout=_PATIENCE, device_id=bound)
+    owns_group = not dist.is_initialized()
+    with connecting(_LONG_TIMEOUT, parallel.timeout_seconds) if owns_group else nullcontext():
+        if owns_group:
+            is_cuda = device.type == "cuda"
+            backend = "nccl" if is_cuda else "gloo"
+            dist.init_process_group(backend, timeout=_LONG_TIMEOUT, device_id=device if is_cuda else None)
         else:
             interface.choose_within_group()
-        patient, background = (
-            dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=name) for name in (None, BACKGROUND)
-        )
+        patient = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT, group_desc=None)
+        background = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT, group_desc=BACKGROUND)
         mesh = arrange(Layout.of(parallel, size), device)
     assert dist.group.WORLD is not None
-    dist.group.WORLD.set_timeout(_PATIENCE)
+    dist.group.WORLD.set_timeout(_LONG_TIMEOUT)
     yield replace(mesh, patient=patient, background=background)
     # Not after an error: the peers may be inside a collective, and the launcher ends them.
-    if is_ours:
+    if owns_group:
         dist.barrier(patient)
         dist.destroy_process_group()

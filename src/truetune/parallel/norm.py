@@ -1,4 +1,4 @@
-"""One gradient norm for every layout."""
+"""The global gradient norm, which is the same for every parallel layout."""
 
 from collections.abc import Sequence
 
@@ -10,17 +10,18 @@ from truetune.parallel.mesh import Mesh
 
 @torch.no_grad()
 def gradient_norm(gradients: Sequence[torch.Tensor], copies: Sequence[int], mesh: Mesh) -> torch.Tensor:
-    """Local sums of squares, then one collective that is the same on every rank, whatever tensors it holds.
+    """Return the L2 norm of all ranks' gradients, as an fp64 scalar. Every rank must call this.
 
-    `copies` says for each how many ranks hold this rank's piece of it.
+    `copies` gives, for each gradient, the number of ranks that have the same shard, so that it counts once. There is
+    exactly one all-reduce, whichever tensors a rank has.
     """
     by_copies: dict[int, list[torch.Tensor]] = {}
-    for gradient, number in zip(gradients, copies, strict=True):
+    for gradient, copy_count in zip(gradients, copies, strict=True):
         if local(gradient).numel():
-            by_copies.setdefault(number, []).append(local(gradient))
+            by_copies.setdefault(copy_count, []).append(local(gradient))
     squares = torch.zeros((), dtype=torch.float64, device=mesh.device)
-    for number, tensors in by_copies.items():
-        squares += _sum_of_squares(tensors) / number
+    for copy_count, tensors in by_copies.items():
+        squares += _sum_of_squares(tensors) / copy_count
     return mesh.sum(squares).sqrt()
 
 

@@ -1,10 +1,11 @@
-"""From a skeleton and a plan to this rank's part of the model, still without storage. The order matters."""
+"""Turns a meta model and a parallel plan into this rank's part of the model, still without storage."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from truetune.model import structure
 from truetune.model.forward.balance import Balance
@@ -19,56 +20,88 @@ from truetune.parallel.sharded_model import ParallelPlan, ShardedModel
 
 @dataclass(frozen=True)
 class Settings:
-    dtype: torch.dtype  # of the computation
-    fp32: Collection[str]  # the tensors that are not cast to it
-    round_frozen: bool
-    recompute: bool
-    reshard: bool
+    """The precision and memory settings that `parallelize` applies."""
+
+    dtype: torch.dtype  # the compute dtype
+    fp32: Collection[str]  # the names of the tensors that stay in fp32
+    round_frozen: bool  # whether frozen weights are stored in the compute dtype
+    recompute: bool  # whether to use activation checkpointing
+    reshard: bool  # whether FSDP2 frees a block's gathered weights after each pass
     compiled: Compiled | None = None
-    sometimes: Collection[str] = ()  # the blocks that only some micro-batches run
+    sometimes: Collection[str] = ()  # the names of the blocks that only some micro-batches run
 
 
 @dataclass(frozen=True)
 class Placed:
+    """This rank's part of a parallelized model."""
+
     sharded_model: ShardedModel
-    mixed: MixedTypes
-    stages: dict[nn.Parameter, int]  # how many pipeline ranks hold each
+    mixed: MixedTypes  # reconciles the fp32 tensors with the compute dtype
+    stages: dict[nn.Parameter, int]  # for each parameter, how many pipeline ranks have it
 
 
 def parallelize(model: Model, balance: Balance | None, plan: ParallelPlan, mesh: Mesh, settings: Settings) -> Placed:
-    """`model` has its adapters already, or each rank would train its own. No collective is used."""
-    dtype, mixed = settings.dtype, MixedTypes(settings.dtype, settings.compiled)
+    """Apply every parallel axis, compilation, mixed precision and activation checkpointing to a meta model.
 
-    def kept() -> set[nn.Parameter]:
+    The order of the steps matters. `model` is changed in place. It must already have its LoRA adapters, or each rank
+    would train its own. No collective is used.
+    """
+    dtype = settings.dtype
+    mixed = MixedTypes(dtype, settings.compiled)
+
+    def fp32_parameters() -> set[nn.Parameter]:
+        """Look them up anew each time, since the steps below replace and remove parameters."""
         return {p for name, p in model.named_parameters() if structure.plain_name(name) in settings.fp32}
 
     if settings.round_frozen:
-        data_parallel.round_frozen(set(model.parameters()) - kept(), dtype)
-    is_wide = not kept().isdisjoint(structure.embedding(model).parameters()) if plan.stages else False
-    experts = list(structure.expert_modules(model).values()) if plan.experts else []
-    sharded_model = ShardedModel(model, balance, plan, mesh, torch.float32 if is_wide else dtype)
-    held_by = pipeline.holders(model, plan.stages, mesh.pipeline.size) if plan.stages else {}
-    if plan.stages:
-        pipeline.drop_foreign(model, held_by, mesh.pipeline.rank, mesh.device)
-    shard_spec.distribute(model, sharded_model.cuts, settings.fp32)
-    for block in structure.blocks(model):
-        if settings.compiled:
-            settings.compiled.cover(block)
-    sharded_model.use_pieces()
+        data_parallel.round_frozen(set(model.parameters()) - fp32_parameters(), dtype)
 
-    experts = [module for module in experts if any(True for _ in module.parameters())]
-    expert_weights = plan.experts.weights if plan.experts else None
+    # Tensor, sequence, context and expert parallelism, then the pipeline.
+    embedding_dtype = dtype
+    if plan.stages and not fp32_parameters().isdisjoint(structure.embedding(model).parameters()):
+        embedding_dtype = torch.float32
+    experts = list(structure.expert_modules(model).values()) if plan.experts else []
+    sharded_model = ShardedModel(model, balance, plan, mesh, embedding_dtype)
+    pipeline_ranks: dict[str, frozenset[int]] = {}
+    if plan.stages:
+        pipeline_ranks = pipeline.holders(model, plan.stages, mesh.pipeline.size)
+        pipeline.drop_other_stages(model, pipeline_ranks, mesh.pipeline.rank, mesh.device)
+    shard_spec.distribute(model, sharded_model.shard_specs, settings.fp32)
+    if settings.compiled:
+        for block in structure.blocks(model):
+            settings.compiled.cover(block)
+    sharded_model.use_local_shards()
+
+    # Mixed precision. Experts on other pipeline ranks have no parameters left.
+    experts = [module for module in experts if list(module.parameters())]
+    expert_mesh = plan.experts.weights if plan.experts else None
     if dtype != torch.float32:
-        unmanaged = [sharded_model] if mesh.weights is None else experts if expert_weights is None else []
-        own = {p for module in unmanaged for p in module.parameters()} | data_parallel.unshardable(sharded_model, mesh)
-        data_parallel.cast_in_forward(sharded_model, own - kept(), dtype)
+        to_cast = _parameters_outside_fsdp(sharded_model, mesh, experts, expert_mesh) - fp32_parameters()
+        data_parallel.cast_in_forward(sharded_model, to_cast, dtype)
         for unit in (sharded_model, *structure.blocks(model)):
             mixed.cover(unit)
+
+    # Activation checkpointing, and FSDP2 last.
     if settings.recompute:
         recompute_blocks(model)
-    seeing = {model.get_submodule(name) for name in settings.sometimes}
-    data_parallel.shard(
-        sharded_model, mesh, dict.fromkeys(experts, expert_weights), dtype, kept(), settings.reshard, seeing
-    )
-    stages = {p: len(held_by.get(structure.plain_name(name), [0])) for name, p in model.named_parameters()}
-    return Placed(sharded_model, mixed, stages)
+    optional_blocks = {model.get_submodule(name) for name in settings.sometimes}
+    expert_meshes = dict.fromkeys(experts, expert_mesh)
+    data_parallel.shard(sharded_model, mesh, expert_meshes, dtype, fp32_parameters(), settings.reshard, optional_blocks)
+
+    rank_counts = {}
+    for name, parameter in model.named_parameters():
+        rank_counts[parameter] = len(pipeline_ranks.get(structure.plain_name(name), [0]))
+    return Placed(sharded_model, mixed, rank_counts)
+
+
+def _parameters_outside_fsdp(
+    sharded_model: ShardedModel, mesh: Mesh, experts: Collection[nn.Module], expert_mesh: DeviceMesh | None
+) -> set[nn.Parameter]:
+    """Return the parameters that FSDP2 will not gather, and therefore will not cast."""
+    if mesh.weights is None:
+        return set(sharded_model.parameters())
+    parameters = data_parallel.unshardable(sharded_model, mesh)
+    if expert_mesh is None:
+        for module in experts:
+            parameters.update(module.parameters())
+    return parameters

@@ -4,4 +4,7 @@ from truetune.errors import BadInput
 
 
 class LayoutRefused(BadInput):
-    """The same recipe may work on another layout. A rehearsal's check that needs this one does not apply."""
+    """A parallel layout cannot be used, though the recipe may work with another.
+
+    A rehearsal treats a check that needs this layout as not applicable.
+    """

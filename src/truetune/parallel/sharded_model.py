@@ -1,4 +1,4 @@
-"""The loss of a model that is split by a plan: each rank computes its share."""
+"""A model that is split by a parallel plan, with its loss. The losses of all ranks add up to the true loss."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -27,29 +27,29 @@ from truetune.parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class ParallelPlan:
-    """What each axis does to one model. The defaults do nothing."""
+    """How each parallel axis splits one model. The defaults split nothing."""
 
     paths: FastPaths = field(default_factory=FastPaths)
-    splits: Sequence[Split] = ()
-    vocabulary: bool = False
-    sequence: bool = False
-    context: bool = False
-    experts: expert.Spread | None = None
-    stages: Sequence[range] = ()
-    returns: Sequence[int | None] = ()  # see `Stages`
+    splits: Sequence[Split] = ()  # the modules that tensor parallelism splits
+    vocabulary: bool = False  # whether it also splits the embedding and the output layer
+    sequence: bool = False  # whether to use sequence parallelism
+    context: bool = False  # whether to use context parallelism
+    experts: expert.ExpertGroups | None = None  # the ranks over which the experts are sharded
+    stages: Sequence[range] = ()  # the layers of each pipeline stage
+    returns: Sequence[int | None] = ()  # the length of the tuple that each layer returns, or None for a tensor
 
 
-class Passed(NamedTuple):
-    """From one stage to the next."""
+class StageOutput(NamedTuple):
+    """What one pipeline stage sends to the next."""
 
-    hidden: torch.Tensor
-    tally: torch.Tensor  # [samples, 2, experts]: for the balancing loss
+    hidden: torch.Tensor  # [rows, tokens, ...]
+    tally: torch.Tensor  # [samples, 2, experts]: router statistics of the layers so far, for the balancing loss
 
 
 class ShardedModel(nn.Module):
     """The model and its weighted cross-entropy as one module, so that a sharded output layer is gathered for both.
 
-    Built in two steps, between which the caller may remove and distribute parameters.
+    Construct it, then remove or shard parameters as needed, then call `use_local_shards`.
     """
 
     def __init__(
@@ -62,36 +62,40 @@ class ShardedModel(nn.Module):
         self.plan = plan
         self._tensor = mesh.tensor
         self._device = mesh.device
-        self._has_lora = bool(adapted_layers(model))  # asked now: a pipeline stage may be left without any
+        self._has_lora = bool(adapted_layers(model))  # now, since a pipeline stage may later have no adapters
         self._context = mesh.context if plan.context else Axis()
-        self._layer_cuts = tensor.split_layers(model, plan.splits, mesh.tensor, plan.sequence)
+        self._layer_specs = tensor.split_layers(model, plan.splits, mesh.tensor, plan.sequence)
         self.paths = plan.paths
         if plan.vocabulary:
-            cuts, part = tensor.split_vocabulary(model, mesh.tensor)
-            self._layer_cuts = self._layer_cuts | cuts
-            self.paths = replace(self.paths, vocabulary=part)
+            vocabulary_specs, vocabulary_part = tensor.split_vocabulary(model, mesh.tensor)
+            self._layer_specs = self._layer_specs | vocabulary_specs
+            self.paths = replace(self.paths, vocabulary=vocabulary_part)
         if plan.context:
             self.paths = replace(self.paths, across=partial(context.attend_by_heads, mesh.context))
-        self.cuts: dict[str, ShardSpec] = self._layer_cuts | (
-            expert.split_experts(model, plan.experts) if plan.experts else {}
-        )
+        expert_specs = expert.split_experts(model, plan.experts) if plan.experts else {}
+        self.shard_specs: dict[str, ShardSpec] = self._layer_specs | expert_specs
         self.stages = Stages(model, plan.stages, plan.returns, dtype) if plan.stages else None
 
-    def use_pieces(self) -> None:
-        """For a whole block at once, so that code which reads a weight directly gets the piece too."""
-        cuts = {f"model.{name}": cut for name, cut in self._layer_cuts.items()}
+    def use_local_shards(self) -> None:
+        """Make the forward pass use this rank's shard of each tensor-parallel parameter.
+
+        The shards replace the parameters for a whole block at once, so code that reads a weight directly sees them too.
+        """
+        specs = {f"model.{name}": spec for name, spec in self._layer_specs.items()}
         for unit, slots in slots_by_unit(self).items():
-            if own := [slot for slot in slots if slot.name in cuts]:
-                substitute_in_forward(unit, own, lambda name, parameter: cuts[name].piece(parameter))
+            if sharded_slots := [slot for slot in slots if slot.name in specs]:
+                substitute_in_forward(unit, sharded_slots, lambda name, parameter: specs[name].piece(parameter))
 
     @property
     def form(self) -> BatchFormat:
-        """The balancing loss reads every token."""
+        """Return the format in which this rank's micro-batches must be collated."""
         multiple = self._context.size * (self._tensor.size if self.plan.sequence else 1)
-        trims, part = self.paths.packed and not self.balance, (self._context.rank, self._context.size)
+        trims = self.paths.packed and not self.balance  # the balancing loss needs every token
+        part = (self._context.rank, self._context.size)
         return replace(self.paths.form, trims=trims, multiple=multiple, part=part)
 
     def collate(self, samples: Sequence[Sample]) -> MicroBatch:
+        """Return the samples as one micro-batch on this rank's device."""
         return collate(samples, self._device, self.form)
 
     @contextmanager
@@ -111,32 +115,45 @@ class ShardedModel(nn.Module):
             for layer, scaling in scalings.items():
                 layer.scaling = scaling
 
-    def forward(self, batch: MicroBatch, stage: int = 0, received: Passed | None = None) -> Losses | Passed:
-        only = self.stages.only(stage, received.hidden if received else None) if self.stages else nullcontext()
+    def forward(self, batch: MicroBatch, stage: int = 0, received: StageOutput | None = None) -> Losses | StageOutput:
+        """Run a micro-batch, and return this rank's term of its losses. Every rank of the stage must call this.
+
+        With a pipeline, run only `stage`, on the output `received` from the stage before. Every stage but the last
+        returns its output instead of losses.
+        """
+        hidden = received.hidden if received else None
+        stage_context = self.stages.only(stage, hidden) if self.stages else nullcontext()
         options = {"output_router_logits": True} if self.balance else {}
-        with only as handover:
-            total, each, output = score(self.model, self.paths, batch, **options)
-        is_last = handover is None or handover.hidden is None
-        tally = self._tally(batch, output if is_last else handover.output, received)  # type: ignore[union-attr]
-        if not is_last:
-            return Passed(handover.hidden, tally)  # type: ignore[union-attr]
-        share = total if self.plan.vocabulary else total / self._tensor.size
+        with stage_context as early_exit:  # in a stage before the last, this ends the call after the stage's layers
+            total, per_target, output = score(self.model, self.paths, batch, **options)
+        if early_exit is not None and early_exit.hidden is not None:
+            return StageOutput(early_exit.hidden, self._router_statistics(batch, early_exit.output, received))
+        statistics = self._router_statistics(batch, output, received)
+        # Unless the vocabulary is split, every tensor rank has computed the same, full loss.
+        loss = total if self.plan.vocabulary else total / self._tensor.size
         if not self.balance:
-            return Losses(share, each, share.new_zeros(()))
-        whole = balancing.weighted_loss(self._tensor.sum(self._context.sum(tally)), batch, self.balance)
-        return Losses(share, each, whole / (self._tensor.size * self._context.size))
+            return Losses(loss, per_target, loss.new_zeros(()))
+        statistics = self._tensor.sum(self._context.sum(statistics))
+        balancing_loss = balancing.weighted_loss(statistics, batch, self.balance)
+        return Losses(loss, per_target, balancing_loss / (self._tensor.size * self._context.size))
 
-    def at_every_target(self, batch: MicroBatch, each: torch.Tensor) -> torch.Tensor:
-        """From the losses at this rank's part of the row."""
-        return self._context.sum(each.new_zeros(sum(batch.counts)).index_copy_(0, batch.numbers, each))
+    def gather_target_losses(self, batch: MicroBatch, local_losses: torch.Tensor) -> torch.Tensor:
+        """Return the losses at all of a micro-batch's targets, [targets], given those at this rank's targets.
 
-    def _tally(self, batch: MicroBatch, output: object, received: Passed | None) -> torch.Tensor:
-        """This rank's share. Under sequence parallelism a router may see all of the tokens, or this rank's."""
+        Every context-parallel rank must call this.
+        """
+        return self._context.sum(local_losses.new_zeros(sum(batch.counts)).index_copy_(0, batch.numbers, local_losses))
+
+    def _router_statistics(self, batch: MicroBatch, output: object, received: StageOutput | None) -> torch.Tensor:
+        """Return this rank's term of the router statistics, [samples, 2, experts], added to those `received`.
+
+        Under sequence parallelism a router may see all tokens, or only this rank's.
+        """
         tally = received.tally if received else torch.zeros(len(batch.counts), 2, 1, device=self._device)
         if self.balance:
-            member = balancing.membership(batch)
+            membership = balancing.membership(batch)
             for logits in getattr(output, "router_logits", None) or ():
-                is_whole = logits.shape[:-1].numel() == batch.input_ids.numel()
-                own = member / self._tensor.size if is_whole else self._tensor.own(member, 2)
-                tally = tally + balancing.tally(logits, own, self.balance)
+                saw_all_tokens = logits.shape[:-1].numel() == batch.input_ids.numel()
+                weights = membership / self._tensor.size if saw_all_tokens else self._tensor.local_shard(membership, 2)
+                tally = tally + balancing.tally(logits, weights, self.balance)
         return tally

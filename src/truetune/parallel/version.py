@@ -1,4 +1,4 @@
-"""The release of torch that several ranks need. Imports no torch, so that `submit` can check it at once."""
+"""Checks that torch is new enough for several ranks. It does not import torch, so that `submit` stays quick."""
 
 import re
 

@@ -1,10 +1,11 @@
-"""Context parallelism: a rank holds a part of the row, and for attention trades it for all of a few heads.
+"""Context parallelism in the style of DeepSpeed-Ulysses.
 
-Attention thus sees whole samples, so packing, windows, sinks and the variable-length kernel work as on one rank.
+Each rank has a slice of the tokens. For attention, an all-to-all exchanges that for all tokens of a few heads.
+Attention thus sees complete samples, so packing, windows, sinks and the variable-length kernel work as on one rank.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 
@@ -19,28 +20,40 @@ def attend_by_heads(
     value: torch.Tensor,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Takes [1, heads, own tokens, size] and gives [1, own tokens, heads, size]. Heads need not divide."""
-    heads, tokens = query.shape[1:3]
-    shares = [range(*ends) for ends in pairwise(heads * rank // axis.size for rank in range(axis.size + 1))]
-    if not all(shares):
-        raise NotImplementedError("one of its layers has fewer heads than there are ranks")
-    own, counts = shares[axis.rank], [len(share) for share in shares]
+    """Run `attend` on all tokens of this rank's heads. Every rank of `axis` must call this.
 
-    def whole_row(tensor: torch.Tensor) -> torch.Tensor:
-        wanted = [_serving(share, heads // tensor.shape[1]) for share in shares]
-        order = [head for some in wanted for head in some]
-        sent = tensor[0] if order == list(range(tensor.shape[1])) else torch.stack([tensor[0, head] for head in order])
-        received = axis.exchange(sent, [len(some) for some in wanted], [len(wanted[axis.rank])] * axis.size)
+    `query`, `key` and `value` are [1, heads, local tokens, head size], and the result is [1, local tokens, heads, head
+    size]. The number of ranks need not divide the number of heads.
+    """
+    heads, tokens = query.shape[1:3]
+    boundaries = [heads * rank // axis.size for rank in range(axis.size + 1)]
+    heads_by_rank = [range(start, stop) for start, stop in pairwise(boundaries)]
+    if not all(heads_by_rank):
+        raise NotImplementedError("one of its layers has fewer heads than there are ranks")
+    local_heads = heads_by_rank[axis.rank]
+
+    def gather_tokens(tensor: torch.Tensor) -> torch.Tensor:
+        """Turn [1, heads, local tokens, head size] into [1, local heads, tokens, head size]."""
+        needed = [_needed_heads(rank_heads, heads // tensor.shape[1]) for rank_heads in heads_by_rank]
+        order = list(chain.from_iterable(needed))
+        is_in_order = order == list(range(tensor.shape[1]))
+        sent = tensor[0] if is_in_order else torch.stack([tensor[0, head] for head in order])
+        counts = [len(rank_heads) for rank_heads in needed]
+        received = axis.exchange(sent, counts, [counts[axis.rank]] * axis.size)
         return received.unflatten(0, (axis.size, -1)).transpose(0, 1).flatten(1, 2)[None]
 
-    own_sinks = None if sinks is None else sinks[own.start : own.stop]
-    output = attend(whole_row(query), whole_row(key), whole_row(value), own_sinks)
+    local_sinks = None if sinks is None else sinks[local_heads.start : local_heads.stop]
+    output = attend(gather_tokens(query), gather_tokens(key), gather_tokens(value), local_sinks)
     by_rank = output[0].unflatten(0, (axis.size, tokens)).transpose(1, 2).flatten(0, 1)
-    return axis.exchange(by_rank, [len(own)] * axis.size, counts).transpose(0, 1).contiguous()[None]
+    head_counts = [len(rank_heads) for rank_heads in heads_by_rank]
+    return axis.exchange(by_rank, [len(local_heads)] * axis.size, head_counts).transpose(0, 1).contiguous()[None]
 
 
-def _serving(queries: range, group: int) -> Sequence[int]:
-    """The key heads that those query heads need: each once if they serve equally many, or else one per query head."""
-    each = [head // group for head in queries]
-    distinct = list(dict.fromkeys(each))
-    return distinct if len({each.count(head) for head in distinct}) == 1 else each
+def _needed_heads(query_heads: range, group_size: int) -> Sequence[int]:
+    """Return the key-value heads that the query heads need, if each is shared by `group_size` query heads.
+
+    List each once if all are used equally often. Otherwise list one for each query head.
+    """
+    per_query = [head // group_size for head in query_heads]
+    distinct = list(dict.fromkeys(per_query))
+    return distinct if len({per_query.count(head) for head in distinct}) == 1 else per_query

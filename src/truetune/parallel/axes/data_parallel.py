@@ -1,4 +1,4 @@
-"""Data parallelism and mixed precision: FSDP2 or HSDP on several ranks, the same casts alone on one."""
+"""Data parallelism and mixed precision: FSDP2 or HSDP on several ranks, and the same casts without them on one."""
 
 from collections.abc import Collection, Iterable, Mapping, Set
 from functools import partial
@@ -16,14 +16,18 @@ from truetune.parallel.mesh import Mesh
 
 
 def round_frozen(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
-    """Weights under adapters need no master copy."""
+    """Convert the frozen parameters to `dtype`. They are never updated, so they need no fp32 master copy."""
     for parameter in parameters:
         if not parameter.requires_grad and parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
 
 
 def cast_in_forward(sharded_model: nn.Module, parameters: Set[nn.Parameter], dtype: torch.dtype) -> None:
-    """For those that FSDP2 does not gather. It would do this on one rank too, but copy frozen weights in every pass."""
+    """Cast the fp32 ones among `parameters` to `dtype` in each forward pass.
+
+    This is for parameters that FSDP2 does not gather. FSDP2 could cast on one rank too, but would copy the frozen
+    weights in every pass.
+    """
     cast = {parameter for parameter in parameters if parameter.dtype == torch.float32}
     for unit, slots in slots_by_unit(sharded_model).items():
         if masters := [slot for slot in slots if getattr(slot.module, slot.attribute) in cast]:
@@ -33,78 +37,83 @@ def cast_in_forward(sharded_model: nn.Module, parameters: Set[nn.Parameter], dty
 def shard(
     sharded_model: nn.Module,
     mesh: Mesh,
-    apart: Mapping[nn.Module, DeviceMesh | None],
+    expert_meshes: Mapping[nn.Module, DeviceMesh | None],
     dtype: torch.dtype,
     fp32: Set[nn.Parameter],
     reshard: bool,
-    sometimes: Collection[nn.Module] = (),
+    optional_blocks: Collection[nn.Module] = (),
 ) -> None:
-    """Each block is a unit. Everything else is the root's, which keeps tied embeddings in one group.
+    """Apply FSDP2, with one unit for each block. The root unit has the rest, so tied embeddings stay in one group.
 
-    `apart` are modules of which fewer ranks hold the same weights. FSDP2 casts all that it gathers, so every rank
-    holds `fp32` whole. `sometimes` are blocks that only some micro-batches run. A rank would wait for them forever.
+    `expert_meshes` maps each module under expert parallelism to the ranks that have the same experts, or to None if
+    only this rank has them.
+
+    The `fp32` parameters stay unsharded, because FSDP2 casts everything that it gathers.
+
+    `optional_blocks` run in only some micro-batches. They join the root unit: as units of their own, one rank would
+    wait forever in an all-gather that the others skip.
     """
     if mesh.weights is None:
         return
     # Inputs are left as the model made them: rotary tables may be fp32 on purpose.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    whole = {
-        *fp32,
-        *(parameter for parameter in sharded_model.parameters() if not parameter.ndim),
-    }  # it refuses scalars
-    whole |= {parameter for module, own in apart.items() if own is None for parameter in module.parameters()}
-    whole |= unshardable(sharded_model, mesh)
-    unit = partial(fully_shard, mp_policy=policy, ignored_params=whole)
-    blocks = [block for block in structure.blocks(sharded_model) if block not in sometimes]
-    for module, own in apart.items():
-        if own is not None:
-            unit(module, mesh=own, reshard_after_forward=reshard, shard_placement_fn=partial(_evenly, own.shape[-1]))
-    for module in (*blocks, sharded_model):
-        unit(
-            module,
-            mesh=mesh.weights,
-            reshard_after_forward=reshard and module is not sharded_model,
-            shard_placement_fn=_across_a_ragged_cut,
-        )
-    for sharded in _units(sharded_model):
+    unsharded = set(fp32) | unshardable(sharded_model, mesh)
+    unsharded |= {parameter for parameter in sharded_model.parameters() if not parameter.ndim}  # FSDP2 refuses scalars
+    for module, expert_mesh in expert_meshes.items():
+        if expert_mesh is None:
+            unsharded.update(module.parameters())
+    make_unit = partial(fully_shard, mp_policy=policy, ignored_params=unsharded)
+    blocks = [block for block in structure.blocks(sharded_model) if block not in optional_blocks]
+    for module, expert_mesh in expert_meshes.items():
+        if expert_mesh is not None:
+            placement = partial(_expert_placement, expert_mesh.shape[-1])
+            make_unit(module, mesh=expert_mesh, reshard_after_forward=reshard, shard_placement_fn=placement)
+    for block in blocks:
+        make_unit(block, mesh=mesh.weights, reshard_after_forward=reshard, shard_placement_fn=_block_placement)
+    make_unit(sharded_model, mesh=mesh.weights, reshard_after_forward=False, shard_placement_fn=_block_placement)
+    for unit in _fsdp_units(sharded_model):
         # The loss is already divided by the step's targets over all ranks, so gradients are summed, not averaged.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
         # Without this, ranks that use different parameters would add up gradients that do not belong together.
-        sharded.set_reduce_scatter_unused_params(True, recurse=False)
-        # Where all weights fit gathered, they stay so until `release`, and are gathered once in a step.
-        sharded.set_reshard_after_backward(reshard, recurse=False)
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        # Without resharding, the weights are gathered once in a step, and stay gathered until `release`.
+        unit.set_reshard_after_backward(reshard, recurse=False)
 
 
 def unshardable(sharded_model: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
-    """Those with a ragged cut and no other dimension that FSDP2 could divide."""
-    ragged = filter(_is_ragged, sharded_model.parameters())
-    return {parameter for parameter in ragged if parameter.ndim < 2 or parameter.shape[1] % mesh.layout.shards}
+    """Return the parameters that are already sharded unevenly by rows, and whose columns FSDP2 cannot divide."""
+    uneven = filter(_is_uneven, sharded_model.parameters())
+    return {parameter for parameter in uneven if parameter.ndim < 2 or parameter.shape[1] % mesh.layout.shards}
 
 
-def sync_replicas(sharded_model: nn.Module, wanted: bool) -> None:
-    """Whether the next backward pass also sums over HSDP's replicas. Once per step is enough."""
+def sync_replicas(sharded_model: nn.Module, enabled: bool) -> None:
+    """Set whether the next backward pass also sums over HSDP's replicas. Once per step is enough."""
     if isinstance(sharded_model, FSDPModule):
-        sharded_model.set_requires_all_reduce(wanted)
+        sharded_model.set_requires_all_reduce(enabled)
 
 
-def reduce_all_but(sharded_model: nn.Module, idle: Collection[nn.Module], is_last: bool) -> None:
-    """Before the backward pass of one stage. The layers of the rank's other stages would each add up zeros."""
+def skip_gradient_sync(sharded_model: nn.Module, idle_layers: Collection[nn.Module], is_last: bool) -> None:
+    """Prepare one pipeline stage's backward pass: reduce the gradients of everything except `idle_layers`.
+
+    Those are the layers of other stages, which would only reduce zeros. `is_last` marks the last micro-batch, which
+    also sums over HSDP's replicas.
+    """
     if isinstance(sharded_model, FSDPModule):
-        resting = {unit for layer in idle for unit in _units(layer)}
-        for unit in _units(sharded_model):
-            unit.set_requires_gradient_sync(unit not in resting, recurse=False)
+        idle_units = {unit for layer in idle_layers for unit in _fsdp_units(layer)}
+        for unit in _fsdp_units(sharded_model):
+            unit.set_requires_gradient_sync(unit not in idle_units, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
 
 
 def release(sharded_model: nn.Module) -> None:
-    """Free the weights that are still gathered. They would hide the next update."""
-    for unit in _units(sharded_model):
+    """Free the weights that are still gathered. After the next optimizer step they would be stale."""
+    for unit in _fsdp_units(sharded_model):
         unit.reshard()
 
 
-def _is_ragged(parameter: nn.Parameter) -> bool:
-    """Whether it is cut into unequal numbers of rows, as a vocabulary may be."""
+def _is_uneven(parameter: nn.Parameter) -> bool:
+    """Return whether a parameter is sharded into unequal numbers of rows, as a vocabulary may be."""
     return (
         isinstance(parameter, DTensor)
         and bool(len(parameter) % parameter.device_mesh.size())
@@ -112,16 +121,22 @@ def _is_ragged(parameter: nn.Parameter) -> bool:
     )
 
 
-def _across_a_ragged_cut(parameter: nn.Parameter) -> Shard:
-    """Where FSDP2 divides such rows again, DTensor reckons with other parts than the ranks really hold."""
-    return Shard(int(_is_ragged(parameter)))
+def _block_placement(parameter: nn.Parameter) -> Shard:
+    """Return the dimension for FSDP2 to shard: the rows, or the columns if the rows are already sharded unevenly.
+
+    If FSDP2 divided uneven rows again, DTensor would assume other shards than the ranks really have.
+    """
+    return Shard(1) if _is_uneven(parameter) else Shard(0)
 
 
-def _evenly(ranks: int, parameter: nn.Parameter) -> Shard:
-    """A rank may hold fewer experts than there are ranks to shard them over, and FSDP2 would pad."""
+def _expert_placement(ranks: int, parameter: nn.Parameter) -> Shard:
+    """Return the first dimension that `ranks` divides, or else the first.
+
+    A rank may have fewer experts than there are ranks to shard them over, and FSDP2 would then pad.
+    """
     shape = local(parameter).shape
     return Shard(next((dim for dim, size in enumerate(shape) if size % ranks == 0), 0))
 
 
-def _units(sharded_model: nn.Module) -> list[FSDPModule]:
+def _fsdp_units(sharded_model: nn.Module) -> list[FSDPModule]:
     return [module for module in sharded_model.modules() if isinstance(module, FSDPModule)]

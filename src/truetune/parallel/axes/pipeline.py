@@ -1,4 +1,7 @@
-"""Pipeline stages: the model's own forward pass, in which the layers of other stages pass their input on."""
+"""Divides a model into pipeline stages.
+
+A stage runs the model's own forward pass, with the other stages' layers replaced by ones that return their input.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,10 @@ from truetune.model.structure import Model
 
 
 def balance(model: Model, stages: int, target_share: float) -> list[range]:
-    """Each stage's layers, so that the slowest is as fast as can be. The output layer runs on that share of tokens."""
+    """Return each stage's layers, chosen to make the slowest stage as fast as possible.
+
+    A layer costs its number of active parameters. The output layer runs only on the fraction `target_share` of tokens.
+    """
     stacks = {model.get_parameter(name) for name in structure.expert_stacks(model)}
 
     def cost(module: nn.Module | None) -> float:
@@ -25,16 +31,17 @@ def balance(model: Model, stages: int, target_share: float) -> list[range]:
 
     costs = [cost(layer) for layer in model.get_submodule(structure.layer_list(model))]
     costs[-1] += target_share * cost(model.get_output_embeddings())
-    before = list(accumulate(costs, initial=0))
+    cumulative = list(accumulate(costs, initial=0))
 
     @cache
-    def best(end: int, parts: int) -> tuple[float, float, tuple[range, ...]]:
-        """For the first `end` layers: the largest cost, the sum of squares to break ties, and the parts."""
-        if parts == 1:
-            return before[end], before[end] ** 2, (range(end),)
+    def best(end: int, stage_count: int) -> tuple[float, float, tuple[range, ...]]:
+        """Divide the first `end` layers. Return the largest cost, the sum of squares for ties, and the stages."""
+        if stage_count == 1:
+            return cumulative[end], cumulative[end] ** 2, (range(end),)
         options = []
-        for start in range(parts - 1, end):
-            (largest, squares, earlier), last = best(start, parts - 1), before[end] - before[start]
+        for start in range(stage_count - 1, end):
+            largest, squares, earlier = best(start, stage_count - 1)
+            last = cumulative[end] - cumulative[start]
             options.append((max(largest, last), squares + last**2, (*earlier, range(start, end))))
         return min(options, key=lambda option: option[:2])
 
@@ -42,121 +49,154 @@ def balance(model: Model, stages: int, target_share: float) -> list[range]:
 
 
 def holders(model: Model, stages: Sequence[range], ranks: int) -> dict[str, frozenset[int]]:
-    """For each parameter by plain name, the pipeline ranks that hold it. Stage k is on rank k % ranks.
+    """Return the pipeline ranks that have each parameter, by plain name. Stage k is on rank k % ranks.
 
-    All hold what belongs to no stage, such as the last norm: it is small, and the model may use it anywhere.
+    Every rank has the parameters of no stage, such as the final norm: they are small, and the model may use them
+    anywhere. Every rank also has those that several ranks share, unless these are only the first and the last.
     """
-    layers, embedding = model.get_submodule(structure.layer_list(model)), structure.embedding(model)
-    homes = [(layers[index], number % ranks) for number, own in enumerate(stages) for index in own]
-    homes += [(embedding, 0)] * isinstance(embedding, nn.Embedding) + [(model.get_output_embeddings(), ranks - 1)]
-    found: dict[nn.Parameter, set[int]] = {}
-    for module, rank in homes:
-        for parameter in module.parameters() if module else ():
-            found.setdefault(parameter, set()).add(rank)
-    everyone = frozenset(range(ranks))
-    return {
-        structure.plain_name(name): frozenset(own) if len(own) == 1 or own == {0, ranks - 1} else everyone
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        for own in [found.get(parameter, set())]
-    }
+    layers = model.get_submodule(structure.layer_list(model))
+    embedding = structure.embedding(model)
+    assignments = []
+    for stage, indices in enumerate(stages):
+        assignments += [(layers[index], stage % ranks) for index in indices]
+    if isinstance(embedding, nn.Embedding):
+        assignments.append((embedding, 0))
+    assignments.append((model.get_output_embeddings(), ranks - 1))
+
+    users: dict[nn.Parameter, set[int]] = {}
+    for module, rank in assignments:
+        if module:
+            for parameter in module.parameters():
+                users.setdefault(parameter, set()).add(rank)
+
+    all_ranks = frozenset(range(ranks))
+    by_name = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        using = frozenset(users.get(parameter, ()))
+        by_name[structure.plain_name(name)] = using if len(using) == 1 or using == {0, ranks - 1} else all_ranks
+    return by_name
 
 
-def drop_foreign(model: Model, held_by: dict[str, frozenset[int]], rank: int, device: torch.device) -> None:
-    """An empty tensor takes each one's place, since the model's code may ask for its type or device."""
+def drop_other_stages(model: Model, pipeline_ranks: dict[str, frozenset[int]], rank: int, device: torch.device) -> None:
+    """Remove the parameters that pipeline rank `rank` does not have.
+
+    An empty tensor replaces each one, since the model's code may ask for its dtype or device.
+    """
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
-        if rank not in held_by[structure.plain_name(name)]:
-            delattr(module := model.get_submodule(owner), attribute)
+        if rank not in pipeline_ranks[structure.plain_name(name)]:
+            module = model.get_submodule(owner)
+            delattr(module, attribute)
             setattr(module, attribute, torch.empty(0, dtype=parameter.dtype, device=device))
 
 
 @dataclass
-class Handover:
-    """What a stage before the last has computed."""
+class EarlyExit:
+    """What a stage other than the last has computed. It stays empty in the last stage."""
 
-    hidden: Any = None
-    output: Any = None  # of the module that holds the layers
+    hidden: Any = None  # the input of the next stage's first layer
+    output: Any = None  # the output of the module that contains the layers
 
 
 class _StageEnd(Exception):
-    pass
+    """Ends the model's forward pass before the output layer."""
 
 
 class Stages:
+    """Runs one pipeline stage of a model at a time."""
+
     def __init__(
         self, model: Model, stages: Sequence[range], returns: Sequence[int | None], dtype: torch.dtype
     ) -> None:
-        """`returns` has the length of the tuple that each layer gives, or None. `dtype` is the embedding's."""
+        """Prepare the stages, each a range of layers. `dtype` is the dtype of the embedding's output.
+
+        `returns` has the length of the tuple that each layer returns, or None for a tensor.
+        """
         name = structure.layer_list(model)
         assert name
-        self._layers, self._decoder = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-        self._embedding, self._head = structure.embedding(model), model.get_output_embeddings()
-        self._real = list(self._layers)
-        self._skipped = [_Skipped(layer, length) for layer, length in zip(self._real, returns, strict=True)]
-        self._stages, self._dtype = stages, dtype
+        self._layers = model.get_submodule(name)
+        self._decoder = model.get_submodule(name.rpartition(".")[0])
+        self._embedding = structure.embedding(model)
+        self._head = model.get_output_embeddings()
+        self._real_layers = list(self._layers)
+        self._skipped_layers = [
+            _SkippedLayer(layer, length) for layer, length in zip(self._real_layers, returns, strict=True)
+        ]
+        self._stages = stages
+        self._dtype = dtype
 
     def other_layers(self, stage: int) -> list[nn.Module]:
-        return [layer for index, layer in enumerate(self._real) if index not in self._stages[stage]]
+        """Return the layers of all stages but `stage`."""
+        return [layer for index, layer in enumerate(self._real_layers) if index not in self._stages[stage]]
 
     @contextmanager
-    def only(self, stage: int, received: torch.Tensor | None) -> Iterator[Handover]:
-        """Call the model inside this. In a stage before the last, the call ends early and the handover is filled."""
-        own, handover = self._stages[stage], Handover()
+    def only(self, stage: int, received: torch.Tensor | None) -> Iterator[EarlyExit]:
+        """Make a call of the model within the block run only `stage`, on the hidden states `received`.
+
+        In every stage but the last, the call ends the block early, and the yielded object contains the results.
+        """
+        indices = self._stages[stage]
+        early_exit = EarlyExit()
 
         def keep(value: torch.Tensor) -> torch.Tensor:
-            handover.hidden = value
+            early_exit.hidden = value
             return value
 
         def stop(module: nn.Module, args: Any, output: Any = None) -> None:
-            handover.output = output
+            early_exit.output = output
             raise _StageEnd
 
         with ExitStack() as stack:
-            stack.callback(self._place, self._real)
-            self._place([(self._real if i in own else self._skipped)[i] for i in range(len(self._real))])
+            stack.callback(self._install, self._real_layers)
+            layers: list[nn.Module] = list(self._skipped_layers)
+            layers[indices.start : indices.stop] = self._real_layers[indices.start : indices.stop]
+            self._install(layers)
             if received is not None:
                 # Not as `inputs_embeds`, which some models would scale again.
-                stack.enter_context(hooks.on_input(self._real[own.start], lambda _: received))
+                stack.enter_context(hooks.on_input(self._real_layers[indices.start], lambda _: received))
                 stack.enter_context(self._no_embedding())
-            if own.stop < len(self._real):
-                stack.enter_context(hooks.on_input(self._skipped[own.stop], keep))
+            if indices.stop < len(self._real_layers):
+                stack.enter_context(hooks.on_input(self._skipped_layers[indices.stop], keep))
                 stack.enter_context(self._decoder.register_forward_hook(stop))
                 stack.enter_context(self._head.register_forward_pre_hook(stop))
             try:
-                yield handover
+                yield early_exit
             except _StageEnd:
                 return
 
-    def _place(self, layers: Sequence[nn.Module]) -> None:
+    def _install(self, layers: Sequence[nn.Module]) -> None:
         for index, layer in enumerate(layers):
             self._layers[index] = layer
 
     @contextmanager
     def _no_embedding(self) -> Iterator[None]:
-        """It gives NaN, so that the proof notices a model whose later layers read it."""
-        embedding, own = self._embedding, self._embedding.forward
+        """Make the embedding return NaN, so that the plan check notices a model whose later layers read it."""
+        embedding = self._embedding
+        original = embedding.forward
 
-        def blank(ids: torch.Tensor) -> torch.Tensor:
+        def return_nan(ids: torch.Tensor) -> torch.Tensor:
             return torch.full((*ids.shape, embedding.embedding_dim), math.nan, dtype=self._dtype, device=ids.device)
 
-        embedding.forward = blank if isinstance(embedding, nn.Embedding) else own
+        embedding.forward = return_nan if isinstance(embedding, nn.Embedding) else original
         try:
             yield
         finally:
-            embedding.forward = own
+            embedding.forward = original
 
 
-class _Skipped(nn.Module):
-    """Stands in for a layer, whose attributes the model may read."""
+class _SkippedLayer(nn.Module):
+    """Replaces a layer and returns its input. It passes on the layer's attributes, which the model may read."""
 
     def __init__(self, layer: nn.Module, length: int | None) -> None:
         super().__init__()
-        self.skipped_layer, self._length = layer, length
+        self.skipped_layer = layer
+        self._length = length
 
     def __getattr__(self, name: str) -> Any:
         layer = super().__getattr__("skipped_layer")
         return layer if name == "skipped_layer" else getattr(layer, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the hidden states unchanged, in a tuple of the layer's length if it returns one."""
         value = hooks.among(args, kwargs)
         return value if self._length is None else (value, *[None] * (self._length - 1))

@@ -1,4 +1,4 @@
-"""Parameters that an axis cuts. They are stored as DTensors, and the model's code gets this rank's piece."""
+"""Parameters that an axis shards. They are stored as DTensors, and the model's code sees this rank's shard."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,22 +13,32 @@ from truetune.parallel.axis import Axis
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """Says that a parameter is sharded along its dimension `dim`, over the ranks of `axis`."""
+
     axis: Axis
     dim: int
 
     def piece(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor that is stored whole, as the fp32 ones and the mirror's are, is cut as it is used."""
-        return tensor.to_local() if isinstance(tensor, DTensor) else self.axis.own(tensor, self.dim)
+        """Return this rank's shard. An unsharded tensor, such as an fp32 one or the reference model's, is sliced."""
+        return tensor.to_local() if isinstance(tensor, DTensor) else self.axis.local_shard(tensor, self.dim)
 
 
-def distribute(model: nn.Module, cuts: Mapping[str, ShardSpec], whole: Collection[str]) -> None:
-    """`model` is a skeleton. `cuts` and `whole` go by plain name, and hold all names of a tie or none."""
-    made: dict[nn.Parameter, nn.Parameter] = {}
+def distribute(model: nn.Module, specs: Mapping[str, ShardSpec], unsharded: Collection[str]) -> None:
+    """Replace a meta model's parameters with DTensors as `specs` says, except those in `unsharded`.
+
+    Both use plain names, and must contain all names of a tied parameter or none.
+    """
+    sharded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied parameters stay tied
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if (cut := cuts.get(structure.plain_name(name))) and structure.plain_name(name) not in whole:
-            if parameter not in made:
-                piece, shape, stride = cut.piece(parameter.detach()).contiguous(), parameter.shape, parameter.stride()
-                spread = DTensor.from_local(piece, cut.axis.mesh, [Shard(cut.dim)], shape=shape, stride=stride)
-                made[parameter] = nn.Parameter(spread, parameter.requires_grad)
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, made[parameter])
+        plain_name = structure.plain_name(name)
+        if plain_name not in specs or plain_name in unsharded:
+            continue
+        if parameter not in sharded:
+            spec = specs[plain_name]
+            shard = spec.piece(parameter.detach()).contiguous()
+            dtensor = DTensor.from_local(
+                shard, spec.axis.mesh, [Shard(spec.dim)], shape=parameter.shape, stride=parameter.stride()
+            )
+            sharded[parameter] = nn.Parameter(dtensor, parameter.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, sharded[parameter])

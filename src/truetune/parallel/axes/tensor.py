@@ -1,6 +1,6 @@
 """Tensor parallelism, through hooks on the model's own modules.
 
-What is not cut needs no care here, whether it sees whole activations or parts of them: see `axis.py`.
+A replicated parameter needs no code here, whether it sees full or partial activations. `axis.py` explains why.
 """
 
 from collections.abc import Sequence
@@ -23,62 +23,82 @@ from truetune.parallel.axis import Axis
 
 
 def split_layers(model: Model, splits: Sequence[Split], axis: Axis, by_sequence: bool) -> dict[str, ShardSpec]:
-    """Returns the parameters to cut, by plain name."""
-    cuts: dict[str, ShardSpec] = {}
-    scattering = sequence.split_between(model, splits, axis) if by_sequence else set()
+    """Add the collectives to the modules in `splits`, and return how to shard their parameters, by plain name.
+
+    `by_sequence` adds sequence parallelism.
+    """
+    specs: dict[str, ShardSpec] = {}
+    scattering = sequence.split_tokens(model, splits, axis) if by_sequence else set()
     for split in splits:
         module = model.get_submodule(split.module)
         for name in split.linear:
             layer = module.get_submodule(name)
             base = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
-            is_row, is_transposed = name in split.rows, isinstance(base, Conv1D)
-            dims = {"lora_A.weight": 1} if is_row else {"lora_B.weight": 0, "bias": 0}
-            dims["weight"] = int(is_row != is_transposed)
-            cuts |= {f"{split.module}.{name}.{own}": ShardSpec(axis, dim) for own, dim in dims.items()}
+            is_row = name in split.rows
+            is_transposed = isinstance(base, Conv1D)  # its weight is [inputs, outputs]
             if is_row:
-                _close(layer, base, axis, split.module in scattering)
+                dims = {"lora_A.weight": 1, "weight": 0 if is_transposed else 1}
+            else:
+                dims = {"lora_B.weight": 0, "bias": 0, "weight": 1 if is_transposed else 0}
+            specs |= {f"{split.module}.{name}.{key}": ShardSpec(axis, dim) for key, dim in dims.items()}
+            if is_row:
+                _make_row_parallel(layer, base, axis, split.module in scattering)
             elif is_transposed:
                 base.nf //= axis.size
             if name in split.gathered:
                 layer.register_forward_hook(lambda _, __, output: axis.gather(output, -1))
-        cuts |= {f"{split.module}.{name}": ShardSpec(axis, 0) for name in split.by_head}
+        specs |= {f"{split.module}.{name}": ShardSpec(axis, 0) for name in split.by_head}
         for name in split.divided:
             setattr(module, name, getattr(module, name) // axis.size)
-    return cuts
+    return specs
 
 
-def has_plain_vocabulary(model: Model, size: int) -> bool:
-    embedding, head = structure.embedding(model), model.get_output_embeddings()
+def can_split_vocabulary(model: Model, size: int) -> bool:
+    """Return whether the embedding and the output layer are stock modules that `size` ranks can divide."""
+    embedding = structure.embedding(model)
+    head = model.get_output_embeddings()
     if not (isinstance(embedding, nn.Embedding) and type(head) is nn.Linear):
         return False
     return min(embedding.num_embeddings, head.out_features) >= size * size  # or a rank might get no row
 
 
 def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, ShardSpec], VocabularyPart]:
-    """The embedding and the output layer by token. Logits are never gathered: the loss takes 3 numbers per target."""
-    embedding, head = structure.embedding(model), model.get_output_embeddings()
-    rows, look_up = axis.part(embedding.num_embeddings), embedding.forward
+    """Shard the embedding and the output layer by token id. Return their specs and this rank's range of ids.
+
+    The logits are never gathered: the loss exchanges only three numbers for each target.
+    """
+    embedding = structure.embedding(model)
+    head = model.get_output_embeddings()
+    rows = axis.part(embedding.num_embeddings)
+    look_up = embedding.forward
     embedding.padding_idx = embedding.padding_idx - rows.start if embedding.padding_idx in rows else None
 
     def forward(ids: torch.Tensor) -> torch.Tensor:
-        is_foreign = (ids < rows.start) | (ids >= rows.stop)
-        return axis.sum(look_up((ids - rows.start).masked_fill(is_foreign, 0)).masked_fill(is_foreign[..., None], 0))
+        is_elsewhere = (ids < rows.start) | (ids >= rows.stop)
+        local_ids = (ids - rows.start).masked_fill(is_elsewhere, 0)
+        return axis.sum(look_up(local_ids).masked_fill(is_elsewhere[..., None], 0))
 
     embedding.forward = forward
-    cut = {id(tensor) for tensor in (embedding.weight, head.weight, head.bias)}
-    cuts = {name: ShardSpec(axis, 0) for name, tensor in structure.tensors(model).items() if id(tensor) in cut}
-    widest = len(Axis(size=axis.size).part(head.out_features))
-    return cuts, VocabularyPart(axis.part(head.out_features).start, widest, partial(axis.gather, dim=0))
+    sharded_ids = {id(tensor) for tensor in (embedding.weight, head.weight, head.bias)}
+    specs = {name: ShardSpec(axis, 0) for name, tensor in structure.tensors(model).items() if id(tensor) in sharded_ids}
+    largest_shard = len(Axis(size=axis.size).part(head.out_features))
+    return specs, VocabularyPart(axis.part(head.out_features).start, largest_shard, partial(axis.gather, dim=0))
 
 
-def _close(layer: nn.Module, base: Any, axis: Axis, scatters: bool) -> None:
-    """An adapter's output joins the sum, and the bias does so once."""
-    inputs = base.nx if isinstance(base, Conv1D) else base.in_features
+def _make_row_parallel(layer: nn.Module, base: Any, axis: Axis, scatters: bool) -> None:
+    """Make a linear layer use its slice of the input, and sum its output over the ranks.
 
-    def take_part(_: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return (axis.own(args[0], -1).contiguous(), *args[1:]) if args[0].shape[-1] == inputs else args
+    The output of a LoRA adapter is part of the sum. `scatters` selects reduce-scatter instead of all-reduce.
+    """
+    in_features = base.nx if isinstance(base, Conv1D) else base.in_features
 
-    layer.register_forward_pre_hook(take_part)
+    def slice_input(_: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        if args[0].shape[-1] != in_features:  # a column-parallel layer has produced only this rank's slice
+            return args
+        return (axis.local_shard(args[0], -1).contiguous(), *args[1:])
+
+    layer.register_forward_pre_hook(slice_input)
     layer.register_forward_hook(lambda _, __, output: axis.scatter(output, -2) if scatters else axis.sum(output))
     if base.bias is not None:
+        # The sum must contain the bias once. Multiplying by zero keeps it in the other ranks' autograd graphs.
         substitute_in_forward(layer, [Slot("bias", base, "bias")], lambda _, bias: bias * (axis.rank == 0))

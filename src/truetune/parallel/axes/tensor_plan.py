@@ -1,6 +1,6 @@
-"""Ways to split a model's layers over the tensor axis: the plan that it declares, and those that its shapes suggest.
+"""Lists candidate tensor-parallel splits of a model's layers: from its `tp_plan`, and inferred from its shapes.
 
-None is trusted. The proof takes the first that gives the model's own results.
+No candidate is trusted. `plan_check.py` takes the first one that reproduces the unsplit model's losses.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,80 +16,101 @@ from truetune.parallel.layout import HEAD_COUNT, Sizes
 
 @dataclass(frozen=True)
 class Split:
-    """Of one module, such as a layer's attention. The other fields name what it holds."""
+    """How to split one module, such as a layer's attention. The fields after `module` name its attributes."""
 
     module: str
-    columns: tuple[str, ...] = ()  # linear layers of whose outputs a rank computes a part
-    gathered: tuple[str, ...] = ()  # the same, and then every rank gets the whole
-    rows: tuple[str, ...] = ()  # linear layers that take a part of their inputs, and whose outputs are added up
-    by_head: tuple[str, ...] = ()  # parameters with an entry for each head
-    divided: tuple[str, ...] = ()  # numbers by which its code reshapes
+    columns: tuple[str, ...] = ()  # column-parallel linear layers: a rank computes a slice of the outputs
+    gathered: tuple[str, ...] = ()  # the same, followed by an all-gather of the outputs
+    rows: tuple[str, ...] = ()  # row-parallel linear layers: a rank reads a slice of the inputs, and outputs are summed
+    by_head: tuple[str, ...] = ()  # parameters with one entry for each head
+    divided: tuple[str, ...] = ()  # integers that the module reshapes by, to be divided by the number of ranks
 
     @property
     def linear(self) -> tuple[str, ...]:
+        """Return the names of all linear layers that are split. There are none if the module stays unsplit."""
         return (*self.columns, *self.gathered, *self.rows)
 
 
-Way = tuple[Split, ...]  # for all modules of one kind
+Candidate = tuple[Split, ...]  # one split for each module of a kind, such as every layer's attention
 
 
-def ways(model: Model, size: int) -> dict[str, list[Way]]:
-    """For each kind of module, best first. The last way leaves it whole. `model` has no adapters."""
-    if (layers := structure.layer_list(model)) is None:
+def candidate_splits(model: Model, size: int) -> dict[str, list[Candidate]]:
+    """Return the candidates for each kind of module on `size` ranks, best first. The last one splits nothing.
+
+    `model` must not have LoRA adapters.
+    """
+    layers = structure.layer_list(model)
+    if layers is None:
         return {}
-    declared = {structure.starred(pattern): style for pattern, style in (model.tp_plan or {}).items()}
-    heads, width = Sizes.of(model).heads, getattr(model.config.get_text_config(), "hidden_size", None)
-    found: dict[str, list[list[Split]]] = {}
+    tp_plan = {structure.starred(pattern): style for pattern, style in (model.tp_plan or {}).items()}
+    heads = Sizes.of(model).heads
+    width = getattr(model.config.get_text_config(), "hidden_size", None)
+
+    options_by_kind: dict[str, list[list[Split]]] = {}  # for each kind, the options of each of its modules
     for name, module in model.get_submodule(layers).named_modules(prefix=layers):
-        own, inferred = _declared(name, module, declared), _inferred(name, module, width)
-        if own or inferred:
-            options = [*_variants(own or inferred, module, heads), *_variants(inferred or own, module, heads)]
+        declared = _declared(name, module, tp_plan)
+        inferred = _inferred(name, module, width)
+        if declared or inferred:
+            # Either one stands in for the other, so that all modules have the same number of options.
+            options = _variants(declared or inferred, module, heads) + _variants(inferred or declared, module, heads)
             options = [split if _divides(split, module, size) else Split(name) for split in options]
-            found.setdefault(f"{structure.starred(name)} ({type(module).__name__})", []).append(options)
-    result = {}
-    for kind, modules in found.items():
-        useful = [way for way in zip(*modules, strict=True) if any(split.linear for split in way)]
-        result[kind] = [*dict.fromkeys(useful), tuple(Split(options[0].module) for options in modules)]
-    return result
+            kind = f"{structure.starred(name)} ({type(module).__name__})"
+            options_by_kind.setdefault(kind, []).append(options)
+
+    candidates = {}
+    for kind, module_options in options_by_kind.items():
+        useful = [splits for splits in zip(*module_options, strict=True) if any(split.linear for split in splits)]
+        unsplit = tuple(Split(options[0].module) for options in module_options)
+        candidates[kind] = [*dict.fromkeys(useful), unsplit]
+    return candidates
 
 
-def sides(layer: nn.Module) -> tuple[int, int]:
-    """Its numbers of outputs and of inputs."""
+def _features(layer: nn.Module) -> tuple[int, int]:
+    """Return a linear layer's numbers of output and input features."""
     first, second = layer.get_parameter("weight").shape
     return (second, first) if isinstance(layer, Conv1D) else (first, second)
 
 
 def _declared(name: str, module: nn.Module, plan: Mapping[str, str]) -> Split | None:
-    def styled(names: Iterator[str] | list[str], *styles: str) -> tuple[str, ...]:
-        return tuple(own for own in names if plan.get(structure.starred(f"{name}.{own}")) in styles)
+    """Return the split that the model's `tp_plan` declares for this module's own layers, if any."""
 
-    linear = list(_linear(module))
+    def with_style(names: Iterator[str] | list[str], *styles: str) -> tuple[str, ...]:
+        return tuple(child for child in names if plan.get(structure.starred(f"{name}.{child}")) in styles)
+
+    linear = list(_linear_children(module))
     split = Split(
         name,
-        columns=styled(linear, "colwise"),
-        gathered=styled(linear, "colwise_gather_output"),
-        rows=styled(linear, "rowwise", "rowwise_split_input"),
-        by_head=styled((own for own, _ in module.named_parameters(recurse=False)), "colwise"),
+        columns=with_style(linear, "colwise"),
+        gathered=with_style(linear, "colwise_gather_output"),
+        rows=with_style(linear, "rowwise", "rowwise_split_input"),
+        by_head=with_style((child for child, _ in module.named_parameters(recurse=False)), "colwise"),
     )
     return split if split.linear else None
 
 
 def _inferred(name: str, module: nn.Module, width: int | None) -> Split | None:
-    """The last linear layer that gives the model's width closes what the others open."""
-    linear = {own: sides(layer) for own, layer in _linear(module).items()}
-    rows = [own for own, (outputs, _) in linear.items() if outputs == width][-1:]
-    columns = [own for own, (_, inputs) in linear.items() if inputs == width and own not in rows]
+    """Guess a split from the shapes, given the model's hidden size `width`.
+
+    The last linear layer with `width` outputs is row-parallel, and the others with `width` inputs are column-parallel.
+    """
+    linear = {child: _features(layer) for child, layer in _linear_children(module).items()}
+    rows = [child for child, (outputs, _) in linear.items() if outputs == width][-1:]
+    columns = [child for child, (_, inputs) in linear.items() if inputs == width and child not in rows]
     return Split(name, columns=tuple(columns), rows=tuple(rows)) if rows and columns else None
 
 
 def _variants(split: Split | None, module: nn.Module, heads: set[int]) -> list[Split]:
-    """Old code reshapes by its own counts of heads, and a fused projection does not fall into heads when it is cut."""
+    """Return four variants of a split, best first.
+
+    Older modeling code reshapes by its own head counts and sizes, so two variants divide those. A slice of a fused
+    projection does not consist of complete heads, so the last variant gathers the outputs.
+    """
     assert split
     per_head = [name for name, p in module.named_parameters(recurse=False) if p.ndim == 1 and len(p) in heads]
     if split.columns:
         split = replace(split, by_head=tuple(dict.fromkeys((*split.by_head, *per_head))))
     numbers = {name: value for name, value in vars(module).items() if type(value) is int and split.columns}
-    widths = {sides(module.get_submodule(name))[0] for name in split.columns}
+    widths = {_features(module.get_submodule(name))[0] for name in split.columns}
     counts = tuple(filter(HEAD_COUNT.fullmatch, numbers))
     sizes = tuple(name for name, value in numbers.items() if value in widths and name not in counts)
     gathered = Split(split.module, gathered=(*split.columns, *split.gathered), rows=split.rows)
@@ -97,11 +118,15 @@ def _variants(split: Split | None, module: nn.Module, heads: set[int]) -> list[S
 
 
 def _divides(split: Split, module: nn.Module, size: int) -> bool:
-    lengths = [sides(module.get_submodule(name))[name in split.rows] for name in split.linear]
+    """Return whether `size` divides every dimension and integer that the split divides."""
+    lengths = []
+    for name in split.linear:
+        outputs, inputs = _features(module.get_submodule(name))
+        lengths.append(inputs if name in split.rows else outputs)
     lengths += [len(module.get_parameter(name)) for name in split.by_head]
     lengths += [getattr(module, name) for name in split.divided]
     return not any(length % size for length in lengths)
 
 
-def _linear(module: nn.Module) -> dict[str, nn.Module]:
+def _linear_children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module.named_children() if isinstance(child, nn.Linear | Conv1D)}
