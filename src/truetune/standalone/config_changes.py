@@ -1,4 +1,4 @@
-"""The fields in which a loaded config differs from that of training, and whether each of them can matter."""
+"""Finds the fields in which a loaded config differs from training's, and whether each can change an output."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from . import config_reads
 from .measure import describe_settings
 
-Settings = Mapping[str, str]  # as `describe_settings` gives them
+Settings = Mapping[str, str]  # dotted keys and JSON values, as `describe_settings` returns them
 
 # Fields that loading changes, that other checks cover, or that only choose what a forward pass returns.
 _BOOKKEEPING = {
@@ -18,12 +18,12 @@ _BOOKKEEPING = {
     *("eos_token_id", "bos_token_id", "pad_token_id"),
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"),
 }
-# The first chooses the model's code. Servers take the limit of a prompt from the others.
+# The first chooses the model's code. Servers read the maximum prompt length from the others.
 _READ_BY_LOADERS = {"model_type", "max_position_embeddings", "max_seq_len", "max_target_positions"}
 # Any effect of these shows on the shortest sample.
 _NEVER_HIDDEN = {"is_causal"}
-# These say which layers get an adapter, and what it starts as. The checks of the tensors see each effect of that.
-_OF_AN_ADAPTERS_TENSORS = {
+# These say which layers get an adapter, and how it is initialized. The tensor checks catch every effect of them.
+_SHOWN_BY_ADAPTER_TENSORS = {
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("rank_pattern", "init_lora_weights", "fan_in_fan_out"),
 }
@@ -32,62 +32,68 @@ _OF_AN_ADAPTERS_TENSORS = {
 def of_model(model: Any, trained: Settings, read_in_pass: Collection[str]) -> list[dict[str, Any]]:
     """List the changes in config.json. `read_in_pass` are the fields that a forward pass has asked for."""
     config = model.config
-    found = describe_settings(config.to_dict())
-    if not (keys := _differing(trained, found)):
+    loaded = describe_settings(config.to_dict())
+    keys = _differing(trained, loaded)
+    if not keys:
         return []
     if "model_type" in keys:
-        return [_change("config.json", "model_type", trained, found, True)]
+        return [_change("config.json", "model_type", trained, loaded, True)]
     try:
         # A later transformers may add fields or rename them. It does the same to the config of training.
-        restored = {key: value for key, value in found.items() if key not in keys}
+        restored = {key: value for key, value in loaded.items() if key not in keys}
         restored |= {key: trained[key] for key in keys if key in trained}
-        before, now = (type(config).from_dict(_nested(settings)) for settings in (restored, found))
-        remaining = _differing(describe_settings(before.to_dict()), found)
+        trained_config = type(config).from_dict(_nested(restored))
+        loaded_config = type(config).from_dict(_nested(loaded))
+        remaining = _differing(describe_settings(trained_config.to_dict()), loaded)
         keys = [key for key in keys if key in remaining]
         with config_reads.recorded_reads() as read_in_build:
-            builds_alike = config_reads.build(type(model), before) == config_reads.build(type(model), now)
+            trained_state = config_reads.build(type(model), trained_config)
+            builds_same_model = trained_state == config_reads.build(type(model), loaded_config)
     except Exception:  # nothing shows that a difference is harmless
-        return [_change("config.json", key, trained, found, True) for key in keys]
+        return [_change("config.json", key, trained, loaded, True) for key in keys]
     read = {*read_in_build, *read_in_pass, *config_reads.mentioned(model), *_READ_BY_LOADERS}
 
     def matters(key: str) -> bool:
         names = _attribute_names(config, key)
-        if key in trained and key in found:
+        if key in trained and key in loaded:
             return bool(names.intersection(read))
         # One side leaves the field out, so the other may only spell out the value that the model assumes.
         if names.intersection(read_in_build):
-            return not builds_alike
-        is_set = bool(json.loads(trained.get(key) or found[key]))
+            return not builds_same_model
+        is_set = bool(json.loads(trained.get(key) or loaded[key]))
         return is_set and bool(names.intersection(read_in_pass) - _NEVER_HIDDEN)
 
-    return [_change("config.json", key, trained, found, matters(key)) for key in keys]
+    return [_change("config.json", key, trained, loaded, matters(key)) for key in keys]
 
 
 def of_adapter(config: Any, trained: Settings) -> list[dict[str, Any]]:
     """List the changes in adapter_config.json. peft reads every field that it knows, and drops the others."""
-    found, defaults = describe_settings(config.to_dict()), describe_settings(type(config)().to_dict())
+    loaded = describe_settings(config.to_dict())
+    defaults = describe_settings(type(config)().to_dict())
     known = config.to_dict().keys()
     trained = defaults | {key: value for key, value in trained.items() if key.partition(".")[0] in known}
     return [
-        _change("adapter_config.json", key, trained, found, key.partition(".")[0] not in _OF_AN_ADAPTERS_TENSORS)
-        for key in _differing(trained, found)
+        _change("adapter_config.json", key, trained, loaded, key.partition(".")[0] not in _SHOWN_BY_ADAPTER_TENSORS)
+        for key in _differing(trained, loaded)
     ]
 
 
-def _differing(trained: Settings, found: Settings) -> list[str]:
-    """Compare values, not their spelling: 1e4 equals 10000, and null equals a field that is left out."""
-    keys = [key for key in {**trained, **found} if _BOOKKEEPING.isdisjoint(key.split("."))]
-    keys = [key for key in keys if trained.get(key) != found.get(key)]
-    return [key for key in keys if json.loads(trained.get(key, "null")) != json.loads(found.get(key, "null"))]
+def _differing(trained: Settings, loaded: Settings) -> list[str]:
+    """Return the keys whose values differ, whatever their spelling: 1e4 equals 10000, and null a missing field."""
+    keys = [key for key in {**trained, **loaded} if _BOOKKEEPING.isdisjoint(key.split("."))]
+    keys = [key for key in keys if trained.get(key) != loaded.get(key)]
+    return [key for key in keys if json.loads(trained.get(key, "null")) != json.loads(loaded.get(key, "null"))]
 
 
-def _change(file: str, key: str, trained: Settings, found: Settings, matters: bool) -> dict[str, Any]:
-    return {"file": file, "key": key, "trained": trained.get(key), "found": found.get(key), "matters": matters}
+def _change(file: str, key: str, trained: Settings, loaded: Settings, matters: bool) -> dict[str, Any]:
+    """Return one entry of `config_changes` in found.json."""
+    return {"file": file, "key": key, "trained": trained.get(key), "found": loaded.get(key), "matters": matters}
 
 
 def _nested(settings: Settings) -> dict[str, Any]:
+    """Turn dotted keys and JSON values back into a nested config."""
     tree: dict[str, Any] = {}
-    for key, value in sorted(settings.items()):  # so a section takes the place of a null of the same name
+    for key, value in sorted(settings.items()):  # sorted, so that a section replaces a null of the same name
         *sections, name = key.split(".")
         section = tree
         for part in sections:

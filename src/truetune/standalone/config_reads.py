@@ -1,4 +1,4 @@
-"""Which fields of its config a model reads."""
+"""Finds out which config fields a model reads."""
 
 import inspect
 import re
@@ -21,52 +21,53 @@ _INITIALISING = "_init_weights"  # what it reads does not matter, since every we
 def recorded_reads() -> Iterator[set[str]]:
     """Collect the attributes that any config is asked for, also those that it does not have."""
     names: set[str] = set()
-    own = PreTrainedConfig.__getattribute__
+    original = PreTrainedConfig.__getattribute__
 
     def read(config: Any, name: str) -> Any:
         if sys._getframe(1).f_code.co_name != _INITIALISING:
             names.add(name)
-        return own(config, name)
+        return original(config, name)
 
     PreTrainedConfig.__getattribute__ = read
     try:
         yield names
     finally:
-        PreTrainedConfig.__getattribute__ = own
+        PreTrainedConfig.__getattribute__ = original
 
 
 def mentioned(model: torch.nn.Module) -> set[str]:
     """Return the fields that the model's methods name. A short pass misses those of a branch for long inputs."""
-    classes = {kind for module in model.modules() for kind in type(module).__mro__}
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
     classes -= set(PreTrainedModel.__mro__)
     names: set[str] = set()
-    for kind in classes:
-        if kind.__module__.startswith(("torch.", "peft.", "transformers.generation.")):
+    for cls in classes:
+        if cls.__module__.startswith(("torch.", "peft.", "transformers.generation.")):
             continue
-        for name, member in vars(kind).items():
+        for name, member in vars(cls).items():
             if name != _INITIALISING and (inspect.isfunction(member) or isinstance(member, staticmethod)):
                 with suppress(OSError, TypeError):  # it has no source file
                     names.update(_MENTION.findall(inspect.getsource(member)))
     return names
 
 
-def build(kind: Any, config: Any) -> dict[str, Any]:
-    """Construct a model without weights and its key-value cache. Return what they hold, in a form for comparing."""
+def build(cls: Any, config: Any) -> dict[str, Any]:
+    """Construct a model without weights, and its key-value cache. Return their state in a form that can be compared."""
     with torch.random.fork_rng([]), init_empty_weights(include_buffers=False), without_hub_kernels():
-        parts = dict(kind(config).named_modules())
+        parts = dict(cls(config).named_modules())
     with suppress(Exception):  # the model has a cache of its own
         parts |= {f"cache {number}": layer for number, layer in enumerate(DynamicCache(config=config).layers)}
-    return {name: _held(part) for name, part in parts.items()}
+    return {name: _comparable_state(part) for name, part in parts.items()}
 
 
-def _held(part: Any) -> dict[str, Any]:
-    held: dict[str, Any] = {"class": type(part)}
+def _comparable_state(part: Any) -> dict[str, Any]:
+    """Return the class and the simple attributes of a module or cache layer, with tensors as hashes."""
+    state: dict[str, Any] = {"class": type(part)}
     buffers = dict(part.named_buffers(recurse=False)) if isinstance(part, torch.nn.Module) else {}
     for key, value in (vars(part) | buffers).items():
         if isinstance(value, int | float | None):
-            held[key] = value
+            state[key] = value
         elif isinstance(value, str | tuple | list):
-            held[key] = repr(value)
+            state[key] = repr(value)
         elif isinstance(value, torch.Tensor) and not value.is_meta:
-            held[key] = hash(value.detach().double().numpy().tobytes())
-    return held
+            state[key] = hash(value.detach().double().numpy().tobytes())
+    return state

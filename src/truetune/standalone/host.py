@@ -1,4 +1,4 @@
-"""The host's memory, within the limit of a container or a Slurm job."""
+"""Measures the host's memory, within the limit of a container or a Slurm job."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +10,7 @@ GROUPS = Path("/sys/fs/cgroup")
 
 
 def total_memory() -> int:
-    """Return the bytes that this process and those beside it in its control group may use."""
+    """Return the bytes that this process and the others in its cgroup may use together."""
     limits = [psutil.virtual_memory().total]
     for file in _limit_files():
         with suppress(OSError, ValueError):  # the group sets no limit
@@ -19,14 +19,16 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    """Return the bytes that this process can still take."""
+    """Return the bytes that this process can still allocate."""
     return min(psutil.virtual_memory().available, max(0, total_memory() - psutil.Process().memory_info().rss))
 
 
 def _limit_files() -> list[Path]:
     """List the limits of this process's groups and of all their parents, for both versions of cgroups."""
+    if not OWN_GROUPS.exists():
+        return []
     files = []
-    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+    for line in OWN_GROUPS.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):

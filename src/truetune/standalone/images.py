@@ -1,4 +1,4 @@
-"""The probes' images through the export's own processor."""
+"""Runs the check samples' images through the export's own processor."""
 
 import io
 from pathlib import Path
@@ -13,28 +13,46 @@ Tensors = dict[str, torch.Tensor]
 
 
 def process(export: Path, request: dict[str, Any], stored: Tensors) -> tuple[dict[int, Tensors], dict[str, Any]]:
-    """The image inputs by sample, and the findings. A sample whose tokens come out differently is left out."""
+    """Return the image inputs of each sample by its number, and their description for found.json.
+
+    `request` is the `processor` entry of probes.json, and `stored` the content of probes.safetensors. A sample for
+    which the processor produces other tokens is left out.
+    """
     from PIL import Image
 
     # Resizing differs in the last bit between Pillow and torchvision.
-    processor = load_processor(Path(request["folder"] or export), **({"backend": "pil"} if request["is_pil"] else {}))
-    inputs, described = {}, {}
+    options = {"backend": "pil"} if request["is_pil"] else {}
+    processor = load_processor(Path(request["folder"] or export), **options)
+    inputs = {}
+    described = {}
     for number, (text, count) in request["samples"].items():
         images = [Image.open(io.BytesIO(stored[f"image.{number}.{n}"].numpy().tobytes())) for n in range(count)]
-        start = processor.tokenizer.bos_token
-        opens = not (start and text.startswith(start))  # as `apply_chat_template` decides it
-        found = dict(processor(text=[text], images=[images], add_special_tokens=opens, return_tensors="pt"))
-        ids, tokens = found["input_ids"][0], stored[f"input_ids.{number}"]
-        if ids[: len(tokens)].equal(tokens[: len(ids)]):
-            places = torch.arange(len(tokens)).clamp(max=len(ids) - 1)
-            own = {
-                k: torch.as_tensor(v) for k, v in found.items() if k not in ("input_ids", "attention_mask", "labels")
-            }
-            maybe = own.keys() - set(processor.image_processor.model_input_names)
-            inputs[int(number)] = own | {k: own[k][:, places] for k in maybe if own[k].shape[:2] == (1, len(ids))}
+        bos = processor.tokenizer.bos_token
+        has_bos = bos and text.startswith(bos)  # `apply_chat_template` decides in the same way
+        outputs = dict(processor(text=[text], images=[images], add_special_tokens=not has_bos, return_tensors="pt"))
+        ids = outputs["input_ids"][0]
+        trained_ids = stored[f"input_ids.{number}"]
+        if ids[: len(trained_ids)].equal(trained_ids[: len(ids)]):
+            inputs[int(number)] = _image_inputs(processor, outputs, len(trained_ids))
             described[number] = describe_image_inputs(inputs[int(number)])
     return inputs, {"inputs": described, "settings": settings(processor), "template": processor.chat_template}
 
 
+def _image_inputs(processor: Any, outputs: dict[str, Any], length: int) -> Tensors:
+    """Return the processor's outputs other than the text's.
+
+    Those with one value for each token are truncated to `length`, or extended to it with their last value.
+    """
+    token_count = len(outputs["input_ids"][0])
+    token_indices = torch.arange(length).clamp(max=token_count - 1)
+    text_keys = ("input_ids", "attention_mask", "labels")
+    inputs = {key: torch.as_tensor(value) for key, value in outputs.items() if key not in text_keys}
+    for key in inputs.keys() - set(processor.image_processor.model_input_names):
+        if inputs[key].shape[:2] == (1, token_count):
+            inputs[key] = inputs[key][:, token_indices]
+    return inputs
+
+
 def settings(processor: Any) -> dict[str, str]:
+    """Return the image processor's settings, with each value as a string."""
     return {key: str(value) for key, value in processor.image_processor.to_dict().items()}

@@ -1,9 +1,9 @@
-"""What is recorded of a model: its tensors, outputs, settings and tokenizer."""
+"""Describes a model's tensors, outputs, settings and tokenizer, in forms that can be stored and compared."""
 
 import hashlib
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,25 +12,36 @@ import torch
 
 
 def describe_tensor(tensor: torch.Tensor) -> dict[str, Any]:
-    """A digest of the values, whatever type holds them, and what tells rounding from other changes."""
+    """Return a digest of a tensor's values that does not depend on their dtype, and hints for a diagnosis.
+
+    The hints come from a few thousand of the values: "type" is the first of bfloat16, float16 and float32 that
+    represents them exactly, and "sketch" tells rounding from larger changes.
+    """
     values = tensor.detach().to("cpu", torch.float32).contiguous().view(-1)
-    some = values[:: max(1, len(values) // 4096)]
-    holders = (name for name in ("bfloat16", "float16") if some.to(getattr(torch, name)).float().equal(some))
+    subset = values[:: max(1, len(values) // 4096)]
+    exact_dtypes = (name for name in ("bfloat16", "float16") if subset.to(getattr(torch, name)).float().equal(subset))
     return {
         "digest": hashlib.sha256(values.numpy().data).hexdigest()[:16],
-        "type": next(holders, "float32"),
-        "sketch": sketch(some[None])[:4].tolist(),
+        "type": next(exact_dtypes, "float32"),
+        "sketch": sketch(subset[None])[:4].tolist(),
     }
 
 
 def describe_logits(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """Log-probabilities [positions, k + 1] in fp64: of `tokens` [positions, k], and of all others together."""
-    everything = logits.cpu().double().log_softmax(-1)
-    rest = everything.scatter(1, tokens, -torch.inf).logsumexp(-1, keepdim=True)
-    return torch.cat([everything.gather(1, tokens), rest], 1)
+    """Return fp64 log-probabilities, [positions, k + 1]: those of `tokens`, then of all others together.
+
+    `logits` is [positions, vocabulary] and `tokens` is [positions, k].
+    """
+    log_probabilities = logits.cpu().double().log_softmax(-1)
+    others = log_probabilities.scatter(1, tokens, -torch.inf).logsumexp(-1, keepdim=True)
+    return torch.cat([log_probabilities.gather(1, tokens), others], 1)
 
 
 def describe_tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
+    """Return a tokenizer's vocabulary digest, its encodings of `texts`, and its chat template.
+
+    "text" is the template, and "special tokens" are those that the template names.
+    """
     vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
     return {
         "vocabulary": hashlib.sha256(vocabulary.encode()).hexdigest()[:16],
@@ -43,35 +54,45 @@ def describe_tokenizer(tokenizer: Any, texts: list[str]) -> dict[str, Any]:
 
 
 def describe_image_inputs(inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Return the shape and the sketch of each image input."""
     return {
         key: {"shape": list(value.shape), "sketch": sketch(value.float()).tolist()} for key, value in inputs.items()
     }
 
 
 def describe_settings(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
-    """A config by dotted keys, with each value as JSON."""
-    found: dict[str, str] = {}
+    """Flatten a config into dotted keys, with each value as JSON."""
+    flat: dict[str, str] = {}
     for key, value in settings.items():
         if isinstance(value, dict):
-            found |= describe_settings(value, f"{prefix}{key}.")
+            flat |= describe_settings(value, f"{prefix}{key}.")
         elif key != "_name_or_path":
-            found[f"{prefix}{key}"] = json.dumps(sorted(value) if isinstance(value, set) else value, default=str)
-    return found
+            flat[f"{prefix}{key}"] = json.dumps(sorted(value) if isinstance(value, set) else value, default=str)
+    return flat
 
 
-def stop_ids(*holders: Any) -> list[int]:
-    """The end-of-text tokens that configs or tokenizers name."""
-    values = [getattr(holder, "eos_token_id", None) for holder in holders]
-    return sorted({token for value in values for token in ([value] if isinstance(value, int) else value or ())})
+def stop_ids(*sources: Any) -> list[int]:
+    """Return the sorted end-of-text token ids that the given configs or tokenizers name."""
+    ids: set[int] = set()
+    for source in sources:
+        value = getattr(source, "eos_token_id", None)
+        if isinstance(value, int):
+            ids.add(value)
+        elif value:
+            ids.update(value)
+    return sorted(ids)
 
 
 def sketch(tensor: torch.Tensor) -> torch.Tensor:
-    """16 fixed projections in fp64. The distance of two sketches estimates that of their tensors."""
+    """Return 16 fixed projections of a tensor, [16] in fp64 on the CPU.
+
+    The distance between two sketches estimates the distance between their tensors.
+    """
     matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
 
     def directions(size: int) -> torch.Tensor:
-        places = torch.arange(1, size + 1, dtype=torch.float64, device=tensor.device)[:, None]
-        return torch.cos(places**2 * places.new_tensor([2.0, 3.0, 5.0, 7.0]))
+        indices = torch.arange(1, size + 1, dtype=torch.float64, device=tensor.device)[:, None]
+        return torch.cos(indices**2 * indices.new_tensor([2.0, 3.0, 5.0, 7.0]))
 
     columns = directions(matrix.shape[1])
     rows = torch.cat([part.double() @ columns for part in matrix.split(256)])
@@ -80,29 +101,36 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def watched(model: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
-    """Collects a sketch of each module's output, in the order in which they finish."""
+    """Collect a sketch of each module's output within the block, in the order in which the modules finish."""
     sketches: dict[str, torch.Tensor] = {}
 
-    def note(name: str, module: torch.nn.Module, args: Any, output: Any) -> None:
-        parts = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
+    def record(name: str, module: torch.nn.Module, args: Any, output: Any) -> None:
+        parts: Iterable[Any] = [output]
+        if isinstance(output, dict):
+            parts = output.values()
+        elif isinstance(output, tuple):
+            parts = output
         tensors = [part for part in parts if isinstance(part, torch.Tensor) and part.is_floating_point()]
         if tensors and tensors[0].numel():
             sketches[name] = sketches.get(name, 0) + sketch(tensors[0])
 
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            stack.enter_context(module.register_forward_hook(partial(note, name)))
+            stack.enter_context(module.register_forward_hook(partial(record, name)))
         yield sketches
 
 
 @torch.no_grad()
 def logits_at(model: Any, inputs: Sequence[Sequence[Any]], device: torch.device) -> torch.Tensor:
-    """For each sample's tokens, positions and image inputs in turn: [positions, vocabulary]."""
+    """Run the samples one at a time, and return their logits at the given positions, [positions, vocabulary] in fp32.
+
+    Each of `inputs` starts with a sample's token ids, its positions and its image inputs.
+    """
     can_select = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-    found = []
+    selected = []
     for input_ids, positions, images, *_ in inputs:
         options = {"logits_to_keep": positions.to(device)} if can_select else {}
         options |= {key: value.to(device) for key, value in images.items()}
         logits = model(input_ids=input_ids[None].to(device), use_cache=False, return_dict=True, **options).logits[0]
-        found.append(logits if len(logits) == len(positions) else logits[positions])  # some ignore the option
-    return torch.cat(found).float()
+        selected.append(logits if len(logits) == len(positions) else logits[positions])  # some ignore the option
+    return torch.cat(selected).float()

@@ -1,4 +1,4 @@
-"""Makes fp32 mean fp32. GPUs round convolutions to TF32 by default, and matrix products too in some images."""
+"""Disables TF32. GPUs use it for fp32 convolutions by default, and in some containers for matrix products too."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,25 +25,26 @@ def full_precision() -> Iterator[None]:
         backends.mkldnn.conv,
     )
 
-    def switch(products: str, cudnn_tf32: bool, precisions: list[str]) -> None:
-        torch.set_float32_matmul_precision(products)
+    def set_switches(matmul_precision: str, cudnn_tf32: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul_precision)
         backends.cudnn.allow_tf32 = cudnn_tf32
         for operation, precision in zip(operations, precisions, strict=True):
             operation.fp32_precision = precision
 
-    before = (
+    saved = (
         _older_switch(torch.get_float32_matmul_precision, "highest"),
         _older_switch(lambda: backends.cudnn.allow_tf32, True),
         [operation.fp32_precision for operation in operations],
     )
-    switch("highest", False, ["ieee"] * len(operations))
+    set_switches("highest", False, ["ieee"] * len(operations))
     try:
         yield
     finally:
-        switch(*before)
+        set_switches(*saved)
 
 
 def _older_switch(read: Callable[[], T], default: T) -> T:
+    """Read one of torch's older switches, or return `default` if torch refuses."""
     try:
         return read()
     except RuntimeError:  # the caller has used the newer switches

@@ -1,7 +1,7 @@
-"""One visit to an export, from loading it to the files that hold the findings."""
+"""The verifier's entry point: loads an export, measures it, and writes the results."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from . import config_changes
 from .config_reads import recorded_reads
 from .images import process
-from .loading import Rounding, fetch_early, input_device, load, placement, stored_types
+from .loading import Rounding, input_device, load, placement, prefetch_offloaded, stored_types
 from .measure import (
     describe_logits,
     describe_tensor,
@@ -30,72 +30,94 @@ from .stock_attention import bounded_attention
 
 
 def main(export: Path, probes: Path, out: Path, room: int | None = None, gpu_room: int | None = None) -> None:
+    """Measure the export on the samples in the folder `probes`, and write found.json and found.safetensors to `out`.
+
+    `room` limits the bytes of weights in host memory, and keeps them off the GPUs. `gpu_room` limits those on each GPU.
+    found.safetensors is not written if the vocabulary has another size than in training.
+    """
     request = json.loads((probes / "probes.json").read_text())
     stored = load_file(probes / "probes.safetensors")
-    seeing = request.get("processor")
-    images, processed = process(export, seeing, stored) if seeing else ({}, None)
+    processor_request = request.get("processor")
+    images: dict[int, dict[str, torch.Tensor]] = {}
+    processor_results = None
+    if processor_request:
+        images, processor_results = process(export, processor_request, stored)
     inputs = [
         (stored[f"input_ids.{n}"], stored[f"positions.{n}"], images.get(n, {})) for n in range(request["samples"])
     ]
-    where = placement(request["parameters"], room, gpu_room, out)
-    if "max_memory" in where:
-        (out / "offloading").touch()
+    placement_options = placement(request["parameters"], room, gpu_room, out)
+    if "max_memory" in placement_options:
+        (out / "offloading").touch()  # tells the caller that a failure may be due to offloading
     trust = bool(request["code"])
-    model, found, adapter = load(export, trust, request.get("sees", False), where, out)
-    found |= describe_model(model, request["base_dtype"], set(request["fp32"])) | {"stored_types": stored_types(export)}
+    takes_images = request.get("sees", False)
+    model, results, adapter = load(export, trust, takes_images, placement_options, out)
+    results |= describe_model(model, request["base_dtype"], set(request["fp32"]))
+    results["stored_types"] = stored_types(export)
     device = input_device(model)
-    fetch_early(model)
+    prefetch_offloaded(model)
     with (
         full_precision(),
         bounded_attention(model),
         watched(model) as sketches,
-        RouterTies(request["close_calls"]),
-        recorded_reads() as read,
+        RouterTies(request["close_calls"]),  # break router ties as the reference did
+        recorded_reads() as read_fields,
     ):
         logits = logits_at(model, inputs, device)
     changes = config_changes.of_adapter(adapter, request["adapter"]) if adapter and request["adapter"] else []
-    changes += config_changes.of_model(model, request["config"], read)
+    changes += config_changes.of_model(model, request["config"], read_fields)
     if logits.shape[-1] == request["vocabulary"]:
         save_file({"log_probabilities": describe_logits(logits, stored["tokens"])}, out / "found.safetensors")
 
-    has_own = (export / "generation_config.json").exists()
-    generation = (
-        GenerationConfig.from_pretrained(export) if has_own else getattr(model, "generation_config", model.config)
-    )
-    tokenizer = request["tokenizer"] and AutoTokenizer.from_pretrained(export, trust_remote_code=trust)
-    found |= {
+    if (export / "generation_config.json").exists():
+        generation = GenerationConfig.from_pretrained(export)
+    else:
+        generation = getattr(model, "generation_config", model.config)
+    tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=trust) if request["tokenizer"] else None
+    results |= {
         "modules": {name: value.tolist() for name, value in sketches.items()},
         "config_changes": changes,
-        "processor": processed,
+        "processor": processor_results,
         "transformers": transformers.__version__,
         "stop_ids": stop_ids(generation),
         "other_stop_ids": stop_ids(model.config.get_text_config(), tokenizer),
-        "tokenizer": request["tokenizer"] and describe_tokenizer(tokenizer, request["texts"]),
+        "tokenizer": describe_tokenizer(tokenizer, request["texts"]) if request["tokenizer"] else None,
     }
-    (out / "found.json").write_text(json.dumps(found))
+    (out / "found.json").write_text(json.dumps(results))
 
 
 def describe_model(model: Any, base_dtype: str | None, fp32: set[str]) -> dict[str, Any]:
-    """Also rounds the weights under an adapter to `base_dtype`, except `fp32`, as they were in training."""
-    found: dict[str, Any] = {"tensors": {}, "buffers": {}}
-    names: dict[int, list[str]] = {}
+    """Describe the model's parameters, buffers and tied parameters.
+
+    If `base_dtype` is given, first round an adapter's base weights to it, as in training. Those in `fp32` stay as they
+    are.
+    """
+    names_by_id: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(_plain(name))
+        names_by_id.setdefault(id(parameter), []).append(_plain_name(name))
+    ties = [names for names in names_by_id.values() if len(names) > 1]
+
+    tensors: dict[str, Any] = {}
+    buffers: dict[str, Any] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        narrow = [name for name, _ in module.named_parameters(prefix, recurse=False) if _plain(name) not in fp32]
-        narrow = [name.rpartition(".")[2] for name in narrow]
-        rounding = base_dtype and ".lora_" not in prefix and Rounding(getattr(torch, base_dtype), narrow)
-        with align_module_device(module):
+        rounding = None
+        if base_dtype and ".lora_" not in prefix:
+            names = [name for name, _ in module.named_parameters(prefix, recurse=False)]
+            to_round = [name.rpartition(".")[2] for name in names if _plain_name(name) not in fp32]
+            rounding = Rounding(getattr(torch, base_dtype), to_round)
+        with align_module_device(module):  # loads offloaded weights
             if rounding:
                 rounding.pre_forward(module)
-            kinds: dict[str, Callable[..., Any]] = {"tensors": module.named_parameters, "buffers": module.named_buffers}
-            for kind, named in kinds.items():
-                own = named(prefix, recurse=False, remove_duplicate=False)
-                found[kind] |= {_plain(name): describe_tensor(tensor) for name, tensor in own}
+            tensors |= _describe_named(module.named_parameters(prefix, recurse=False, remove_duplicate=False))
+            buffers |= _describe_named(module.named_buffers(prefix, recurse=False, remove_duplicate=False))
         if rounding and any(parameter.is_meta for parameter in module.parameters(recurse=False)):
-            add_hook_to_module(module, rounding, append=True)
-    return found | {"ties": [group for group in names.values() if len(group) > 1]}
+            add_hook_to_module(module, rounding, append=True)  # offloaded weights come back unrounded
+    return {"tensors": tensors, "buffers": buffers, "ties": ties}
 
 
-def _plain(name: str) -> str:
+def _describe_named(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Any]:
+    return {_plain_name(name): describe_tensor(tensor) for name, tensor in tensors}
+
+
+def _plain_name(name: str) -> str:
+    """Return a tensor's name without the parts that peft inserts."""
     return name.replace(".default.weight", ".weight") if ".lora_" in name else name.replace(".base_layer", "")
