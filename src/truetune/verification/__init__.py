@@ -1,1 +1,1 @@
-"""The proof that the export is the trained model."""
+"""Verifies that an export is the trained model."""

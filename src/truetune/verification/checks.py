@@ -1,4 +1,4 @@
-"""What a check is, and the measure that the numerical ones use."""
+"""The result of one verification check, and the KL divergence that the numerical checks use."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ import torch
 
 @dataclass(frozen=True)
 class Check:
+    """A measured value and its tolerance, `limit`. The fields are keys of probes.json and verification.json."""
+
     name: str
     value: float
     limit: float
@@ -16,16 +18,18 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        """NaN fails, on either side, and so does a limit that would admit anything."""
+        """Return whether the value is within the limit. NaN on either side fails, and so does an infinite limit."""
         return self.value <= self.limit < math.inf
 
     def as_json(self) -> dict[str, Any]:
-        value, limit = (number if math.isfinite(number) else None for number in (self.value, self.limit))
+        """Return the entry for verification.json, with null for a number that is not finite."""
+        value = self.value if math.isfinite(self.value) else None
+        limit = self.limit if math.isfinite(self.limit) else None
         return {"name": self.name, "passed": self.passed, "value": value, "limit": limit, "detail": self.detail}
 
 
 def divergence(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """KL(reference, other) in nats at each position, from log-probabilities [positions, outcomes]."""
+    """Return KL(reference || other) in nats, [positions], from log-probabilities [positions, outcomes]."""
     # The terms p * (q/p - 1 - log(q/p)) have the usual sum, but none is negative, so nothing cancels.
     gap = torch.where(reference == other, 0.0, other - reference)
     return torch.where(reference == -math.inf, other.exp(), reference.exp() * (gap.expm1() - gap)).sum(-1)

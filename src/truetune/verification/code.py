@@ -1,4 +1,4 @@
-"""The code that the stranger would run for an export. It runs none that the user has not agreed to."""
+"""Keeps the verifier from running remote code that the user has not trusted."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,16 +8,18 @@ from truetune.model.loading.remote.files import code_files
 from truetune.model.loading.source import Source
 
 
-def foreign(export: Path, trained: Mapping[str, str], consent: bool) -> list[str]:
-    """The files that are neither trusted nor those of training, whose digests `trained` holds.
+def untrusted_files(export: Path, trained_digests: Mapping[str, str], trust_code: bool) -> list[str]:
+    """Return the code files of an export, or of its base model, that are neither trusted nor those of training.
 
-    Raises if the code is that of training, but has not been trusted on this machine.
+    Raise if the code is that of training, but has not been trusted on this machine.
     """
-    own = Source(str(export), export, None)
-    for source in filter(None, (own, own.adapter_base())):
+    export_source = Source(str(export), export, None)
+    for source in filter(None, (export_source, export_source.adapter_base())):
         files = code_files(source)
         digests = trust.digests(files)
-        if not consent and (names := [name for name in trust.unknown(files) if digests[name] != trained.get(name)]):
-            return names
-        trust.require(files, source.name, consent)
+        if not trust_code:
+            changed = [name for name in trust.unknown(files) if digests[name] != trained_digests.get(name)]
+            if changed:
+                return changed
+        trust.require(files, source.name, trust_code)
     return []

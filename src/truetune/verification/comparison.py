@@ -1,4 +1,7 @@
-"""Sends the stranger to an export, and compares its findings with the reference."""
+"""Runs the standalone verifier on an export, and compares what it measures with the stored reference.
+
+Throughout, `expected` is the content of the reference's probes.json and `actual` that of the verifier's found.json.
+"""
 
 import json
 import math
@@ -21,39 +24,47 @@ from truetune.recipe.variables import LAUNCHER_VARIABLES
 from truetune.verification import code, diagnosis, reference
 from truetune.verification.checks import Check, divergence
 
-_SHORTAGE = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
+_RESOURCE_ERROR = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
 VERIFIER = Path(__file__).parents[1] / "standalone/__main__.py"
-LEAST_ROOM = 1  # every weight stays on the disk until it is used
+LEAST_ROOM = 1  # a memory limit in bytes, so low that every weight stays on the disk until it is used
 
 
 def compare_export(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | None = None) -> dict[str, Any]:
-    """Return the verdict, in the form of verification.json. `gpu_room` limits the bytes of weights on a GPU."""
+    """Verify an export, and return the verdict in the form of verification.json.
+
+    `probes` is the folder that `reference.record` wrote. `gpu_room` limits the bytes of weights on each GPU.
+    """
     expected, recorded = reference.read(probes)
     checks = [Check(**check) for check in expected["checks"]]
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if expected["code"] and (foreign := code.foreign(export, expected["code"], trust_code)):
-            checks.append(
-                Check("code", len(foreign), 0, f"not run, since it is not what was trained: {join_names(foreign)}")
-            )
+        untrusted = code.untrusted_files(export, expected["code"], trust_code) if expected["code"] else []
+        if untrusted:
+            detail = f"not run, since it is not what was trained: {join_names(untrusted)}"
+            checks.append(Check("code", len(untrusted), 0, detail))
         elif failure := run_verifier(export, probes, scratch, gpu_room):
-            _require_fair(failure, scratch, expected["base"])
-            checks.append(Check("loads", 1, 0, f"plain transformers fails on it: {failure}"))
+            _raise_if_inconclusive(failure, scratch, expected["base"])
+            checks.append(Check("loads", 1, 0, f"stock transformers fails on it: {failure}"))
         else:
-            found, logits = json.loads((scratch / "found.json").read_text()), scratch / "found.safetensors"
-            observed = load(logits.read_bytes())["log_probabilities"] if logits.exists() else torch.tensor(math.nan)
-            checks += [*_model_checks(expected, found, recorded, observed), *_text_checks(expected, found)]
+            actual = json.loads((scratch / "found.json").read_text())
+            checks += _model_checks(expected, actual, recorded, _read_log_probabilities(scratch))
+            checks += _text_checks(expected, actual)
             if all(check.passed for check in checks):
-                report["other_settings"] = diagnosis.differing_settings(found, matters=False)
+                report["other_settings"] = diagnosis.differing_settings(actual, matters=False)
             else:
-                report["diagnosis"] = diagnosis.diagnose(expected, found)
-    cost = recorded["rounding"].nan_to_num(torch.finfo(torch.float32).max, posinf=torch.finfo(torch.float32).max)
+                report["diagnosis"] = diagnosis.diagnose(expected, actual)
+    largest = torch.finfo(torch.float32).max
+    rounding_kl = recorded["rounding"].nan_to_num(largest, posinf=largest)  # JSON has no NaN or infinity
     return {
         "format": layout.FORMAT,
         "passed": all(check.passed for check in checks),
         "checks": [check.as_json() for check in checks],
-        "rounding": {"mean_kl": cost.mean().item(), "max_kl": cost.max().item(), "survives": expected["survives"]},
+        "rounding": {
+            "mean_kl": rounding_kl.mean().item(),
+            "max_kl": rounding_kl.max().item(),
+            "survives": expected["survives"],
+        },
         **report,
     }
 
@@ -69,7 +80,7 @@ def run_verifier(export: Path, probes: Path, out: Path, gpu_room: int | None = N
     # -P keeps the script's own folder off the import path.
     command = [sys.executable, "-P", str(VERIFIER), str(export.absolute()), str(probes.absolute()), str(out)]
     for limits in ({"gpu_room": gpu_room}, {"room": LEAST_ROOM}):
-        done = subprocess.run(
+        process = subprocess.run(
             [*command, json.dumps(limits)],
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -77,25 +88,39 @@ def run_verifier(export: Path, probes: Path, out: Path, gpu_room: int | None = N
             text=True,
             check=False,
         )
-        words = (done.stderr.strip().splitlines() or ["no message"])[-1] if done.returncode else ""
-        is_short = bool(done.returncode and _SHORTAGE.search(done.stderr))
-        if not (is_short or done.returncode == -signal.SIGKILL):
+        last_line = ""
+        if process.returncode:
+            lines = process.stderr.strip().splitlines()
+            last_line = lines[-1] if lines else "no message"
+        lacks_resources = bool(process.returncode and _RESOURCE_ERROR.search(process.stderr))
+        if not (lacks_resources or process.returncode == -signal.SIGKILL):
             break
-    if is_short or done.returncode < 0:
-        cause = words if is_short else f"it was killed by {signal.Signals(-done.returncode).name}"
+    if lacks_resources or process.returncode < 0:
+        cause = last_line if lacks_resources else f"it was killed by {signal.Signals(-process.returncode).name}"
         raise RunFailed(
             f"The verifier could not finish: {cause}. The export is kept, unverified. Run `truetune verify` where "
             "there is more memory, or more room in TMPDIR."
         )
-    return words or None
+    return last_line or None
 
 
-def _require_fair(failure: str, scratch: Path, base: str | None) -> None:
-    """Some failures say nothing about the export."""
+def _read_log_probabilities(scratch: Path) -> torch.Tensor:
+    """Return the export's log-probabilities, [positions, k + 1], or NaN if its vocabulary has another size."""
+    file = scratch / "found.safetensors"
+    if not file.exists():
+        return torch.tensor(math.nan)
+    return load(file.read_bytes())["log_probabilities"]
+
+
+def _raise_if_inconclusive(failure: str, scratch: Path, base: str | None) -> None:
+    """Raise RunFailed if the verifier's failure says nothing about the export.
+
+    The verifier leaves a file `base` while it loads an adapter's base model, and `offloading` if it offloads weights.
+    """
     if (scratch / "base").exists() and (scratch / "base").read_text() == base:
         raise RunFailed(
             f"The adapter cannot be verified, because its base model {base} does not load: {failure} If that has "
-            "moved, run the training command with its new place, and then `truetune export`."
+            "moved, run the training command with its new path, and then `truetune export`."
         )
     if (scratch / "offloading").exists():
         raise RunFailed(
@@ -105,50 +130,80 @@ def _require_fair(failure: str, scratch: Path, base: str | None) -> None:
 
 
 def _model_checks(
-    expected: dict[str, Any], found: dict[str, Any], recorded: dict[str, torch.Tensor], observed: torch.Tensor
+    expected: dict[str, Any], actual: dict[str, Any], recorded: dict[str, torch.Tensor], log_probabilities: torch.Tensor
 ) -> list[Check]:
-    problems = [f"{key} is missing" for key in found["missing"]]
-    problems += [f"{key} binds to no layer" for key in found["unbound"]]
-    named, own = found["architectures"]
-    if expected["architectures"] and named not in (expected["architectures"], own):
-        problems.append(f"servers would build {named}, as config.json says, and not {expected['architectures']}")
-    narrower = [found["type"]] * diagnosis.declares_a_narrower_type(expected, found)
-    settings = diagnosis.differing_settings(found, matters=True)
-    exact = f"all {len(expected['tensors'])} hold the trained values, bit for bit"
-    # KL grows with the square of an error.
-    kl, limits = divergence(recorded["log_probabilities"], observed), NOISE_FACTOR**2 * recorded["noise"]
-    where = f"KL from the trained model in nats, over {len(kl)} positions of real samples"
-    # An adapter's are in its base, where they may have any type that holds their values.
-    rounded = [name for name in expected["stored_fp32"] if found["stored_types"].get(name, "F32") != "F32"]
-    rounded = rounded or [name for name in diagnosis.differing_tensors(expected, found) if name in expected["fp32"]]
-    kept = _none_of("fp32 tensors", rounded, f"all {len(expected['fp32'])} are unrounded", "rounded or changed: {}")
-    return [
-        _none_of("loads", problems, "plain transformers loads every tensor", "{}"),
-        _none_of("tensors", diagnosis.differing_tensors(expected, found), exact, "these differ: {}"),
-        *[kept] * bool(expected["fp32"]),
-        _none_of("declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}"),
-        _none_of("config", settings, "every field that the model reads is as in training", "{}"),
-        Check("logits (max KL)", kl.max().item(), limits.max().item(), f"largest {where}"),
-        Check("logits (mean KL)", kl.mean().item(), limits.mean().item(), f"mean {where}"),
-    ]
+    """Return the checks of the export's tensors, config and logits."""
+    checks = [_check_empty("loads", _loading_problems(expected, actual), "stock transformers loads every tensor", "{}")]
 
+    differing = diagnosis.differing_tensors(expected, actual)
+    all_equal = f"all {len(expected['tensors'])} equal the trained values, bit for bit"
+    checks.append(_check_empty("tensors", differing, all_equal, "these differ: {}"))
 
-def _text_checks(expected: dict[str, Any], found: dict[str, Any]) -> list[Check]:
-    stops, known = expected["stop_ids"], {*expected["stop_ids"], *expected["own_stop_ids"]}
-    faults = [f"generation runs past token {token}" for token in stops if token not in found["stop_ids"]]
-    faults += [f"generation stops at token {token}" for token in found["stop_ids"] if stops and token not in known]
-    faults += [f"config or tokenizer end a text with {n}" for n in found["other_stop_ids"] if stops and n not in known]
-    checks = [_none_of("stop ids", faults, f"generation stops at {found['stop_ids']}", "{}")]
-    if expected["tokenizer"]:
-        aspects = {"tokenizer": ("vocabulary", "encodings"), "chat template": ("text", "special tokens")}
-        for name, keys in aspects.items():
-            differing = [key for key in keys if found["tokenizer"][key] != expected["tokenizer"][key]]
-            checks.append(_none_of(name, differing, "as in training", "differs from training in its {}"))
-    if expected["processor"]:
-        faults = diagnosis.processor_faults(expected, found)
-        checks.append(_none_of("processor", faults, "it makes the same inputs of real images as in training", "{}"))
+    if expected["fp32"]:
+        rounded = [name for name in expected["stored_fp32"] if actual["stored_types"].get(name, "F32") != "F32"]
+        if not rounded:
+            # An adapter's fp32 tensors are in its base model, where any dtype that preserves their values will do.
+            rounded = [name for name in differing if name in expected["fp32"]]
+        unrounded = f"all {len(expected['fp32'])} are unrounded"
+        checks.append(_check_empty("fp32 tensors", rounded, unrounded, "rounded or changed: {}"))
+
+    narrower = [actual["type"]] if diagnosis.declares_narrower_dtype(expected, actual) else []
+    checks.append(
+        _check_empty("declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}")
+    )
+
+    settings = diagnosis.differing_settings(actual, matters=True)
+    checks.append(_check_empty("config", settings, "every field that the model reads is as in training", "{}"))
+
+    kl = divergence(recorded["log_probabilities"], log_probabilities)
+    tolerances = NOISE_FACTOR**2 * recorded["noise"]  # KL grows with the square of an error
+    detail = f"KL from the trained model in nats, over {len(kl)} positions of real samples"
+    checks.append(Check("logits (max KL)", kl.max().item(), tolerances.max().item(), f"largest {detail}"))
+    checks.append(Check("logits (mean KL)", kl.mean().item(), tolerances.mean().item(), f"mean {detail}"))
     return checks
 
 
-def _none_of(name: str, faults: list[Any], if_none: str, otherwise: str) -> Check:
-    return Check(name, len(faults), 0, otherwise.format(join_names(faults)) if faults else if_none)
+def _loading_problems(expected: dict[str, Any], actual: dict[str, Any]) -> list[str]:
+    """Describe missing and unused tensors, and a config.json that names the wrong model class."""
+    problems = [f"{key} is missing" for key in actual["missing"]]
+    problems += [f"{key} binds to no layer" for key in actual["unbound"]]
+    declared, loaded = actual["architectures"]
+    if expected["architectures"] and declared not in (expected["architectures"], loaded):
+        problems.append(f"servers would build {declared}, as config.json says, and not {expected['architectures']}")
+    return problems
+
+
+def _text_checks(expected: dict[str, Any], actual: dict[str, Any]) -> list[Check]:
+    """Return the checks of the export's stop tokens, tokenizer, chat template and image processor."""
+    problems = _stop_token_problems(expected, actual)
+    checks = [_check_empty("stop ids", problems, f"generation stops at {actual['stop_ids']}", "{}")]
+    if expected["tokenizer"]:
+        aspects = {"tokenizer": ("vocabulary", "encodings"), "chat template": ("text", "special tokens")}
+        for name, keys in aspects.items():
+            differing = [key for key in keys if actual["tokenizer"][key] != expected["tokenizer"][key]]
+            checks.append(_check_empty(name, differing, "as in training", "differs from training in its {}"))
+    if expected["processor"]:
+        problems = diagnosis.processor_problems(expected, actual)
+        checks.append(
+            _check_empty("processor", problems, "it makes the same inputs of real images as in training", "{}")
+        )
+    return checks
+
+
+def _stop_token_problems(expected: dict[str, Any], actual: dict[str, Any]) -> list[str]:
+    """Describe the trained stop tokens that the export lacks, and the unknown ones that it has."""
+    trained = expected["stop_ids"]
+    if not trained:
+        return []
+    known = {*trained, *expected["own_stop_ids"]}
+    problems = [f"generation runs past token {token}" for token in trained if token not in actual["stop_ids"]]
+    problems += [f"generation stops at token {token}" for token in actual["stop_ids"] if token not in known]
+    for token in actual["other_stop_ids"]:
+        if token not in known:
+            problems.append(f"config or tokenizer end a text with {token}")
+    return problems
+
+
+def _check_empty(name: str, problems: list[Any], passed_detail: str, failed_detail: str) -> Check:
+    """Return a check that passes if there are no problems. They fill the `{}` in `failed_detail`."""
+    return Check(name, len(problems), 0, failed_detail.format(join_names(problems)) if problems else passed_detail)

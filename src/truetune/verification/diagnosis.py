@@ -1,4 +1,8 @@
-"""Where an export first departs from the trained model, and why. Reads the reference and the stranger's findings."""
+"""Finds where an export first differs from the trained model, and why.
+
+Throughout, `expected` is the content of the reference's probes.json and `actual` that of the verifier's found.json, or
+a part of each. A sketch is a short projection of a tensor: see `standalone.measure.sketch`.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,121 +13,169 @@ import torch
 from truetune.errors import join_names
 from truetune.model.noise import NOISE_FACTOR
 
-Findings = Mapping[str, Any]
+Description = Mapping[str, Any]
 
-_ROUNDED = 0.02  # a relative change that rounding to a 16-bit type stays below
+_MAX_ROUNDING = 0.02  # a relative change that rounding to a 16-bit dtype stays below
 
 
-def diagnose(expected: Findings, found: Findings) -> dict[str, Any]:
-    """The first module whose output differs, if any does, and the causes with the likeliest first."""
-    module = _first_difference(expected["modules"], found["modules"])
-    causes = [{"kind": kind, "detail": detail} for kind, detail in _causes(expected, found)]
+def diagnose(expected: Description, actual: Description) -> dict[str, Any]:
+    """Return the first module whose output differs, if any, and the possible causes, most likely first."""
+    module = _first_difference(expected["modules"], actual["modules"])
+    causes = [{"kind": kind, "detail": detail} for kind, detail in _causes(expected, actual)]
     if module is not None and not causes:
-        versions = f"transformers {found['transformers']} here, {expected['transformers']} in training"
+        versions = f"transformers {actual['transformers']} here, {expected['transformers']} in training"
         causes = [{"kind": "code", "detail": f"tensors and config agree, so the model's code differs ({versions})"}]
     return {"module": module, "causes": causes}
 
 
-def differing_tensors(expected: Findings, found: Findings) -> list[str]:
-    held = found["buffers"] | found["tensors"]
-    names = {**expected["tensors"], **found["tensors"]}
-    return [name for name in names if _digest(expected["tensors"].get(name)) != _digest(held.get(name))]
+def differing_tensors(expected: Description, actual: Description) -> list[str]:
+    """Return the names of the tensors whose values differ, or that only one side has."""
+    loaded = actual["buffers"] | actual["tensors"]
+    names = {**expected["tensors"], **actual["tensors"]}
+    return [name for name in names if _digest(expected["tensors"].get(name)) != _digest(loaded.get(name))]
 
 
-def differing_settings(found: Findings, matters: bool) -> list[str]:
+def differing_settings(actual: Description, matters: bool) -> list[str]:
     """Name the changed fields of the configs with both values: those that can change an output, or the others."""
     return [
         f"{change['key']} in {change['file']} is {change['found'] or 'unset'}, not {change['trained'] or 'unset'}"
-        for change in found["config_changes"]
+        for change in actual["config_changes"]
         if change["matters"] == matters
     ]
 
 
-def declares_a_narrower_type(expected: Findings, found: Findings) -> bool:
-    """transformers loads a model in the type that its config declares."""
+def declares_narrower_dtype(expected: Description, actual: Description) -> bool:
+    """Return whether config.json declares a dtype that would round the weights when transformers loads them."""
+    declared = actual["type"]
+    if declared in (None, "float32", "float64", expected["declared_type"]):
+        return False
     needed = {tensor["type"] for tensor in expected["tensors"].values()}
-    return found["type"] not in (None, "float32", "float64", expected["declared_type"]) and needed != {found["type"]}
+    return needed != {declared}
 
 
-def processor_faults(expected: Findings, found: Findings) -> list[str]:
-    """With the settings that may explain them."""
-    if not (before := expected.get("processor")):
+def processor_problems(expected: Description, actual: Description) -> list[str]:
+    """Describe how the export's image processor differs from training's, with settings that may explain it."""
+    trained = expected.get("processor")
+    if not trained:
         return []
-    now, faults = found["processor"], []
-    for number, inputs in before["inputs"].items():
-        if number not in now["inputs"]:
-            faults.append("an image becomes other tokens")
+    exported = actual["processor"]
+    problems = []
+    for number, trained_inputs in trained["inputs"].items():
+        if number not in exported["inputs"]:
+            problems.append("an image becomes other tokens")
             continue
-        for key in {**inputs, **now["inputs"][number]}:
-            old, new = inputs.get(key), now["inputs"][number].get(key)
-            is_alike = old and new and old["shape"] == new["shape"]
-            limit = NOISE_FACTOR * torch.finfo(torch.float32).eps
-            if not (is_alike and math.dist(old["sketch"], new["sketch"]) <= limit * math.hypot(*old["sketch"])):
-                faults.append(f"an image gives other {key}")
-    changed = {key: value for key, value in before["settings"].items() if now["settings"].get(key, value) != value}
-    causes = [f"{key} is {now['settings'][key]}, not {value}" for key, value in changed.items() if faults]
-    return [*dict.fromkeys(faults), *causes, *["its chat template differs"] * (before["template"] != now["template"])]
+        exported_inputs = exported["inputs"][number]
+        for key in trained_inputs | exported_inputs:
+            if not _is_same_input(trained_inputs.get(key), exported_inputs.get(key)):
+                problems.append(f"an image gives other {key}")
+    problems = list(dict.fromkeys(problems))
+    if problems:
+        for key, value in trained["settings"].items():
+            if exported["settings"].get(key, value) != value:
+                problems.append(f"{key} is {exported['settings'][key]}, not {value}")
+    if trained["template"] != exported["template"]:
+        problems.append("its chat template differs")
+    return problems
 
 
-def _first_difference(expected: Findings, found: Findings) -> str | None:
+def _is_same_input(expected: Description | None, actual: Description | None) -> bool:
+    """Return whether both sides have an image input, with the same shape and values up to fp32 rounding."""
+    if not expected or not actual or expected["shape"] != actual["shape"]:
+        return False
+    tolerance = NOISE_FACTOR * torch.finfo(torch.float32).eps
+    return math.dist(expected["sketch"], actual["sketch"]) <= tolerance * math.hypot(*expected["sketch"])
+
+
+def _first_difference(expected: Description, actual: Description) -> str | None:
+    """Return the first module, in the order in which they finish, whose output differs by more than rounding."""
     for name, module in expected.items():
         size = math.hypot(*module["sketch"])
         limit = NOISE_FACTOR * max(module["noise"], torch.finfo(torch.float32).eps * size)
-        if math.isfinite(limit) and not (name in found and math.dist(module["sketch"], found[name]) <= limit):
+        if math.isfinite(limit) and not (name in actual and math.dist(module["sketch"], actual[name]) <= limit):
             return name or "the model itself, after its last module"
     return None
 
 
-def _causes(expected: Findings, found: Findings) -> Iterator[tuple[str, str]]:
-    held, settings = found["buffers"] | found["tensors"], differing_settings(found, matters=True)
-    differing = differing_tensors(expected, found)
-    unexplained = [name for name in differing if name in held and name in expected["tensors"]]
-    is_other_shape = len(unexplained) < len(differing)
-    if faults := processor_faults(expected, found):
-        yield "processor", join_names(faults)
-    if is_other_shape:  # an adapter's choice of layers shows only here
-        settings += differing_settings(found, matters=False)
-    if settings and is_other_shape:
-        yield "config", join_names(settings, 3)
+def _causes(expected: Description, actual: Description) -> Iterator[tuple[str, str]]:
+    """Yield the kind and a description of each possible cause, most likely first.
 
-    before, now = ({frozenset(group) for group in side["ties"]} for side in (expected, found))
-    for group in (group for group in before ^ now if group & set(differing)):
-        state = "share one tensor in the trained model, but not" if group in before else "are apart, but are tied"
+    `unexplained` starts as the tensors that both sides have with different values. Each cause removes those that it
+    explains.
+    """
+    loaded = actual["buffers"] | actual["tensors"]
+    settings = differing_settings(actual, matters=True)
+    differing = differing_tensors(expected, actual)
+    unexplained = [name for name in differing if name in loaded and name in expected["tensors"]]
+    has_other_names = len(unexplained) < len(differing)
+    if problems := processor_problems(expected, actual):
+        yield "processor", join_names(problems)
+    if has_other_names:  # an adapter's choice of layers shows only here
+        settings += differing_settings(actual, matters=False)
+        if settings:
+            yield "config", join_names(settings, 3)
+
+    trained_ties = {frozenset(group) for group in expected["ties"]}
+    exported_ties = {frozenset(group) for group in actual["ties"]}
+    for group in trained_ties ^ exported_ties:
+        if group.isdisjoint(differing):
+            continue
+        was_tied = group in trained_ties
+        state = "share one tensor in the trained model, but not" if was_tied else "are apart, but are tied"
         yield "tie", f"{' and '.join(sorted(group))} {state} in the export"
         unexplained = [name for name in unexplained if name not in group]
-    absent = found["missing"] or [name for name in differing if name not in held]
-    if absent or found["unbound"]:
-        parts = [f"the export lacks {join_names(absent, 3)}"] * bool(absent)
-        parts += [f"no layer takes {join_names(found['unbound'], 3)}"] * bool(found["unbound"])
-        yield "missing tensor", "; ".join(parts)
+
+    absent = actual["missing"] or [name for name in differing if name not in loaded]
+    if absent or actual["unbound"]:
+        yield "missing tensor", _describe_missing(absent, actual["unbound"])
         unexplained = [name for name in unexplained if not any(key.endswith(name) for key in absent)]
 
-    narrowed = [name for name in unexplained if _is_rounded(expected["tensors"][name], held[name])]
-    if narrowed:
-        yield "type", f"rounded to {held[narrowed[0]]['type']}: {join_names(narrowed, 3)}"
-    elif declares_a_narrower_type(expected, found):
-        yield "type", f"config.json declares {found['type']}, so loading it would round the weights"
-    unexplained = [name for name in unexplained if name not in set(narrowed)] if len(narrowed) < len(differing) else []
-    if changed := [name for name in unexplained if name not in found["buffers"]]:
+    rounded = [name for name in unexplained if _is_rounded(expected["tensors"][name], loaded[name])]
+    if rounded:
+        yield "type", f"rounded to {loaded[rounded[0]]['type']}: {join_names(rounded, 3)}"
+    elif declares_narrower_dtype(expected, actual):
+        yield "type", f"config.json declares {actual['type']}, so loading it would round the weights"
+    rounded_names = set(rounded)
+    unexplained = [name for name in unexplained if name not in rounded_names]
+
+    if changed := [name for name in unexplained if name not in actual["buffers"]]:
         yield "changed tensor", join_names(changed, 3)
-    if settings and not is_other_shape:
+    if settings and not has_other_names:
         yield "config", join_names(settings, 3)
-    buffers = [name for name in unexplained if name in found["buffers"]]
-    buffers += [name for name, own in expected["buffers"].items() if name in held and _gap(own, held[name]) > 1e-6]
+
+    buffers = [name for name in unexplained if name in actual["buffers"]]
+    for name, trained_buffer in expected["buffers"].items():
+        if name in loaded and _relative_difference(trained_buffer, loaded[name]) > 1e-6:
+            buffers.append(name)
     if buffers:
         yield "buffer", f"other values than in training in {join_names(buffers, 3)}"
 
 
-def _is_rounded(expected: Findings, found: Findings) -> bool:
-    return found["type"] not in ("float32", expected["type"]) and _gap(expected, found) < _ROUNDED
+def _describe_missing(absent: list[str], unbound: list[str]) -> str:
+    """Name the tensors that the export lacks, and the adapter tensors that belong to no layer."""
+    parts = []
+    if absent:
+        parts.append(f"the export lacks {join_names(absent, 3)}")
+    if unbound:
+        parts.append(f"no layer takes {join_names(unbound, 3)}")
+    return "; ".join(parts)
 
 
-def _gap(expected: Findings, found: Findings) -> float:
-    distance = math.dist(expected["sketch"], found["sketch"])
-    if expected["digest"] == found["digest"]:
+def _is_rounded(expected: Description, actual: Description) -> bool:
+    """Return whether a tensor looks like the trained one, rounded to a 16-bit dtype."""
+    return (
+        actual["type"] not in ("float32", expected["type"]) and _relative_difference(expected, actual) < _MAX_ROUNDING
+    )
+
+
+def _relative_difference(expected: Description, actual: Description) -> float:
+    """Estimate the relative distance of two tensors from their sketches."""
+    distance = math.dist(expected["sketch"], actual["sketch"])
+    if expected["digest"] == actual["digest"]:
         return 0.0
-    return distance / (math.hypot(*expected["sketch"]) or 1.0) if math.isfinite(distance) else math.inf
+    if not math.isfinite(distance):
+        return math.inf
+    return distance / (math.hypot(*expected["sketch"]) or 1.0)
 
 
-def _digest(tensor: Findings | None) -> str | None:
+def _digest(tensor: Description | None) -> str | None:
     return tensor["digest"] if tensor else None

@@ -1,9 +1,13 @@
-"""What the live model computes on a few real samples. Each checkpoint keeps it, so it has to be quick."""
+"""Records the live model's outputs on a few real samples, and checks the fp32 reference model against them.
+
+Every checkpoint stores the recorded outputs, so recording has to be quick.
+"""
 
 import base64
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -23,16 +27,18 @@ from truetune.standalone import measure
 from truetune.standalone.router_ties import RouterTies
 from truetune.verification.checks import Check, divergence
 
-POSITIONS = 32  # in one sample
-_SHORT_TOKENS = 256
-_LIKELIEST = 31
-_MAX_IMAGE_BYTES = 4 << 20  # each checkpoint keeps them
+POSITIONS = 32  # scored positions in each sample
+_PREFIX_TOKENS = 256  # the length of the prefix on which log-probabilities are recorded
+_TOP_TOKENS = 31  # the most likely tokens that are recorded at each position
+_MAX_IMAGE_BYTES = 4 << 20  # every checkpoint stores the images
 
 
 class CheckSample(NamedTuple):
-    input_ids: torch.Tensor
-    positions: torch.Tensor  # those that are scored
-    images: dict[str, torch.Tensor]  # what the processor gives beside the tokens
+    """A sample on which two models are compared."""
+
+    input_ids: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [positions]: where the prediction of the next token is scored
+    images: dict[str, torch.Tensor]  # the processor's outputs other than the tokens, such as pixel_values
     pictures: SampleImages | None
 
 
@@ -43,12 +49,13 @@ Inputs = list[CheckSample]
 class RecordedOutputs:
     """The live model's outputs on a few samples. All fields but `vision_processor` are keys of probes.json."""
 
-    samples: list[list[int]]
-    losses: list[float]  # at the scored positions, on training's own path
-    likeliest: list[list[int]]  # at those of the first sample's beginning, in fp32
-    log_probabilities: list[list[float]]
-    close_calls: list[Any]
-    pictures: list[str | None]  # each sample's record in base64, with its images
+    samples: list[list[int]]  # the token ids of each sample
+    losses: list[float]  # the cross-entropy at each scored position, from the training forward pass
+    # The next two come from the fp32 reference model, at the scored positions of the first sample's prefix.
+    likeliest: list[list[int]]  # [positions, k]: the most likely tokens
+    log_probabilities: list[list[float]]  # [positions, k + 1]: of those tokens, and of all others together
+    close_calls: list[Any]  # router ties and how they were broken, as in `RouterTies.seen`
+    pictures: list[str | None]  # for a sample with images, its `SampleImages.record` in base64
     vision_processor: Annotated[InstanceOf[VisionProcessor] | None, Field(exclude=True)] = None
 
     @staticmethod
@@ -61,15 +68,13 @@ class RecordedOutputs:
     @property
     def inputs(self) -> Inputs:
         """Return the samples as inputs for a forward pass."""
-        probes = []
+        check_samples = []
         for ids, record in zip(self.samples, self.pictures, strict=True):
-            pictures = (
-                SampleImages(self.vision_processor, base64.b64decode(record))
-                if record and self.vision_processor
-                else None
-            )
-            probes.append(_probe(ids, pictures))
-        return probes
+            images = None
+            if record and self.vision_processor:
+                images = SampleImages(self.vision_processor, base64.b64decode(record))
+            check_samples.append(_check_sample(ids, images))
+        return check_samples
 
     def as_json(self) -> dict[str, Any]:
         """Return the content of a checkpoint's probes.json."""
@@ -84,105 +89,150 @@ def read_recorded_outputs(checkpoint: Checkpoint, vision_processor: VisionProces
 
 
 def record_outputs(engine: Engine, reference_model: ReferenceModel, data: Samples) -> RecordedOutputs:
-    """Record the live model's outputs and the fp32 reference's. Every rank calls."""
+    """Record the outputs of the live model and of the fp32 reference model. Every rank must call this."""
     return with_reference(live_pass(engine, data), reference_model)
 
 
 def live_pass(engine: Engine, data: Samples) -> RecordedOutputs:
-    """Record the losses on training's own path, and nothing of the reference yet. Every rank calls."""
-    chosen = [data[number] for number in _choose(data)]
-    pictures = [sample.pictures and sample.pictures.self_contained() for sample in chosen]
-    samples = [sample.input_ids[: None if sample.pictures else CHECKED_TOKENS].tolist() for sample in chosen]
-    with RouterTies() as calls:
-        losses = engine.target_losses([_labelled(probe) for probe in map(_probe, samples, pictures)])
-    # A rank may have routed only some of the tokens, or in only some of the layers.
-    seen = [call for own in engine.mesh.all_gather_object(calls.seen * (engine.mesh.data_rank == 0)) for call in own]
-    records = [base64.b64encode(own.record).decode() if own else None for own in pictures]
-    return RecordedOutputs(samples, losses.tolist(), [], [], seen, records, data.vision_processor)
+    """Record the losses of the training forward pass, and leave the reference model's fields empty.
+
+    Every rank must call this.
+    """
+    chosen = [data[index] for index in _choose_samples(data)]
+    images = [sample.pictures.self_contained() if sample.pictures else None for sample in chosen]
+    token_ids = []
+    for sample in chosen:
+        ids = sample.input_ids if sample.pictures else sample.input_ids[:CHECKED_TOKENS]
+        token_ids.append(ids.tolist())
+    with RouterTies() as ties:
+        losses = engine.target_losses([_with_labels(sample) for sample in map(_check_sample, token_ids, images)])
+    # A rank may have routed only some of the tokens, or in only some layers. Other data ranks repeat the first's ties.
+    local_ties = ties.seen if engine.mesh.data_rank == 0 else []
+    all_ties = list(chain.from_iterable(engine.mesh.all_gather_object(local_ties)))
+    records = [base64.b64encode(sample_images.record).decode() if sample_images else None for sample_images in images]
+    return RecordedOutputs(
+        samples=token_ids,
+        losses=losses.tolist(),
+        likeliest=[],
+        log_probabilities=[],
+        close_calls=all_ties,
+        pictures=records,
+        vision_processor=data.vision_processor,
+    )
 
 
 def with_reference(live: RecordedOutputs, reference_model: ReferenceModel) -> RecordedOutputs:
-    """Add the fp32 log-probabilities at the first sample's beginning. Every rank calls."""
-    with RouterTies(live.close_calls) as calls:
-        logits = logits_of(reference_model, _short(live.inputs))
-    likeliest = logits.topk(min(_LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
-    described = measure.describe_logits(logits, likeliest).tolist()
-    close_calls = live.close_calls + calls.seen
-    return replace(live, likeliest=likeliest.tolist(), log_probabilities=described, close_calls=close_calls)
+    """Add the reference model's log-probabilities on the first sample's prefix. Every rank must call this."""
+    with RouterTies(live.close_calls) as ties:
+        logits = logits_of(reference_model, _first_sample_prefix(live.inputs))
+    top_tokens = logits.topk(min(_TOP_TOKENS, logits.shape[-1] - 1)).indices.cpu()
+    return replace(
+        live,
+        likeliest=top_tokens.tolist(),
+        log_probabilities=measure.describe_logits(logits, top_tokens).tolist(),
+        close_calls=live.close_calls + ties.seen,
+    )
 
 
 def check_training(recorded: RecordedOutputs, reference_model: ReferenceModel, dtype: torch.dtype) -> Check:
-    """`dtype` is the compute type of training."""
+    """Compare the recorded training losses with those of the fp32 reference model. Every rank must call this.
+
+    The tolerance comes from a second pass with simulated rounding noise of `dtype`, the compute dtype of training.
+    """
     inputs = recorded.inputs
-    targets = torch.cat([probe.input_ids[probe.positions + 1] for probe in inputs]).to(reference_model.device)
+    targets = torch.cat([sample.input_ids[sample.positions + 1] for sample in inputs]).to(reference_model.device)
 
     def losses(logits: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(logits, targets, reduction="none").double().cpu()
 
-    with RouterTies(recorded.close_calls) as calls:
+    with RouterTies(recorded.close_calls) as ties:
         logits = logits_of(reference_model, inputs)
-    with RouterTies(calls.seen), reference_model.noisy(dtype):
-        disturbed = logits_of(reference_model, inputs)
+    with RouterTies(ties.seen), reference_model.noisy(dtype):
+        noisy_logits = logits_of(reference_model, inputs)
     exact = losses(logits.double())
     # The softmax has rounding of its own, which grows with the vocabulary.
-    noise = (losses(disturbed.double()) - exact).abs() + (losses(logits) - exact).abs()
+    noise = (losses(noisy_logits.double()) - exact).abs() + (losses(logits) - exact).abs()
     return Check(
         "training forward",
         (exact.new_tensor(recorded.losses) - exact).abs().mean().item(),
         NOISE_FACTOR * max(noise.mean().item(), torch.finfo(torch.float32).eps * exact.mean().item()),
-        "mean difference in a token's loss between training's own path and a plain fp32 pass over its weights",
+        "mean difference in a token's loss between the training forward pass and an fp32 reference with its weights",
     )
 
 
 def check_rebuilt(recorded: RecordedOutputs, reference_model: ReferenceModel, name: str) -> Check:
-    """Whether a model that was put together later is the live one."""
-    likeliest, short = torch.tensor(recorded.likeliest), _short(recorded.inputs)
+    """Check that a model rebuilt from a checkpoint computes the recorded log-probabilities.
 
-    def described() -> torch.Tensor:
+    `name` is the name of the check. Every rank must call this.
+    """
+    top_tokens = torch.tensor(recorded.likeliest)
+    prefix = _first_sample_prefix(recorded.inputs)
+
+    def log_probabilities() -> torch.Tensor:
         with RouterTies(recorded.close_calls):
-            return measure.describe_logits(logits_of(reference_model, short), likeliest)
+            return measure.describe_logits(logits_of(reference_model, prefix), top_tokens)
 
-    found = described()
+    rebuilt = log_probabilities()
     with reference_model.noisy(torch.float32):
-        noise = divergence(found, described())
+        noise = divergence(rebuilt, log_probabilities())
     return Check(
         name,
-        divergence(found.new_tensor(recorded.log_probabilities), found).mean().item(),
+        divergence(rebuilt.new_tensor(recorded.log_probabilities), rebuilt).mean().item(),
         NOISE_FACTOR**2 * noise.mean().item(),
         "mean KL in nats from what the live model computed when the checkpoint was saved",
     )
 
 
 def logits_of(reference_model: ReferenceModel, inputs: Inputs) -> torch.Tensor:
+    """Return the reference model's logits at all scored positions, [positions, vocabulary].
+
+    Every rank must call this.
+    """
     with reference_model.running() as model:
         return measure.logits_at(model, inputs, reference_model.device)
 
 
-def _choose(data: Samples) -> list[int]:
-    """The longest sample and the first. Images are never cut, so with them it is one of the longest that are small."""
-    if not (seeing := data.has_images).any():
-        return list(dict.fromkeys([int(data.lengths.argmax()), 0]))
-    sizes = np.maximum(data.index["image_bytes"] / _MAX_IMAGE_BYTES, data.lengths / CHECKED_TOKENS)
-    with_images = np.where(sizes <= 1, data.lengths, -sizes)[seeing].argmax()
-    without = [] if seeing.all() else [int((data.lengths * ~seeing).argmax())]
-    return [int(np.flatnonzero(seeing)[with_images]), *without]
+def _choose_samples(data: Samples) -> list[int]:
+    """Return the indices of the samples to record: the longest and the first.
+
+    Samples with images cannot be truncated. So if the data has any, choose the longest one that is within the limits on
+    tokens and image bytes, or else the smallest one. Add the longest sample without images, if there is one.
+    """
+    has_images = data.has_images
+    if not has_images.any():
+        longest = int(data.lengths.argmax())
+        return [0] if longest == 0 else [longest, 0]
+    relative_sizes = np.maximum(data.index["image_bytes"] / _MAX_IMAGE_BYTES, data.lengths / CHECKED_TOKENS)
+    preference = np.where(relative_sizes <= 1, data.lengths, -relative_sizes)
+    best = preference[has_images].argmax()
+    chosen = [int(np.flatnonzero(has_images)[best])]
+    if not has_images.all():
+        chosen.append(int(np.where(has_images, 0, data.lengths).argmax()))
+    return chosen
 
 
-def _probe(ids: Sequence[int], pictures: SampleImages | None = None) -> CheckSample:
-    """Positions are spread over the whole length, or over what follows the last image."""
-    tokens, first, images = np.array(ids), 0, {}
+def _check_sample(ids: Sequence[int], pictures: SampleImages | None = None) -> CheckSample:
+    """Spread the scored positions evenly over a sample, or over the part after its last image."""
+    tokens = np.array(ids)
+    first = 0
+    last = len(ids) - 2  # the last position that has a next token
+    images = {}
     if pictures:
-        first = min(int(np.flatnonzero(tokens == pictures.vision_processor.token).max(initial=0)), len(ids) - 2)
+        last_image_token = int(np.flatnonzero(tokens == pictures.vision_processor.token).max(initial=0))
+        first = min(last_image_token, last)
         images = Sample(tokens, tokens, pictures).image_inputs()
-    places = np.unique(np.linspace(first, len(ids) - 2, POSITIONS).round().astype(np.int64))
-    return CheckSample(torch.tensor(ids), torch.from_numpy(places), images, pictures)
+    positions = np.unique(np.linspace(first, last, POSITIONS).round().astype(np.int64))
+    return CheckSample(torch.tensor(ids), torch.from_numpy(positions), images, pictures)
 
 
-def _short(inputs: Inputs) -> Inputs:
-    return inputs[:1] if inputs[0].pictures else [_probe(inputs[0].input_ids[:_SHORT_TOKENS].tolist())]
+def _first_sample_prefix(inputs: Inputs) -> Inputs:
+    """Return only the first sample, truncated to a short prefix unless it has images."""
+    return inputs[:1] if inputs[0].pictures else [_check_sample(inputs[0].input_ids[:_PREFIX_TOKENS].tolist())]
 
 
-def _labelled(probe: CheckSample) -> Sample:
-    ids, places = probe.input_ids, probe.positions
-    labels = torch.full_like(ids, IGNORE).index_copy(0, places + 1, ids[places + 1])
-    return Sample(ids.int().numpy(), labels.int().numpy(), probe.pictures)
+def _with_labels(sample: CheckSample) -> Sample:
+    """Return a training sample whose targets are the tokens after the scored positions."""
+    ids = sample.input_ids
+    positions = sample.positions
+    labels = torch.full_like(ids, IGNORE).index_copy(0, positions + 1, ids[positions + 1])
+    return Sample(ids.int().numpy(), labels.int().numpy(), sample.pictures)

@@ -1,4 +1,7 @@
-"""What an export is meant to be and to compute, stored so that any copy of it can be judged."""
+"""Stores what an export should contain and compute, so that any copy of it can be verified later.
+
+The reference is probes.json and probes.safetensors in one folder. Their keys are stored, and must not change.
+"""
 
 import hashlib
 import io
@@ -21,107 +24,111 @@ from truetune.model.checks.reference_model import ReferenceModel
 from truetune.standalone import images, measure
 from truetune.standalone.router_ties import RouterTies
 from truetune.verification.checks import Check, divergence
-from truetune.verification.recording import Inputs, logits_of
+from truetune.verification.recording import CheckSample, Inputs, logits_of
 
 FORMAT = 1
-LIKELIEST = 255  # tokens kept apart at one position
+_TOP_TOKENS = 255  # the most likely tokens that are recorded at each position
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """What the type of a whole model costs."""
+    """What rounding a full model to its export dtype costs. The fields are keys of probes.json."""
 
-    dtype: str  # that of most of its values
-    survives: float  # the share of the change that training made in the outputs
-    rejected: dict[str, float] = field(default_factory=dict)  # that share for each narrower type that `auto` tried
-    overflows_fp16: bool = False  # whether `auto` passed over fp16 for the size of the activations
+    dtype: str  # the dtype of most of its values
+    survives: float  # the fraction of training's change in the outputs that remains after rounding
+    rejected: dict[str, float] = field(default_factory=dict)  # that fraction for each narrower dtype that `auto` tried
+    overflows_fp16: bool = False  # whether `auto` skipped fp16 because the activations are too large
 
 
 @dataclass(frozen=True)
 class Exported:
-    """How the export differs from the values that it is made of, and what comes with it."""
+    """Describes an export: how its tensors were rounded, and what was saved with them."""
 
-    types: Mapping[str, torch.dtype] = field(default_factory=dict)  # of the tensors that are rounded on the way out
-    config: Mapping[str, Any] = field(default_factory=dict)  # the config.json of a whole model
-    base_dtype: torch.dtype | None = None  # to which the weights that it refers to were rounded for training
+    types: Mapping[str, torch.dtype] = field(default_factory=dict)  # the export dtype of each rounded tensor
+    config: Mapping[str, Any] = field(default_factory=dict)  # the config.json of a full model
+    base_dtype: torch.dtype | None = None  # the dtype to which training rounded an adapter's base weights
     adapter_config: Any = None
-    base: str | None = None  # an adapter's
-    rounding: Rounding | None = None  # of a whole model
-    validation_loss: float | None = None  # the export's own
+    base: str | None = None  # the name or path of an adapter's base model
+    rounding: Rounding | None = None  # None for an adapter
+    validation_loss: float | None = None  # measured on the export itself
     tokenizer: Any = None
     stop_ids: Sequence[int] = ()
     fp32: Sequence[str] = ()  # the tensors that are never rounded
-    stored_fp32: Sequence[str] = ()  # their names in a whole model's files
-    code: Mapping[str, str] = field(default_factory=dict)  # the digest of each of the model's own modules, if they run
+    stored_fp32: Sequence[str] = ()  # their names in a full model's files
+    code: Mapping[str, str] = field(default_factory=dict)  # the digest of each remote code file, if any runs
     vision_processor: VisionProcessor | None = None
     template: str | None = None  # the chat template, if it is not the model's own
-    has_processor: bool = True  # or else the stranger takes the one of training
+    has_processor: bool = True  # if not, the verifier loads the one that training used
 
 
 def record(
     folder: Path | None, reference_model: ReferenceModel, inputs: Inputs, exported: Exported, checks: Sequence[Check]
 ) -> None:
-    """Every rank calls; `folder` is None on all but the leader. `checks` have been made already, and are kept."""
+    """Run the reference model on `inputs`, and write the reference to `folder`. Every rank must call this.
 
-    def run(close_calls: Any = None) -> tuple[torch.Tensor, dict[str, torch.Tensor], Any]:
+    `folder` is None on every rank but rank 0. `checks` have been made already, and are stored for later verdicts.
+    """
+
+    def run(router_ties: Any = None) -> tuple[torch.Tensor, dict[str, torch.Tensor], Any]:
+        """Return the logits, each module's sketch and the router ties, with the weights rounded as in the export."""
         with (
             reference_model.running(exported.types) as model,
             measure.watched(model) as sketches,
-            RouterTies(close_calls) as calls,
+            RouterTies(router_ties) as ties,
         ):
-            return measure.logits_at(model, inputs, reference_model.device), sketches, calls.seen
+            return measure.logits_at(model, inputs, reference_model.device), sketches, ties.seen
 
-    logits, sketches, close_calls = run()
+    logits, sketches, router_ties = run()
     with reference_model.noisy(torch.float32):
-        disturbed, disturbed_sketches, _ = run(close_calls)
-    is_rounded = any(kind != torch.float32 for kind in exported.types.values())
+        noisy_logits, noisy_sketches, _ = run(router_ties)
+    is_rounded = any(dtype != torch.float32 for dtype in exported.types.values())
     trained = logits_of(reference_model, inputs) if is_rounded else logits
     tensors = _describe_tensors(reference_model, exported, folder is not None)
     if folder is None:
         return
 
-    tokens = logits.topk(min(LIKELIEST, logits.shape[-1] - 1)).indices.cpu()
+    tokens = logits.topk(min(_TOP_TOKENS, logits.shape[-1] - 1)).indices.cpu()
     expected = measure.describe_logits(logits, tokens)
     arrays = {
         "tokens": tokens,
         "log_probabilities": expected,
-        "noise": divergence(expected, measure.describe_logits(disturbed, tokens)),
+        "noise": divergence(expected, measure.describe_logits(noisy_logits, tokens)),
         "rounding": divergence(measure.describe_logits(trained, tokens), expected),
     }
-    for number, probe in enumerate(inputs):
-        arrays |= {f"input_ids.{number}": probe.input_ids, f"positions.{number}": probe.positions}
-        shown = probe.pictures.images() if probe.pictures else ()
-        arrays |= {f"image.{number}.{n}": _as_png(image) for n, image in enumerate(shown)}
-    (folder / "probes.safetensors").write_bytes(stored := save(arrays))
+    for number, sample in enumerate(inputs):
+        arrays |= _sample_arrays(number, sample)
+    stored = save(arrays)
+    (folder / "probes.safetensors").write_bytes(stored)
 
-    tokenizer, adapter = exported.tokenizer, exported.adapter_config
-    texts = [] if tokenizer is None else [tokenizer.decode(probe.input_ids[-512:]) for probe in inputs]
+    tokenizer = exported.tokenizer
+    adapter = exported.adapter_config
+    texts = [] if tokenizer is None else [tokenizer.decode(sample.input_ids[-512:]) for sample in inputs]
     description = {
         "format": FORMAT,
         "samples": len(inputs),
         "parameters": sum(parameter.numel() for parameter in reference_model.model.parameters()),
         "vocabulary": logits.shape[-1],
         "transformers": transformers.__version__,
-        "base_dtype": exported.base_dtype and type_name(exported.base_dtype),
+        "base_dtype": type_name(exported.base_dtype) if exported.base_dtype else None,
         "declared_type": exported.config.get("dtype") or exported.config.get("torch_dtype"),
         "architectures": exported.config.get("architectures"),
         "base": exported.base,
         "fp32": list(exported.fp32),
         "stored_fp32": list(exported.stored_fp32),
         "code": dict(exported.code),
-        "arrays": hashlib.sha256(stored).hexdigest(),
+        "arrays": hashlib.sha256(stored).hexdigest(),  # the digest of probes.safetensors
         "own_stop_ids": measure.stop_ids(reference_model.model.config.get_text_config(), tokenizer),
         "checks": [asdict(check) for check in checks],
-        "close_calls": close_calls,
+        "close_calls": router_ties,  # as in `RouterTies.seen`
         "modules": {
-            name: {"sketch": value.tolist(), "noise": (disturbed_sketches.get(name, value) - value).norm().item()}
+            name: {"sketch": value.tolist(), "noise": (noisy_sketches.get(name, value) - value).norm().item()}
             for name, value in sketches.items()
         },
         "config": measure.describe_settings(reference_model.model.config.to_dict()),
         "adapter": measure.describe_settings(adapter.to_dict()) if adapter else {},
         "ties": structure.ties(reference_model.model),
         "stop_ids": list(exported.stop_ids),
-        "sees": exported.vision_processor is not None,
+        "sees": exported.vision_processor is not None,  # whether the model accepts images
         "processor": _describe_processor(inputs, exported),
         "texts": texts,
         "validation_loss": exported.validation_loss,
@@ -141,40 +148,57 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     return upgrade.reference(description), load(stored)
 
 
+def _sample_arrays(number: int, sample: CheckSample) -> dict[str, torch.Tensor]:
+    """Return the entries of probes.safetensors for one sample: its tokens, scored positions and images."""
+    arrays = {f"input_ids.{number}": sample.input_ids, f"positions.{number}": sample.positions}
+    if sample.pictures:
+        for index, image in enumerate(sample.pictures.images()):
+            arrays[f"image.{number}.{index}"] = _as_png(image)
+    return arrays
+
+
 def _as_png(image: Any) -> torch.Tensor:
-    image.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    """Return the bytes of an image in PNG format, as a uint8 tensor."""
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1, icc_profile=None)
     return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
 
 
 def _describe_processor(inputs: Inputs, exported: Exported) -> dict[str, Any] | None:
-    if not (exported.vision_processor and any(probe.pictures for probe in inputs)):
+    """Return what the verifier needs to repeat and check the image processing, or None without images."""
+    if not (exported.vision_processor and any(sample.pictures for sample in inputs)):
         return None
-    processor, seeing = (
-        exported.vision_processor.processor,
-        {n: probe for n, probe in enumerate(inputs) if probe.pictures},
-    )
+    processor = exported.vision_processor.processor
+    prompts = {}
+    image_inputs = {}
+    for number, sample in enumerate(inputs):
+        if sample.pictures:
+            prompts[str(number)] = [sample.pictures.text, len(sample.pictures.files)]
+            image_inputs[str(number)] = measure.describe_image_inputs(sample.images)
     return {
         "folder": None if exported.has_processor else str(exported.vision_processor.folder),
         "is_pil": type(processor.image_processor).__name__.endswith("Pil"),
-        "samples": {str(n): [own.text, len(own.files)] for n, probe in seeing.items() if (own := probe.pictures)},
-        "inputs": {str(n): measure.describe_image_inputs(probe.images) for n, probe in seeing.items()},
+        "samples": prompts,
+        "inputs": image_inputs,
         "settings": images.settings(processor),
         "template": exported.template or processor.chat_template,
     }
 
 
 def _describe_tensors(reference_model: ReferenceModel, exported: Exported, is_rank_zero: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {"tensors": {}, "buffers": {}}
+    """Describe each tensor as it is exported. Every rank must call this, and only rank 0 gets a result."""
+    described: dict[str, Any] = {"tensors": {}, "buffers": {}}
     buffers = {structure.plain_name(name) for name, _ in reference_model.model.named_buffers(remove_duplicate=False)}
     for name in structure.tensors(reference_model.model):
-        value = reference_model.values(name)
+        value = reference_model.values(name)  # a collective, if the values are sharded
         if not is_rank_zero:
             continue
-        # The buffers that are in no file come from the model's code, and so only help to find a cause.
-        kind = "buffers" if name in buffers and name not in exported.types else "tensors"
-        found[kind][name] = measure.describe_tensor(value.to(exported.types.get(name, value.dtype)))
-    return found
+        # A buffer that is in no file comes from the model's code. It is not checked, but helps the diagnosis.
+        section = "buffers" if name in buffers and name not in exported.types else "tensors"
+        described[section][name] = measure.describe_tensor(value.to(exported.types.get(name, value.dtype)))
+    return described
 
 
 def type_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name as config.json spells it, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
