@@ -1,7 +1,7 @@
-"""Attention within each sample of a micro-batch, offered through transformers' registries.
+"""Attention within each sample of a micro-batch, registered with transformers as an attention implementation.
 
-The model builds its masks as always. Our entry in the mask registry reads the model's rule instead of turning it
-into a matrix, so windows and chunks are the model's own, and nothing grows with the square of the row.
+The model builds its masks as usual. Our entry in the mask registry keeps the model's mask function instead of turning
+it into a matrix. So sliding windows and chunks are the model's own, and no memory is quadratic in the row's length.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,14 +19,19 @@ from truetune.model.forward.kernels.layer import Kernel, Layer, Visibility
 from truetune.model.structure import Model
 
 NAME = "truetune"
-# Takes attention over a whole row, and its query, key, value and sinks on this rank's part. Gives the result there.
+# Attention under context parallelism. It accepts a function that attends over a full row, then the query, key, value
+# and sinks of this rank's part of the row. It returns the output for that part.
 Across = Callable[..., torch.Tensor]
 
 
 class Row(NamedTuple):
+    """What the attention layers need to know about the current micro-batch."""
+
     segments: Segments
     kernel: Kernel
-    by_position: bool  # the model's rule knows of no samples, so it is asked about positions and not places
+    # Whether the model's mask function is unaware of the samples. It is then called with positions within a sample,
+    # and otherwise with token indices in the row.
+    by_position: bool
     across: Across | None
 
 
@@ -36,17 +41,20 @@ _row: ContextVar[Row] = ContextVar("packed_row")
 
 
 def install(model: Model) -> None:
+    """Make the model's text layers use our attention. Its forward pass must then run inside `packed_row`."""
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, Mask)
-    # A vision tower attends within each image by itself.
-    parts = [name for name in model.config.sub_configs if name != "vision_config"]
-    model.set_attn_implementation(
-        dict.fromkeys(["", *parts], NAME) if "vision_config" in model.config.sub_configs else NAME
-    )
+    implementation: str | dict[str, str] = NAME
+    if "vision_config" in model.config.sub_configs:
+        # The vision encoder keeps its own attention, which already stays within each image.
+        parts = [name for name in model.config.sub_configs if name != "vision_config"]
+        implementation = dict.fromkeys(["", *parts], NAME)
+    model.set_attn_implementation(implementation)
 
 
 @contextmanager
 def packed_row(row: Row) -> Iterator[None]:
+    """Make `row` available to the masks that the model builds inside this context."""
     token = _row.set(row)
     try:
         yield
@@ -55,7 +63,7 @@ def packed_row(row: Row) -> Iterator[None]:
 
 
 class Mask:
-    """One kind of layer's rule for one row."""
+    """Stands in for an attention mask: the current row, and the mask function of one type of layer."""
 
     def __init__(
         self,
@@ -67,18 +75,21 @@ class Mask:
         if use_vmap:
             raise NotImplementedError("the model adds rules of its own to the causal mask")
         self.row = _row.get()
-        self._rule, self._size = mask_function, local_size
+        self._mask_function = mask_function
+        self._size = local_size
 
     @cached_property
     def visibility(self) -> Visibility:
-        """Tell a sliding window from chunks, by what the rule lets a few queries see."""
-        segments, size = self.row.segments, self._size
+        """Return which keys each query sees. Two queries are enough to tell a sliding window from chunks."""
+        segments = self.row.segments
+        size = self._size
         longest = max(segments.key_lengths)
         if not size or longest <= size:
             return Visibility(segments)
-        # Only places within the row may be asked about, since a rule may look them up in a tensor.
+        # Ask only about tokens within the row, since a mask function may look them up in a tensor.
         start = 0 if self.row.by_position else sum(segments.lengths[: segments.key_lengths.index(longest)])
-        queries, keys = torch.tensor([[size], [longest - 1]]), torch.arange(longest)[None]
+        queries = torch.tensor([[size], [longest - 1]])
+        keys = torch.arange(longest)[None]
         allowed = self._allows(start + queries, start + keys)
         options = [Visibility(segments, window=size)]
         if self.row.by_position:  # otherwise the model counts its chunks from the start of the row
@@ -89,13 +100,13 @@ class Mask:
         raise NotImplementedError("its mask is neither a sliding window nor chunks within a sample")
 
     def _allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """Ask the rule on the host if it can answer there, so that nothing waits for the device."""
+        """Evaluate the mask function, on the host if possible, which avoids a host sync."""
         first = queries.new_zeros(1, 1)
         try:
-            return self._rule(first, first, queries, keys)
+            return self._mask_function(first, first, queries, keys)
         except RuntimeError:  # it reads a tensor on the device
             on_device = (tensor.to(self.row.segments.bounds.device) for tensor in (first, first, queries, keys))
-            return self._rule(*on_device).cpu()
+            return self._mask_function(*on_device).cpu()
 
 
 @never_compiled
@@ -111,10 +122,10 @@ def attend(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Return [rows, tokens, heads, size] for `query` [rows, heads, tokens, size].
+    """Return the attention output [rows, tokens, heads, size] for `query` [rows, heads, tokens, size].
 
-    `key` and `value` may have fewer heads. `s_aux` holds one attention sink per head.
-    Whatever else could change the result is refused.
+    `key` and `value` may have fewer heads. `s_aux` contains one attention sink per head. Any other tensor argument
+    that could change the result raises NotImplementedError.
     """
     mask = attention_mask
     if not isinstance(mask, Mask):
@@ -122,16 +133,18 @@ def attend(
     for name, other in others.items():
         if isinstance(other, torch.Tensor) and name not in ("position_ids", "cache_position"):
             raise NotImplementedError(f"its attention takes {name}")
-    query, key = query.to(value.dtype), key.to(value.dtype)  # a norm that is kept in fp32 widens them
+    # A norm that is kept in fp32 returns fp32 queries and keys.
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    whole_row = partial(_attend, mask, float(dropout), float(scale), softcap)
+    attend_row = partial(_attend, mask, float(dropout), float(scale), softcap)
     if mask.row.across:
-        return mask.row.across(whole_row, query, key, value, s_aux), None
+        return mask.row.across(attend_row, query, key, value, s_aux), None
     if len(query) == 1:
-        return whole_row(query, key, value, s_aux), None
+        return attend_row(query, key, value, s_aux), None
     # The rows of a padded batch go to the kernel end to end, each as one sample.
     q, k, v = (states.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for states in (query, key, value))
-    return whole_row(q, k, v, s_aux).view(len(query), query.shape[2], query.shape[1], -1), None
+    return attend_row(q, k, v, s_aux).view(len(query), query.shape[2], query.shape[1], -1), None
 
 
 def _attend(

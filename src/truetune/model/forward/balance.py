@@ -1,4 +1,4 @@
-"""The balancing loss of a mixture of experts, taken within each sample so that no layout can change it."""
+"""The load-balancing loss of a mixture of experts, computed per sample so that no layout can change it."""
 
 from dataclasses import dataclass
 
@@ -10,35 +10,42 @@ from truetune.data.batching.batch import MicroBatch, send
 
 @dataclass(frozen=True)
 class Balance:
-    weight: float
-    chosen: int  # experts for each token
+    """The settings of the load-balancing loss."""
+
+    weight: float  # Its coefficient in the training loss.
+    chosen: int  # The number of experts that each token is routed to.
 
 
 def membership(batch: MicroBatch) -> torch.Tensor:
-    """[samples, rows, tokens]: 1 where a token is that sample's, be it borrowed."""
+    """Return [samples, rows, tokens], which is 1 where a token belongs to a sample, its shared prefix included."""
     ids = batch.input_ids
     member = np.zeros((len(batch.places), ids.numel()), np.bool_)
-    for row, places in zip(member, (places - batch.first_place for places in batch.places), strict=True):
-        row[places[(places >= 0) & (places < len(row))]] = True
+    for row, token_indices in zip(member, batch.places, strict=True):
+        local = token_indices - batch.first_place
+        row[local[(local >= 0) & (local < len(row))]] = True
     return send(member, ids.device, torch.bool).view(-1, *ids.shape).float()
 
 
 def tally(logits: torch.Tensor, member: torch.Tensor, balance: Balance) -> torch.Tensor:
-    """[samples, 2, experts] of one router: the tokens sent to each expert, and the sum of its probabilities."""
+    """Return [samples, 2, experts]: the number of tokens routed to each expert, and the sum of its probabilities.
+
+    `logits` [rows * tokens, experts] are those of one router, and `member` is the result of `membership`.
+    """
     probabilities = logits.reshape(member[0].numel(), logits.shape[-1]).float().softmax(-1)
-    sent = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(balance.chosen).indices, 1.0)
-    return (member.flatten(1) @ torch.cat([sent, probabilities], 1)).unflatten(1, (2, -1))
+    routed = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(balance.chosen).indices, 1.0)
+    return (member.flatten(1) @ torch.cat([routed, probabilities], 1)).unflatten(1, (2, -1))
 
 
 def losses(total: torch.Tensor, balance: Balance) -> torch.Tensor:
-    """From the sum of all routers' tallies: for each sample, what transformers calls `aux_loss` when it gets it alone.
+    """Return [samples]: the `aux_loss` that transformers computes for each sample on its own.
 
-    That is experts * sum(share of tokens sent to an expert * its mean probability), with all layers pooled.
+    `total` is the sum of `tally` over all routers. The loss is
+    `experts * sum(fraction of tokens routed to an expert * its mean probability)`, with all layers pooled.
     """
-    sent, likely = total.unbind(1)
-    return sent.shape[1] * (sent * likely).sum(1) / (sent.detach().sum(1) / balance.chosen).square()
+    routed, probabilities = total.unbind(1)
+    return routed.shape[1] * (routed * probabilities).sum(1) / (routed.detach().sum(1) / balance.chosen).square()
 
 
 def weighted_loss(total: torch.Tensor, batch: MicroBatch, balance: Balance) -> torch.Tensor:
-    """Each sample's times its number of targets, summed."""
+    """Return the sum over the samples of balancing loss * number of targets. `total` is as in `losses`."""
     return losses(total, balance) @ send(np.array(batch.counts), total.device, total.dtype)

@@ -1,4 +1,4 @@
-"""`torch.compile` for each block, behind a switch. One graph serves all blocks of a kind and all lengths."""
+"""`torch.compile` for each block, with an on/off switch. One graph serves all identical blocks and all lengths."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,21 +11,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def never_compiled(function: F) -> F:
-    """For code that depends on a row's boundaries, or talks to other ranks."""
+    """Exclude a function from compilation. Use it on code that reads the samples' boundaries or calls a collective."""
     return torch.compiler.disable(function)
 
 
 class Compiled:
+    """Compiles blocks. They run their compiled code only while `is_on` is true."""
+
     def __init__(self) -> None:
         self.is_on = False
 
     def cover(self, block: nn.Module) -> None:
-        """Before anything else wraps its `forward`. Passes without gradients are too few to be compiled for."""
+        """Wrap the block's `forward`. Call this before anything else wraps it.
+
+        Passes without gradients stay uncompiled, because they are too few to repay the compilation.
+        """
         forward = block.forward
         compiled = torch.compile(forward, dynamic=True)
 
         @wraps(forward)
-        def covered(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
             return (compiled if self.is_on and torch.is_grad_enabled() else forward)(*args, **kwargs)
 
-        block.forward = covered
+        block.forward = wrapped

@@ -1,4 +1,4 @@
-"""A micro-batch through the model's own forward pass, on the fast paths that the probes allowed."""
+"""Run a micro-batch through the model's own forward pass, using the fast paths that passed the start-up checks."""
 
 import copy
 from contextlib import ExitStack
@@ -24,58 +24,78 @@ from truetune.model.structure import Model
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The defaults are plain transformers: one sample at a time, with the model's own attention and logits."""
+    """The optimizations that a forward pass uses.
 
-    head: Head | None = None  # the chunked loss
-    kernel: Kernel | None = None  # in the place of the model's own attention; needs `attention.install`
-    packed: bool = False  # needs `kernel`
-    by_position: bool = False  # the model is kept from looking for the samples in the row; needs `packed`
-    shared: bool = False  # samples that begin alike share those positions; needs `by_position`
-    pad: int | None = None  # instead of packing: the token that fills the rows of a batch
-    vocabulary: VocabularyPart | None = None  # where ranks share the output layer; needs `head`
-    across: attention.Across | None = None  # where ranks share a row; needs `packed`
-    positions: Positions | None = None  # of images in a packed row; needs `by_position`
+    The defaults are stock transformers: one sample at a time, with the model's own attention and full logits.
+    """
+
+    head: Head | None = None  # If set, the loss is computed in chunks, without the full logits.
+    kernel: Kernel | None = None  # Replaces the model's own attention. Needs `attention.install`.
+    packed: bool = False  # Samples lie end to end in one row. Needs `kernel`.
+    # Stops the model from inferring the samples' boundaries from the position ids. Its mask function then works on
+    # positions within a sample, and only our kernel keeps the samples apart. Needs `packed`.
+    by_position: bool = False
+    shared: bool = False  # A prefix that several samples share is computed once. Needs `by_position`.
+    pad: int | None = None  # The id of the padding token, if samples are padded instead of packed.
+    vocabulary: VocabularyPart | None = None  # This rank's shard of the output layer. Needs `head`.
+    across: attention.Across | None = None  # Attention across ranks, for context parallelism. Needs `packed`.
+    positions: Positions | None = None  # Computes the position ids of samples with images. Needs `by_position`.
 
     @property
     def batching(self) -> Batching:
-        return "packed" if self.packed else "single" if self.pad is None else "padded"
+        """Return how the samples of a micro-batch are combined."""
+        if self.packed:
+            return "packed"
+        return "single" if self.pad is None else "padded"
 
     @property
     def form(self) -> BatchFormat:
+        """Return the format in which `collate` must build a micro-batch for these paths."""
         return BatchFormat(self.pad, self.shared, positions=self.positions)
 
 
 class Losses(NamedTuple):
-    total: torch.Tensor  # the sum of the targets' cross-entropies, each times its weight
-    each: torch.Tensor  # [targets]: the cross-entropies, unweighted and without a gradient
-    balancing: torch.Tensor  # each sample's balancing loss times its number of targets, summed; or zero
+    """The losses of one micro-batch."""
+
+    total: torch.Tensor  # Scalar: the sum over the targets of weight * cross-entropy.
+    each: torch.Tensor  # [targets]: the cross-entropy of each target, unweighted and without a gradient.
+    balancing: torch.Tensor  # Scalar: the sum over the samples of balancing loss * number of targets, or zero.
 
     def detached(self) -> "Losses":
+        """Return the same losses without their autograd graph."""
         return Losses(*(tensor.detach() for tensor in self))
 
 
 def score(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
-    """Run the forward pass. Return `total` and `each` as `Losses` describes them, and the model's output."""
+    """Run the forward pass and compute the cross-entropy. `options` are passed to the model.
+
+    Return the weighted sum of the targets' losses, the unweighted losses [targets] without a gradient, and the
+    model's output.
+    """
     if paths.head is None:
         output = call(model, paths, batch, **options)
-        full = _scored(output.logits, batch).float()
-        each = full.logsumexp(-1) - full.gather(1, batch.targets[:, None])[:, 0]  # see `head._exponentiate`
-        return weighted_sum(each, batch.weights), each.detach(), output
+        full_logits = _select_scored(output.logits, batch).float()
+        # `log_softmax` is too inexact on a CPU. See `head._softmax_in_place`.
+        losses = full_logits.logsumexp(-1) - full_logits.gather(1, batch.targets[:, None])[:, 0]
+        return weighted_sum(losses, batch.weights), losses.detach(), output
     hidden, output = head_input(model, paths, batch, **options)
     layer = model.get_output_embeddings()
-    total, each = cross_entropy(hidden, layer, paths.head, batch.targets, paths.vocabulary, batch.weights)
-    return total, each, output
+    total, losses = cross_entropy(hidden, layer, paths.head, batch.targets, paths.vocabulary, batch.weights)
+    return total, losses, output
 
 
 def logits(model: Model, paths: FastPaths, batch: MicroBatch) -> torch.Tensor:
-    """[targets, vocabulary] in fp32, at the batch's scored places."""
+    """Run the forward pass, and return the fp32 logits [targets, vocabulary] that predict the batch's targets."""
     if paths.head is None:
-        return _scored(call(model, paths, batch).logits, batch).float()
+        return _select_scored(call(model, paths, batch).logits, batch).float()
     return paths.head.finish(model.get_output_embeddings()(head_input(model, paths, batch)[0]).float())
 
 
 def recompute_blocks(model: Model) -> None:
-    """Activation checkpointing. Wraps each instance's `forward`, so the names of the tensors stay as they are."""
+    """Turn on activation checkpointing for every block.
+
+    This wraps each block's `forward` instead of the block itself, so that parameter names do not change.
+    """
     for block in structure.blocks(model):
         block.forward = update_wrapper(partial(_checkpointed, block.forward), block.forward)
 
@@ -83,32 +103,50 @@ def recompute_blocks(model: Model) -> None:
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # Some models fill a cache although they are told not to. The second run needs it as the first found it.
-    with _SharedTensors():
-        again = {key: copy.deepcopy(value) for key, value in kwargs.items() if isinstance(value, Cache)}
-    runs = iter([kwargs])
-    return checkpoint(lambda *inputs: forward(*inputs, **next(runs, kwargs | again)), *args, use_reentrant=False)
+    # Some models fill a cache even with `use_cache=False`. The recomputation must see the cache as the first run did.
+    with _DeepCopySharesTensors():
+        saved_caches = {key: copy.deepcopy(value) for key, value in kwargs.items() if isinstance(value, Cache)}
+    is_recomputation = False
+
+    def run(*inputs: Any) -> Any:
+        nonlocal is_recomputation
+        run_kwargs = kwargs | saved_caches if is_recomputation else kwargs
+        is_recomputation = True
+        return forward(*inputs, **run_kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
-class _SharedTensors(TorchFunctionMode):
+class _DeepCopySharesTensors(TorchFunctionMode):
+    """Makes `copy.deepcopy` copy an object's structure, but keep referring to the same tensors."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if function is torch.Tensor.__deepcopy__ else function(*args, **(kwargs or {}))
 
 
 def call(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> Any:
-    # With a cache or an attention mask, transformers does not look for the boundaries in the positions.
-    # Padding needs no mask, since no token of a causal model sees what comes after it.
-    options |= {"position_ids": batch.position_ids} if paths.packed else {}
+    """Call the model on a micro-batch and return its output. `options` are passed to the model."""
+    # transformers infers the boundaries of packed samples from the position ids, but only if it gets neither a cache
+    # nor an attention mask. A padded batch needs no mask either, because a causal model never sees later tokens.
+    if paths.packed:
+        options["position_ids"] = batch.position_ids
     options |= batch.images
-    if structure.returns_router_logits(model):  # unasked, it would compute an aux_loss over a rank's part of a row
+    if structure.returns_router_logits(model):
+        # By default this model computes an aux_loss, which would cover only this rank's part of a row.
         options.setdefault("output_router_logits", False)
     by_position = paths.by_position or paths.across is not None
     with ExitStack() as stack:
-        if by_position:  # looking waits for the device, and misreads a part of a row or a borrowed beginning
+        if by_position:
+            # A mask of ones turns that inference off. It costs a host sync, and misreads a shared prefix or a row
+            # that is split over ranks.
             mask = {"attention_mask": torch.ones_like(batch.input_ids)}
-            if options.get("output_router_logits"):  # the model's own aux_loss would match it with a rank's routers
-                inner = model.base_model.register_forward_pre_hook(lambda _, a, k: (a, k | mask), with_kwargs=True)
-                stack.enter_context(inner)
+            if options.get("output_router_logits"):
+                # Only the base model gets the mask. The aux_loss of the outer model would apply it to this rank's
+                # router logits, which may cover fewer tokens.
+                hook = model.base_model.register_forward_pre_hook(
+                    lambda _, args, kwargs: (args, kwargs | mask), with_kwargs=True
+                )
+                stack.enter_context(hook)
             else:
                 options |= mask
         if paths.kernel:
@@ -118,20 +156,24 @@ def call(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> A
 
 
 def head_input(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> tuple[torch.Tensor, Any]:
-    """What the model feeds its output layer at the scored places, and its output. The layer gets no positions."""
-    layer = model.get_output_embeddings()
-    seen = []
+    """Run the forward pass without computing logits.
 
-    def divert(module: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
-        seen.append(args[0])
+    Return the output layer's input [targets, width] at the tokens that predict a target, and the model's output.
+    The output layer itself is given zero tokens, so the logits in that output are empty.
+    """
+    layer = model.get_output_embeddings()
+    captured = []
+
+    def capture_input(module: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+        captured.append(args[0])
         return args[0][:, :0]
 
-    with layer.register_forward_pre_hook(divert):
+    with layer.register_forward_pre_hook(capture_input):
         output = call(model, paths, batch, **options)
-    (hidden,) = seen
-    return _scored(hidden, batch).to(layer.weight.dtype), output
+    (hidden,) = captured
+    return _select_scored(hidden, batch).to(layer.weight.dtype), output
 
 
-def _scored(values: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-    """Of [rows, tokens, width]."""
+def _select_scored(values: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    """Return [targets, width]: the entries of `values` [rows, tokens, width] at the tokens that predict a target."""
     return values.flatten(0, 1).index_select(0, batch.scored)

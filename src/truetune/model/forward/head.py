@@ -1,4 +1,4 @@
-"""The output layer and the cross-entropy in one piece: on target positions only, a chunk of them at a time."""
+"""The output layer fused with the cross-entropy, computed for a chunk of targets at a time to save memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,19 +8,19 @@ import torch
 
 from truetune.model.forward import products
 
-# Logits per chunk. Large enough for efficient products; in fp32, 64 MiB on a CPU and 512 MiB on a GPU.
+# Logits per chunk: enough for efficient matrix products. In fp32 that is 64 MiB on a CPU and 512 MiB on a GPU.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 @dataclass(frozen=True)
 class Head:
-    """What the model does to its output layer's result x: `scale * x`, or `cap * tanh(scale * x / cap)`."""
+    """How a model turns its output layer's result x into logits: `scale * x`, or `cap * tanh(scale * x / cap)`."""
 
     scale: float = 1.0
     cap: float | None = None
 
     def finish(self, raw: torch.Tensor) -> torch.Tensor:
-        """Logits from the layer's fp32 output, in place."""
+        """Scale and soft-cap the output layer's fp32 result in place, and return it."""
         if self.cap is not None:
             return raw.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return raw if self.scale == 1 else raw.mul_(self.scale)
@@ -28,11 +28,11 @@ class Head:
 
 @dataclass(frozen=True)
 class VocabularyPart:
-    """The rows of the output layer that this rank holds."""
+    """This rank's shard of the output layer, when tensor parallelism splits the vocabulary."""
 
-    start: int
-    widest: int  # of all ranks' parts
-    gather: Callable[[torch.Tensor], torch.Tensor]  # all ranks' tensors, one after the other
+    start: int  # The first token id in the shard.
+    widest: int  # The size of the largest shard on any rank, so that all ranks use the same chunks.
+    gather: Callable[[torch.Tensor], torch.Tensor]  # Concatenates a tensor from all ranks along dimension 0.
 
 
 def cross_entropy(
@@ -43,23 +43,28 @@ def cross_entropy(
     part: VocabularyPart | None = None,
     target_weights: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the weighted sum of the targets' cross-entropies, and each of them, unweighted and without a gradient.
+    """Apply the output layer to `hidden` [targets, width], and compute the cross-entropy with `targets` [targets].
 
-    `hidden` is [targets, width]. `targets` and `target_weights` are [targets], and no weights stand for ones.
-    With `part`, this is a collective, and the sum and its gradients are this rank's share. All ranks must scale
-    their shares alike.
+    Return the sum of the losses times `target_weights` [targets], which default to ones, and the unweighted losses
+    [targets], which have no gradient.
+
+    With `part`, every rank must call this. The sum then covers only the targets in this rank's shard, and the
+    gradients are this rank's share. All ranks must multiply their sums by the same factor.
     """
     with_gradients = torch.is_grad_enabled()
     return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, target_weights, head, part, with_gradients)
 
 
 def weighted_sum(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
-    """Return the sum of `losses * weights`, both [targets]. No weights stand for ones."""
+    """Return the sum of `losses * weights`, both [targets]. The weights default to ones."""
     return losses.sum() if weights is None else (losses * weights).sum()
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Forms the gradients in the forward pass, while a chunk's logits exist, so none is kept or computed twice."""
+    """Computes the gradients during the forward pass, so that no chunk's logits are stored or computed twice.
+
+    The backward pass only multiplies those gradients by the gradient of the summed loss.
+    """
 
     @staticmethod
     def forward(
@@ -73,65 +78,80 @@ class _ChunkedLoss(torch.autograd.Function):
         part: VocabularyPart | None,
         with_gradients: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
-        to_hidden = torch.empty_like(hidden) if wanted[0] else None
-        to_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
-        to_bias = torch.zeros(len(weight), device=weight.device) if wanted[2] else None
+        needs_grad = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
+        grad_hidden = torch.empty_like(hidden) if needs_grad[0] else None
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_grad[1] else None
+        grad_bias = torch.zeros(len(weight), device=weight.device) if needs_grad[2] else None
         losses = torch.empty(len(targets), device=hidden.device)
-        rows = max(1, CHUNK_LOGITS[hidden.device.type] // (part.widest if part else len(weight)))
-        targets = targets[:, None] - (part.start if part else 0)
-        is_own = (targets >= 0) & (targets < len(weight))
-        for start in range(0, len(targets) or 1, rows):  # a rank without targets has the same collectives
-            chunk = slice(start, start + rows)
+        chunk_size = max(1, CHUNK_LOGITS[hidden.device.type] // (part.widest if part else len(weight)))
+        targets = targets[:, None] - (part.start if part else 0)  # [targets, 1], as indices into this rank's shard
+        in_shard = (targets >= 0) & (targets < len(weight))
+
+        # Without targets, one empty chunk still runs, so that every rank makes the same collective calls.
+        for start in range(0, max(len(targets), 1), chunk_size):
+            chunk = slice(start, start + chunk_size)
             inputs = hidden[chunk]
-            chosen = targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
+            columns = targets[chunk].clamp(0, len(weight) - 1) if part else targets[chunk]
             logits = head.finish(products.linear(inputs, weight, bias).float())
-            slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(wanted) else None
-            losses[chunk], factor = _exponentiate(logits, chosen, is_own[chunk], part)
-            if not any(wanted):
+            # The derivative of the soft cap is 1 - tanh(...)**2. The next line overwrites the logits that it needs.
+            cap_slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(needs_grad) else None
+            losses[chunk], factor = _softmax_in_place(logits, columns, in_shard[chunk], part)
+            if not any(needs_grad):
                 continue
-            # The gradient by the logits is the softmax, less 1 at the target.
+
+            # The gradient with respect to the logits is the softmax, minus 1 at the target.
             factor = factor[:, None]
             at_target = torch.expm1(-losses[chunk, None])
-            if target_weights is not None:  # applied to these two columns, so that the logits need no further pass
+            if target_weights is not None:  # Weighting these two columns saves another pass over the logits.
                 factor = factor * target_weights[chunk, None]
                 at_target = at_target * target_weights[chunk, None]
-            delta = logits.mul_(factor)
-            delta.scatter_(1, chosen, at_target.where(is_own[chunk], delta.gather(1, chosen)))
-            delta = (delta if slope is None else delta.mul_(slope)).to(weight.dtype)
-            if to_hidden is not None:
-                to_hidden[chunk] = products.linear(delta, weight.T)
-            if to_weight is not None:
-                products.add_outer(to_weight, delta, inputs)
-            if to_bias is not None:
-                to_bias += delta.sum(0, dtype=torch.float32)
-            del logits, delta
-        ctx.gradients = (to_hidden, to_weight, to_bias)
+            grad_logits = logits.mul_(factor)
+            grad_logits.scatter_(1, columns, at_target.where(in_shard[chunk], grad_logits.gather(1, columns)))
+            if cap_slope is not None:
+                grad_logits.mul_(cap_slope)
+            grad_logits = grad_logits.to(weight.dtype)
+
+            if grad_hidden is not None:
+                grad_hidden[chunk] = products.linear(grad_logits, weight.T)
+            if grad_weight is not None:
+                products.add_outer(grad_weight, grad_logits, inputs)
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0, dtype=torch.float32)
+            del logits, grad_logits
+
+        ctx.gradients = (grad_hidden, grad_weight, grad_bias)
         ctx.scale = head.scale
         ctx.dtype = weight.dtype
         ctx.mark_non_differentiable(losses)
-        return weighted_sum(losses * is_own[:, 0], target_weights), losses
+        return weighted_sum(losses * in_shard[:, 0], target_weights), losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        factor = upstream * ctx.scale
+    def backward(ctx: Any, grad_output: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        factor = grad_output * ctx.scale
         gradients = ctx.gradients
-        del ctx.gradients  # they are scaled in place, so a second pass must fail
-        # In fp32: a factor rounded to bf16 would be a bias on the whole gradient.
+        del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
+        # Scale in fp32: a factor rounded to bf16 would bias the whole gradient.
         scaled = [None if tensor is None else tensor.float().mul_(factor).to(ctx.dtype) for tensor in gradients]
         return (*scaled, None, None, None, None, None)
 
 
-def _exponentiate(
-    logits: torch.Tensor, chosen: torch.Tensor, is_own: torch.Tensor, part: VocabularyPart | None
+def _softmax_in_place(
+    logits: torch.Tensor, columns: torch.Tensor, in_shard: torch.Tensor, part: VocabularyPart | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """In place. Returns each target's loss, and the factor that turns its row into probabilities.
+    """Overwrite `logits` [targets, shard] with their unnormalized softmax, `exp(logits - row maximum)`.
 
-    Not `log_softmax`: on a CPU its sum loses the many small terms, which moves a real model's gradients by 1e-4.
+    Return each target's loss [targets], and the factor [targets] that normalizes its row. `columns` [targets, 1] is
+    each target's index in the shard, valid where `in_shard` is true. With `part`, every rank must call this.
+
+    This avoids `log_softmax`: on a CPU its sum loses the many small terms, which moves real gradients by 1e-4.
     """
-    at_target, top = logits.gather(1, chosen).where(is_own, 0.0), logits.amax(-1, keepdim=True)
-    own = torch.cat([at_target, top, logits.sub_(top).exp_().sum(-1, keepdim=True)], 1)[None]
-    at_targets, tops, sums = (part.gather(own) if part else own).unbind(-1)
-    highest = tops.amax(0)
-    total = (sums * (tops - highest).exp()).sum(0)
-    return total.log() + (highest - at_targets.sum(0)), (top[:, 0] - highest).exp() / total
+    target_logit = logits.gather(1, columns).where(in_shard, 0.0)
+    local_max = logits.amax(-1, keepdim=True)
+    local_sum = logits.sub_(local_max).exp_().sum(-1, keepdim=True)
+    local = torch.cat([target_logit, local_max, local_sum], 1)[None]
+    target_logits, maxima, sums = (part.gather(local) if part else local).unbind(-1)  # each is [ranks, targets]
+    global_max = maxima.amax(0)
+    global_sum = (sums * (maxima - global_max).exp()).sum(0)
+    losses = global_sum.log() + (global_max - target_logits.sum(0))
+    factor = (local_max[:, 0] - global_max).exp() / global_sum
+    return losses, factor

@@ -1,1 +1,1 @@
-"""Faster forward passes for single modules. Each is put on an instance, once it has matched that instance's own."""
+"""Faster forward passes for single modules. Each is installed on an instance after it matched the stock code."""

@@ -1,6 +1,8 @@
-"""LoRA on routed experts. peft adds each update to a copy of the whole stack, and so needs that copy's gradient.
+"""LoRA on routed experts, without a merged copy of their weights.
 
-Here the experts' own code runs on the frozen stacks, and each of its grouped products gets a low-rank one beside it.
+A stack is the weights of all experts in one tensor, [experts, in, out] or its transpose. peft adds each update to a
+copy of the stack, and so needs that copy's full gradient. Here the experts' own code runs on the frozen stacks, and a
+low-rank product is added to each of its grouped products.
 """
 
 import copy
@@ -16,34 +18,37 @@ from torch.overrides import TorchFunctionMode
 from truetune.model import hooks, structure
 from truetune.model.forward.compiled import never_compiled
 from truetune.model.forward.fused import grouped
-from truetune.model.forward.fused.probe import ROWS, Values
+from truetune.model.forward.fused.probe import ROWS, FusionCheck
 from truetune.model.hooks import Slot, slots_of, substituted
 from truetune.model.structure import Model
 
-_ALIGNMENT = 16  # bytes, of every stride in a grouped product
+_ALIGNMENT = 16  # A grouped product needs every stride to be a multiple of this many bytes.
 
 
 class Update(NamedTuple):
-    """`left @ right`, for each expert."""
+    """A LoRA update to a stack, as its factors: `left` [experts, rows, rank] @ `right` [experts, rank, columns]."""
 
     left: torch.Tensor
     right: torch.Tensor
 
 
 class Experts:
-    """Takes the place of a module's `forward`, and of its adapters' too."""
+    """Replaces the `forward` of a module of routed experts, and of the peft wrappers around it."""
 
     def __init__(self, module: Any, adapters: Mapping[str, Any]) -> None:
-        self.module, self.adapters = module, adapters
-        self.is_low_rank = False
-        self.piece: Callable[[torch.Tensor], torch.Tensor] = torch.atleast_1d  # the experts that this rank has
+        self.module = module
+        self.adapters = adapters  # peft's wrappers, by the name of the stack that each one updates.
+        self.is_low_rank = False  # Whether the low-rank products passed their check.
+        # Selects this rank's experts from a tensor [experts, ...]. The default keeps all of them.
+        self.piece: Callable[[torch.Tensor], torch.Tensor] = torch.atleast_1d
 
     @staticmethod
     def of(model: Model, name: str) -> "Experts":
-        """For one of `structure.expert_modules`."""
+        """Return the `Experts` of a module in `structure.expert_modules`, and install it on first use."""
         module = model.get_submodule(name)
         if not isinstance(getattr(module.forward, "__self__", None), Experts):
-            adapters, outer = {}, model.get_submodule(structure.plain_name(name))
+            adapters = {}
+            outer = model.get_submodule(structure.plain_name(name))
             while isinstance(outer, ParamWrapper):
                 adapters[outer.parameter_name] = outer
                 outer.forward = outer.base_layer.__call__
@@ -59,60 +64,73 @@ class Experts:
             updates[key] = Update(self.piece(left) * scaling, self.piece(right))
         inputs = hooks.among(args, kwargs)
         with grouped.OffsetsReadOnce() if grouped.needs_loop(inputs.device, inputs.dtype) else nullcontext():
-            result = _beside(self.module, updates, *args, **kwargs) if self.is_low_rank else None
-            return _merged(self.module, updates, *args, **kwargs) if result is None else result
+            result = _forward_low_rank(self.module, updates, *args, **kwargs) if self.is_low_rank else None
+            return _forward_merged(self.module, updates, *args, **kwargs) if result is None else result
 
-    def fault(self, device: torch.device) -> str | None:
-        """Tried on a twin with two experts."""
-        values, twin = Values(device), copy.copy(self.module)
-        twin.num_experts = 2
-        stacks = {key: values.constant(2, *p.shape[1:]) / p.shape[-1] ** 0.5 for key, p in twin.named_parameters()}
-        sides = {key: stacks[key].shape[1:] for key in self.adapters}
-        updates = {
-            key: Update(values.leaf(2, a, 3) / a**0.5, values.leaf(2, 3, b) / 3) for key, (a, b) in sides.items()
-        }
-        width = stacks["gate_up_proj" if twin.has_gate else "up_proj"].shape[1 if twin.is_transposed else 2]
-        chosen = torch.arange(ROWS, device=device)[:, None] % 2
-        inputs = (values.leaf(ROWS, width), chosen, values.leaf(ROWS, 1))
+    def check(self, device: torch.device) -> str | None:
+        """Return how the low-rank products differ from merged weights, or None. This uses a copy with two experts."""
+        checker = FusionCheck(device)
+        small = copy.copy(self.module)
+        small.num_experts = 2
+        stacks = {}
+        for key, stack in small.named_parameters():
+            stacks[key] = checker.constant(2, *stack.shape[1:]) / stack.shape[-1] ** 0.5
+        updates = {}
+        for key in self.adapters:
+            rows, columns = stacks[key].shape[1:]
+            updates[key] = Update(checker.leaf(2, rows, 3) / rows**0.5, checker.leaf(2, 3, columns) / 3)
+        first_stack = stacks["gate_up_proj" if small.has_gate else "up_proj"]
+        width = first_stack.shape[1 if small.is_transposed else 2]
+        expert_indices = torch.arange(ROWS, device=device)[:, None] % 2
+        inputs = (checker.leaf(ROWS, width), expert_indices, checker.leaf(ROWS, 1))
 
-        def beside() -> Any:
-            if (result := _beside(twin, updates, *inputs)) is None:
+        def low_rank() -> Any:
+            result = _forward_low_rank(small, updates, *inputs)
+            if result is None:
                 raise NotImplementedError("they use no grouped products")
             return result
 
-        with substituted(slots_of(twin), lambda key, _: stacks[key]):
-            return values.fault(lambda: _merged(twin, updates, *inputs), beside)
+        with substituted(slots_of(small), lambda key, _: stacks[key]):
+            return checker.compare(lambda: _forward_merged(small, updates, *inputs), low_rank)
 
 
-def _merged(module: Any, updates: Mapping[str, Update], *args: Any, **kwargs: Any) -> Any:
+def _forward_merged(module: Any, updates: Mapping[str, Update], *args: Any, **kwargs: Any) -> Any:
+    """Run the experts on copies of their stacks with the updates added, as peft does."""
     slots = [Slot(key, module, key) for key in updates]
     with substituted(slots, lambda key, stack: torch.baddbmm(stack, *(t.to(stack.dtype) for t in updates[key]))):
         return type(module).forward(module, *args, **kwargs)
 
 
-def _beside(module: Any, updates: Mapping[str, Update], *args: Any, **kwargs: Any) -> Any:
-    """None if the module's code has used a stack in some other way, which transformers decides call by call."""
-    with _Beside({key: (getattr(module, key), update) for key, update in updates.items()}) as mode:
+def _forward_low_rank(module: Any, updates: Mapping[str, Update], *args: Any, **kwargs: Any) -> Any:
+    """Run the experts on their frozen stacks, and add the updates as low-rank products.
+
+    Return None if a stack was not used in a grouped product. transformers decides that anew in each call.
+    """
+    with _AddLowRankProducts({key: (getattr(module, key), update) for key, update in updates.items()}) as mode:
         result = type(module).forward(module, *args, **kwargs)
     return result if mode.applied == updates.keys() else None
 
 
-class _Beside(TorchFunctionMode):
+class _AddLowRankProducts(TorchFunctionMode):
+    """Adds an update's low-rank product to each grouped product with its stack, and follows transposed stacks."""
+
     def __init__(self, stacks: Mapping[str, tuple[torch.Tensor, Update]]) -> None:
         super().__init__()
         self.applied: set[str] = set()
         self._known = {id(stack): (stack, key, update) for key, (stack, update) in stacks.items()}
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
         if function is torch.Tensor.transpose and id(args[0]) in self._known and {a % 3 for a in args[1:]} == {1, 2}:
             _, key, (left, right) = self._known[id(args[0])]
             self._known[id(result)] = (result, key, Update(right.mT, left.mT))
         elif "grouped_mm" in getattr(function, "__name__", "") and id(args[1]) in self._known:
             stack, key, (left, right) = self._known[id(args[1])]
-            missing = -left.shape[2] % (_ALIGNMENT // stack.itemsize)
-            left, right = functional.pad(left, (0, missing)), functional.pad(right, (0, 0, 0, missing))
-            low = function(args[0], left.to(stack.dtype).contiguous(), *args[2:], **kwargs)
-            result = result.add_(function(low, right.to(stack.dtype).contiguous(), *args[2:], **kwargs))
+            rank_padding = -left.shape[2] % (_ALIGNMENT // stack.itemsize)
+            left = functional.pad(left, (0, rank_padding))
+            right = functional.pad(right, (0, 0, 0, rank_padding))
+            low_rank = function(args[0], left.to(stack.dtype).contiguous(), *args[2:], **kwargs)
+            result = result.add_(function(low_rank, right.to(stack.dtype).contiguous(), *args[2:], **kwargs))
             self.applied.add(key)
         return result

@@ -1,4 +1,4 @@
-"""Finding the modules that have a faster form, and giving it to those that pass the probe."""
+"""Find the modules that have a fused implementation, and install it on those that pass its check."""
 
 import copy
 from collections.abc import Callable
@@ -10,70 +10,84 @@ from truetune.model import structure
 from truetune.model.forward.fused import grouped
 from truetune.model.forward.fused.experts import Experts
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.gated import Gated
-from truetune.model.forward.fused.linear import Adapted, Linear
+from truetune.model.forward.fused.gated import GatedMLP
+from truetune.model.forward.fused.linear import Linear, LoraLinear
 from truetune.model.forward.fused.norm import Norm, OffsetNorm
-from truetune.model.forward.fused.probe import Values
+from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.forward.fused.rotary import Rotary
 from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers
 
-_FORMS: tuple[type[FusedModule], ...] = (Adapted, Linear, Norm, OffsetNorm, Gated, Rotary)
+_FUSED_CLASSES: tuple[type[FusedModule], ...] = (LoraLinear, Linear, Norm, OffsetNorm, GatedMLP, Rotary)
 
 
 def fuse(model: Model, device: torch.device, note: Callable[[str], None]) -> None:
-    """A module that only looks like a norm or an MLP of the usual kind keeps its own code, which is no fault."""
-    faults: dict[tuple[type[FusedModule], object], str | None] = {}
+    """Replace the `forward` of every module whose fused implementation matches its stock code.
 
-    def passes(form: type[FusedModule], module: nn.Module) -> bool:
-        if (key := (form, _kind(module))) not in faults:
-            faults[key] = form(copy.deepcopy(module).train()).fault(Values(device))
-        return faults[key] is None
+    A module that only looks like a usual norm or MLP silently keeps its code. Only LoRA layers that fail get a note.
+    """
+    problems: dict[tuple[type[FusedModule], object], str | None] = {}
 
-    found = [
-        next((form(module) for form in _FORMS if form.suits(module) and passes(form, module)), None)
-        for module in model.modules()
-        if "forward" not in vars(module)
-    ]
-    for form in filter(None, found):
-        form.module.forward = form.__call__  # given an object, the compiler would make a graph for each block
-    if fault := next((fault for (form, _), fault in faults.items() if fault and form is Adapted), None):
-        note(f"Fused adapters are off, so peft's own code runs: {fault}.")
+    def passes(fused_class: type[FusedModule], module: nn.Module) -> bool:
+        key = (fused_class, _signature(module))
+        if key not in problems:
+            problems[key] = fused_class(copy.deepcopy(module).train()).check(FusionCheck(device))
+        return problems[key] is None
+
+    # Run all checks before installing anything, because a check copies a module together with its children.
+    replacements = []
+    for module in model.modules():
+        if "forward" in vars(module):  # Something has replaced it already.
+            continue
+        for fused_class in _FUSED_CLASSES:
+            if fused_class.matches(module) and passes(fused_class, module):
+                replacements.append(fused_class(module))
+                break
+    for fused in replacements:
+        fused.module.forward = fused.__call__  # Given an object, the compiler would make a graph for each block.
+
+    for (fused_class, _), problem in problems.items():
+        if problem and fused_class is LoraLinear:
+            note(f"Fused adapters are off, so peft's own code runs: {problem}.")
+            break
 
 
 def fused_adapters(model: nn.Module) -> list[nn.Module]:
-    """Return the layers with adapters that `fuse` has made one function."""
-    return [module for module in model.modules() if isinstance(getattr(module.forward, "__self__", None), Adapted)]
+    """Return the LoRA layers that `fuse` has fused."""
+    return [module for module in model.modules() if isinstance(getattr(module.forward, "__self__", None), LoraLinear)]
 
 
-def _kind(module: nn.Module) -> object:
-    """Equal for modules that compute the same function of their weights."""
-    if Rotary.suits(module):
+def _signature(module: nn.Module) -> object:
+    """Return a key that is equal for modules that compute the same function of their weights."""
+    if Rotary.matches(module):
         return type(module)
     settings = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | None)}
     return type(module), repr(module), repr(settings)
 
 
 def fuse_experts(model: Model, device: torch.device, note: Callable[[str], None]) -> None:
-    """Copies of `model` keep this."""
-    faults: dict[object, str | None] = {}
-    for name in filter(lambda name: name != structure.plain_name(name), structure.expert_modules(model)):
+    """Apply the experts' LoRA adapters as low-rank products, where that passes its check. Copies of `model` keep it."""
+    problems: dict[object, str | None] = {}
+    for name in structure.expert_modules(model):
+        if name == structure.plain_name(name):  # peft has not wrapped it, so it has no adapter.
+            continue
         experts = Experts.of(model, name)
-        if (kind := (type(experts.module), *experts.adapters)) not in faults:
-            faults[kind] = experts.fault(device)
-        experts.is_low_rank = faults[kind] is None
-    if fault := next(filter(None, faults.values()), None):
-        note(f"Low-rank products are off for the experts, so each pass copies their weights: {fault}.")
+        key = (type(experts.module), *experts.adapters)
+        if key not in problems:
+            problems[key] = experts.check(device)
+        experts.is_low_rank = problems[key] is None
+    if problem := next(filter(None, problems.values()), None):
+        note(f"Low-rank products are off for the experts, so each pass copies their weights: {problem}.")
 
 
 def loop_over_experts(model: Model, device: torch.device, dtype: torch.dtype) -> None:
-    """Where the GPU has no grouped kernel, have experts without adapters wait for it only once in a layer too."""
+    """On a GPU without a grouped kernel, limit all experts, even those without adapters, to one host sync per layer."""
     if grouped.needs_loop(device, dtype):
         for name in structure.expert_modules(model):
             Experts.of(model, name)
 
 
 def keep_experts_grouped(model: Model, device: torch.device) -> None:
-    """Stop transformers from copying an expert for each token in evaluation, which no plan counts."""
+    """Stop transformers from copying an expert's weights for each token in evaluation, which no estimate counts."""
     if device.type == "cuda" and "auto" in private_transformers.experts_implementations(model):
         model.set_experts_implementation("grouped_mm")

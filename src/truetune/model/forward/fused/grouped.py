@@ -1,7 +1,7 @@
-"""The experts' grouped products on a GPU that has no kernel for them.
+"""The experts' grouped matrix products on a GPU that has no kernel for them.
 
-There torch and transformers loop over the experts on the host, and wait for the device in every product, forward and
-backward, to read where each expert's rows end. Here that is read once for a layer.
+There torch and transformers loop over the experts on the host. Every product, forward and backward, then needs a host
+sync to read where each expert's rows end. This module reads those offsets once per layer.
 """
 
 from collections.abc import Callable
@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-Spans = list[tuple[int, slice]]  # each expert that has rows, and those rows
+Spans = list[tuple[int, slice]]  # The index and the rows of each expert that has any.
 
 
 def needs_loop(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether this is a GPU without a grouped kernel. torch has one for bf16 on Hopper and on B200's kind."""
+    """Return whether this is a GPU without a grouped kernel. torch has one for bf16 on compute capability 9 and 10."""
     if device.type != "cuda":
         return False
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
 
 
 class OffsetsReadOnce(TorchFunctionMode):
+    """Replaces `grouped_mm` with a loop over the experts, and copies each offsets tensor to the host only once."""
+
     def __init__(self) -> None:
         super().__init__()
         self._offsets: torch.Tensor | None = None
@@ -50,15 +52,15 @@ class _Looped(torch.autograd.Function):
         return _products(inputs, stack, spans)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, stack = ctx.saved_tensors
-        to_inputs = _products(upstream, stack.mT, ctx.spans) if ctx.needs_input_grad[0] else None
-        to_stack = None
+        grad_inputs = _products(grad_output, stack.mT, ctx.spans) if ctx.needs_input_grad[0] else None
+        grad_stack = None
         if ctx.needs_input_grad[1]:
-            to_stack = torch.zeros_like(stack)
+            grad_stack = torch.zeros_like(stack)
             for expert, rows in ctx.spans:
-                torch.mm(inputs[rows].T, upstream[rows], out=to_stack[expert])
-        return to_inputs, to_stack, None
+                torch.mm(inputs[rows].T, grad_output[rows], out=grad_stack[expert])
+        return grad_inputs, grad_stack, None
 
 
 def _products(inputs: torch.Tensor, stack: torch.Tensor, spans: Spans) -> torch.Tensor:

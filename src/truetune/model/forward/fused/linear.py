@@ -1,4 +1,4 @@
-"""A linear layer and its adapter as one autograd function, which adds the update in place."""
+"""A linear layer and its LoRA adapter as one autograd function, which adds the adapter's output in place."""
 
 from typing import Any
 
@@ -9,66 +9,79 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.model.forward import products
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import Values
+from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.hooks import slots_of, substituted
 
-_WIDTH, _RANK = 12, 3
+# The input width and the LoRA rank of the small layer that is checked.
+_WIDTH = 12
+_RANK = 3
 
 
 class Linear(FusedModule):
-    """Only for the sake of `products`."""
+    """A linear layer without an adapter. It is replaced only to use the faster CPU products of `products`."""
 
     @staticmethod
-    def suits(module: Any) -> bool:
+    def matches(module: Any) -> bool:
         return type(module) in (nn.Linear, Conv1D)
 
-    def of_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
+    def forward_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
         is_worthwhile = inputs.ndim > 1 and products.is_faster(inputs.flatten(0, -2), self.module.weight)
         return _apply(self.module, inputs) if is_worthwhile else None
 
-    def fault(self, values: Values) -> str | None:
-        return _fault(self, self.module, values, lambda inputs: _apply(self.module, inputs))
+    def check(self, checker: FusionCheck) -> str | None:
+        return _check_small(self, self.module, checker, lambda inputs: _apply(self.module, inputs))
 
 
-class Adapted(FusedModule):
+class LoraLinear(FusedModule):
+    """A peft LoRA layer around a stock linear layer."""
+
     @staticmethod
-    def suits(module: Any) -> bool:
-        is_plain = type(module) is lora.Linear and Linear.suits(module.base_layer)
-        return is_plain and not hasattr(module.lora_B["default"], "dropout")
+    def matches(module: Any) -> bool:
+        is_stock = type(module) is lora.Linear and Linear.matches(module.base_layer)
+        return is_stock and not hasattr(module.lora_B["default"], "dropout")
 
-    def of_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
+    def forward_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
         layer = self.module
-        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        down = layer.lora_A["default"].weight
+        up = layer.lora_B["default"].weight
         if inputs.ndim < 2 or not inputs.dtype == layer.base_layer.weight.dtype == down.dtype == up.dtype:
             return None
         dropped = layer.lora_dropout["default"](inputs)
         rows = None if dropped is inputs else dropped.flatten(0, -2)
         return _apply(layer.base_layer, inputs, rows, down, up, layer.scaling["default"])
 
-    def fault(self, values: Values) -> str | None:
-        return _fault(self, self.module.base_layer, values, self.of_tensor)
+    def check(self, checker: FusionCheck) -> str | None:
+        return _check_small(self, self.module.base_layer, checker, self.forward_tensor)
 
 
 def _apply(layer: Any, inputs: torch.Tensor, *adapter: Any) -> torch.Tensor:
+    """Apply a linear layer to `inputs` [..., in]. `adapter` is the last four arguments of `_Product`, if any."""
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
     outputs = _Product.apply(inputs.flatten(0, -2), weight, layer.bias, *(adapter or (None, None, None, 1.0)))
     return outputs.view(*inputs.shape[:-1], len(weight))
 
 
-def _fault(form: FusedModule, base: Any, values: Values, ours: Any) -> str | None:
-    base.nf = wide = 2 * _WIDTH
-    shapes = {"bias": (wide,), "lora_A": (_RANK, _WIDTH), "lora_B": (wide, _RANK)}
-    matrix = (_WIDTH, wide) if isinstance(base, Conv1D) else (wide, _WIDTH)
+def _check_small(module: FusedModule, base: Any, checker: FusionCheck, fused: Any) -> str | None:
+    """Compare `fused` with the module's stock code, on small random weights. `base` is the linear layer in it."""
+    out_features = 2 * _WIDTH
+    base.nf = out_features  # Conv1D reads its output width from this attribute.
+    shapes = {"bias": (out_features,), "lora_A": (_RANK, _WIDTH), "lora_B": (out_features, _RANK)}
+    weight_shape = (_WIDTH, out_features) if isinstance(base, Conv1D) else (out_features, _WIDTH)
 
-    def small(name: str, _: torch.Tensor) -> torch.Tensor:
-        return values.leaf(*next((shape for word, shape in shapes.items() if word in name), matrix))
+    def small_parameter(name: str, _: torch.Tensor) -> torch.Tensor:
+        for word, shape in shapes.items():
+            if word in name:
+                return checker.leaf(*shape)
+        return checker.leaf(*weight_shape)
 
-    inputs = values.leaf(2, 3, _WIDTH)
-    with substituted(slots_of(form.module), small):
-        return values.fault(lambda: form.own(inputs), lambda: ours(inputs))
+    inputs = checker.leaf(2, 3, _WIDTH)
+    with substituted(slots_of(module.module), small_parameter):
+        return checker.compare(lambda: module.stock_forward(inputs), lambda: fused(inputs))
 
 
 class _Product(torch.autograd.Function):
+    """Computes `inputs @ weight.T + bias + scale * dropped @ down.T @ up.T` for `inputs` [tokens, in]."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -80,29 +93,32 @@ class _Product(torch.autograd.Function):
         up: torch.Tensor | None,
         scale: float,
     ) -> torch.Tensor:
-        """`dropped` is what the adapter reads, where that is not `inputs`."""
-        outputs, low = products.linear(inputs, weight, bias), None
+        """Return [tokens, out]. `dropped` is `inputs` after the adapter's dropout, or None if there is no dropout."""
+        outputs = products.linear(inputs, weight, bias)
+        low_rank = None
         if down is not None and up is not None:
-            low = ((inputs if dropped is None else dropped) @ down.T).mul_(scale)
-            outputs.addmm_(low, up.T)
-        is_needed = ctx.needs_input_grad[1] or (low is not None and dropped is None)
-        ctx.save_for_backward(inputs if is_needed else None, weight, dropped, down, up, low)
+            low_rank = ((inputs if dropped is None else dropped) @ down.T).mul_(scale)
+            outputs.addmm_(low_rank, up.T)
+        needs_inputs = ctx.needs_input_grad[1] or (low_rank is not None and dropped is None)
+        ctx.save_for_backward(inputs if needs_inputs else None, weight, dropped, down, up, low_rank)
         ctx.scale = scale
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, weight, dropped, down, up, low = ctx.saved_tensors
-        wanted, upstream = ctx.needs_input_grad, upstream.contiguous()
-        to_inputs = products.linear(upstream, weight.T) if wanted[0] else None
-        to_weight = products.outer(upstream, inputs) if wanted[1] else None
-        to_bias = upstream.sum(0) if wanted[2] else None
-        to_dropped = to_down = to_up = None
-        if low is not None:
-            to_low = (upstream @ up).mul_(ctx.scale)
-            to_down, to_up = to_low.T @ (inputs if dropped is None else dropped), upstream.T @ low
-            if wanted[3]:
-                to_dropped = to_low @ down
-            elif dropped is None and to_inputs is not None:
-                to_inputs.addmm_(to_low, down)
-        return to_inputs, to_weight, to_bias, to_dropped, to_down, to_up, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight, dropped, down, up, low_rank = ctx.saved_tensors
+        needs_grad = ctx.needs_input_grad
+        grad_output = grad_output.contiguous()
+        grad_inputs = products.linear(grad_output, weight.T) if needs_grad[0] else None
+        grad_weight = products.outer(grad_output, inputs) if needs_grad[1] else None
+        grad_bias = grad_output.sum(0) if needs_grad[2] else None
+        grad_dropped = grad_down = grad_up = None
+        if low_rank is not None:
+            grad_low_rank = (grad_output @ up).mul_(ctx.scale)
+            grad_down = grad_low_rank.T @ (inputs if dropped is None else dropped)
+            grad_up = grad_output.T @ low_rank
+            if needs_grad[3]:
+                grad_dropped = grad_low_rank @ down
+            elif dropped is None and grad_inputs is not None:
+                grad_inputs.addmm_(grad_low_rank, down)
+        return grad_inputs, grad_weight, grad_bias, grad_dropped, grad_down, grad_up, None

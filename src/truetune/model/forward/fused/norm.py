@@ -1,4 +1,4 @@
-"""RMS norms, which models spell out as six operations that each keep a tensor."""
+"""Fused RMS norms. Stock models write one as six operations, each of which keeps a tensor for the backward pass."""
 
 from typing import Any
 
@@ -6,56 +6,75 @@ import torch
 from torch.nn import functional
 
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import Values
+from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.hooks import slots_of, substituted
 
 
 class Norm(FusedModule):
-    OFFSET = 0.0  # added to the weight
+    """An RMS norm that multiplies its result by `OFFSET + weight`."""
+
+    OFFSET = 0.0
 
     @staticmethod
-    def suits(module: Any) -> bool:
-        return _epsilon(module) is not None and {k: t.ndim for k, t in module.state_dict().items()} == {"weight": 1}
+    def matches(module: Any) -> bool:
+        if _epsilon(module) is None:
+            return False
+        return {name: tensor.ndim for name, tensor in module.state_dict().items()} == {"weight": 1}
 
-    def of_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
-        weight, epsilon = self.module.weight, _epsilon(self.module)
+    def forward_tensor(self, inputs: torch.Tensor) -> torch.Tensor | None:
+        weight = self.module.weight
+        epsilon = _epsilon(self.module)
         if inputs.dtype != weight.dtype or inputs.shape[-1:] != weight.shape or not inputs.numel():
             return None
         if inputs.is_cuda and not self.OFFSET:
             return functional.rms_norm(inputs, weight.shape, weight, epsilon)
         return _Norm.apply(inputs, weight.float() + self.OFFSET if self.OFFSET else weight.float(), epsilon)
 
-    def fault(self, values: Values) -> str | None:
-        inputs = values.rows(len(self.module.weight))
-        with substituted(slots_of(self.module), lambda _, weight: values.leaf(len(weight))):
-            return values.fault(lambda: self.own(inputs), lambda: self.of_tensor(inputs))
+    def check(self, checker: FusionCheck) -> str | None:
+        inputs = checker.rows(len(self.module.weight))
+        with substituted(slots_of(self.module), lambda _, weight: checker.leaf(len(weight))):
+            return checker.compare(lambda: self.stock_forward(inputs), lambda: self.forward_tensor(inputs))
 
 
 class OffsetNorm(Norm):
+    """An RMS norm that multiplies its result by `1 + weight`, as Gemma's does."""
+
     OFFSET = 1.0
 
 
 def _epsilon(module: Any) -> float | None:
-    values = (getattr(module, name, None) for name in ("variance_epsilon", "eps", "epsilon"))
-    return next((value for value in values if isinstance(value, float)), None)
+    """Return a norm's epsilon, under any of its usual names, or None."""
+    for name in ("variance_epsilon", "eps", "epsilon"):
+        value = getattr(module, name, None)
+        if isinstance(value, float):
+            return value
+    return None
 
 
 class _Norm(torch.autograd.Function):
-    """In fp32. Its gradient is that of a layer norm about a mean of 0, without the part that comes from the mean."""
+    """An RMS norm in fp32. Its gradient is that of a layer norm with a mean of 0, without the term for the mean."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        factor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-        factor = factor.square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(inputs, weight, factor)
-        return (inputs * factor).mul_(weight).to(inputs.dtype)
+        inverse_rms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse_rms = inverse_rms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, weight, inverse_rms)
+        return (inputs * inverse_rms).mul_(weight).to(inputs.dtype)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, weight, factor = ctx.saved_tensors
-        upstream, factor = upstream.float().contiguous(), factor.contiguous()
-        wanted = [True, ctx.needs_input_grad[1], False]
-        to_inputs, to_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, inputs.float(), weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight, inverse_rms = ctx.saved_tensors
+        grad_output = grad_output.float().contiguous()
+        inverse_rms = inverse_rms.contiguous()
+        needs_grad = [True, ctx.needs_input_grad[1], False]
+        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad_output,
+            inputs.float(),
+            weight.shape,
+            torch.zeros_like(inverse_rms),
+            inverse_rms,
+            weight,
+            None,
+            needs_grad,
         )
-        return to_inputs.add_((upstream @ weight)[..., None] * (factor / len(weight))), to_weight, None
+        return grad_inputs.add_((grad_output @ weight)[..., None] * (inverse_rms / len(weight))), grad_weight, None

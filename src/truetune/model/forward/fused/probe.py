@@ -1,4 +1,4 @@
-"""Comparing two ways to compute one module, on made-up values in fp32."""
+"""Compare a module's fused code with its stock code, on random fp32 values."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,11 +8,11 @@ from truetune.errors import one_line
 from truetune.private import torch as private_torch
 
 ROWS = 7
-_LIMIT = 1e-4  # of a row's norm; rounding is 1e-7
+_TOLERANCE = 1e-4  # Relative to a row's norm. Rounding errors are about 1e-7.
 
 
-class Values:
-    """Random tensors, of which the probe wants gradients."""
+class FusionCheck:
+    """Makes seeded random tensors, and compares two functions of them in their outputs and gradients."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -20,35 +20,41 @@ class Values:
         self._generator = torch.Generator().manual_seed(0)
 
     def constant(self, *shape: int) -> torch.Tensor:
+        """Return a random tensor that gets no gradient."""
         return torch.randn(shape, generator=self._generator).to(self.device)
 
     def leaf(self, *shape: int) -> torch.Tensor:
+        """Return a random tensor whose gradient `compare` checks."""
         self.leaves.append(self.constant(*shape).requires_grad_())
         return self.leaves[-1]
 
     def rows(self, width: int) -> torch.Tensor:
-        """[1, ROWS, width], from tiny to huge, so that an epsilon and a clamp both show."""
+        """Return [1, ROWS, width] with rows from tiny to huge, so that both an epsilon and a clamp have an effect."""
         return self.leaf(1, ROWS, width) * torch.logspace(-5, 4, ROWS, device=self.device)[:, None]
 
-    def fault(self, own: Callable[[], object], ours: Callable[[], object]) -> str | None:
-        """How the results or their gradients differ, if they do. Both get the same dropout."""
+    def compare(self, stock: Callable[[], object], fused: Callable[[], object]) -> str | None:
+        """Return how the functions' outputs or gradients differ, or None. Both get the same dropout masks."""
         try:
             with torch.enable_grad():
-                expected, found = (self._outputs(function) for function in (own, ours))
-                upstream = [self.constant(*tensor.shape) for tensor in expected]
-                expected, found = ([*outputs, *self._gradients(outputs, upstream)] for outputs in (expected, found))
+                expected = self._outputs(stock)
+                actual = self._outputs(fused)
+                grad_outputs = [self.constant(*tensor.shape) for tensor in expected]
+                expected = [*expected, *self._gradients(expected, grad_outputs)]
+                actual = [*actual, *self._gradients(actual, grad_outputs)]
         except Exception as error:
             return f"it fails with {one_line(error)}"
-        if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
-            return "it gives other shapes"
-        first_error = (
-            ((a - b).norm(dim=-1) <= _LIMIT * b.norm(dim=-1)).all() for a, b in zip(found, expected, strict=True)
-        )
-        return None if all(first_error) else "it gives other values"
+        if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
+            return "it returns different shapes"
+        for result, reference in zip(actual, expected, strict=True):
+            if not ((result - reference).norm(dim=-1) <= _TOLERANCE * reference.norm(dim=-1)).all():
+                return "it returns different values"
+        return None
 
     def _outputs(self, function: Callable[[], object]) -> list[torch.Tensor]:
-        with torch.random.fork_rng([self.device] * (self.device.type == "cuda")):
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             return private_torch.leaves(function())
 
-    def _gradients(self, outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return torch.autograd.grad(outputs, self.leaves, upstream, retain_graph=True, materialize_grads=True)
+    def _gradients(
+        self, outputs: Sequence[torch.Tensor], grad_outputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(outputs, self.leaves, grad_outputs, retain_graph=True, materialize_grads=True)

@@ -1,4 +1,8 @@
-"""Rotary positions without the rotated copy. Models call a function for them, which one instance gets another of."""
+"""Rotary position embeddings without the rotated copy that `rotate_half` makes.
+
+Attention modules call a global function, `apply_rotary_pos_emb`. Patching it would affect the whole process, so a
+fused instance runs a copy of its `forward` in which that name refers to our function.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -9,70 +13,82 @@ from typing import Any
 import torch
 
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import ROWS, Values
+from truetune.model.forward.fused.probe import ROWS, FusionCheck
 
 _NAME = "apply_rotary_pos_emb"
 
 
 class Rotary(FusedModule):
+    """An attention module whose `forward` calls `apply_rotary_pos_emb`."""
+
     @staticmethod
-    def suits(module: Any) -> bool:
+    def matches(module: Any) -> bool:
         inner = inspect.unwrap(type(module).forward)
         return isinstance(inner, FunctionType) and _NAME in inner.__code__.co_names and _NAME in inner.__globals__
 
-    def fast(self, *args: Any, **kwargs: Any) -> Any:
-        return _rebound(type(self.module).forward)(self.module, *args, **kwargs)
+    def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_fused_rotation(type(self.module).forward)(self.module, *args, **kwargs)
 
-    def fault(self, values: Values) -> str | None:
-        own = inspect.unwrap(type(self.module).forward).__globals__[_NAME]
-        states = [values.leaf(2, ROWS, heads, 8).transpose(1, 2) for heads in (4, 3)]
-        inputs = (*states, values.constant(2, ROWS, 8), values.constant(2, ROWS, 8))
-        return values.fault(lambda: own(*inputs), lambda: _rotate(own, *inputs))
+    def check(self, checker: FusionCheck) -> str | None:
+        stock = inspect.unwrap(type(self.module).forward).__globals__[_NAME]
+        states = [checker.leaf(2, ROWS, heads, 8).transpose(1, 2) for heads in (4, 3)]
+        inputs = (*states, checker.constant(2, ROWS, 8), checker.constant(2, ROWS, 8))
+        return checker.compare(lambda: stock(*inputs), lambda: _rotate(stock, *inputs))
 
 
 @cache
-def _rebound(function: Any) -> Callable[..., Any]:
-    """A copy, decorators and all, that finds our function under that name. The original stays as it is."""
+def _with_fused_rotation(function: Any) -> Callable[..., Any]:
+    """Return a copy of `function`, with its decorators, that calls `_rotate`. The original is not changed."""
     if not isinstance(function, FunctionType):
         return function
-    names, cells = function.__globals__, function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        cells = cells and tuple(CellType(_rebound(inner)) if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        names = names | {_NAME: partial(_rotate, names[_NAME])}
-    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    namespace = function.__globals__
+    cells = function.__closure__
+    inner = getattr(function, "__wrapped__", None)
+    if not inner:
+        namespace = namespace | {_NAME: partial(_rotate, namespace[_NAME])}
+    elif cells:  # This is a decorator's wrapper, whose closure contains the function that it wraps.
+        cells = tuple(CellType(_with_fused_rotation(inner)) if cell.cell_contents is inner else cell for cell in cells)
+    clone = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
 
 
-def _rotate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _rotate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Rotate a query and a key [rows, heads, tokens, size] by `cos` and `sin` [rows, tokens, size].
+
+    Any other arguments, such as those of a partial rotation, go to the `stock` function.
+    """
     if kwargs or [getattr(argument, "ndim", None) for argument in args] != [4, 4, 3, 3]:
-        return own(*args, **kwargs)
+        return stock(*args, **kwargs)
     query, key, cos, sin = args
     if len({(tensor.dtype, tensor.shape[-2:]) for tensor in args}) > 1 or cos.requires_grad or sin.requires_grad:
-        return own(*args)
+        return stock(*args)
     return _Rotation.apply(query, cos[:, None], sin[:, None]), _Rotation.apply(key, cos[:, None], sin[:, None])
 
 
 class _Rotation(torch.autograd.Function):
+    """Computes `states * cos + rotate_half(states) * sin`."""
+
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(cos, sin)
         first, second = sin.chunk(2, -1)
-        return _turned(states, cos, first, second, -1)
+        return _rotate_halves(states, cos, first, second, -1)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         first, second = sin.chunk(2, -1)
-        return _turned(upstream, cos, second, first, 1), None, None
+        return _rotate_halves(grad_output, cos, second, first, 1), None, None
 
 
-def _turned(
+def _rotate_halves(
     states: torch.Tensor, cos: torch.Tensor, first: torch.Tensor, second: torch.Tensor, sign: int
 ) -> torch.Tensor:
+    """Return `states * cos + cat(sign * right * first, -sign * left * second)`, for the two halves of `states`."""
     result = states * cos
-    (left, right), (to_left, to_right) = states.chunk(2, -1), result.chunk(2, -1)
-    to_left.addcmul_(right, first, value=sign)
-    to_right.addcmul_(left, second, value=-sign)
+    left, right = states.chunk(2, -1)
+    result_left, result_right = result.chunk(2, -1)
+    result_left.addcmul_(right, first, value=sign)
+    result_right.addcmul_(left, second, value=-sign)
     return result

@@ -1,4 +1,4 @@
-"""Compares an attention kernel with the formula, in its outputs and its gradients, on a small made-up row."""
+"""Compare an attention kernel's outputs and gradients with the textbook formula, on small random rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,39 +13,48 @@ from truetune.model.forward.kernels.layer import Kernel, Layer, Visibility
 from truetune.model.noise import NOISE_FACTOR
 from truetune.standalone.precision import full_precision
 
-# Each row's own tokens and shared prefixes. The first fills a whole block of a mask. The second is another length.
-_ROWS = (((37, 1, 350), (0, 20, 9)), ((9, 40), (0, 0)))
-_WINDOW, _CHUNK = 5, 24
+# Test rows, as each sample's number of new tokens and the length of its shared prefix.
+_LONG_ROW = ((37, 1, 350), (0, 20, 9))  # Long enough to fill a whole block of a FlexAttention mask.
+_SHORT_ROW = ((9, 40), (0, 0))  # Shows that the kernel works for a second length.
+_WINDOW = 5
+_CHUNK = 24
 _NOISE_FACTORS = {torch.float32: NOISE_FACTOR, torch.bfloat16: 5}
 _RESULTS = ("output", "query's gradient", "key's gradient", "value's gradient", "sinks' gradient")
 
 
-def fault(kernel: Kernel, layer: Layer, device: torch.device, with_chunks: bool) -> str | None:
-    """Return why the kernel cannot be trusted with such a layer on this device, or None."""
+def check_kernel(kernel: Kernel, layer: Layer, device: torch.device, with_chunks: bool) -> str | None:
+    """Return why the kernel is wrong for this layer on this device, or None if it passes."""
     masks: list[dict[str, int]] = [{}, {"window": _WINDOW}]
     if with_chunks:
         masks.append({"chunk": _CHUNK})
-    cases = [(_ROWS[0], mask) for mask in masks] + [(_ROWS[1], masks[0])]
+    cases = [(_LONG_ROW, mask) for mask in masks]
+    cases.append((_SHORT_ROW, {}))
     with torch.enable_grad(), full_precision():
         for (lengths, prefixes), mask in cases:
-            places = lay_out([prefix + own for prefix, own in zip(prefixes, lengths, strict=True)], prefixes)
+            full_lengths = [prefix + length for prefix, length in zip(prefixes, lengths, strict=True)]
+            token_indices = lay_out(full_lengths, prefixes)
             try:
-                found = _compare(kernel, layer, Visibility(Segments.of(places, prefixes, device), **mask))  # type: ignore[arg-type]
-            except Exception as error:  # running out of memory too, since another kernel can take its place
+                visibility = Visibility(Segments.of(token_indices, prefixes, device), **mask)  # type: ignore[arg-type]
+                problem = _compare(kernel, layer, visibility)
+            except Exception as error:  # This includes running out of memory, since another kernel may need less.
                 return f"it fails with {one_line(error)}"
-            if found:
-                return found
+            if problem:
+                return problem
     return None
 
 
 def _compare(kernel: Kernel, layer: Layer, visibility: Visibility) -> str | None:
-    segments, generator = visibility.segments, torch.Generator().manual_seed(0)
-    device, tokens, keys = segments.bounds.device, sum(segments.lengths), sum(segments.key_lengths)
+    """Return which result is further from the fp64 formula than the formula's own rounding allows, or None."""
+    segments = visibility.segments
+    device = segments.bounds.device
+    tokens = sum(segments.lengths)
+    keys = sum(segments.key_lengths)
+    generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int, scale: float = 1.0) -> torch.Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(device, layer.dtype)
 
-    # Scores have a spread of about 2, or a quarter of the cap, so that the scale and the cap both show.
+    # Scores have a standard deviation of about 2, or a quarter of the cap, so that the scale and the cap both matter.
     spread = max(2.0, (layer.cap or 0) / 4) / (layer.scale * math.sqrt(layer.size))
     inputs = [
         random(1, layer.heads, tokens, layer.size, scale=spread),
@@ -54,20 +63,22 @@ def _compare(kernel: Kernel, layer: Layer, visibility: Visibility) -> str | None
     ]
     if layer.has_sinks:
         inputs.append(random(layer.heads) + 2)
-    upstream = random(1, tokens, layer.heads, layer.value_size)
+    grad_output = random(1, tokens, layer.heads, layer.value_size)
 
     def results(attend: Callable[..., torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
         leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # all get the same dropout
             output = attend(layer, visibility, *leaves[:3], leaves[3] if layer.has_sinks else None)
-        return [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(dtype))]
+        return [output.detach(), *torch.autograd.grad(output, leaves, grad_output.to(dtype))]
 
-    found, rounded, exact = results(kernel, layer.dtype), results(formula, layer.dtype), results(formula, torch.float64)
-    for name, own, noisy, expected in zip(_RESULTS, found, rounded, exact, strict=False):
-        noise = max((noisy - expected).norm().item(), torch.finfo(layer.dtype).eps / 4 * expected.norm().item())
-        error = (own - expected).norm().item()
+    kernel_results = results(kernel, layer.dtype)
+    rounded_results = results(formula, layer.dtype)
+    exact_results = results(formula, torch.float64)
+    for name, actual, rounded, exact in zip(_RESULTS, kernel_results, rounded_results, exact_results, strict=False):
+        noise = max((rounded - exact).norm().item(), torch.finfo(layer.dtype).eps / 4 * exact.norm().item())
+        error = (actual - exact).norm().item()
         if not error <= _NOISE_FACTORS[layer.dtype] * noise:
-            return f"its {name} is off by {error / noise:.0f} times the rounding noise"
+            return f"its {name} differs by {error / noise:.0f} times the rounding noise"
     return None
 
 
@@ -84,23 +95,25 @@ def formula(
     scores = query @ key.repeat_interleave(groups, 1).mT * layer.scale
     if layer.cap is not None:
         scores = torch.tanh(scores / layer.cap) * layer.cap
-    scores = scores.masked_fill(~_seen(visibility).to(query.device), -math.inf)
+    scores = scores.masked_fill(~_dense_mask(visibility).to(query.device), -math.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
-    queries, keys = query.shape[2], key.shape[2]
+    queries = query.shape[2]
+    keys = key.shape[2]
     weights = scores.softmax(-1)[..., :keys]
     if layer.dropout:
-        of_queries, of_keys = flex.draw_dropout(layer, queries, keys, query.device)
-        is_kept = flex.survives_dropout(of_queries[:queries].T[..., None], of_keys[:keys], layer.dropout)
+        query_bits, key_bits = flex.draw_dropout(layer, queries, keys, query.device)
+        is_kept = flex.survives_dropout(query_bits[:queries].T[..., None], key_bits[:keys], layer.dropout)
         weights = weights * is_kept / (1 - layer.dropout)
     return (weights @ value.repeat_interleave(groups, 1)).transpose(1, 2)
 
 
-def _seen(visibility: Visibility) -> torch.Tensor:
+def _dense_mask(visibility: Visibility) -> torch.Tensor:
     """Return [queries, keys], true where the query sees the key."""
     samples = []
     for prefix, length in zip(visibility.segments.prefix_lengths, visibility.segments.key_lengths, strict=True):
-        queries, keys = np.arange(prefix, length)[:, None], np.arange(length)
+        queries = np.arange(prefix, length)[:, None]
+        keys = np.arange(length)
         is_seen = keys <= queries
         if visibility.window:
             is_seen &= queries - keys < visibility.window

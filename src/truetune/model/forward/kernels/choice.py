@@ -1,4 +1,4 @@
-"""Gives each kind of attention layer on a GPU the fastest kernel that passes its check."""
+"""Choose, for each distinct attention layer on a GPU, the fastest kernel that passes its check."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,11 +10,16 @@ import torch
 from truetune.model.forward.kernels import blockwise, check, flex, varlen
 from truetune.model.forward.kernels.layer import Kernel, Layer, Visibility
 
-VARLEN, FLEX, BLOCKWISE = "flash attention", "FlexAttention", "attention in blocks"
+VARLEN = "flash attention"
+FLEX = "FlexAttention"
+BLOCKWISE = "attention in blocks"
 
 
 class Kernels:
-    """A `Kernel` that passes each call on. Until `choose` is called, it notes the layers and works in blocks."""
+    """A `Kernel` that dispatches each call to the kernel chosen for its layer.
+
+    Until `choose` is called, it uses blockwise attention and records which layers it sees.
+    """
 
     def __init__(self) -> None:
         self._chosen: dict[tuple[Layer, bool], tuple[str, Kernel]] = {}  # by layer, and whether its mask has chunks
@@ -23,7 +28,7 @@ class Kernels:
 
     @property
     def names(self) -> set[str]:
-        """The kernels that were chosen."""
+        """Return the names of the chosen kernels."""
         return {name for name, _ in self._chosen.values()}
 
     def __call__(
@@ -35,37 +40,40 @@ class Kernels:
         value: torch.Tensor,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        kind = (layer, visibility.chunk is not None)
+        has_chunks = visibility.chunk is not None
         self._layers[layer] = None
-        self._has_chunks |= kind[1]
-        kernel = self._chosen[kind][1] if kind in self._chosen else blockwise.attend
+        self._has_chunks |= has_chunks
+        _, kernel = self._chosen.get((layer, has_chunks), (BLOCKWISE, blockwise.attend))
         return kernel(layer, visibility, query, key, value, sinks)
 
     def forget_layers(self) -> None:
-        """Forget the fp32 layers of the probes. That their long samples met chunks is kept."""
+        """Forget the fp32 layers that the start-up checks ran, but remember whether any had a chunked mask."""
         self._layers.clear()
 
     def choose(self, device: torch.device) -> list[str]:
-        """Check kernels for the layers that have run, and return a sentence on each that failed. No collective."""
-        faults = {}
-        # Evaluation has no dropout.
-        layers = dict.fromkeys(own for layer in self._layers for own in (layer, replace(layer, dropout=0.0)))
+        """Choose a kernel for each layer seen so far, and return a note on each that failed. This is no collective."""
+        layers: dict[Layer, None] = {}  # an ordered set
+        for layer in self._layers:
+            layers[layer] = None
+            layers[replace(layer, dropout=0.0)] = None  # Evaluation has no dropout.
+        notes = {}
         for layer, has_chunks in product(layers, sorted({False, self._has_chunks})):
-            failed = {}
+            problems = {}
             self._chosen[layer, has_chunks] = BLOCKWISE, blockwise.attend
             for name, kernel in _candidates(layer, has_chunks, device):
-                failed[name] = check.fault(kernel, layer, device, has_chunks)
-                if failed[name] is None:
+                problems[name] = check.check_kernel(kernel, layer, device, has_chunks)
+                if problems[name] is None:
                     self._chosen[layer, has_chunks] = name, kernel
                     break
-            chosen = self._chosen[layer, has_chunks][0]
-            for name, fault in failed.items():
-                if fault:
-                    faults[name, chosen] = f"{name[0].upper()}{name[1:]} is off, so {chosen} is used: {fault}."
-        return list(faults.values())
+            chosen, _ = self._chosen[layer, has_chunks]
+            for name, problem in problems.items():
+                if problem:
+                    notes[name, chosen] = f"{name[0].upper()}{name[1:]} is off, so {chosen} is used: {problem}."
+        return list(notes.values())
 
 
 def _candidates(layer: Layer, has_chunks: bool, device: torch.device) -> Iterator[tuple[str, Kernel]]:
+    """Yield the names and kernels to try, fastest first."""
     if not has_chunks and varlen.serves(layer, device):
         yield VARLEN, varlen.attend
     yield FLEX, flex.attend

@@ -1,6 +1,6 @@
 """FlexAttention over a whole row, for what flash attention cannot do: sinks, soft caps, chunks, dropout and fp32.
 
-Uncompiled, FlexAttention builds the whole matrix. So each kind of layer gets one graph, which serves every length.
+Uncompiled, FlexAttention builds the full score matrix. So each distinct layer is compiled once, for all lengths.
 """
 
 import math
@@ -17,15 +17,20 @@ from truetune.data.batching.batch import send
 from truetune.model.forward.kernels.layer import Layer, Visibility
 from truetune.private import torch as private_torch
 
-BLOCK = 128  # queries or keys on a side of one block of the mask
-_FEWEST_TOKENS = 2 * BLOCK  # the compiler makes other graphs for a single block
-_SMALLEST_SIZE = 16  # of a head, in Triton's matrix products
+BLOCK = 128  # One block of the mask covers this many queries and keys.
+_FEWEST_TOKENS = 2 * BLOCK  # The compiler would make separate graphs for a single block.
+_SMALLEST_SIZE = 16  # The smallest head size that Triton's matrix products accept.
 
 # torch's default tiles need more shared memory than consumer cards have, for large heads and for fp32.
 SMALL_TILES = (
-    *(("BLOCK_M", 32), ("BLOCK_N", 16)),
-    *(("BLOCK_M1", 16), ("BLOCK_N1", 16), ("BLOCK_M2", 16), ("BLOCK_N2", 16)),
-    *(("num_stages", 1), ("num_warps", 4)),
+    ("BLOCK_M", 32),
+    ("BLOCK_N", 16),
+    ("BLOCK_M1", 16),
+    ("BLOCK_N1", 16),
+    ("BLOCK_M2", 16),
+    ("BLOCK_N2", 16),
+    ("num_stages", 1),
+    ("num_warps", 4),
 )
 Tiles = tuple[tuple[str, int], ...]
 
@@ -48,21 +53,21 @@ def attend(
     tiles: Tiles = (),
 ) -> torch.Tensor:
     """Compute attention as `Kernel` describes it."""
-    tables = visibility.remembered("flex", partial(_tables, visibility, query.device))
+    tables = visibility.cached("flex", partial(_tables, visibility, query.device))
     bits = draw_dropout(layer, query.shape[2], key.shape[2], query.device) if layer.dropout else None
     is_training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, sinks))
-    states = [_padded(own) for own in (query, key, value)]
-    own_sinks = None if sinks is None else sinks.to(torch.float32, copy=True)
+    states = [_padded(tensor) for tensor in (query, key, value)]
+    fp32_sinks = None if sinks is None else sinks.to(torch.float32, copy=True)
     for tensor in (*states, tables.first, tables.last, *(bits or ())):
         private_torch.mark_dynamic(tensor, [0])
     for tensor in tables.blocks:
         private_torch.mark_dynamic(tensor, range(2, tensor.ndim))
-    # Evaluation and frozen inputs take training's graph, so that no other one is ever compiled.
+    # Evaluation and frozen inputs use the training graph, so that no other one is ever compiled.
     with torch.enable_grad(), private_torch.without_function_modes():
-        for tensor in (*states, own_sinks):
+        for tensor in (*states, fp32_sinks):
             if tensor is not None:
                 tensor.requires_grad_()
-        output = _compiled(layer, tiles)(*states, own_sinks, tables, bits)
+        output = _compiled(layer, tiles)(*states, fp32_sinks, tables, bits)
     output = output if is_training else output.detach()
     return output[None, : query.shape[2], :, : layer.value_size].contiguous()
 
@@ -81,6 +86,7 @@ def survives_dropout(query_bits: torch.Tensor, key_bits: torch.Tensor, rate: flo
 
 
 def _padded_length(tokens: int) -> int:
+    """Round a number of tokens up to whole blocks, and to at least two of them."""
     return max(_FEWEST_TOKENS, tokens + -tokens % BLOCK)
 
 
@@ -93,7 +99,7 @@ def _padded(states: torch.Tensor) -> torch.Tensor:
 
 
 def _tables(visibility: Visibility, device: torch.device) -> _Tables:
-    """Work the mask out on the host, from the lengths alone. A query of the padding sees the row's first key."""
+    """Build the mask on the host, from the samples' lengths alone. A padding query sees the row's first key."""
     segments = visibility.segments
     positions = np.concatenate(
         [np.arange(*ends) for ends in zip(segments.prefix_lengths, segments.key_lengths, strict=True)]
@@ -103,10 +109,12 @@ def _tables(visibility: Visibility, device: torch.device) -> _Tables:
     first = np.pad(starts + visibility.first_key(positions), padding)
     last = np.pad(starts + positions, padding)
 
+    # Classify each pair of a query block and a key block as fully visible, partly visible or hidden.
     key_blocks = _padded_length(sum(segments.key_lengths)) // BLOCK
     lowest = np.arange(key_blocks) * BLOCK
     highest = lowest + BLOCK - 1
-    firsts, lasts = first.reshape(-1, BLOCK), last.reshape(-1, BLOCK)
+    firsts = first.reshape(-1, BLOCK)
+    lasts = last.reshape(-1, BLOCK)
     is_full = (firsts.max(1)[:, None] <= lowest) & (highest <= lasts.min(1)[:, None])
     is_real = (np.arange(len(first)) < len(positions)).reshape(-1, BLOCK)
     earliest = np.where(is_real, firsts, lowest[-1] + BLOCK).min(1)
@@ -123,7 +131,9 @@ def _tables(visibility: Visibility, device: torch.device) -> _Tables:
 
 @cache
 def _compiled(layer: Layer, tiles: Tiles) -> Callable[..., torch.Tensor]:
-    # torch limits the graphs of one code object, and turns numbers that change between calls into inputs.
+    """Return `_attend` compiled for one layer's settings."""
+    # Each layer gets its own code object. torch limits the number of graphs per code object, and turns numbers that
+    # change between its calls into graph inputs.
     code = _attend.__code__.replace(co_name=f"attend_{_compiled.cache_info().currsize}")
     function = torch.compile(FunctionType(code, globals()), fullgraph=True)
     return partial(function, layer, dict(tiles, BACKEND="TRITON"))
@@ -139,7 +149,7 @@ def _attend(
     tables: _Tables,
     bits: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:
-    """Take and return [tokens, heads, size]."""
+    """Return the attention output. It and `query`, `key` and `value` are [padded tokens, heads, size]."""
     if not torch.compiler.is_compiling():
         raise RuntimeError("torch.compile is disabled")
 
@@ -172,13 +182,13 @@ def _attend(
         assert aux.lse is not None
         return output[0].transpose(0, 1), aux.lse[0].T
 
-    output, own = run(lambda score, b, h, q, k: capped(score))
+    output, log_sum_exp = run(lambda score, b, h, q, k: capped(score))
     if sinks is None and bits is None:
         return output
     # Sinks add to the softmax's denominator, and dropout takes terms from its numerator. Both only rescale an output.
-    denominator = own if sinks is None else torch.logaddexp(own, sinks)
+    denominator = log_sum_exp if sinks is None else torch.logaddexp(log_sum_exp, sinks)
     if bits is not None:
-        kept, own = run(dropped)
+        kept, log_sum_exp = run(dropped)
         output = kept + 0 * output  # inductor cannot compile the backward pass of a call whose output is unused
-    factor = torch.exp(own - denominator) / (1 - layer.dropout)
+    factor = torch.exp(log_sum_exp - denominator) / (1 - layer.dropout)
     return (output * factor[..., None]).to(output.dtype)

@@ -1,4 +1,4 @@
-"""What an attention kernel is told: the layer's settings, and which keys each query of the row sees."""
+"""The interface of an attention kernel: the layer's settings, and which keys each query sees."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -26,36 +26,39 @@ class Layer:
     dropout: float = 0.0
 
     @property
-    def has_plain_softmax(self) -> bool:
+    def has_standard_softmax(self) -> bool:
+        """Return whether the layer has neither a soft cap nor sinks."""
         return self.cap is None and not self.has_sinks
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """A query sees the keys of its own sample, from `first_key` up to its own position."""
+    """The attention mask of a row: a query sees its own sample's keys, from `first_key` up to its own position."""
 
     segments: Segments
-    window: int | None = None  # counts the query's own position
-    chunk: int | None = None
+    window: int | None = None  # The size of a sliding window, including the query's own position.
+    chunk: int | None = None  # The size of a chunk, in chunked attention.
     _tables: dict[Hashable, Any] = field(default_factory=dict)
 
     def first_key(self, positions: Any) -> Any:
-        """Return the first position that each query position sees. Takes a number, an array or a tensor."""
+        """Return the first position that each query position sees. `positions` is a number, an array or a tensor."""
         if self.chunk:
             return positions - positions % self.chunk
         if self.window:
             start = positions - self.window + 1
-            return start * (start > 0)
+            return start * (start > 0)  # max(start, 0), in a form that works for all three types
         return positions * 0
 
-    def remembered(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Return what `build` makes of this row. It is called once, and all layers share the result."""
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return the result of `build`, which is called once per row and key. All layers share it."""
         if key not in self._tables:
             self._tables[key] = build()
         return self._tables[key]
 
 
 class Kernel(Protocol):
+    """An implementation of causal attention within each sample of a packed row."""
+
     def __call__(
         self,
         layer: Layer,
@@ -68,5 +71,5 @@ class Kernel(Protocol):
         """Return the attention output [1, tokens, heads, value size].
 
         `query` is [1, heads, tokens, size], and `sinks` is [heads].
-        `key` and `value` are [1, key heads, keys, size], in the order that `Segments.seen` gives them.
+        `key` and `value` are [1, key heads, keys, size], in the order that `Segments.seen` returns them.
         """

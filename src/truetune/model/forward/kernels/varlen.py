@@ -14,12 +14,13 @@ _LARGEST_SIZE = 256
 
 
 def serves(layer: Layer, device: torch.device) -> bool:
-    """Return whether the kernel exists for such a layer on this GPU. It cannot do chunked masks either.
+    """Return whether the kernel supports this layer on this GPU. Callers must also rule out chunked masks.
 
     Sinks cannot be added through its log-sum-exp, because torch's backward pass drops that output's gradient.
     """
-    fits = layer.dtype == torch.bfloat16 and max(layer.size, layer.value_size) <= _LARGEST_SIZE
-    return fits and layer.has_plain_softmax and not layer.dropout and torch.cuda.get_device_capability(device) >= (8, 0)
+    if layer.dtype != torch.bfloat16 or max(layer.size, layer.value_size) > _LARGEST_SIZE:
+        return False
+    return layer.has_standard_softmax and not layer.dropout and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def attend(
@@ -37,7 +38,8 @@ def attend(
     groups = layer.heads // layer.key_heads
     options = {"enable_gqa": True} if _takes_grouped_heads() else {}
     if groups > 1 and not options:
-        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+        k = k.repeat_interleave(groups, 1)
+        v = v.repeat_interleave(groups, 1)
     segments = visibility.segments
     sizes = (segments.bounds, segments.key_bounds, max(segments.lengths), max(segments.key_lengths))
     window = (visibility.window - 1 if visibility.window else -1, 0)  # without the query's own position
@@ -47,7 +49,7 @@ def attend(
 
 
 def _tokens_first(states: torch.Tensor, size: int) -> torch.Tensor:
-    """Turn [1, heads, tokens, own size] into a contiguous [tokens, heads, size]."""
+    """Turn [1, heads, tokens, head size] into a contiguous [tokens, heads, size], padded with zeros."""
     states = states.squeeze(0).transpose(0, 1)
     missing = size - states.shape[-1]
     return (functional.pad(states, (0, missing)) if missing else states).contiguous()
