@@ -1,4 +1,8 @@
-"""Start-up probes: each fast path is compared with the model's own forward pass before it is used."""
+"""Start-up checks that compare each fast path with the model's stock forward pass before training uses it.
+
+The checks run on the fp32 reference model, mostly with random tokens. A check returns a description of the problem,
+or None if it passes. A fast path that fails is turned off, and the user gets a note that says why.
+"""
 
 import math
 import re
@@ -15,7 +19,7 @@ from truetune.data.samples import Sample
 from truetune.errors import BadInput, count, join_names
 from truetune.model import structure, vision
 from truetune.model.checks import baselines
-from truetune.model.checks.logit_comparer import Baseline, LogitComparer, excess
+from truetune.model.checks.logit_comparer import Baseline, LogitComparer, mismatch
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.forward import balance as balancing
 from truetune.model.forward import forward
@@ -28,22 +32,22 @@ from truetune.model.lora import lora
 from truetune.model.noise import hooked
 
 SHARING_IS_OFF = "Sharing is off, so a prompt that samples have in common is computed for each"
-_SHORT = 12
-# Config keys that hold a length at which a model may begin to behave differently.
+_SHORT = 12  # The length of a short sample, in tokens.
+# Config keys that contain a threshold: a length beyond which a model may behave differently, such as a sliding window.
 _THRESHOLD = re.compile("window|chunk|position|floor|topk|block_size|seq_len|length|budget|context")
 
 
 @dataclass(frozen=True)
 class MaxLengths:
-    """The lengths that training will see."""
+    """The largest inputs that training will see, which the checks have to cover."""
 
-    sample: int
-    row: int
-    images: Sequence[Sample] = ()  # real samples that have some
+    sample: int  # Tokens in the longest sample.
+    row: int  # Tokens in the longest packed row.
+    images: Sequence[Sample] = ()  # A few real samples with images, if the data has any.
 
 
 class FastPathChecks:
-    """Every rank runs them alike."""
+    """Chooses the fast paths that are correct for a model. Every rank must make the same calls."""
 
     def __init__(
         self,
@@ -52,171 +56,241 @@ class FastPathChecks:
         note: Callable[[str], None],
         can_recover: bool = False,
     ) -> None:
+        """Set up the checks. `note` shows a message to the user. See `LogitComparer` for the other arguments."""
         self.comparer = LogitComparer(reference_model, first_error, can_recover)
-        self._reference_model, self._note = reference_model, note
-        self._with_images: list[Baseline] = []
+        self._reference_model = reference_model
+        self._note = note
+        self._image_baselines: list[Baseline] = []
 
     def choose_paths(self, max_lengths: MaxLengths, packing: str | bool) -> FastPaths:
+        """Return the fastest paths that reproduce the stock logits. `packing` is the recipe's `data.packing`.
+
+        Raise BadInput if the model cannot be trained on any path, or if packing is required and fails its check.
+        """
         sample = self.comparer.sample(min(_SHORT, max_lengths.sample))
-        adapters, called = lora.adapted_layers(self._reference_model.model), set[nn.Module]()
-        with hooked(lambda module, *_: called.add(module), adapters.values()):
-            own = baselines.of_text(self.comparer, sample)
-            self._with_images = baselines.of_images(self.comparer, max_lengths.images, own.limit)
-        if idle := [name for name, layer in adapters.items() if layer not in called]:
-            self._note(
-                f"{count(len(idle), 'adapter')} may learn nothing: the model did not call {join_names(idle, 3)}."
-            )
-        paths = FastPaths()
-
-        def fit_head() -> str | None:
-            nonlocal paths
-            paths = FastPaths(head=self._measure_head(sample))
-            return own.excess(self.comparer.logits(paths, [sample]), "its logits are not a linear layer's")
-
-        if fault := self.comparer.attempt(fit_head):
-            self._note(f"The chunked loss is off, so full logits are computed: {fault}.")
-            paths = FastPaths()
-        paths = self._choose_batching(paths, max_lengths, packing, sample, own.limit)
-        baselines.require_unchanged(self.comparer, own)
+        baseline = self._compute_baselines(sample, max_lengths.images)
+        paths = self._choose_loss(baseline)
+        paths = self._choose_batching(paths, max_lengths, packing, sample, baseline.limit)
+        baselines.require_unchanged(self.comparer, baseline)
         return paths
 
     def require_balance(self, paths: FastPaths, balance: Balance, max_lengths: MaxLengths) -> None:
-        """In a batch, each sample has to get the balancing loss that it gets alone, which is the model's own."""
+        """Raise BadInput unless our balancing loss equals the model's own, for a sample alone and in a batch."""
         samples = [self.comparer.sample(min(length, max_lengths.sample)) for length in (_SHORT, _SHORT - 1)]
-        samples += [self.comparer.sibling(samples[-1])] * paths.shared
+        sibling = self.comparer.sibling(samples[-1])
+        if paths.shared:
+            samples.append(sibling)
 
         def losses(paths: FastPaths, samples: Sequence[Sample]) -> tuple[torch.Tensor, Any]:
+            """Return our balancing losses [samples], and the model's own `aux_loss` or None."""
             batch = collate(samples, self._reference_model.device, paths.form)
             with self._reference_model.on(paths) as model:
                 output = forward.call(model, paths, batch, output_router_logits=True)
-            if not (routers := getattr(output, "router_logits", None)):
+            routers = getattr(output, "router_logits", None)
+            if not routers:
                 raise NotImplementedError("its forward pass returns no router_logits")
             tallies = [balancing.tally(logits, balancing.membership(batch), balance) for logits in routers]
             return balancing.losses(torch.stack(tallies).sum(0), balance), getattr(output, "aux_loss", None)
 
-        def compare() -> str | None:
-            alone, own = zip(*(losses(FastPaths(), [sample]) for sample in samples), strict=True)
-            if isinstance(own[0], torch.Tensor) and not torch.allclose(own[0], alone[0], rtol=1e-4):
-                return f"its own aux_loss has another formula ({own[0].item():.4g}, not {alone[0].item():.4g})"
-            together = torch.cat(alone) if paths.batching == "single" else losses(paths, samples)[0]
-            return None if torch.allclose(together, torch.cat(alone), rtol=1e-4) else "it would depend on the batch"
+        def check() -> str | None:
+            results = [losses(FastPaths(), [sample]) for sample in samples]
+            ours, stock = results[0]
+            if isinstance(stock, torch.Tensor) and not torch.allclose(stock, ours, rtol=1e-4):
+                return f"its own aux_loss has another formula ({stock.item():.4g}, not {ours.item():.4g})"
+            alone = torch.cat([loss for loss, _ in results])
+            together = alone if paths.batching == "single" else losses(paths, samples)[0]
+            return None if torch.allclose(together, alone, rtol=1e-4) else "it would depend on the batch"
 
-        if fault := self.comparer.attempt(compare):
+        if problem := self.comparer.attempt(check):
             raise BadInput(
-                f"The balancing loss does not work with this model: {fault}. "
+                f"The balancing loss does not work with this model: {problem}. "
                 "Set train.balancing_loss to 0 to train without it."
             )
 
     def across_thresholds(self, max_lengths: MaxLengths, paths: FastPaths) -> list[Sample]:
-        """New samples for one micro-batch, of which the first is past every threshold that the data reaches."""
-        lengths = [self._past_thresholds(max_lengths.sample), min(_SHORT - 1, max_lengths.sample)]
-        first, *others = [self.comparer.sample(length) for length in lengths[: 1 if paths.batching == "single" else 2]]
-        return [first, *[self.comparer.sibling(first)] * paths.shared, *others]
+        """Return random samples for one micro-batch. The first is longer than every threshold that the data crosses."""
+        long = self.comparer.sample(self._length_past_thresholds(max_lengths.sample))
+        others = []
+        if paths.batching != "single":
+            others.append(self.comparer.sample(min(_SHORT - 1, max_lengths.sample)))
+        return [*self._with_sibling(long, paths), *others]
 
-    def _past_thresholds(self, length: int) -> int:
-        thresholds = _thresholds(self._reference_model.model.config.to_dict())
-        return min(length, max([_SHORT, *(value for value in thresholds if value < length)]) + _SHORT)
+    def _compute_baselines(self, sample: Sample, image_samples: Sequence[Sample]) -> Baseline:
+        """Return the stock logits of `sample`, and store those of `image_samples`. Note adapters that never ran."""
+        adapters = lora.adapted_layers(self._reference_model.model)
+        called: set[nn.Module] = set()
+        with hooked(lambda module, *_: called.add(module), adapters.values()):
+            baseline = baselines.of_text(self.comparer, sample)
+            self._image_baselines = baselines.of_images(self.comparer, image_samples, baseline.limit)
+        unused = [name for name, layer in adapters.items() if layer not in called]
+        if unused:
+            self._note(
+                f"{count(len(unused), 'adapter')} may learn nothing: the model did not call {join_names(unused, 3)}."
+            )
+        return baseline
+
+    def _choose_loss(self, baseline: Baseline) -> FastPaths:
+        """Return paths with the chunked loss if it reproduces the baseline, and otherwise the stock paths."""
+        paths = FastPaths()
+
+        def check() -> str | None:
+            nonlocal paths
+            paths = FastPaths(head=self._measure_head(baseline.sample))
+            logits = self.comparer.logits(paths, [baseline.sample])
+            return baseline.mismatch(logits, "its logits are not a linear layer's")
+
+        if problem := self.comparer.attempt(check):
+            self._note(f"The chunked loss is off, so full logits are computed: {problem}.")
+            return FastPaths()
+        return paths
 
     def _choose_batching(
-        self, paths: FastPaths, max_lengths: MaxLengths, packing: str | bool, short: Sample, limit: float
+        self, paths: FastPaths, max_lengths: MaxLengths, packing: str | bool, short: Sample, tolerance: float
     ) -> FastPaths:
+        """Add the best batching that passes its check to `paths`.
+
+        The order is: packing with shared prefixes, packing, padding, and one sample at a time.
+        """
+
+        def check(candidate: FastPaths) -> str | None:
+            return self.comparer.attempt(lambda: self._check_batching(candidate, max_lengths, short, tolerance))
+
         packed = replace(paths, kernel=Kernels(), packed=True)
         padded = replace(paths, pad=pad_token(self._reference_model.model.config))
         shared = replace(packed, by_position=True, shared=True)
-        if max_lengths.images:  # samples whose tokens begin alike may show different things
+        if max_lengths.images:
             packed = replace(packed, by_position=True, positions=vision.positions(self._reference_model.model))
+
+        packing_problem = None
         if packing is not False:
-            unshared = None
-            if not max_lengths.images and not (
-                unshared := self.comparer.attempt(lambda: self._batch_fault(shared, max_lengths, short, limit))
-            ):
-                return shared
-            if not (fault := self.comparer.attempt(lambda: self._batch_fault(packed, max_lengths, short, limit))):
-                if unshared:
-                    self._note(f"{SHARING_IS_OFF}: {unshared}.")
+            sharing_problem = None
+            if not max_lengths.images:  # Equal image tokens may stand for different images, so they cannot be shared.
+                sharing_problem = check(shared)
+                if not sharing_problem:
+                    return shared
+            packing_problem = check(packed)
+            if not packing_problem:
+                if sharing_problem:
+                    self._note(f"{SHARING_IS_OFF}: {sharing_problem}.")
                 return packed
             if packing is True:
-                raise BadInput(f"data.packing is true, but packing does not pass its check: {fault}. Set it to auto.")
-        if other := self.comparer.attempt(lambda: self._batch_fault(padded, max_lengths, short, limit)):
-            self._note(f"Packing and padding are off, so samples run one at a time: {other}.")
+                raise BadInput(
+                    f"data.packing is true, but packing does not pass its check: {packing_problem}. Set it to auto."
+                )
+
+        if padding_problem := check(padded):
+            self._note(f"Packing and padding are off, so samples run one at a time: {padding_problem}.")
             return paths
-        if packing is not False:
-            self._note(f"Packing is off, so samples of similar length are padded to one batch: {fault}.")
-        if (
-            self._reference_model.device.type == "cuda"
-        ):  # a GPU has kernels for the masks, sinks and caps that SDPA lacks
+        if packing_problem:
+            self._note(f"Packing is off, so samples of similar length are padded to one batch: {packing_problem}.")
+        if self._reference_model.device.type == "cuda":
+            # On a GPU our kernels handle the masks, sinks and soft caps that SDPA does not.
             with_kernel = replace(padded, kernel=Kernels())
-            if not self.comparer.attempt(lambda: self._batch_fault(with_kernel, max_lengths, short, limit)):
+            if not check(with_kernel):
                 return with_kernel
         return padded
 
     def _measure_head(self, sample: Sample) -> Head:
-        """Put known values in the place of the output layer's result, and see what the model makes of them."""
+        """Return the scale and the soft cap that the model applies after its output layer.
+
+        This replaces the layer's result with known values and reads the logits. It raises NotImplementedError if the
+        model does anything else to them.
+        """
         layer = self._reference_model.model.get_output_embeddings()
         if type(layer) is not nn.Linear:
-            raise NotImplementedError("its output layer is adapted, or is not a plain linear one")
+            raise NotImplementedError("its output layer has a LoRA adapter, or is not a stock nn.Linear")
         known = torch.linspace(-200, 200, layer.out_features, device=self._reference_model.device)
-        known[:2] = torch.tensor([2.0**-20, 2.0**60])
-        # What the model does next must not depend on anything that is trained, such as the norm of a weight.
+        known[:2] = torch.tensor([2.0**-20, 2.0**60])  # The tiny value reveals the scale, and the huge one the cap.
         with self._reference_model.running() as model, ExitStack() as stack:
             stack.enter_context(hooked(lambda _, __, output: known.expand_as(output).clone(), [layer]))
+            # Autograd reveals whether the logits also depend on something trained, such as the norm of a weight.
+            # No backward pass runs, so the other two hooks stop it from keeping any tensor.
             stack.enter_context(hooked(lambda _, __, output: _without_history(output), structure.blocks(model)))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: known))  # keeps none
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: known))
             result = forward.logits(model, FastPaths(), collate([sample], self._reference_model.device))[0]
         if result.requires_grad:
             raise NotImplementedError("what it does to its logits depends on values that are trained")
         tiny, huge = result[:2].tolist()
-        head = Head(tiny * 2.0**20, huge if huge < 2.0**30 else None)
+        head = Head(scale=tiny * 2.0**20, cap=huge if huge < 2.0**30 else None)
         if result.shape != known.shape or not torch.allclose(head.finish(known), result, rtol=1e-5, atol=1e-6):
             raise NotImplementedError("it does more to its logits than scale and cap them")
         return head
 
-    def _batch_fault(self, paths: FastPaths, max_lengths: MaxLengths, short: Sample, limit: float) -> str | None:
-        """A long sample with short ones, in a batch that crosses every threshold that training will cross."""
-        # Only a sample that is longer gives the short one padding.
-        long = self.comparer.sample(self._past_thresholds(max_lengths.sample))
-        short = short if len(short) < len(long) else self.comparer.sample(max(2, len(long) // 2))
-        missing = max(0, self._past_thresholds(max_lengths.row) - len(long)) * paths.packed
-        fillers = [self.comparer.sample(len(short), scored=0) for _ in range(math.ceil(missing / len(short)))]
-        single = FastPaths(paths.head)
+    def _check_batching(self, paths: FastPaths, max_lengths: MaxLengths, short: Sample, tolerance: float) -> str | None:
+        """Check that samples get the same logits in a batch as alone.
 
-        # A leak can be fainter than rounding and still spoil the gradients. NaN is never faint.
+        The batch contains a long sample and a short one, and crosses every threshold that training will cross.
+        """
+        long = self.comparer.sample(self._length_past_thresholds(max_lengths.sample))
+        if len(short) >= len(long):  # The short sample is padded only if the other one is longer.
+            short = self.comparer.sample(max(2, len(long) // 2))
+        fillers = []  # Samples without targets, which extend a packed row past its thresholds.
+        if paths.packed:
+            missing = max(0, self._length_past_thresholds(max_lengths.row) - len(long))
+            fillers = [self.comparer.sample(len(short), scored=0) for _ in range(math.ceil(missing / len(short)))]
+
+        if self._leaks_into_next_sample(paths, short):
+            return "a sample would see the one before it"
+
+        long_samples = self._with_sibling(long, paths)
+        compared = [*long_samples, short]
+        target_counts = [sample.targets for sample in compared]
+        together = self.comparer.logits(paths, [*long_samples, *fillers, short]).split(target_counts)
+        unbatched = FastPaths(paths.head)
+        alone = [self.comparer.logits(unbatched, [sample]) for sample in compared]
+        long_tolerance = max(tolerance, self.comparer.limit(unbatched, long, alone[0]))
+        tolerances = [long_tolerance] * len(long_samples) + [tolerance]
+
+        message = "a sample's logits would depend on the others in its batch"
+        for index in reversed(range(len(compared))):
+            if problem := mismatch(together[index], alone[index], tolerances[index], message):
+                return problem
+        return self._check_batching_with_images(paths, short)
+
+    def _leaks_into_next_sample(self, paths: FastPaths, sample: Sample) -> bool:
+        """Return whether NaN embeddings of `sample` reach the logits of the next sample in the batch.
+
+        A leak can be smaller than the rounding error and still spoil the gradients. A NaN always shows.
+        """
+
         def poison(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
-            places = torch.arange(len(short), device=output.device)
-            return output.flatten(0, 1).index_fill(0, places, math.nan).view_as(output)
+            token_indices = torch.arange(len(sample), device=output.device)
+            return output.flatten(0, 1).index_fill(0, token_indices, math.nan).view_as(output)
 
         with hooked(poison, [structure.embedding(self._reference_model.model)]):
-            if self.comparer.logits(paths, [short, self.comparer.sample(len(short))])[short.targets :].isnan().any():
-                return "a sample would see the one before it"
+            logits = self.comparer.logits(paths, [sample, self.comparer.sample(len(sample))])
+            return bool(logits[sample.targets :].isnan().any())
 
-        longs = [long, *[self.comparer.sibling(long)] * paths.shared]
-        together = self.comparer.logits(paths, [*longs, *fillers, short]).split([s.targets for s in (*longs, short)])
-        alone = [self.comparer.logits(single, [sample]) for sample in (*longs, short)]
-        limits = [max(limit, self.comparer.limit(single, long, alone[0]))] * len(longs) + [limit]
-        what = "a sample's logits would depend on the others in its batch"
-        faults = [excess(*figures, what) for figures in zip(together, alone, limits, strict=True)]
-        return next(filter(None, reversed(faults)), None) or self._image_fault(paths, short)
-
-    def _image_fault(self, paths: FastPaths, text: Sample) -> str | None:
-        """Samples with images on both sides of one without."""
-        if not self._with_images:
+    def _check_batching_with_images(self, paths: FastPaths, text: Sample) -> str | None:
+        """Check a batch in which a text sample lies between samples with images."""
+        if not self._image_baselines:
             return None
-        first, *others = self._with_images
-        cases = [
-            first,
-            Baseline(text, self.comparer.logits(FastPaths(paths.head), [text]), first.limit),
-            *(others or [first]),
-        ]
-        together = self.comparer.logits(paths, [case.sample for case in cases]).split(
-            [len(case.logits) for case in cases]
-        )
-        what = "with images, a sample's logits would depend on the others in its batch"
-        return next(filter(None, (case.excess(found, what) for case, found in zip(cases, together, strict=True))), None)
+        first, *others = self._image_baselines
+        text_baseline = Baseline(text, self.comparer.logits(FastPaths(paths.head), [text]), first.limit)
+        cases = [first, text_baseline, *(others or [first])]
+        target_counts = [len(case.logits) for case in cases]
+        together = self.comparer.logits(paths, [case.sample for case in cases]).split(target_counts)
+        message = "with images, a sample's logits would depend on the others in its batch"
+        for case, logits in zip(cases, together, strict=True):
+            if problem := case.mismatch(logits, message):
+                return problem
+        return None
+
+    def _with_sibling(self, sample: Sample, paths: FastPaths) -> list[Sample]:
+        """Return the sample and, if `paths` shares prefixes, another one with the same prefix."""
+        sibling = self.comparer.sibling(sample)  # Always drawn, so that later random samples do not depend on this.
+        return [sample, sibling] if paths.shared else [sample]
+
+    def _length_past_thresholds(self, max_length: int) -> int:
+        """Return a length a little past the largest threshold below `max_length`, and at most `max_length`."""
+        thresholds = _thresholds(self._reference_model.model.config.to_dict())
+        crossed = [threshold for threshold in thresholds if threshold < max_length]
+        return min(max_length, max([_SHORT, *crossed]) + _SHORT)
 
 
 def _without_history(output: Any) -> Any:
-    """Return a block's output with a new graph. The old one would keep the block's borrowed weights in memory."""
+    """Return a block's output with a new autograd graph. The old one would keep the block's weights in memory."""
     if type(output) is tuple:
         return tuple(map(_without_history, output))
     if isinstance(output, torch.Tensor) and output.requires_grad:
@@ -225,6 +299,7 @@ def _without_history(output: Any) -> Any:
 
 
 def _thresholds(config: Any, key: str = "") -> Iterator[int]:
+    """Yield every integer in a nested config whose key suggests a threshold."""
     if isinstance(config, dict):
         for name, value in config.items():
             yield from _thresholds(value, str(name))

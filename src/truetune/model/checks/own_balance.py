@@ -1,4 +1,4 @@
-"""The weight that a model's own training loss gives to its balancing loss, measured in one short pass."""
+"""Measure the coefficient of the load-balancing loss in a model's own training loss, with one short forward pass."""
 
 import math
 from collections.abc import Callable
@@ -18,31 +18,31 @@ from truetune.private import transformers as private_transformers
 
 
 def own_weight(base: Model, device: torch.device) -> float:
-    """Return what the skeleton's loss multiplies its `aux_loss` by, or 0 if it adds none.
+    """Return the coefficient of `aux_loss` in the loss of the meta model `base`, or 0 if it adds none.
 
-    Each model type keeps that weight under a key of its own, and some have the key and never use it.
-    So this asks the model for its loss, with made-up weights and a cross-entropy of zero.
+    Each model type stores the coefficient under a different config key, and some have the key but never use it.
+    So this runs the model with random weights and a cross-entropy of zero, and reads its loss.
     """
-    is_on = structure.returns_router_logits(base)
+    has_router_logits = structure.returns_router_logits(base)
     has_experts = any("expert" in name for name, _ in base.named_parameters())
-    if not (is_on or (has_experts and private_transformers.is_remote(base))):
+    if not (has_router_logits or (has_experts and private_transformers.is_remote(base))):
         return 0.0
     try:
         added, aux_loss = _added_loss(base, device)
     except Exception as error:
         private_torch.reraise_if_fatal(error)
-        if is_on and has_experts:
-            raise _refusal(f"the model fails to compute it: {one_line(error)}") from None
+        if has_router_logits and has_experts:
+            raise _unsupported(f"the model fails to compute it: {one_line(error)}") from None
         return 0.0
     if not added:
         return 0.0
     if not aux_loss:
-        raise _refusal("the model adds it to its loss without returning it as aux_loss")
+        raise _unsupported("the model adds it to its loss without returning it as aux_loss")
     if not structure.experts_per_token(base.config):
-        raise _refusal("the config does not say how many experts a token uses")
+        raise _unsupported("the config does not say how many experts a token uses")
     weight = float(f"{added / aux_loss:.6g}")  # without the rounding errors of fp32
     if not 0 < weight < math.inf:
-        raise _refusal(f"its weight comes to {weight}")
+        raise _unsupported(f"its weight comes to {weight}")
     return weight
 
 
@@ -50,16 +50,17 @@ def _added_loss(base: Model, device: torch.device) -> tuple[float, float]:
     """Return what the model adds to the cross-entropy, and its `aux_loss`. Either is 0 where there is none."""
     reference_model = ReferenceModel(base, stand_in_values(base, device), device)
     tokens = torch.arange(3, 11, device=device)[None]
-    own_draws = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with own_draws, reference_model.running() as model, _WithoutCrossEntropy() as mode:
+    forked_rng = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with forked_rng, reference_model.running() as model, _WithoutCrossEntropy() as mode:
         output = model.train()(input_ids=tokens, labels=tokens, use_cache=False, return_dict=True)
-    loss, aux_loss = getattr(output, "loss", None), getattr(output, "aux_loss", None)
+    loss = getattr(output, "loss", None)
+    aux_loss = getattr(output, "aux_loss", None)
     if loss is not None and not mode.was_called:
         raise NotImplementedError("its loss is not torch's cross-entropy")
     return (0.0 if loss is None else float(loss)), (0.0 if aux_loss is None else float(aux_loss))
 
 
-def _refusal(cause: str) -> BadInput:
+def _unsupported(cause: str) -> BadInput:
     return BadInput(
         f"The model's config switches on a balancing loss that truetune cannot train: {cause}. "
         "Set train.balancing_loss to 0 to train without it."
@@ -67,6 +68,8 @@ def _refusal(cause: str) -> BadInput:
 
 
 class _WithoutCrossEntropy(TorchFunctionMode):
+    """Makes `cross_entropy` return zero, and records whether it was called."""
+
     was_called = False
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,8 @@
-"""A model as one unsharded fp32 model, of which only one block exists at a time.
+"""An unsharded fp32 version of a model, which loads one block's weights at a time.
 
-Probes and the verifier need sharp answers whatever the layout and the compute type. The mirror is a second skeleton
-that borrows each block's weights as it runs, from the live model or a checkpoint, so no rank ever holds the whole.
+The start-up checks and the export's verification need tight tolerances, whatever the parallel layout and the training
+precision. The reference model is a copy of the meta model. As each block runs, it fetches that block's weights from
+the live model, a checkpoint or random stand-ins, so no rank ever holds all weights.
 """
 
 import copy
@@ -23,95 +24,117 @@ from truetune.private import transformers as private_transformers
 from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 
-_SMALL_BYTES = 1 << 20
-_HELD_BYTES = 64 << 20
+# The limits of the cache in `ReferenceModel.unchanged`: for one tensor, and for all of them.
+_MAX_CACHED_TENSOR_BYTES = 1 << 20
+_CACHE_BYTES = 64 << 20
 
 
 class ReferenceModel:
+    """Runs a model in fp32 and in evaluation mode, with weights that are fetched by name as they are needed."""
+
     def __init__(
         self, meta_model: Model, values: Values, device: torch.device, prepare: Callable[[Model], None] = lambda _: None
     ) -> None:
-        """`skeleton` is unsharded. Where `values` are sharded, every rank must make the same calls afterwards.
+        """Copy the unsharded `meta_model`, and make the copy fetch its weights from `values`.
 
-        `prepare` may hook into the mirror's own model, where it will see the borrowed weights.
+        If `values` gathers sharded weights, every rank must make the same calls on this object. `prepare` is called
+        on the copy first, and any hooks that it registers see the fetched weights.
         """
         self.model = copy.deepcopy(meta_model).eval()
         prepare(self.model)
-        self._meta_model, self._prepare = meta_model, prepare
-        self._source = self._lender = values
-        self._held: dict[str, torch.Tensor] | None = None
-        self._room = 0
         self.device = device
-        self._own_attention = private_transformers.attention_implementation(meta_model)
-        buffers, stored = dict(self.model.named_buffers(remove_duplicate=False)), self.model.state_dict().keys()
-        self._buffers = {name: buffer.dtype for name, buffer in buffers.items() if name in stored}
-        # The others are its own. A model may grow them as it runs, and note their size elsewhere.
-        for name in buffers.keys() - stored:
+        self._meta_model = meta_model
+        self._prepare = prepare
+        self._source = values
+        self._pass_values = values  # The weights of the current pass, which `running` may round.
+        self._cache: dict[str, torch.Tensor] | None = None
+        self._cache_free_bytes = 0
+        self._stock_attention = private_transformers.attention_implementation(meta_model)
+
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        persistent = self.model.state_dict().keys()
+        self._persistent_buffers = {name: buffer.dtype for name, buffer in buffers.items() if name in persistent}
+        # Other buffers are set only once, because a model may grow them as it runs and record their size elsewhere.
+        for name in buffers.keys() - persistent:
             self._set_buffer(name, buffers[name].to(device))
+
         units = slots_by_unit(self.model)
         self._outside_blocks = units.pop(self.model)
         for block, slots in units.items():
-            substitute_in_forward(block, slots, self._borrow)
+            substitute_in_forward(block, slots, self._fetch)
 
     def on_host(self) -> "ReferenceModel":
-        """Return the same model, computing on the CPU."""
+        """Return a reference model with the same weights that computes on the CPU."""
         return ReferenceModel(
             self._meta_model, lambda name: self._source(name).cpu(), torch.device("cpu"), self._prepare
         )
 
     def values(self, name: str) -> torch.Tensor:
-        if self._held is None or name not in self._held:
-            value = self._source(name)
-            if self._held is None or value.nbytes > min(self._room, _SMALL_BYTES):
-                return value
-            self._held[name], self._room = value, self._room - value.nbytes
-        return self._held[name]
+        """Return the full tensor of that name. If the weights are sharded, every rank must call this."""
+        if self._cache is not None and name in self._cache:
+            return self._cache[name]
+        value = self._source(name)
+        if self._cache is not None and value.nbytes <= min(self._cache_free_bytes, _MAX_CACHED_TENSOR_BYTES):
+            self._cache[name] = value
+            self._cache_free_bytes -= value.nbytes
+        return value
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """While no weight changes, small tensors are gathered once. Each would cost a collective in every pass."""
-        self._held, self._room = {}, _HELD_BYTES
+        """Cache small tensors, each of which would cost a collective in every pass. No weight may change meanwhile."""
+        self._cache = {}
+        self._cache_free_bytes = _CACHE_BYTES
         try:
             yield
         finally:
-            self._held = None
+            self._cache = None
 
     @contextmanager
-    def running(self, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
-        """The model, ready to be called. `types` names the tensors to round first, each to its type."""
-        self._lender = rounded(self.values, types or {})
-        for name, dtype in self._buffers.items():
-            self._set_buffer(name, self._lender(structure.plain_name(name)).to(self.device, dtype, copy=True))
-        # Each name is borrowed by itself, so that a tie which broke in the live model shows here too.
-        borrowed = substituted(self._outside_blocks, self._borrow_for_the_pass, keep_ties=False)
-        with torch.no_grad(), borrowed, full_precision(), bounded_attention(self.model):
+    def running(self, dtypes: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
+        """Yield the model, ready to be called, with gradients off.
+
+        `dtypes` maps tensor names to a dtype. Those tensors are rounded to it before they are cast to fp32.
+        """
+        self._pass_values = rounded(self.values, dtypes or {})
+        for name, dtype in self._persistent_buffers.items():
+            self._set_buffer(name, self._pass_values(structure.plain_name(name)).to(self.device, dtype, copy=True))
+        # Tied weights are fetched under each of their names, so that a tie that broke in the live model shows here too.
+        outer_weights = substituted(self._outside_blocks, self._fetch_outside_blocks, keep_ties=False)
+        with torch.no_grad(), outer_weights, full_precision(), bounded_attention(self.model):
             yield self.model
 
     @contextmanager
-    def on(self, paths: FastPaths, types: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
-        with self.running(types) as model, ExitStack() as stack:
+    def on(self, paths: FastPaths, dtypes: Mapping[str, torch.dtype] | None = None) -> Iterator[Model]:
+        """Yield the model as `running` does, with the attention implementation that `paths` needs."""
+        with self.running(dtypes) as model, ExitStack() as stack:
             if paths.kernel:
-                stack.callback(model.set_attn_implementation, self._own_attention)
+                stack.callback(model.set_attn_implementation, self._stock_attention)
                 attention.install(model)
             yield model
 
     def logits(self, paths: FastPaths, batch: MicroBatch) -> torch.Tensor:
+        """Return the fp32 logits [targets, vocabulary] of a micro-batch, computed with `paths`."""
         with self.on(paths) as model:
             return forward.logits(model, paths, batch)
 
     def noisy(self, dtype: torch.dtype) -> AbstractContextManager[None]:
+        """Return a context in which the model simulates the rounding errors of `dtype`, to measure a tolerance."""
         return noisy(self.model, dtype, self.device)
 
     def _set_buffer(self, name: str, value: torch.Tensor) -> None:
         owner, _, attribute = name.rpartition(".")
         setattr(self.model.get_submodule(owner), attribute, value)
 
-    def _borrow(self, name: str, own: torch.Tensor) -> torch.Tensor:
-        tensor = self._lender(name).to(self.device)
-        return torch.nn.Parameter(tensor.float() if tensor.is_floating_point() else tensor, own.requires_grad)
+    def _fetch(self, name: str, placeholder: torch.Tensor) -> torch.Tensor:
+        """Return the parameter that replaces the meta model's `placeholder`, in fp32 if it is a floating-point one."""
+        tensor = self._pass_values(name).to(self.device)
+        return torch.nn.Parameter(tensor.float() if tensor.is_floating_point() else tensor, placeholder.requires_grad)
 
-    def _borrow_for_the_pass(self, name: str, own: torch.Tensor) -> torch.Tensor:
-        """The embedding and the output layer are held all through a pass, and are larger than a block."""
-        if not own.is_floating_point():
-            return self._borrow(name, own)
-        return widened(self._lender(name).to(self.device), own.requires_grad)
+    def _fetch_outside_blocks(self, name: str, placeholder: torch.Tensor) -> torch.Tensor:
+        """Fetch a parameter that stays in memory for the whole pass.
+
+        The embedding and the output layer are larger than a block, so they are cast to fp32 in parts as they are used.
+        """
+        if not placeholder.is_floating_point():
+            return self._fetch(name, placeholder)
+        return widened(self._pass_values(name).to(self.device), placeholder.requires_grad)
