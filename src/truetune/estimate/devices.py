@@ -1,4 +1,4 @@
-"""What the makers' data sheets say of common GPUs."""
+"""The memory and peak FLOP/s of common GPUs, from their data sheets."""
 
 import re
 from typing import NamedTuple
@@ -7,11 +7,14 @@ import torch
 
 
 class Device(NamedTuple):
-    gibibytes: float  # that a program can use
-    bf16: float | None  # TFLOP/s, without sparsity; None where the card has no bf16
-    fp32: float  # without tensor cores, as torch computes it
+    """The specifications of one GPU model."""
+
+    gibibytes: float  # The memory that a program can use.
+    bf16: float | None  # TFLOP/s without sparsity, or None if the GPU has no bf16.
+    fp32: float  # TFLOP/s without tensor cores, which is how torch computes in fp32.
 
     def peak(self, precision: str) -> float | None:
+        """Return the peak TFLOP/s in "bf16" or "fp32"."""
         return self.bf16 if precision == "bf16" else self.fp32
 
 
@@ -33,12 +36,15 @@ DEVICES = {
 
 
 def recognise(name: str) -> Device | None:
-    """From what the driver calls it. A slice of a GPU, or a laptop's, has another peak."""
+    """Return the GPU with this driver name, or None. MIG slices and laptop GPUs have other peaks, so they get None."""
     words = set(re.split(r"[\s-]+", name.lower()))
     matching = [key for key in DEVICES if words.issuperset(key.split("-"))]
-    return DEVICES[max(matching, key=len)] if matching and not words & {"mig", "laptop"} else None
+    if not matching or words & {"mig", "laptop"}:
+        return None
+    return DEVICES[max(matching, key=len)]
 
 
 def peak_of(device: torch.device, precision: str) -> float | None:
+    """Return the device's peak TFLOP/s, or None for a CPU or an unknown GPU."""
     known = recognise(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return known.peak(precision) if known else None

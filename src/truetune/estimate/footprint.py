@@ -1,8 +1,9 @@
-"""How much memory a rank needs under a layout, and the fastest settings that fit. Arithmetic alone."""
+"""Estimate the memory that a rank needs under a layout, and choose the fastest settings that fit. Nothing is run."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -21,14 +22,15 @@ from truetune.recipe.schema import Recipe
 ENOUGH_TOKENS = {"cpu": 4096, "cuda": 16384}
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 0.5e9}  # the interpreter and its libraries; CUDA's kernels and workspaces
 _NCCL_BYTES = 1e9
-_SLACK = {"cpu": 1.05, "cuda": 1.15}  # what an allocator loses between tensors that come and go
-_BACKWARD_FACTOR = {"cpu": 1.0, "cuda": 1.5}  # a block's backward pass, over what its forward pass keeps
-AUTO_SHARE = 0.9  # of a device's free memory, up to which `auto` trades memory for speed
-MARGIN = {"cpu": 0.1, "cuda": 0.05}  # of the same, which a run that fits leaves for fragmentation
-CHECKED_TOKENS = 8192  # of one sample, in the checks of a checkpoint and an export
-_CLEARLY_LESS = 0.85  # than a single rank needs, given the error of these estimates
+_SLACK = {"cpu": 1.05, "cuda": 1.15}  # The allocator's overhead on short-lived tensors.
+_BACKWARD_FACTOR = {"cpu": 1.0, "cuda": 1.5}  # The memory of a block's backward pass, relative to what it saved.
+AUTO_SHARE = 0.9  # `auto` trades memory for speed up to this fraction of a device's free memory.
+MARGIN = {"cpu": 0.1, "cuda": 0.05}  # A run fits if it leaves this fraction of the free memory for fragmentation.
+CHECKED_TOKENS = 8192  # The most tokens of one sample that the checks of a checkpoint or an export use.
+_CLEARLY_LESS = 0.85  # Given the error of these estimates, only a ratio below this counts as a saving.
 _NEGLIGIBLE_BYTES = 20e6
-_MASK_BYTES = 10  # for a query and a key, where a model builds its own masks: two in fp32, and the steps to them
+# Bytes per query-key pair where a model builds its own masks: two fp32 masks, and the temporaries that build them.
+_MASK_BYTES = 10
 
 
 class Size(NamedTuple):
@@ -36,243 +38,311 @@ class Size(NamedTuple):
 
     total: float
     trained: float
-    experts: float
+    experts: float  # in routed experts
 
     @staticmethod
     def of(module: nn.Module, experts: set[nn.Parameter]) -> "Size":
-        parts = [(p.numel(), p.numel() * p.requires_grad, p.numel() * (p in experts)) for p in module.parameters()]
-        return Size(*map(sum, zip((0, 0, 0), *parts, strict=True)))
+        """Count a module's parameters. `experts` are those that belong to routed experts."""
+        parameters = list(module.parameters())
+        return Size(
+            total=sum(parameter.numel() for parameter in parameters),
+            trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+            experts=sum(parameter.numel() for parameter in parameters if parameter in experts),
+        )
 
-    def apart_from_experts(self, ranks: int) -> float:
-        """The share that is left to one of so many ranks that divide the experts."""
+    def share_per_expert_rank(self, ranks: int) -> float:
+        """Return the fraction of these parameters that one rank keeps when the experts are split over `ranks`."""
         return 1 - self.experts / (self.total or 1) * (1 - 1 / ranks)
+
+
+def _add_sizes(sizes: Sequence[Size]) -> Size:
+    return Size(
+        total=sum(size.total for size in sizes),
+        trained=sum(size.trained for size in sizes),
+        experts=sum(size.experts for size in sizes),
+    )
 
 
 @dataclass(frozen=True)
 class MemoryProfile:
-    """What a model asks of memory, whatever the layout."""
+    """The facts about a model that determine its memory use, independent of the layout."""
 
-    whole: Size
-    block: Size  # the largest
-    outside: Size  # of all blocks
-    hidden: int
-    chosen: int  # experts for each token
+    whole: Size  # The full model.
+    block: Size  # Its largest block.
+    outside: Size  # Everything outside the blocks, mainly the embedding and the output layer.
+    hidden: int  # The hidden size.
+    experts_per_token: int
     vocabulary: int
-    has_plain_head: bool
-    itemsize: int
-    kept: list[float]  # bytes for each token, by block
-    kept_outside: float
-    is_traced: bool
-    longest: int = 0  # sample
+    has_linear_head: bool  # Whether the output layer is a stock `nn.Linear`, which the chunked loss needs.
+    itemsize: int  # Bytes per element of the compute dtype.
+    kept: list[float]  # For each block, the bytes per token that it saves for the backward pass.
+    kept_outside: float  # The same for the rest of the model.
+    is_traced: bool  # Whether `kept` comes from a shape trace. Otherwise it is a guess.
+    longest: int = 0  # Tokens in the longest sample.
 
     @staticmethod
-    def of(model: Model, dtype: torch.dtype, survey: ShapeTrace | None, longest: int = 0) -> "MemoryProfile":
-        """`model` is an unsharded skeleton with its adapters."""
+    def of(model: Model, dtype: torch.dtype, trace: ShapeTrace | None, longest: int = 0) -> "MemoryProfile":
+        """Return the profile of an unsharded meta model that has its LoRA adapters."""
         experts = {p for module in structure.expert_modules(model).values() for p in module.parameters()}
-        whole, blocks = Size.of(model, experts), [Size.of(block, experts) for block in structure.blocks(model)]
-        outside = Size(*(own - sum(others) for own, *others in zip(whole, *blocks, strict=True)))
-        guessed = [dtype.itemsize * _guessed_width(model, block) for block in structure.blocks(model) or [model]]
+        whole = Size.of(model, experts)
+        blocks = [Size.of(block, experts) for block in structure.blocks(model)]
+        in_blocks = _add_sizes(blocks)
+        outside = Size(
+            whole.total - in_blocks.total, whole.trained - in_blocks.trained, whole.experts - in_blocks.experts
+        )
+        if trace:
+            kept = trace.blocks or [0.0]
+        else:
+            kept = [dtype.itemsize * _guessed_width(model, block) for block in structure.blocks(model) or [model]]
         return MemoryProfile(
             whole,
             max(blocks, default=Size(0, 0, 0)),
             outside,
             hidden=getattr(model.config.get_text_config(), "hidden_size", 0),
-            chosen=structure.experts_per_token(model.config) or 0,
+            experts_per_token=structure.experts_per_token(model.config) or 0,
             vocabulary=vocabulary(model.config),
-            has_plain_head=type(model.get_output_embeddings()) is nn.Linear,
+            has_linear_head=type(model.get_output_embeddings()) is nn.Linear,
             itemsize=dtype.itemsize,
-            kept=(survey.blocks or [0.0]) if survey else guessed,
-            kept_outside=survey.outside if survey else 0.0,
-            is_traced=survey is not None,
+            kept=kept,
+            kept_outside=trace.outside if trace else 0.0,
+            is_traced=trace is not None,
             longest=longest,
         )
 
-    def with_tower(self, model: Model, patches: float) -> "MemoryProfile":
-        """With so many patches for each token. The survey has not run the tower, and FSDP2 gathers it all at once."""
-        blocks, language = structure.blocks(model), vision.language_blocks(model)
-        seeing = [block for block in blocks if block not in language]
-        sizes = [Size.of(block, set()) for block in seeing]
-        widths = [sum(sum(p.shape) for p in block.parameters() if p.ndim == 2) for block in seeing]
-        kept = [1.5 * self.itemsize * patches * width for width in widths]
-        outside = Size(*map(sum, zip(self.outside, *sizes, strict=True)))
+    def with_vision_encoder(self, model: Model, patches_per_token: float) -> "MemoryProfile":
+        """Return the profile with the vision encoder, which the shape trace does not run.
+
+        FSDP2 gathers all of its blocks at once, so they count as outside the blocks.
+        """
+        language_blocks = vision.language_blocks(model)
+        vision_blocks = [block for block in structure.blocks(model) if block not in language_blocks]
+        sizes = [Size.of(block, set()) for block in vision_blocks]
+        kept = []
+        for block in vision_blocks:
+            width = sum(sum(parameter.shape) for parameter in block.parameters() if parameter.ndim == 2)
+            kept.append(1.5 * self.itemsize * patches_per_token * width)
+        outside = _add_sizes([self.outside, *sizes])
         if any(size.trained for size in sizes):
             return replace(self, outside=outside, kept=[*self.kept, *kept])
+        # A frozen encoder saves nothing for the backward pass, so only one block's activations exist at a time.
         return replace(self, outside=outside, kept_outside=self.kept_outside + max(kept, default=0.0))
 
 
 @dataclass(frozen=True)
 class MemorySettings:
-    tokens: int  # in a micro-batch
+    """The settings that trade speed for memory. `KEYS` has their recipe keys, in the same order."""
+
+    tokens: int  # per micro-batch
     recompute: bool
     reshard: bool
 
     KEYS = ("train.micro_batch_tokens", "train.activation_checkpointing", "parallel.reshard_after_forward")
 
     def as_keys(self) -> dict[str, int | bool]:
+        """Return the settings by recipe key."""
         return dict(zip(self.KEYS, astuple(self), strict=True))
 
 
 def footprint(
-    memory_profile: MemoryProfile, layout: Layout, memory_settings: MemorySettings, kind: str, filled: int | None = None
+    profile: MemoryProfile, layout: Layout, settings: MemorySettings, device_type: str, filled: int | None = None
 ) -> dict[str, int]:
-    """Return the bytes on the fullest rank by what they hold, on a device of that kind.
+    """Return the bytes that the fullest rank needs, by purpose. `device_type` is "cpu" or "cuda".
 
-    `filled` is the size of training's largest micro-batch, where that is known. The checks may fill more.
+    `filled` is the number of tokens in training's largest micro-batch, if known. The checks may use a larger one.
     """
-    whole, narrow = memory_profile.whole, memory_profile.itemsize
-    tokens = memory_settings.tokens if filled is None else max(memory_profile.longest, filled)
+    whole = profile.whole
+    itemsize = profile.itemsize
+    tokens = settings.tokens if filled is None else max(profile.longest, filled)
     parts = layout.shards * layout.model_parts
 
-    def running(size: Size) -> float:
-        """Of that, the share that a rank computes with."""
-        return size.apart_from_experts(layout.expert) / layout.tensor
-
-    # A weight is copied for computing where it is gathered or cast, and its gradient is whole before it is added up.
-    def copies(size: Size) -> float:
-        return narrow * running(size) * (size.total if layout.shards > 1 else size.trained * (narrow < 4))
-
-    def fresh_gradients(size: Size) -> float:
-        return size.trained * running(size) * (4 if layout.shards == 1 and narrow == 4 else narrow + 4)
-
-    stays = not memory_settings.reshard if layout.shards > 1 else not memory_settings.recompute
-    copied = copies(memory_profile.outside) + (copies(whole) - copies(memory_profile.outside)) / layout.pipeline
-    working = (
-        copied if stays else copies(memory_profile.outside) + 2 * copies(memory_profile.block)
-    ) + fresh_gradients(memory_profile.outside)
-    working += fresh_gradients(memory_profile.block)
-
-    state = narrow * memory_profile.hidden
-    if memory_settings.recompute:
-        kept = len(memory_profile.kept) * state * layout.residual_share
+    # Bytes of activations per token.
+    hidden_bytes = itemsize * profile.hidden
+    if settings.recompute:
+        activations = len(profile.kept) * hidden_bytes * layout.residual_share
     else:
-        kept = sum(memory_profile.kept) * layout.activation_share
-    backward = _BACKWARD_FACTOR[kind] * max(memory_profile.kept)
-    kept += backward * layout.activation_share + state * layout.buffered_states
-    kept += memory_profile.kept_outside / layout.context
-    logits = tokens / layout.context * memory_profile.vocabulary
-    loss = min(logits / layout.tensor, CHUNK_LOGITS[kind]) * (4 + narrow * (narrow < 4))
-    found = {
-        "weights": (4 * whole.trained + narrow * (whole.total - whole.trained)) / parts,
+        activations = sum(profile.kept) * layout.activation_share
+    backward = _BACKWARD_FACTOR[device_type] * max(profile.kept)
+    activations += backward * layout.activation_share + hidden_bytes * layout.buffered_states
+    activations += profile.kept_outside / layout.context
+
+    logits = tokens / layout.context * profile.vocabulary
+    bytes_per_logit = 4 + itemsize if itemsize < 4 else 4  # fp32, and a copy in a 16-bit compute dtype
+    chunked_loss = min(logits / layout.tensor, CHUNK_LOGITS[device_type]) * bytes_per_logit
+
+    sizes = {
+        "weights": (4 * whole.trained + itemsize * (whole.total - whole.trained)) / parts,
         "gradients": 4 * whole.trained / parts,
         "optimizer": 8 * whole.trained / parts,
-        "working": working,
-        "activations": _SLACK[kind] * tokens * kept,
-        "loss": loss if memory_profile.has_plain_head else 16 * logits,
+        "working": _working_bytes(profile, layout, settings),
+        "activations": _SLACK[device_type] * tokens * activations,
+        "loss": chunked_loss if profile.has_linear_head else 16 * logits,
     }
-    if kind == "cuda" and layout.ranks == 1 and memory_profile.has_plain_head:
-        # The loss's buffers are gone before the first block runs backward. Of its fp32 gradient, a narrow copy stays.
-        outside = memory_profile.outside.trained
-        found["working"] += narrow * outside - fresh_gradients(memory_profile.outside)
-        in_a_block = narrow * outside + fresh_gradients(memory_profile.block) + tokens * backward
-        found["loss"] = max(0, 4 * outside + max(loss, narrow * outside) - in_a_block)
-    found["checks"] = beyond_a_step(memory_profile, layout, memory_settings, found) if kind == "cuda" else 0
-    found["runtime"] = _RUNTIME_BYTES[kind] + (_NCCL_BYTES if kind == "cuda" and layout.ranks > 1 else 0)
-    return {name: round(size) for name, size in found.items()}
+    is_cuda = device_type == "cuda"
+    if is_cuda and layout.ranks == 1 and profile.has_linear_head:
+        # The loss's buffers are freed before the first block runs backward, so only their excess over a block's
+        # needs counts. Of the loss's fp32 gradient, only a copy in the compute dtype stays.
+        outside = profile.outside.trained
+        sizes["working"] += itemsize * outside - _unreduced_gradient_bytes(profile.outside, layout, itemsize)
+        in_a_block = itemsize * outside + _unreduced_gradient_bytes(profile.block, layout, itemsize) + tokens * backward
+        sizes["loss"] = max(0, 4 * outside + max(chunked_loss, itemsize * outside) - in_a_block)
+    sizes["checks"] = beyond_a_step(profile, layout, settings, sizes) if is_cuda else 0
+    sizes["runtime"] = _RUNTIME_BYTES[device_type]
+    if is_cuda and layout.ranks > 1:
+        sizes["runtime"] += _NCCL_BYTES
+    return {name: round(size) for name, size in sizes.items()}
 
 
-def fits_with_margin(sizes: Mapping[str, int], kind: str, memory: float) -> bool:
+def _working_bytes(profile: MemoryProfile, layout: Layout, settings: MemorySettings) -> float:
+    """Return the bytes of the weights' temporary copies, and of gradients that are not yet accumulated."""
+    itemsize = profile.itemsize
+    outside = _copy_bytes(profile.outside, layout, itemsize)
+    keeps_all_copies = not settings.reshard if layout.shards > 1 else not settings.recompute
+    if keeps_all_copies:
+        working = outside + (_copy_bytes(profile.whole, layout, itemsize) - outside) / layout.pipeline
+    else:
+        working = outside + 2 * _copy_bytes(profile.block, layout, itemsize)
+    working += _unreduced_gradient_bytes(profile.outside, layout, itemsize)
+    working += _unreduced_gradient_bytes(profile.block, layout, itemsize)
+    return working
+
+
+def _compute_share(size: Size, layout: Layout) -> float:
+    """Return the fraction of these parameters that one rank computes with."""
+    return size.share_per_expert_rank(layout.expert) / layout.tensor
+
+
+def _copy_bytes(size: Size, layout: Layout, itemsize: int) -> float:
+    """Return the bytes of the copies made for computing: gathered shards, or fp32 master weights cast to 16 bits."""
+    if layout.shards > 1:
+        copied = size.total
+    elif itemsize < 4:
+        copied = size.trained
+    else:
+        copied = 0
+    return itemsize * _compute_share(size, layout) * copied
+
+
+def _unreduced_gradient_bytes(size: Size, layout: Layout, itemsize: int) -> float:
+    """Return the bytes of these parameters' unsharded gradients, before they are added to the accumulated ones."""
+    bytes_per_parameter = 4 if layout.shards == 1 and itemsize == 4 else itemsize + 4
+    return size.trained * _compute_share(size, layout) * bytes_per_parameter
+
+
+def fits_with_margin(sizes: Mapping[str, int], device_type: str, memory: float) -> bool:
     """Return whether a footprint fits into `memory` free bytes, and leaves the margin for fragmentation."""
-    return sum(sizes.values()) <= (1 - MARGIN[kind]) * memory
+    return sum(sizes.values()) <= (1 - MARGIN[device_type]) * memory
 
 
-def beyond_a_step(
-    memory_profile: MemoryProfile, layout: Layout, memory_settings: MemorySettings, sizes: Mapping[str, float]
-) -> int:
-    """Return the bytes that the checks add. They run between steps, in the room of what exists only within one."""
-    within_a_step = sum(sizes.get(name, 0) for name in ("gradients", "working", "activations", "loss", "reused"))
-    return max(
-        0,
-        round(
-            _reference_weights(memory_profile, layout)
-            + _reference_activations(memory_profile, memory_settings)
-            - within_a_step
-        ),
-    )
+def beyond_a_step(profile: MemoryProfile, layout: Layout, settings: MemorySettings, sizes: Mapping[str, float]) -> int:
+    """Return the bytes that the checks add to `sizes`. They run between steps, and reuse what a step frees."""
+    freed = sum(sizes.get(name, 0) for name in ("gradients", "working", "activations", "loss", "reused"))
+    needed = _reference_weights(profile, layout) + _reference_activations(profile, settings)
+    return max(0, round(needed - freed))
 
 
-def _reference_activations(memory_profile: MemoryProfile, memory_settings: MemorySettings) -> float:
-    """Return the bytes that an fp32 pass without gradients needs beside its weights, on a whole micro-batch."""
+def _reference_activations(profile: MemoryProfile, settings: MemorySettings) -> float:
+    """Return the bytes that the reference model needs for a full micro-batch without gradients, apart from weights."""
     # Measuring the rounding noise makes a second copy of each layer's output.
-    for_each_token = 1.5 * max(memory_profile.kept) * 4 / memory_profile.itemsize + 4 * 4 * memory_profile.hidden
-    tokens = max(memory_profile.longest, min(memory_settings.tokens, ENOUGH_TOKENS["cuda"]))
-    return tokens * for_each_token + _MASK_BYTES * min(memory_profile.longest, CHECKED_TOKENS) ** 2
+    per_token = 1.5 * max(profile.kept) * 4 / profile.itemsize + 4 * 4 * profile.hidden
+    tokens = max(profile.longest, min(settings.tokens, ENOUGH_TOKENS["cuda"]))
+    return tokens * per_token + _MASK_BYTES * min(profile.longest, CHECKED_TOKENS) ** 2
 
 
-def _reference_weights(memory_profile: MemoryProfile, layout: Layout) -> float:
-    """Return the bytes that the fp32 reference pass borrows: one block, and what is outside of all blocks."""
-    block, outside = memory_profile.block, memory_profile.outside
-    in_parts = 4 * PART_ELEMENTS  # a 16-bit output layer
-    if layout.ranks > 1:  # a gathered tensor is there twice for a moment, and so is a tied one
-        stored = 4 * outside.trained + memory_profile.itemsize * (outside.total - outside.trained)
-        return 2 * stored + (4 + 2) * block.total + in_parts
-    # An export's reference has the trained weights rounded to 16 bits, a tied one under both names.
-    return 2 * 2 * outside.trained + 4 * block.total + 2 * block.trained + in_parts
+def _reference_weights(profile: MemoryProfile, layout: Layout) -> float:
+    """Return the bytes of the weights that the reference model has loaded: one block, and all outside the blocks."""
+    block = profile.block
+    outside = profile.outside
+    cast_part = 4 * PART_ELEMENTS  # The part of a 16-bit output layer that is in fp32 at one time.
+    if layout.ranks > 1:  # A gathered tensor exists twice for a moment, and so does a tied one.
+        stored = 4 * outside.trained + profile.itemsize * (outside.total - outside.trained)
+        return 2 * stored + (4 + 2) * block.total + cast_part
+    # An export's reference has the trained weights rounded to 16 bits, and a tied one under both names.
+    return 2 * 2 * outside.trained + 4 * block.total + 2 * block.trained + cast_part
 
 
-def verifier_room(memory_profile: MemoryProfile, planned: Mapping[str, int], memory_settings: MemorySettings) -> int:
-    """Return the bytes of weights that the verifier may keep on a GPU, so that it stays within the `planned` ones."""
-    # It fetches a block at a time in fp32, while the embedding and the output layer are both there.
+def verifier_room(profile: MemoryProfile, planned: Mapping[str, int], settings: MemorySettings) -> int:
+    """Return the bytes of weights that the verifier may keep on a GPU without exceeding the `planned` footprint."""
+    # It fetches a block at a time in fp32, while the embedding and the output layer are both loaded.
     # peft adds an adapter's update to a copy of the experts.
-    fetched = 4 * (memory_profile.outside.total + memory_profile.block.total + 2 * memory_profile.block.experts)
-    one_sample = _reference_activations(memory_profile, replace(memory_settings, tokens=memory_profile.longest))
+    fetched = 4 * (profile.outside.total + profile.block.total + 2 * profile.block.experts)
+    one_sample = _reference_activations(profile, replace(settings, tokens=profile.longest))
     return max(0, round(sum(planned.values()) - planned["runtime"] - one_sample - fetched))
 
 
 class Work(NamedTuple):
-    longest: int  # sample
-    step: int  # its tokens, on all ranks
+    """The size of the training data's samples and steps."""
 
-    def filled(self, layout: Layout, memory_settings: MemorySettings) -> int:
-        """Estimate the size of the largest micro-batch. A rank's share of a step may be less than one can hold."""
-        return min(memory_settings.tokens, 2 * self.step // layout.data)
+    longest: int  # Tokens in the longest sample.
+    step: int  # Tokens in a step, over all ranks.
+
+    def filled(self, layout: Layout, settings: MemorySettings) -> int:
+        """Estimate the tokens in the largest micro-batch. A rank's share of a step may be too small to fill one."""
+        return min(settings.tokens, 2 * self.step // layout.data)
 
 
 def fit(
-    recipe: Recipe, memory_profile: MemoryProfile, layout: Layout, work: Work, kind: str, memory: float
+    recipe: Recipe, profile: MemoryProfile, layout: Layout, work: Work, device_type: str, memory: float
 ) -> MemorySettings:
-    """The recipe's values, and for each `auto` the fastest that fits in `memory` bytes, or else the smallest."""
-    train, wanted = recipe.train, recipe.parallel.reshard_after_forward
-    # Two of the longest, so that they can share a prompt.
-    enough = layout.micro_batch_tokens(max(ENOUGH_TOKENS[kind], 2 * work.longest), work.step)
-    least = enough // 8 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    least = max(work.longest, min(least, 2 * work.step // layout.data))
+    """Return the recipe's memory settings, with each `auto` resolved.
 
-    def fits(memory_settings: MemorySettings) -> bool:
-        return sum(footprint(memory_profile, layout, memory_settings, kind).values()) <= AUTO_SHARE * memory
+    An `auto` becomes the fastest value that fits in `memory` bytes. If none fits, it becomes the most frugal one.
+    """
+    train = recipe.train
+    # Leave room for two of the longest samples, so that they can share a prefix.
+    enough_tokens = layout.micro_batch_tokens(max(ENOUGH_TOKENS[device_type], 2 * work.longest), work.step)
+    min_tokens = enough_tokens // 8 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
+    min_tokens = max(work.longest, min(min_tokens, 2 * work.step // layout.data))
 
-    if wanted == "auto" and kind == "cpu" and _gathering_undoes_sharding(memory_profile, layout):
-        wanted = True
+    def fits(settings: MemorySettings) -> bool:
+        return sum(footprint(profile, layout, settings, device_type).values()) <= AUTO_SHARE * memory
+
+    # First choose the two switches, at the smallest worthwhile micro-batch. The options go from fastest to slowest.
+    recompute_options = [False, True] if train.activation_checkpointing == "auto" else [train.activation_checkpointing]
+    reshard_options = _reshard_options(recipe, profile, layout, device_type)
     options = [
-        MemorySettings(least, recompute, reshard)
-        for recompute in (
-            [False, True] if train.activation_checkpointing == "auto" else [train.activation_checkpointing]
-        )
-        for reshard in ([False, True][: 1 + (layout.shards > 1)] if wanted == "auto" else [wanted])
+        MemorySettings(min_tokens, recompute, reshard)
+        for recompute, reshard in product(recompute_options, reshard_options)
     ]
-    memory_settings = next(filter(fits, options), options[-1])
+    settings = next(filter(fits, options), options[-1])
     if train.micro_batch_tokens != "auto":
-        return replace(memory_settings, tokens=train.micro_batch_tokens)
-    most = bisect_left(range(1, enough + 1), True, key=lambda tokens: not fits(replace(memory_settings, tokens=tokens)))
-    return replace(memory_settings, tokens=min(enough, max(most, work.longest)))
+        return replace(settings, tokens=train.micro_batch_tokens)
+
+    # Then search for the largest micro-batch that fits with them.
+    candidates = range(1, enough_tokens + 1)
+    max_tokens = bisect_left(candidates, True, key=lambda tokens: not fits(replace(settings, tokens=tokens)))
+    return replace(settings, tokens=min(enough_tokens, max(max_tokens, work.longest)))
 
 
-def _gathering_undoes_sharding(memory_profile: MemoryProfile, layout: Layout) -> bool:
+def _reshard_options(recipe: Recipe, profile: MemoryProfile, layout: Layout, device_type: str) -> list[bool]:
+    """Return the values of `parallel.reshard_after_forward` to try, fastest first."""
+    reshard = recipe.parallel.reshard_after_forward
+    if reshard != "auto":
+        return [reshard]
+    if device_type == "cpu" and _gathering_undoes_sharding(profile, layout):
+        return [True]
+    return [False, True] if layout.shards > 1 else [False]
+
+
+def _gathering_undoes_sharding(profile: MemoryProfile, layout: Layout) -> bool:
     """Return whether a CPU rank that keeps all weights gathered needs nearly as much as a single rank, or more.
 
-    That is so with LoRA, and with a large vocabulary. The ranks share a machine's memory, and a CPU takes far longer to
-    compute with a weight than to gather it again.
+    That happens with LoRA, and with a large vocabulary. Resharding is then better: the ranks share one machine's
+    memory, and a CPU takes far longer to compute with a weight than to gather it again.
     """
 
-    def for_weights(layout: Layout, reshard: bool) -> int:
-        sizes = footprint(memory_profile, layout, MemorySettings(0, False, reshard), "cpu")
+    def bytes_without_tokens(layout: Layout, reshard: bool) -> int:
+        sizes = footprint(profile, layout, MemorySettings(tokens=0, recompute=False, reshard=reshard), "cpu")
         return sum(sizes.values()) - sizes["runtime"]
 
-    gathered = for_weights(layout, False)
-    is_worth_it = gathered - for_weights(layout, True) > _NEGLIGIBLE_BYTES
-    return is_worth_it and gathered > _CLEARLY_LESS * for_weights(Layout(), False)
+    gathered = bytes_without_tokens(layout, reshard=False)
+    resharding_helps = gathered - bytes_without_tokens(layout, reshard=True) > _NEGLIGIBLE_BYTES
+    return resharding_helps and gathered > _CLEARLY_LESS * bytes_without_tokens(Layout(), reshard=False)
 
 
 def _guessed_width(model: Model, block: nn.Module) -> float:
-    """About how many values a token leaves for the backward pass: twice the sides of the matrices."""
+    """Guess how many values per token a block saves for the backward pass: twice the sides of its active matrices."""
     matrices = (p for name, p in block.named_parameters() if p.ndim >= 2 and "lora_" not in name)
-    return sum(2 * m.shape[:-2].numel() * structure.active_share(model, m) * sum(m.shape[-2:]) for m in matrices)
+    return sum(
+        2 * matrix.shape[:-2].numel() * structure.active_share(model, matrix) * sum(matrix.shape[-2:])
+        for matrix in matrices
+    )

@@ -1,4 +1,4 @@
-"""One forward pass over shapes alone: which weights it uses, where gradients go, and what it keeps for them."""
+"""Run a forward pass on meta tensors, to see which weights it uses and how much it saves for the backward pass."""
 
 import copy
 from collections.abc import Callable
@@ -22,22 +22,26 @@ from truetune.model.forward.kernels.layer import Layer, Visibility
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
 
-_MOST_CALLS = 10_000  # a layer that loops over its tokens is tried again on a few
+_MOST_CALLS = 10_000  # A model that makes more torch calls loops over its tokens, and is retried with `_FEW_TOKENS`.
 _FEW_TOKENS = 16
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class ShapeTrace:
-    """Bytes are for each token of a sample of the surveyed length."""
+    """The result of a trace. Sizes are bytes per token, for a sample of the traced length."""
 
-    used: dict[str, bool] = field(default_factory=dict)  # by parameter: whether a gradient passes through it
-    blocks: list[float] = field(default_factory=list)  # what each keeps for the backward pass
-    outside: float = 0.0  # the same of all else, without the loss
+    # The names of the parameters that the pass used, and whether a gradient passes through each.
+    used: dict[str, bool] = field(default_factory=dict)
+    blocks: list[float] = field(default_factory=list)  # What each block saves for the backward pass.
+    outside: float = 0.0  # What the rest of the model saves, without the loss.
 
 
 def trace_shapes(meta_model: Model, dtype: torch.dtype, tokens: int) -> ShapeTrace | None:
-    """None for a model whose code needs values to run. Its fused modules count as they would in training."""
+    """Trace one sample of `tokens` tokens, or return None if the model's code cannot run without real values.
+
+    Fused modules count as they would in training. Our attention is tried first, and then the model's own.
+    """
     for paths in (FastPaths(kernel=_fused_kernel, packed=True, by_position=True), FastPaths()):
         for length in (tokens, _FEW_TOKENS):
             try:
@@ -54,7 +58,8 @@ def _run(model: Model, paths: FastPaths, dtype: torch.dtype, tokens: int) -> Sha
         parameter.data = parameter.data.to(dtype)
     if paths.kernel:
         attention.install(model)
-    trace, blocks = _Trace(model), structure.blocks(model)
+    trace = _Trace(model)
+    blocks = structure.blocks(model)
     for block in blocks:
         block.forward = partial(trace.block, block, block.forward)
     ids = np.full(tokens, 3, np.int32)
@@ -65,22 +70,29 @@ def _run(model: Model, paths: FastPaths, dtype: torch.dtype, tokens: int) -> Sha
         stack.enter_context(trace)
         forward.head_input(model, paths, collate([Sample(ids, ids)], _CPU))
     in_blocks = [trace.kept.get(block, 0) / tokens for block in blocks]
-    named = model.named_parameters(remove_duplicate=False)
-    used = {name: trace.used[id(p)] is not False for name, p in named if id(p) in trace.used}
+    used = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if id(parameter) in trace.used:
+            used[name] = trace.used[id(parameter)] is not False
     return ShapeTrace(used, in_blocks, trace.kept.get(None, 0) / tokens)
 
 
 class _TooLongError(Exception):
-    pass
+    """The trace has made more than `_MOST_CALLS` torch calls."""
 
 
 class _Trace(TorchFunctionMode):
-    """Positions and masks keep their values, for code that looks at them, until they meet a weight."""
+    """Records the weights that a pass uses and the bytes that it saves.
+
+    Positions and masks keep their values, for code that reads them, until they meet a meta tensor.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.used: dict[int, bool | None] = {}  # None until it has met an activation
-        self.kept: dict[nn.Module | None, int] = {}
+        # By a parameter's id: whether a gradient passes through it, or None until it has met an activation.
+        self.used: dict[int, bool | None] = {}
+        self.kept: dict[nn.Module | None, int] = {}  # Saved bytes by block, and under None for the rest of the model.
+        # Storages are identified by their ids, so these two tables also keep them alive.
         self._weights = {id(p.untyped_storage()): (p.untyped_storage(), id(p)) for p in model.parameters()}
         self._storages = {key: storage for key, (storage, _) in self._weights.items()}
         self._examples: dict[object, tuple[nn.Module, Any]] = {}
@@ -88,43 +100,65 @@ class _Trace(TorchFunctionMode):
         self._calls = 0
 
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(storage := tensor.untyped_storage()) not in self._storages:
+        """Count a tensor that autograd saves, unless its storage is a weight's or was counted before."""
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._storages:
             self._storages[id(storage)] = storage
             self.kept[self._running] = self.kept.get(self._running, 0) + storage.nbytes()
         return tensor.detach()
 
     def block(self, block: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Only the first of each kind runs."""
+        """Run a block. If an earlier one had the same shapes, reuse its output and its records instead."""
         inputs = [(tensor.shape, tensor.requires_grad) for tensor in private_torch.leaves((args, kwargs))]
-        kind = repr((inputs, [(name, p.shape, p.requires_grad) for name, p in block.named_parameters()]))
-        if kind not in self._examples:
+        weights = [(name, weight.shape, weight.requires_grad) for name, weight in block.named_parameters()]
+        signature = repr((inputs, weights))
+        if signature not in self._examples:
             self._running = block
-            self._examples[kind] = block, run(*args, **kwargs)
+            self._examples[signature] = block, run(*args, **kwargs)
             self._running = None
-        example, output = self._examples[kind]
+        example, output = self._examples[signature]
         self.kept[block] = self.kept.get(example, 0)
-        pairs = zip(block.parameters(), example.parameters(), strict=True)
-        self.used |= {id(own): self.used[id(other)] for own, other in pairs if id(other) in self.used}
+        for parameter, counterpart in zip(block.parameters(), example.parameters(), strict=True):
+            if id(counterpart) in self.used:
+                self.used[id(parameter)] = self.used[id(counterpart)]
         return output
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (calls := self._calls + 1) > _MOST_CALLS:
+        if self._calls >= _MOST_CALLS:
             raise _TooLongError
-        self._calls, kwargs = calls, kwargs or {}
+        self._calls += 1
+        kwargs = kwargs or {}
         if function is torch.Tensor.to and not args[0].is_meta:
+            # Change only the dtype. A move to the weights' device would lose the values.
             return args[0].to(function(args[0].new_empty(0), *args[1:], **kwargs).dtype)
         tensors = private_torch.leaves((args, kwargs))
         if not any(tensor.is_meta for tensor in tensors):
             return function(*args, **kwargs)
-        owners = [self._weights.get(id(tensor.untyped_storage()), (None, None))[1] for tensor in tensors]
-        others = [tensor.requires_grad for tensor, owner in zip(tensors, owners, strict=True) if owner is None]
-        for owner in filter(None, owners) if getattr(function, "__name__", "") != "__get__" else ():
-            self.used[owner] = (self.used.get(owner) or any(others)) if others else self.used.get(owner)
-        args, kwargs = private_torch.mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
         name = getattr(function, "__name__", "")
+        if name != "__get__":  # Reading an attribute such as `shape` is not a use.
+            self._record_use(tensors)
+        args, kwargs = private_torch.mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
         if name == "scaled_dot_product_attention":
-            return _Attention.apply(*[*args, *map(kwargs.get, ("query", "key", "value"))][:3])
-        return _Grouped.apply(*args[:2]) if "grouped_mm" in name else function(*args, **kwargs)
+            by_keyword = [kwargs.get(keyword) for keyword in ("query", "key", "value")]
+            return _Attention.apply(*[*args, *by_keyword][:3])
+        if "grouped_mm" in name:
+            return _Grouped.apply(*args[:2])
+        return function(*args, **kwargs)
+
+    def _record_use(self, tensors: list[torch.Tensor]) -> None:
+        """Mark the weights among one operation's inputs as used, and note whether its other inputs need a gradient."""
+        weight_ids = []
+        activations = []
+        for tensor in tensors:
+            entry = self._weights.get(id(tensor.untyped_storage()))
+            if entry is None:
+                activations.append(tensor)
+            else:
+                weight_ids.append(entry[1])
+        for weight_id in weight_ids:
+            self.used.setdefault(weight_id, None)
+            if activations and not self.used[weight_id]:
+                self.used[weight_id] = any(tensor.requires_grad for tensor in activations)
 
 
 def _fused_kernel(
@@ -135,7 +169,7 @@ def _fused_kernel(
     value: torch.Tensor,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Keep what any of our kernels keeps. With sinks, that includes the output before it is rescaled."""
+    """Save what any of our attention kernels saves. With sinks, that includes the output before it is rescaled."""
     output = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
     if sinks is not None:
         output = output * sinks.to(output.dtype)[:, None]
@@ -143,7 +177,7 @@ def _fused_kernel(
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps what a fused kernel keeps. On shapes alone torch would take its quadratic one."""
+    """Saves what a fused attention kernel saves. On meta tensors torch would use its quadratic one."""
 
     @staticmethod
     def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -153,7 +187,7 @@ class _Attention(torch.autograd.Function):
 
 
 class _Grouped(torch.autograd.Function):
-    """On shapes alone torch takes only bf16."""
+    """Stands in for `grouped_mm`, which accepts only bf16 on meta tensors."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What a job asks for, in FLOPs and in memory, worked out without weights."""
+"""A job's FLOPs and memory needs, estimated without loading weights."""
 
 from dataclasses import dataclass
 
@@ -15,24 +15,31 @@ from truetune.model.structure import Model
 
 @dataclass(frozen=True)
 class Sizing:
+    """All that the memory and time estimates need to know about a job's model and data."""
+
     flops: Flops
     memory_profile: MemoryProfile
     work: Work
-    run_flops: int  # as if no prompt were shared
+    run_flops: int  # The FLOPs of the whole run, as if no prefix were shared.
 
     @staticmethod
-    def of(model: Model, dtype: torch.dtype, data: Dataset, plan: BatchSampler) -> "Sizing":
-        """`model` is an unsharded skeleton, adapted and fused."""
-        train, found = data.train, trace_shapes(model, dtype, data.longest)
-        flops = count_flops(model, found.used if found else None, bool(train.has_images.any()))
+    def of(model: Model, dtype: torch.dtype, data: Dataset, sampler: BatchSampler) -> "Sizing":
+        """Estimate a job. `model` is the unsharded meta model, with its LoRA adapters and fused modules."""
+        train = data.train
+        trace = trace_shapes(model, dtype, data.longest)
+        has_images = bool(train.has_images.any())
+
+        flops = count_flops(model, trace.used if trace else None, has_images)
         if (train.has_images & (train.index["patches"] == 0)).any():
             flops.doubts.append("the patches of its images")
-        epochs, rest = plan.coverage()
-        run_flops = epochs * flops.of(train.lengths, int(train.targets.sum()))
-        run_flops += flops.of(train.lengths[rest], int(train.targets[rest].sum()))
-        run_flops += epochs * flops.vision.of(train.index) + flops.vision.of(train.index[rest])
-        memory_profile = MemoryProfile.of(model, dtype, found, data.longest)
-        if train.has_images.any():
-            memory_profile = memory_profile.with_tower(model, float((train.index["patches"] / train.lengths).max()))
-        work = Work(data.longest, int(np.sum(train.lengths[plan.samples(1)])))
-        return Sizing(flops, memory_profile, work, run_flops)
+        full_epochs, last_epoch = sampler.coverage()  # `last_epoch` has the samples of the final, partial epoch.
+        run_flops = full_epochs * flops.of(train.lengths, int(train.targets.sum()))
+        run_flops += flops.of(train.lengths[last_epoch], int(train.targets[last_epoch].sum()))
+        run_flops += full_epochs * flops.vision.of(train.index) + flops.vision.of(train.index[last_epoch])
+
+        memory_profile = MemoryProfile.of(model, dtype, trace, data.longest)
+        if has_images:
+            patches_per_token = float((train.index["patches"] / train.lengths).max())
+            memory_profile = memory_profile.with_vision_encoder(model, patches_per_token)
+        first_step_tokens = int(np.sum(train.lengths[sampler.samples(1)]))
+        return Sizing(flops, memory_profile, Work(data.longest, first_step_tokens), run_flops)

@@ -1,4 +1,4 @@
-"""About how long a step takes under a layout: enough to rank layouts, from stated assumptions and no measurement."""
+"""A rough estimate of a step's duration under a layout. It rests on assumed speeds, and serves to rank layouts."""
 
 import math
 from typing import NamedTuple
@@ -8,15 +8,17 @@ from truetune.parallel.layout import Layout
 
 
 class Cluster(NamedTuple):
-    flops: float  # that a rank reaches on a large micro-batch, in a second
-    half_speed_tokens: int  # a micro-batch of this size runs at half of that
-    block_seconds: float  # that the host takes to issue a block's work for a micro-batch, forward and backward
-    node: int  # ranks
-    near: float  # bytes that a rank exchanges in a second within a node
-    far: float  # and between nodes
+    """The assumed speeds of the hardware."""
+
+    flops: float  # FLOP/s that a rank reaches on a large micro-batch.
+    half_speed_tokens: int  # A micro-batch of this size runs at half that speed.
+    block_seconds: float  # The host's time to launch one block's work for a micro-batch, forward and backward.
+    node: int  # Ranks per node.
+    near: float  # Bytes per second that a rank exchanges within a node.
+    far: float  # Bytes per second that a rank exchanges between nodes.
 
     def rate(self, span: int) -> float:
-        """For a group that stretches over so many ranks."""
+        """Return the bytes per second of a process group that is spread over `span` consecutive ranks."""
         return self.near if span <= self.node else self.far
 
 
@@ -28,42 +30,50 @@ def seconds(
     flops: float,
     cluster: Cluster,
 ) -> float:
-    """`flops` is the step's. Gathering weights hides behind the computation, and other exchanges do not."""
-    tokens = max(work.step / layout.data, min(work.longest, work.step))  # of the busiest data rank
-    batches = math.ceil(tokens / max(memory_settings.tokens, work.longest) / layout.pipeline) * layout.pipeline
-    size, repeats = tokens / batches, 1.5 if memory_settings.recompute else 1.0
-    in_group = layout.ranks // layout.data
-    compute = flops * tokens / work.step / in_group / cluster.flops * (4 / 3 if memory_settings.recompute else 1)
-    compute *= 1 + cluster.half_speed_tokens * layout.context * layout.tensor**0.5 / size
-    cuts = sum(ranks > 1 for ranks in (layout.tensor, layout.context, layout.expert))  # each adds about as many calls
-    compute = max(
-        compute, batches * len(memory_profile.kept) / layout.pipeline * repeats * (1 + cuts) * cluster.block_seconds
-    )
+    """Return the estimated duration of a step of `flops` FLOPs.
 
-    def others(ranks: int) -> float:
-        return 1 - 1 / ranks
+    FSDP's communication overlaps with the computation. All other communication adds to it.
+    """
+    tokens = max(work.step / layout.data, min(work.longest, work.step))  # on the busiest data rank
+    micro_batches = math.ceil(tokens / max(memory_settings.tokens, work.longest) / layout.pipeline) * layout.pipeline
+    micro_batch_tokens = tokens / micro_batches
+    blocks = len(memory_profile.kept)
+    repeats = 1.5 if memory_settings.recompute else 1.0  # Recomputation adds a third pass to the usual two.
 
-    states = (
-        tokens
-        / layout.context
-        * memory_profile.hidden
-        * memory_profile.itemsize
-        * len(memory_profile.kept)
-        / layout.pipeline
-        * repeats
-    )
-    exchanges = 8 * states * others(layout.tensor) / cluster.rate(layout.tensor)
-    exchanges += 6 * states / layout.tensor * others(layout.context) / cluster.rate(layout.tensor * layout.context)
-    to_experts = 4 * memory_profile.chosen * states / layout.tensor * others(layout.expert)
-    exchanges += to_experts / cluster.rate(layout.tensor * layout.expert)
+    # The computation takes as long as the device's arithmetic or the host's kernel launches, whichever is slower.
+    ranks_per_data_rank = layout.ranks // layout.data
+    recompute_factor = 4 / 3 if memory_settings.recompute else 1
+    device_time = flops * tokens / work.step / ranks_per_data_rank / cluster.flops * recompute_factor
+    device_time *= 1 + cluster.half_speed_tokens * layout.context * layout.tensor**0.5 / micro_batch_tokens
+    # Each of these axes adds about as many calls as the block itself makes.
+    axes = sum(ranks > 1 for ranks in (layout.tensor, layout.context, layout.expert))
+    host_time = micro_batches * blocks / layout.pipeline * repeats * (1 + axes) * cluster.block_seconds
+    compute_time = max(device_time, host_time)
 
-    whole, span = memory_profile.whole, layout.shards * layout.tensor
-    share = whole.apart_from_experts(layout.expert) * others(layout.shards) / layout.model_parts
-    gathers = 2 * batches if memory_settings.reshard else 1
-    weights = (
-        (gathers * memory_profile.itemsize * whole.total + batches * 4 * whole.trained) * share / cluster.rate(span)
-    )
-    replicas = 8 * whole.trained / layout.shards / layout.model_parts * others(layout.replicas)
-    busy = max(compute + exchanges, weights) + min(compute, weights) / 10
-    idle = (layout.pipeline - 1) / layout.virtual_stages / batches
-    return busy * (1 + idle) + replicas / cluster.rate(span * layout.replicas)
+    # Tensor, context and expert parallelism exchange hidden states in every block.
+    bytes_per_block = tokens / layout.context * memory_profile.hidden * memory_profile.itemsize
+    state_bytes = bytes_per_block * blocks / layout.pipeline * repeats
+    tensor_bytes = 8 * state_bytes * _remote_share(layout.tensor)
+    context_bytes = 6 * state_bytes / layout.tensor * _remote_share(layout.context)
+    expert_bytes = 4 * memory_profile.experts_per_token * state_bytes / layout.tensor * _remote_share(layout.expert)
+    exchange_time = tensor_bytes / cluster.rate(layout.tensor)
+    exchange_time += context_bytes / cluster.rate(layout.tensor * layout.context)
+    exchange_time += expert_bytes / cluster.rate(layout.tensor * layout.expert)
+
+    # FSDP gathers the weights and reduces the fp32 gradients. Replicas then all-reduce their shards.
+    parameters = memory_profile.whole
+    span = layout.shards * layout.tensor
+    share = parameters.share_per_expert_rank(layout.expert) * _remote_share(layout.shards) / layout.model_parts
+    gathers = 2 * micro_batches if memory_settings.reshard else 1
+    fsdp_bytes = gathers * memory_profile.itemsize * parameters.total + micro_batches * 4 * parameters.trained
+    fsdp_time = fsdp_bytes * share / cluster.rate(span)
+    replica_bytes = 8 * parameters.trained / layout.shards / layout.model_parts * _remote_share(layout.replicas)
+
+    busy_time = max(compute_time + exchange_time, fsdp_time) + min(compute_time, fsdp_time) / 10
+    pipeline_bubble = (layout.pipeline - 1) / layout.virtual_stages / micro_batches
+    return busy_time * (1 + pipeline_bubble) + replica_bytes / cluster.rate(span * layout.replicas)
+
+
+def _remote_share(ranks: int) -> float:
+    """Return the fraction of an evenly sharded tensor that is on other ranks."""
+    return 1 - 1 / ranks

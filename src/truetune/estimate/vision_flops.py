@@ -1,4 +1,4 @@
-"""FLOPs of the vision tower and the projector, from the patch grids that were counted with the data."""
+"""FLOPs of the vision encoder and the projector, from the patch counts in the dataset's index."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from truetune.model.structure import Model
 
 @dataclass(frozen=True)
 class VisionFlops:
-    """By the fields of `Seen`."""
+    """FLOPs per unit of each field of `ImageSizes`. A pair is a query and a key in the encoder's attention."""
 
     patches: int = 0
     pairs: int = 0
@@ -20,27 +20,44 @@ class VisionFlops:
     image_tokens: int = 0
 
     def of(self, index: NDArray[np.void]) -> int:
+        """Return the FLOPs for the samples in these rows of the dataset's index."""
         return sum(cost * int(index[name].sum()) for name, cost in vars(self).items())
 
 
 def count_vision_flops(model: Model) -> VisionFlops:
-    """A matrix counts three times if it is trained, twice if a gradient passes through it, and else once."""
-    parts, tower, config = vision.parts(model), vision.tower(model), model.config.vision_config
+    """Return the FLOP costs of the model's vision encoder and projector, forward and backward."""
+    parts = vision.parts(model)  # The part named "tower" is the vision encoder.
+    encoder = vision.tower(model)
+    config = model.config.vision_config
     tensors = {name: tensor for name, tensor in structure.tensors(model).items() if name in parts}
     trainable = {parts[name] for name, tensor in tensors.items() if tensor.requires_grad}
-    blocks = [block for block in structure.blocks(tower) if any(map(_is_attention, block.modules()))]
+    blocks = [block for block in structure.blocks(encoder) if any(map(_is_attention, block.modules()))]
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    costs = dict.fromkeys(("tower", "projector"), 0)
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+
+    costs = {"tower": 0, "projector": 0}
     for name, matrix in tensors.items():
-        is_counted = matrix in in_blocks if parts[name] == "tower" else parts[name] == "projector"
-        if is_counted and matrix.ndim == 2 and matrix not in tables:
-            is_passed = bool(trainable & {"tower", parts[name]})
-            costs[parts[name]] += 2 * matrix.numel() * (3 if matrix.requires_grad else 1 + is_passed)
+        part = parts[name]
+        is_counted = matrix in in_blocks if part == "tower" else part == "projector"
+        if not is_counted or matrix.ndim != 2 or matrix in embeddings:
+            continue
+        if matrix.requires_grad:
+            products = 3  # forward, the input's gradient and the weight's gradient
+        elif "tower" in trainable or part in trainable:
+            products = 2  # frozen, but a gradient passes through it
+        else:
+            products = 1
+        costs[part] += 2 * matrix.numel() * products
+
     width = getattr(config, "embed_dim", None) or config.hidden_size
-    pair = 4 * width * (3 if "tower" in trainable else 1)
-    full = len([number for number in getattr(config, "fullatt_block_indexes", ()) if number < len(blocks)])
-    return VisionFlops(costs["tower"], pair * full, pair * (len(blocks) - full), costs["projector"])
+    per_pair = 4 * width * (3 if "tower" in trainable else 1)
+    full_attention_blocks = sum(index < len(blocks) for index in getattr(config, "fullatt_block_indexes", ()))
+    return VisionFlops(
+        patches=costs["tower"],
+        pairs=per_pair * full_attention_blocks,
+        window_pairs=per_pair * (len(blocks) - full_attention_blocks),
+        image_tokens=costs["projector"],
+    )
 
 
 def _is_attention(module: nn.Module) -> bool:
