@@ -184,7 +184,7 @@ def _compute_what_decides(stack: ExitStack) -> None:
     for owner, name, elements in [
         (fusion, "fuse", _ALL),
         (fusion, "fuse_experts", _ALL),
-        (check, "fault", _ALL),
+        (check, "check_kernel", _ALL),
         (FastPathChecks, "_measure_head", 1 << 22),  # the logits of a few tokens, and no weight
     ]:
         stack.enter_context(mock.patch.object(owner, name, computing(getattr(owner, name), elements)))

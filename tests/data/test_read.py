@@ -290,13 +290,8 @@ GOOD = json.dumps(ROWS[0])
         ("d.csv", 'question,answer\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells but the header 2"),
         ("d.csv", 'question,answer\na,"b\nc,d\n', "line 2: a quotation mark is not closed"),
         ("d.csv", "question,answer,answer\na,b,c\n", "two columns are called answer"),
-<<<<<<< ours
         ("d.csv", "frage;antwort\na;b\n", "no known format has the columns frage, antwort"),
-        ("d.csv", "question,answer\n", "holds no rows"),
-=======
-        ("d.csv", "frage;antwort\na;b\n", "no known shape has the columns frage, antwort"),
         ("d.csv", "question,answer\n", "contains no rows"),
->>>>>>> theirs
         ("d.csv", b"PK\x03\x04...", "an Excel workbook"),
         ("d.txt", " \n", "contains no rows"),
         ("d.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-12], "is it complete?"),

@@ -24,12 +24,12 @@ SINKS = replace(PLAIN, has_sinks=True)
 def test_flash_attention_passes_its_check(size, value_size):
     if not has_flash():
         pytest.skip("this card has no flash attention")
-    assert check.fault(varlen.attend, Layer(torch.bfloat16, 4, 2, size, value_size, 0.1), GPU, False) is None
+    assert check.check_kernel(varlen.attend, Layer(torch.bfloat16, 4, 2, size, value_size, 0.1), GPU, False) is None
 
 
 def test_flex_attention_does_all_at_once_in_one_graph():
     layer = Layer(torch.float32, 6, 2, 24, 10, 0.3, cap=1.5, has_sinks=True, dropout=0.25)
-    assert check.fault(flex.attend, layer, GPU, with_chunks=True) is None
+    assert check.check_kernel(flex.attend, layer, GPU, with_chunks=True) is None
     with torch.compiler.set_stance("fail_on_recompile"), torch.no_grad():
         for lengths in ([1], [128], [700, 3]):
             visibility, inputs = row(layer, lengths, GPU)
@@ -59,8 +59,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_notices_a_kernel_that_is_slightly_wrong(fault, dtype):
     layer = replace(SINKS, dtype=dtype, cap=50.0)
-    assert check.fault(blockwise.attend, layer, GPU, with_chunks=True) is None
-    found = check.fault(lambda *inputs: blockwise.attend(*FAULTS[fault](*inputs)), layer, GPU, with_chunks=True)
+    assert check.check_kernel(blockwise.attend, layer, GPU, with_chunks=True) is None
+    found = check.check_kernel(lambda *inputs: blockwise.attend(*FAULTS[fault](*inputs)), layer, GPU, with_chunks=True)
     assert "times the rounding noise" in found
 
 

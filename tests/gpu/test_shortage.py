@@ -69,8 +69,8 @@ def test_a_shortage_in_the_check_before_compiling_switches_only_that_off(saved, 
 
 
 def test_a_shortage_in_a_probe_switches_only_its_path_off(saved, tokens, rows, monkeypatch):
-    fault = FastPathChecks._batch_fault
-    monkeypatch.setattr(FastPathChecks, "_batch_fault", lambda *args: run_out() if args[1].packed else fault(*args))
+    fault = FastPathChecks._check_batching
+    monkeypatch.setattr(FastPathChecks, "_check_batching", lambda *args: run_out() if args[1].packed else fault(*args))
     step = live.first_step(live.recipe(saved("llama"), tokens))
     assert (step.paths.batching, step.notes[0].endswith("the GPU has no room to check it.")) == ("padded", True)
     assert_plain(step, saved("llama"), rows)

@@ -83,7 +83,7 @@ def test_a_wrong_gradient_of_ours_is_caught(saved, tokens, rows, monkeypatch):
 
     monkeypatch.setattr(linear._Product, "backward", wrong)
     step = live.first_step(live.recipe(saved("llama"), tokens, lora__rank=4))
-    assert step.notes == ["Fused adapters are off, so peft's own code runs: it gives other values."]
+    assert step.notes == ["Fused adapters are off, so peft's own code runs: it returns different values."]
     assert_plain(step, saved("llama"), rows)
 
 
@@ -94,6 +94,6 @@ def test_dropout_in_adapters_draws_as_peft_does(saved, tokens, monkeypatch):
             return live.step_of(*parts)
 
     fused = step()
-    monkeypatch.setattr(linear.Adapted, "suits", lambda _: False)
+    monkeypatch.setattr(linear.LoraLinear, "matches", lambda _: False)
     assert not [note for note in fused.notes if "Fused" in note]
     assert max(plain.relative_errors(fused.gradients, step().gradients).values()) < 1e-5

@@ -10,7 +10,7 @@ import transformers
 from tests.zoo.check import AXES, BALANCE, IN_PART, LENGTHS, LIMIT, PASS
 
 COLUMNS = ("full", "LoRA", "FSDP2", "bf16", "balancing", *AXES, "batches", "chunked loss")
-_MEASURED = re.compile(r" \(off by .*\)|: (a loss is off|the model fails with).*(?=\.$)")
+_MEASURED = re.compile(r" \(differs by .*\)|: (a loss is off|the model fails with).*(?=\.$)")
 HEAD = """# Supported architectures
 
 {summary}

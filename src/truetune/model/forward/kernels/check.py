@@ -14,8 +14,9 @@ from truetune.model.noise import NOISE_FACTOR
 from truetune.standalone.precision import full_precision
 
 # Test rows, as each sample's number of new tokens and the length of its shared prefix.
-_LONG_ROW = ((37, 1, 350), (0, 20, 9))  # Long enough to fill a whole block of a FlexAttention mask.
-_SHORT_ROW = ((9, 40), (0, 0))  # Shows that the kernel works for a second length.
+_Row = tuple[tuple[int, ...], tuple[int, ...]]
+_LONG_ROW: _Row = ((37, 1, 350), (0, 20, 9))  # Long enough to fill a whole block of a FlexAttention mask.
+_SHORT_ROW: _Row = ((9, 40), (0, 0))  # Shows that the kernel works for a second length.
 _WINDOW = 5
 _CHUNK = 24
 _NOISE_FACTORS = {torch.float32: NOISE_FACTOR, torch.bfloat16: 5}
