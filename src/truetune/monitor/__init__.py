@@ -1,1 +1,1 @@
-"""What a run says about itself: metrics, FLOPs and terminal output."""
+"""Monitoring of a run: terminal output, metrics, trackers, the HTML report and the watchdog."""

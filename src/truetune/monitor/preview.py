@@ -1,6 +1,7 @@
-"""The data as people read it: in `truetune data`, and in the report."""
+"""Shows tokenised samples as text, for `truetune data` and for the report."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from itertools import groupby
@@ -15,100 +16,127 @@ from truetune.data.samples import IGNORE, Sample, Samples
 from truetune.errors import BadInput, count
 from truetune.monitor.terminal import Terminal
 
-OPEN, CLOSE = "⟦", "⟧"
-_SHOWN_CHARACTERS = 1500  # of one stretch of a sample
-_EXAMPLES, _STRETCHES = 3, 40  # in a report
-_BINS = 8
-_BAR = 40
+OPEN = "⟦"
+CLOSE = "⟧"
+_SHOWN_CHARACTERS = 1500  # for each span of a sample
+_REPORT_EXAMPLES = 3
+_REPORT_SPANS = 40  # for each example
+_HISTOGRAM_BINS = 8
+_BAR_WIDTH = 40
 
 
 def summary(samples: Samples) -> str:
-    tokens, targets = int(samples.lengths.sum()), int(samples.targets.sum())
-    seeing = f" ({number:,} with images)" if (number := int(samples.has_images.sum())) else ""
-    return f"{count(len(samples), 'sample')}{seeing}, {tokens:,} tokens, {targets:,} of them targets"
+    """Return one line with the numbers of samples, tokens and targets."""
+    tokens = int(samples.lengths.sum())
+    targets = int(samples.targets.sum())
+    with_images = int(samples.has_images.sum())
+    image_note = f" ({with_images:,} with images)" if with_images else ""
+    return f"{count(len(samples), 'sample')}{image_note}, {tokens:,} tokens, {targets:,} of them targets"
 
 
-def show(data: Dataset, plan: BatchSampler, tokenizer: Any, samples: int, terminal: Terminal) -> None:
-    for number in range(min(samples, len(data.train))):
-        sample, place = data.train[number], data.train.select(np.array([number])).rows()
-        terminal.say(f"\n{place}: {len(sample):,} tokens, {count(sample.targets, 'target')} in {OPEN} {CLOSE}", "bold")
-        # The brackets show the targets in a log too.
-        marked = [
-            (f"{OPEN}{text}{CLOSE}" if is_target else text, is_target)
-            for text, is_target in _stretches(sample, tokenizer)
-        ]
-        terminal.say_marked(marked, "bold green")
-    lengths = data.train.lengths
-    terminal.say(
-        f"\nTokens per sample: least {lengths.min():,}, median {np.median(lengths):,.0f}, most {lengths.max():,}",
-        "bold",
-    )
-    width = -(-(int(lengths.max() - lengths.min()) + 1) // _BINS)
-    heights = np.bincount((lengths - lengths.min()) // width)
-    for number, height in enumerate(heights):
-        low = lengths.min() + number * width
-        bar = "█" * -(-_BAR * height // heights.max())
-        terminal.say(f"{low:>9,} - {low + width - 1:<9,}{height:>10,} {bar}".rstrip())
+def show(data: Dataset, sampler: BatchSampler, tokenizer: Any, sample_count: int, terminal: Terminal) -> None:
+    """Print the first training samples, a histogram of the lengths, and the totals."""
+    for index in range(min(sample_count, len(data.train))):
+        _show_sample(data.train, index, tokenizer, terminal)
+    _show_lengths(data.train, terminal)
     terminal.say(f"\nTraining    {summary(data.train)}")
     if data.validation:
         terminal.say(f"Validation  {summary(data.validation)}")
-    terminal.say(f"Steps       {plan.steps:,}, the first with {summary(data.train.select(plan.samples(1)))}")
+    terminal.say(f"Steps       {sampler.steps:,}, the first with {summary(data.train.select(sampler.samples(1)))}")
     if data.stop_ids:
         terminal.say(f"Stops at    {', '.join(tokenizer.convert_ids_to_tokens(list(data.stop_ids)))}")
 
 
+def _show_sample(samples: Samples, index: int, tokenizer: Any, terminal: Terminal) -> None:
+    """Print one sample with its targets highlighted."""
+    sample = samples[index]
+    row = samples.select(np.array([index])).rows()
+    terminal.say(f"\n{row}: {len(sample):,} tokens, {count(sample.targets, 'target')} in {OPEN} {CLOSE}", "bold")
+    # The brackets mark the targets in a log file too, which has no colours.
+    spans = [
+        (f"{OPEN}{text}{CLOSE}" if is_target else text, is_target) for text, is_target in _spans(sample, tokenizer)
+    ]
+    terminal.say_marked(spans, "bold green")
+
+
+def _show_lengths(samples: Samples, terminal: Terminal) -> None:
+    """Print a histogram of the samples' lengths."""
+    lengths = samples.lengths
+    shortest = lengths.min()
+    longest = lengths.max()
+    terminal.say(f"\nTokens per sample: least {shortest:,}, median {np.median(lengths):,.0f}, most {longest:,}", "bold")
+    bin_width = math.ceil((int(longest - shortest) + 1) / _HISTOGRAM_BINS)
+    heights = np.bincount((lengths - shortest) // bin_width)
+    for index, height in enumerate(heights):
+        low = shortest + index * bin_width
+        bar = "█" * math.ceil(_BAR_WIDTH * height / heights.max())
+        terminal.say(f"{low:>9,} - {low + bin_width - 1:<9,}{height:>10,} {bar}".rstrip())
+
+
 def write_jsonl(samples: Samples, path: Path) -> None:
+    """Write one JSON line for each sample, with its source, row, `input_ids` and `labels`."""
     try:
         with path.open("w", encoding="utf-8") as file:
-            for number, entry in enumerate(samples.index):
-                sample = samples[number]
-                place = {"source": samples.sources[entry["source"]], "row": int(entry["row"])}
+            for index, entry in enumerate(samples.index):
+                sample = samples[index]
+                location = {"source": samples.sources[entry["source"]], "row": int(entry["row"])}
                 tokens = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
-                file.write(json.dumps(place | tokens) + "\n")
+                file.write(json.dumps(location | tokens) + "\n")
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def for_the_report(data: Dataset, tokenizer: Any) -> dict[str, Any]:
-    lines = [
-        f"Training: {summary(data.train)}",
-        *([f"Validation: {summary(data.validation)}"] if data.validation else []),
-    ]
-    numbers = np.unique(np.linspace(0, len(data.train) - 1, _EXAMPLES).astype(np.int64))
+    """Return the content of data.json: summary lines and a few evenly spaced samples."""
+    lines = [f"Training: {summary(data.train)}"]
+    if data.validation:
+        lines.append(f"Validation: {summary(data.validation)}")
+    indices = np.unique(np.linspace(0, len(data.train) - 1, _REPORT_EXAMPLES).astype(np.int64))
+    # Stored keys: "place" is the sample's file and row, and "stretches" are its spans.
     examples = [
         {
-            "place": data.train.select(np.array([n])).rows(),
-            "stretches": _first(_stretches(data.train[n], tokenizer)),
+            "place": data.train.select(np.array([index])).rows(),
+            "stretches": _first_spans(_spans(data.train[index], tokenizer)),
         }
-        for n in numbers
+        for index in indices
     ]
     return {"summary": [*lines, *data.readings(), *data.remarks()], "examples": examples}
 
 
-def _first(stretches: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
-    return [*stretches[:_STRETCHES], (" [... the rest is not shown]", False)] if stretches[_STRETCHES:] else stretches
+def _first_spans(spans: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    if len(spans) <= _REPORT_SPANS:
+        return spans
+    return [*spans[:_REPORT_SPANS], (" [... the rest is not shown]", False)]
 
 
 def decoded(sample: Sample, tokenizer: Any) -> str:
-    """Shortened in the middle if it is long."""
+    """Return a sample's text. Repeated image tokens are counted, and a long text is shortened in the middle."""
     ids = sample.input_ids.tolist()
     text = " ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids)
-    if (
-        sample.pictures
-        and (token := sample.pictures.vision_processor.token) is not None
-        and (name := tokenizer.decode([token]))
-    ):
-        text = re.sub(f"(?:{re.escape(name)}){{2,}}", lambda run: f"{name} x {len(run[0]) // len(name)} ", text)
-    if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
+    if sample.pictures:
+        text = _collapse_image_tokens(text, sample.pictures.vision_processor.token, tokenizer)
+    hidden = len(text) - _SHOWN_CHARACTERS
+    if hidden > 100:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
     return text
 
 
-def _stretches(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
-    """The sample's text, in turns outside and inside its targets. A target is shown as its label, which is trained."""
-    groups = groupby(range(len(sample)), lambda place: bool(place > 0 and sample.labels[place] != IGNORE))
-    stretches = []
-    for is_target, places in groups:
-        ids = (sample.labels if is_target else sample.input_ids)[list(places)]
-        stretches.append((decoded(replace(sample, input_ids=ids), tokenizer), is_target))
-    return stretches
+def _collapse_image_tokens(text: str, token_id: int | None, tokenizer: Any) -> str:
+    """Replace each run of the image token with one token and a count, such as "<image> x 576"."""
+    if token_id is None:
+        return text
+    token = tokenizer.decode([token_id])
+    if not token:
+        return text
+    return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda match: f"{token} x {len(match[0]) // len(token)} ", text)
+
+
+def _spans(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
+    """Split a sample into `(text, is_target)` spans. A target span shows the labels, since those are trained."""
+    groups = groupby(range(len(sample)), lambda index: bool(index > 0 and sample.labels[index] != IGNORE))
+    spans = []
+    for is_target, token_indices in groups:
+        ids = sample.labels if is_target else sample.input_ids
+        span = replace(sample, input_ids=ids[list(token_indices)])
+        spans.append((decoded(span, tokenizer), is_target))
+    return spans

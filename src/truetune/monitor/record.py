@@ -1,4 +1,4 @@
-"""Where each step's figures go: metrics.jsonl, the trackers and the terminal."""
+"""Sends each step's metrics to metrics.jsonl, the trackers and the terminal."""
 
 import json
 import math
@@ -14,39 +14,43 @@ Record = Callable[[dict[str, Any]], None]
 
 
 class Recorder:
-    """Takes lines of metrics. A second line for the newest step takes the place of the first."""
+    """Records lines of metrics. A second line for the newest step replaces the first."""
 
     def __init__(
         self, path: Path | None, terminal: Terminal, done: int, track: Record, update: Callable[[int, str], None]
     ) -> None:
-        self._path, self._terminal, self._track, self._update = path, terminal, track, update
-        self._newest = done
+        self._path = path
+        self._terminal = terminal
+        self._track = track
+        self._update = update
+        self._newest_step = done
 
     def __call__(self, line: dict[str, Any]) -> None:
+        """Store one line of metrics, send it to the trackers and show it."""
         self.store(line)
         if self._path:
             self._track(line)
         if "loss" in line:
             speed = f"{line['tokens'] / line['seconds']:,.0f} tokens/s  {line['tflops_per_second']:.3g} TFLOP/s"
-            use = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
-            self._update(line["step"], f"loss {line['loss']:.4f}  {speed}{use}")
+            mfu = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
+            self._update(line["step"], f"loss {line['loss']:.4f}  {speed}{mfu}")
         if "validation_loss" in line:
             when = f"after step {line['step']}" if line["step"] else "before training"
             sets = ", ".join(f"{key.partition('/')[2]} {value:.4f}" for key, value in line.items() if "/" in key)
-            self._terminal.say(
-                f"Validation loss {when}: {line['validation_loss']:.4f}" + (f" ({sets})" if sets else "")
-            )
+            by_set = f" ({sets})" if sets else ""
+            self._terminal.say(f"Validation loss {when}: {line['validation_loss']:.4f}{by_set}")
 
     def store(self, line: dict[str, Any]) -> None:
-        """Write the line to metrics.jsonl alone."""
-        is_again, self._newest = line["step"] == self._newest, line["step"]
+        """Write the line to metrics.jsonl only. A value that is not finite is written as null."""
+        is_repeated = line["step"] == self._newest_step
+        self._newest_step = line["step"]
         if self._path is None:
             return
         text = json.dumps({key: value if math.isfinite(value) else None for key, value in line.items()}) + "\n"
         with writing(self._path):
-            if is_again:
+            if is_repeated:
                 earlier = self._path.read_text().splitlines(keepends=True)
-                others = [own for own in earlier if json.loads(own)["step"] != line["step"]]
+                others = [stored for stored in earlier if json.loads(stored)["step"] != line["step"]]
                 write_atomically(self._path, "".join([*others, text]))
             else:
                 with self._path.open("a") as file:
@@ -55,6 +59,9 @@ class Recorder:
 
 @contextmanager
 def recording(path: Path | None, terminal: Terminal, done: int, steps: int, track: Record) -> Iterator[Recorder]:
-    """Show the run's progress meanwhile. `path` is None on all ranks but the leader."""
+    """Yield a `Recorder`, and show a progress bar that starts at step `done`.
+
+    `path` is that of metrics.jsonl on rank 0, and None on the other ranks.
+    """
     with terminal.progress("step", steps, done) as update:
         yield Recorder(path, terminal, done, track, update)

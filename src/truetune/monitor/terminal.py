@@ -1,4 +1,4 @@
-"""Everything a run prints: a live display on a terminal, plain lines in a log."""
+"""Prints a run's output: a live display on a terminal, or ordinary lines in a log file."""
 
 import os
 import re
@@ -18,17 +18,21 @@ _LOG_EVERY_SECONDS = 10
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that users' text cannot steer the terminal."""
+    """Escape control characters, so that text from the data cannot send commands to the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes or hours."""
     if seconds < 120:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{seconds / 3600:,.1f} hours"
 
 
 def show_error(message: str, kind: str = "error") -> None:
+    """Print `kind: message` on standard error."""
     try:
         print(f"{kind}: {printable(message)}", file=sys.stderr, flush=True)
     except BrokenPipeError:
@@ -36,7 +40,7 @@ def show_error(message: str, kind: str = "error") -> None:
 
 
 def leave_exit_code(code: int) -> None:
-    """For a batch script, from which torchrun hides it."""
+    """Append the exit code to `$TRUETUNE_EXIT_FILE`, if set. The Slurm script reads it, since torchrun hides it."""
     if path := os.environ.get("TRUETUNE_EXIT_FILE"):
         with suppress(OSError), Path(path).open("a") as file:
             file.write(f"{code}\n")
@@ -47,35 +51,49 @@ def _discard_output(stream: IO[str]) -> None:
 
 
 class _Console(Console):
+    """A rich console that survives a closed pipe."""
+
     def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends the `tee` that a run writes to, and the run still has to save. rich would exit."""
+        """Discard further output, where rich would exit.
+
+        Ctrl-C also ends the `tee` that a run writes to, and the run still has to save a checkpoint.
+        """
         self.quiet = True
         _discard_output(self.file)
 
 
 class Terminal:
+    """Prints text with its control characters escaped. With `quiet`, it prints nothing."""
+
     def __init__(self, quiet: bool = False, to_stderr: bool = False) -> None:
         self._console = _Console(
             quiet=quiet, stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
 
     def say(self, text: str, style: str | None = None) -> None:
+        """Print a line, optionally in a rich style."""
         self._console.print(printable(text), style=style)
 
     def write(self, text: str) -> None:
-        """A piece of a line, at once."""
+        """Print text immediately, without a newline."""
         self._console.out(printable(text), end="")
 
-    def say_marked(self, stretches: Iterable[tuple[str, bool]], style: str) -> None:
-        self._console.print(Text.assemble(*((printable(text), style if marked else "") for text, marked in stretches)))
+    def say_marked(self, spans: Iterable[tuple[str, bool]], style: str) -> None:
+        """Print `(text, is_marked)` spans as one line, with the marked ones in `style`."""
+        styled = [(printable(text), style if is_marked else "") for text, is_marked in spans]
+        self._console.print(Text.assemble(*styled))
 
     def note(self, text: str) -> None:
-        """Something that the user may not expect."""
+        """Print a warning about something that the user may not expect."""
         self.say(f"note: {text}", "yellow")
 
     @contextmanager
     def progress(self, label: str, total: int | None, start: int = 0) -> Iterator[Callable[[int, str], None]]:
-        """Yields `update(done, details)`. Work of unknown size leaves no trace unless it takes long."""
+        """Show progress, and yield a function `update(done, details)`.
+
+        A terminal gets a bar, and a log file gets a line every few seconds. Without a `total`, the bar is removed at
+        the end, and the log gets a line only if the work takes long.
+        """
         if self._console.is_terminal:
             columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.fields[details]}", markup=False))
             bar = Progress(label, *columns, TimeRemainingColumn(elapsed_when_finished=True), console=self._console,
@@ -85,14 +103,15 @@ class Terminal:
                 yield lambda done, details: bar.update(task, completed=done, details=printable(details))
             return
         began = time.monotonic()
-        last = -float("inf") if total else began
+        logged_at = -float("inf") if total else began
 
         def log(done: int, details: str) -> None:
-            nonlocal last
-            if done == total or time.monotonic() - last >= _LOG_EVERY_SECONDS:
-                last = time.monotonic()
+            nonlocal logged_at
+            if done == total or time.monotonic() - logged_at >= _LOG_EVERY_SECONDS:
+                logged_at = time.monotonic()
                 if total and start < done < total:
-                    details += f"  {duration((last - began) / (done - start) * (total - done))} left"
+                    remaining = (logged_at - began) / (done - start) * (total - done)
+                    details += f"  {duration(remaining)} left"
                 self.say(f"{label} {done:,}/{total:,}  {details}" if total else f"{label}: {done:,} {details}")
 
         yield log

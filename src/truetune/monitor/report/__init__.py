@@ -1,1 +1,4 @@
-"""report.html: one file that needs no network and runs no script. Made from the run folder alone, without torch."""
+"""report.html: one file that needs no network and runs no script.
+
+It is built from the run folder alone, without importing torch.
+"""

@@ -1,4 +1,4 @@
-"""What a report knows of one run. Every file but the marker may be missing."""
+"""Reads what the report shows from a run folder. Every file except run.json may be missing."""
 
 import json
 import math
@@ -19,86 +19,105 @@ Line = dict[str, float]
 
 @dataclass(frozen=True)
 class ReportData:
+    """The contents of one run's files. A missing file is an empty list or dict."""
+
     name: str
     run_info: RunInfo
     metrics: list[Line]
     verdict: dict[str, Any]
     data: dict[str, Any]
     answers: dict[str, Any]
-    ending: dict[str, Any]  # why it has not finished
+    ending: dict[str, Any]  # why the run stopped or failed
 
     @staticmethod
     def of(run: Run, name: str) -> "ReportData":
+        """Read a run folder. `name` labels the run in the report."""
         run_info = require_run(run)
 
         def read(file: str, is_current: bool = True) -> dict[str, Any]:
             return read_versioned(run.path / file, FORMAT) if is_current and (run.path / file).is_file() else {}
 
-        def aside(file: str, is_current: bool = True) -> dict[str, Any]:
-            """The page can do without it."""
+        def read_optional(file: str, is_current: bool = True) -> dict[str, Any]:
+            """Read a file that the page can do without. If it is damaged, return the error as a remark."""
             try:
                 return read(file, is_current)
             except BadInput as error:
                 return {"remark": str(error)}
 
         metrics = run.metrics if (run.path / METRICS).is_file() else []
-        # While a run is trained further, these two are of the export that it had before.
-        verdict, answers = read(VERIFICATION, run_info.finished), aside(ANSWERS, run_info.finished)
-        return ReportData(name, run_info, metrics, verdict, aside(DATA), answers, aside(ENDING, not run_info.finished))
+        # While a run is trained further, these two describe its previous export, so they are left out.
+        verdict = read(VERIFICATION, run_info.finished)
+        answers = read_optional(ANSWERS, run_info.finished)
+        data = read_optional(DATA)
+        ending = read_optional(ENDING, not run_info.finished)
+        return ReportData(name, run_info, metrics, verdict, data, answers, ending)
 
     @property
     def state(self) -> str:
+        """Return "passed", "failed", "unverified", "unfinished", "stopped" or "broken"."""
         if self.verdict:
             return "passed" if self.verdict["passed"] else "failed"
         return "unverified" if self.run_info.finished else self.ending.get("state", "unfinished")
 
     @property
     def variables(self) -> dict[str, str]:
-        """The names of `env`. A report is passed around, so it has none of their values."""
+        """Return the recipe's `env` with its values hidden, since reports get shared."""
         return dict.fromkeys(self.run_info.recipe.env, "(not shown)")
 
     @property
     def done(self) -> int:
+        """Return the last step that has metrics, or 0."""
         return int(max((line["step"] for line in self.metrics), default=0))
 
     def curve(self, key: str, value: Callable[[Line], float] | None = None) -> list[Point]:
+        """Return the finite `(step, value)` points of a metric. `value` derives the value from a whole line."""
         lines = [line for line in self.metrics if line.get(key) is not None]
         points = [(line["step"], value(line) if value else line[key]) for line in lines]
         return [point for point in points if math.isfinite(point[1])]
 
     @property
     def about_rounding(self) -> str | None:
+        """Return a sentence about what rounding to the export's dtype lost, or None."""
         return rounding.describe(self.verdict["rounding"]) if "rounding" in self.verdict else None
 
     @property
     def figures(self) -> dict[str, str]:
-        def change(key: str) -> str | None:
+        """Return the headline figures as text, by their labels."""
+
+        def first_and_last(key: str) -> str | None:
             values = [value for _, value in self.curve(key)]
             return f"{values[0]:.4g} → {values[-1]:.4g}" if values else None
 
-        seconds, tokens = (sum(value for _, value in self.curve(key)) for key in ("seconds", "tokens"))
+        seconds = sum(value for _, value in self.curve("seconds"))
+        tokens = sum(value for _, value in self.curve("tokens"))
         export_loss = self.verdict.get("validation_loss")
-        found = {
+        figures = {
             "Steps": f"{self.done:,} of {self.run_info.steps:,}",
-            "Loss": change("loss"),
-            "Validation loss": change("validation_loss"),
+            "Loss": first_and_last("loss"),
+            "Validation loss": first_and_last("validation_loss"),
             "Export's validation loss": None if export_loss is None else f"{export_loss:.4g}",
             "Tokens per second": f"{tokens / seconds:,.0f}" if seconds else None,
             "Time in steps": duration(seconds),
         }
-        return {name: text for name, text in found.items() if text}
+        return {name: text for name, text in figures.items() if text}
 
 
 def differences(runs: Sequence[ReportData]) -> dict[str, list[str]]:
-    """For each key of the recipe on which the runs differ, each one's value. Data and models count by content too."""
+    """Return each run's value for every recipe key on which the runs differ.
+
+    The hash of the training tokens and the base model's commit are compared too.
+    """
     recipes = [dict(flatten(run.run_info.recipe)) for run in runs]
     for recipe, run in zip(recipes, runs, strict=True):
         identity = run.run_info.identity
         recipe["(the training samples)"] = identity.tokens[:12]
         recipe["(the base model's commit)"] = identity.revision
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key not in ("output", "lora"))
-    shown = {key: [json.dumps(r[key], ensure_ascii=False) if key in r else "-" for r in recipes] for key in keys}
-    found = {key: values for key, values in shown.items() if len(set(values)) > 1}
-    if "env" in found:
-        found["env"] = [json.dumps(run.variables) for run in runs]
-    return found
+    differing = {}
+    for key in keys:
+        values = [json.dumps(recipe[key], ensure_ascii=False) if key in recipe else "-" for recipe in recipes]
+        if len(set(values)) > 1:
+            differing[key] = values
+    if "env" in differing:
+        differing["env"] = [json.dumps(run.variables) for run in runs]
+    return differing

@@ -1,4 +1,4 @@
-"""The page itself."""
+"""Renders report.html, and keeps it up to date during a run."""
 
 import math
 import time
@@ -23,7 +23,9 @@ from truetune.recipe.schema import as_written
 
 SIGNATURE = '<meta name="generator" content="truetune">'
 REFRESH_SECONDS = 300
-MOST_SHARE = 0.01  # of a run's time, since all ranks wait and a long run has much to plot
+# The largest share of a run's time to spend on the report. All ranks wait for it, and a long run has much to plot.
+MOST_SHARE = 0.01
+# For each plot's title: the metric that a line must contain, and optionally a function that derives the value.
 _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
     "Loss": ("loss", None),
     "Validation loss": ("validation_loss", None),
@@ -36,7 +38,7 @@ _PLOTS: dict[str, tuple[str, Callable[[Line], float] | None]] = {
 
 
 def render(runs: Sequence[ReportData]) -> str:
-    """Of one run, or of several side by side."""
+    """Return the HTML for one run, or for several side by side."""
     try:
         return seal.sealed(_render(runs))
     except (KeyError, TypeError, AttributeError, jinja2.UndefinedError) as error:
@@ -57,7 +59,7 @@ def _render(runs: Sequence[ReportData]) -> str:
 
 
 def refresh(run: Run, note: Callable[[str], None]) -> None:
-    """The run's own report, which is never a reason to fail."""
+    """Write the run's report.html. An error only becomes a note, since the report must never fail a run."""
     try:
         text = render([ReportData.of(run, run.path.name)])
         keep_edits(run.path / REPORT, note)
@@ -67,33 +69,38 @@ def refresh(run: Run, note: Callable[[str], None]) -> None:
 
 
 def keep_edits(path: Path, note: Callable[[str], None]) -> None:
-    """Move a run's report aside, unless it is known to be as truetune wrote it."""
+    """Move an existing report to a backup name, unless its checksum shows that nobody has edited it."""
     if path.is_file() and not seal.is_unedited(path):
         note(f"{path} is written anew. Its earlier text is kept in {owned.set_aside(path).name}.")
 
 
 def refreshing(run: Run, note: Callable[[str], None]) -> Callable[[], None]:
-    """Writes the report now, and returns a function that writes it again if it has grown old."""
-    written, took = -math.inf, 0.0
+    """Write the report now, and return a function that rewrites it if it is out of date."""
+    written_at = -math.inf
+    write_seconds = 0.0
 
-    def if_old() -> None:
-        nonlocal written, took
-        if (began := time.monotonic()) - written >= max(REFRESH_SECONDS, took / MOST_SHARE):
+    def refresh_if_old() -> None:
+        nonlocal written_at, write_seconds
+        began = time.monotonic()
+        if began - written_at >= max(REFRESH_SECONDS, write_seconds / MOST_SHARE):
             refresh(run, note)
-            written = time.monotonic()
-            took = written - began
+            written_at = time.monotonic()
+            write_seconds = written_at - began
 
-    if_old()
-    return if_old
+    refresh_if_old()
+    return refresh_if_old
 
 
 def record_ending(run: Run, error: BaseException, note: Callable[[str], None]) -> None:
-    """Of a run that ends early. The leader may give its own error while a peer gives the diagnosis, which quotes it."""
-    if not (run.path / MARKER).is_file():  # it had not begun
+    """Record why a run ended early in ending.json, and refresh the report.
+
+    Rank 0 may record its own error while another rank records the diagnosis, which quotes that error.
+    """
+    if not (run.path / MARKER).is_file():  # the run had not started
         return
     state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broken"
     ending = {"format": FORMAT, "state": state, "message": printable(_message(error))}
-    with suppress(RunFailed):  # the report will fail to be written too, and say why
+    with suppress(RunFailed):  # writing the report will fail too, and that says why
         write_json(run.path / ENDING, ending, is_shared=True)
     refresh(run, note)
 
@@ -110,15 +117,21 @@ def _template() -> jinja2.Template:
 
 
 def _plots(runs: Sequence[ReportData]) -> Iterator[plots.Plot]:
+    """Yield a plot for each metric that has values."""
     for title, (key, value) in _PLOTS.items():
-        series = {(run.name, number): run.curve(key, value) for number, run in enumerate(runs)}
-        named = dict.fromkeys(own for line in runs[0].metrics for own in line if own.startswith(f"{key}/"))
-        if named and len(runs) == 1:
-            series = {(own.partition("/")[2] or "all", n): runs[0].curve(own) for n, own in enumerate([key, *named])}
-        if found := plots.plot(title, series, from_zero=not key.endswith("loss")):
-            yield found
+        series = {(run.name, colour): run.curve(key, value) for colour, run in enumerate(runs)}
+        # A single run shows one curve for each named validation set, whose keys are `validation_loss/NAME`.
+        all_keys = dict.fromkeys(name for line in runs[0].metrics for name in line)
+        set_keys = [name for name in all_keys if name.startswith(f"{key}/")]
+        if set_keys and len(runs) == 1:
+            series = {}
+            for colour, name in enumerate([key, *set_keys]):
+                label = name.partition("/")[2] or "all"
+                series[label, colour] = runs[0].curve(name)
+        if plot := plots.plot(title, series, from_zero=not key.endswith("loss")):
+            yield plot
 
 
 def _as_text(value: object) -> object:
-    """Escaping keeps markup out. This keeps out what would reorder or hide the text."""
+    """Escape control characters, which could reorder or hide text. Jinja's autoescape only handles markup."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,31 +1,40 @@
-"""Curves as the coordinates of an SVG."""
+"""Converts curves to the coordinates of an SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-WIDTH, HEIGHT = 420, 230
-LEFT, RIGHT, TOP, BOTTOM = 58, 404, 10, 190
+WIDTH = 420
+HEIGHT = 230
+LEFT = 58
+RIGHT = 404
+TOP = 10
+BOTTOM = 190
 MOST_POINTS = 400
-_DOTTED = 30  # up to so many points are marked
+_MAX_DOTS = 30  # a curve with more points is drawn without dots
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One line of a plot."""
+
     label: str
     colour: int
-    points: list[Point]  # in the picture
+    points: list[Point]  # in SVG coordinates
 
     @property
     def dots(self) -> list[Point]:
-        return self.points if len(self.points) <= _DOTTED else []
+        """Return the points to mark with a dot."""
+        return self.points if len(self.points) <= _MAX_DOTS else []
 
 
 @dataclass(frozen=True)
 class Plot:
+    """One chart. Each tick is an SVG coordinate with its label."""
+
     title: str
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
@@ -34,13 +43,17 @@ class Plot:
 
 
 def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]], from_zero: bool = True) -> Plot | None:
-    """`series` has the steps and values of each label and colour. None if there is nothing to draw."""
-    drawn = {key: _thinned(points) for key, points in series.items() if points}
+    """Lay out a chart, or return None if it has no points.
+
+    `series` maps each `(label, colour)` to its `(step, value)` points.
+    """
+    drawn = {key: _downsample(points) for key, points in series.items() if points}
     if not drawn:
         return None
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
     steps = _ticks(0, max(*xs, 1), smallest=1)
-    values = _ticks(min(0, *ys) if from_zero else min(ys), max(ys), smallest=abs(max(ys)) / 1000)
+    lowest = min(0, *ys) if from_zero else min(ys)
+    values = _ticks(lowest, max(ys), smallest=abs(max(ys)) / 1000)
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / steps[-1], 1)
@@ -48,25 +61,30 @@ def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]], from_zer
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - values[0]) / (values[-1] - values[0]), 1)
 
+    curves = []
+    for (label, colour), points in drawn.items():
+        curves.append(Curve(label, colour, [(x(step), y(value)) for step, value in points]))
     return Plot(
         title,
-        [Curve(*key, [(x(step), y(value)) for step, value in points]) for key, points in drawn.items()],
-        [(x(step), f"{step:,.0f}") for step in steps],
-        [(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}") for value in values],
-        any(len(points) > MOST_POINTS for points in series.values()),
+        curves,
+        x_ticks=[(x(step), f"{step:,.0f}") for step in steps],
+        y_ticks=[(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}") for value in values],
+        is_averaged=any(len(points) > MOST_POINTS for points in series.values()),
     )
 
 
-def _thinned(points: Sequence[Point]) -> list[Point]:
+def _downsample(points: Sequence[Point]) -> list[Point]:
+    """Average neighbouring points, so that at most `MOST_POINTS` remain."""
     size = math.ceil(len(points) / MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
 
 
 def _ticks(low: float, high: float, smallest: float = 0) -> list[float]:
-    """Round numbers that enclose both."""
+    """Return evenly spaced round numbers that enclose `low` and `high`, at least `smallest` apart."""
     rough = max((high - low) / 5, smallest) or 1
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     first = math.floor(low / gap)
-    return [gap * number for number in range(first, max(first + 1, math.ceil(high / gap - 1e-9)) + 1)]
+    last = max(first + 1, math.ceil(high / gap - 1e-9))
+    return [gap * number for number in range(first, last + 1)]

@@ -1,4 +1,4 @@
-"""Whether the trackers that a recipe asks for are installed. This imports none of them."""
+"""Checks that the recipe's trackers are installed, without importing them."""
 
 import sys
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ def require_packages(trackers: Trackers) -> None:
 
 
 def how_to_install(name: str) -> str:
+    """Return a sentence that says how to install a tracker or turn it off."""
     return f"Run `pip install 'truetune[{name}]'`, or train without it: --trackers.{name} false."
 
 

@@ -1,6 +1,6 @@
-"""Hands metrics to each tracker in a thread of its own.
+"""Sends metrics to each tracker in a thread of its own.
 
-A tracker that cannot start stops the run before its first step. One that fails or hangs later costs the run nothing.
+A tracker that cannot start stops the run before its first step. One that fails or hangs later does not stop training.
 """
 
 import math
@@ -23,23 +23,26 @@ from truetune.recipe.schema import Recipe, flatten
 
 OPENING_SECONDS = 100  # longer than wandb waits for its server, so that its own error comes first
 CLOSING_SECONDS = 30
-_PRIVATE = ("env", "slurm", "trackers")
+_PRIVATE = ("env", "slurm", "trackers")  # recipe sections that are not sent
 
 Line = dict[str, Any]
 
 
 class _Relay:
-    """One tracker's thread, with the lines that wait for it."""
+    """One tracker's thread and its queue of metrics."""
 
     def __init__(self, name: str, options: Any, start: Start, note: Callable[[str], None]) -> None:
-        self.name, self.start = name, start
-        self.opened: Future[str] = Future()  # the id under which the tracker has the run
-        self._options, self._note = options, note
+        self.name = name
+        self.start = start
+        self.opened: Future[str] = Future()  # resolves to the tracker's id for the run
+        self._options = options
+        self._note = note
         self._lines: queue.SimpleQueue[Line | Ending] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
     def send(self, line: Line | Ending) -> None:
+        """Queue a line of metrics, or the final status. Do nothing once the tracker has failed."""
         if self.thread.is_alive():
             self._lines.put(line)
 
@@ -51,9 +54,12 @@ class _Relay:
             return
         self.opened.set_result(client.id)
         try:
-            while not isinstance(line := self._lines.get(), str):
+            while True:
+                line = self._lines.get()
+                if isinstance(line, str):  # the final status
+                    break
                 if line["step"] > client.last:
-                    client.log(line["step"], _values(line))
+                    client.log(line["step"], _finite_values(line))
             client.close(line)
         except BaseException as error:
             self._note(f"The tracker {self.name} has failed, and training goes on without it. {_cause(error)}")
@@ -61,7 +67,8 @@ class _Relay:
     def _open(self) -> Client:
         start = self.start
         client = CLIENTS[self.name](self._options, start)
-        if start.changes and client.last > start.done:  # it cannot withdraw the steps that will now turn out otherwise
+        # The tracker cannot delete the later steps, which will now differ because of the changes. Start a new run.
+        if start.changes and client.last > start.done:
             client.close("stopped")
             client = CLIENTS[self.name](self._options, replace(start, id=None))
         return client
@@ -71,12 +78,13 @@ class _Relay:
 def tracking(
     run: Run, recipe: Recipe, done: int, changes: list[str], note: Callable[[str], None]
 ) -> Iterator[Callable[[Line], None]]:
-    """Yield a function that takes one line of metrics. A tracker first gets the earlier lines that it lacks.
+    """Yield a function that sends one line of metrics. A tracker first gets the earlier lines that it lacks.
 
     Raises BadInput if a tracker cannot start.
     """
     settings = {key: value for key, value in flatten(recipe) if key.partition(".")[0] not in _PRIVATE}
-    ids, relays = _stored_ids(run, done), dict[str, _Relay]()
+    ids = _stored_ids(run, done)
+    relays: dict[str, _Relay] = {}
 
     def send(line: Line | Ending) -> None:
         for relay in relays.values():
@@ -84,7 +92,8 @@ def tracking(
 
     for name, options in recipe.trackers:
         if options is not None:
-            key = f"{name} {options.model_dump_json(exclude_defaults=True)}"  # another place gets another run
+            # The options are part of the key, so that another server or project gets a new run.
+            key = f"{name} {options.model_dump_json(exclude_defaults=True)}"
             relays[key] = _Relay(name, options, Start(run.path, done, changes, ids.get(key), settings), note)
     ending: Ending = "failed"
     try:
@@ -93,9 +102,10 @@ def tracking(
             write_json(run.path / TRACKERS, {"format": FORMAT, "ids": ids | new_ids})
         for relay in relays.values():
             _require_open(relay, note)
-        for line in run.metrics if relays and done and (run.path / METRICS).exists() else ():
-            if line["step"] <= done:
-                send(line)
+        if relays and done and (run.path / METRICS).exists():
+            for line in run.metrics:
+                if line["step"] <= done:
+                    send(line)
         yield send
         ending = "finished"
     except Stopped:
@@ -103,7 +113,7 @@ def tracking(
         raise
     finally:
         send(ending)
-        _wait_for_the_end([relay for relay in relays.values() if _is_open(relay)], note)
+        _wait_until_closed([relay for relay in relays.values() if _is_open(relay)], note)
 
 
 def _is_open(relay: _Relay) -> bool:
@@ -111,10 +121,14 @@ def _is_open(relay: _Relay) -> bool:
 
 
 def _require_open(relay: _Relay, note: Callable[[str], None]) -> None:
-    """Refuse a tracker that has not started, unless the user has switched it off or it has worked for this run."""
+    """Raise BadInput if a tracker has not started.
+
+    It is only a note if the user has switched the tracker off, or if it worked at an earlier start of this run.
+    """
     if _is_open(relay):
         return
-    name, error = relay.name, relay.opened.exception() if relay.opened.done() else None
+    name = relay.name
+    error = relay.opened.exception() if relay.opened.done() else None
     cause = _cause(error) if error else f"It has not answered within {OPENING_SECONDS} seconds."
     if isinstance(error, SwitchedOff):
         note(f"The tracker {name} gets nothing, since {error}.")
@@ -123,12 +137,10 @@ def _require_open(relay: _Relay, note: Callable[[str], None]) -> None:
     elif relay.start.id:  # a server's outage must not end a job that was requeued
         note(f"The tracker {name} cannot resume its run, and training goes on. {METRICS} has every step. {cause}")
     else:
-        raise BadInput(
-            f"trackers.{name} cannot start. {cause} Mend that, or train without it: --trackers.{name} false."
-        )
+        raise BadInput(f"trackers.{name} cannot start. {cause} Fix that, or train without it: --trackers.{name} false.")
 
 
-def _wait_for_the_end(relays: list[_Relay], note: Callable[[str], None]) -> None:
+def _wait_until_closed(relays: list[_Relay], note: Callable[[str], None]) -> None:
     deadline = time.monotonic() + CLOSING_SECONDS
     for relay in relays:
         relay.thread.join(max(0.0, deadline - time.monotonic()))
@@ -136,18 +148,18 @@ def _wait_for_the_end(relays: list[_Relay], note: Callable[[str], None]) -> None
             note(f"The tracker {relay.name} is still busy after {CLOSING_SECONDS} seconds. {METRICS} has every step.")
 
 
-def _values(line: Line) -> dict[str, float]:
+def _finite_values(line: Line) -> dict[str, float]:
     numbers = {key: float(value) for key, value in line.items() if key != "step" and value is not None}
     return {key: value for key, value in numbers.items() if math.isfinite(value)}
 
 
 def _cause(error: BaseException) -> str:
-    """Return a client's error as a sentence, without the password that an address in it may hold."""
+    """Return a client's error as a sentence, without the password that a URL in it may contain."""
     return re.sub(r"://[^/\s]*@", "://", one_line(error)).removesuffix(".") + "."
 
 
 def _stored_ids(run: Run, done: int) -> dict[str, str]:
-    """A run that starts again from its first step gets new curves."""
+    """Return the trackers' ids from earlier starts. A run that restarts from step 0 gets none, and so new curves."""
     with suppress(BadInput, KeyError):
         return read_versioned(run.path / TRACKERS, FORMAT)["ids"] if done else {}
     return {}

@@ -1,1 +1,1 @@
-"""Noticing that a run hangs or has broken, and saying which rank is the cause."""
+"""Detects that a run hangs or has crashed, and says which rank is the cause."""

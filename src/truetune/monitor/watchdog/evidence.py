@@ -1,9 +1,12 @@
-"""What the ranks of one start leave in the run folder, in `watch/0001` and so on. Imports no torch.
+"""The files through which the ranks watch each other. This module does not import torch.
 
-rank-N.pulse    where the rank is, kept up to date, so that it is known of a rank that can no longer speak
-rank-N.json     its stacks and recent collectives, once something has gone wrong
-alarm           not empty once any rank knows that
-diagnosis.json  the conclusion
+Each start of a run gets a new folder: `watch/0001`, `watch/0002` and so on. It contains:
+
+rank-N.pulse    the rank's heartbeat, kept up to date, so that its step and phase are known even after it dies
+rank-N.json     the rank's report, with its stacks and recent collectives, written once something has gone wrong
+alarm           empty until any rank knows that something has gone wrong
+speaker         created by the one rank that writes the diagnosis
+diagnosis.json  the diagnosis
 """
 
 import hashlib
@@ -23,60 +26,72 @@ from truetune.errors import BadInput
 from truetune.files.durable import write_json, writing
 
 FORMAT = 1
-PULSE_BYTES = 1024  # a line of JSON. After it comes what faulthandler wrote.
-_ALARM, _SPEAKER, _DIAGNOSIS = "alarm", "speaker", "diagnosis.json"
+HEARTBEAT_BYTES = 1024  # the length of the padded JSON line. faulthandler writes its stacks after it.
+_ALARM = "alarm"
+_SPEAKER = "speaker"
+_DIAGNOSIS = "diagnosis.json"
 
-Fate = Literal["gone", "frozen", "silent"]  # of a rank without a report. Of one on another machine no more is known.
+# What happened to a rank that wrote no report. A rank on another machine can only be known to be "silent".
+Fate = Literal["gone", "frozen", "silent"]
 
 
 @dataclass(frozen=True)
 class Process:
+    """Identifies a rank's process, even if its pid is reused later."""
+
     host: str
-    machine: str  # equal where process ids mean the same
+    machine: str  # a hash that is equal for processes in the same pid namespace
     pid: int
-    started: float
+    started: float  # seconds since boot
 
     @staticmethod
     def own() -> "Process":
-        host = identity = socket.gethostname()
+        """Return the current process."""
+        host = socket.gethostname()
+        identity = host
         with suppress(OSError):
             identity += Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
-        return Process(host, hashlib.sha256(identity.encode()).hexdigest()[:16], os.getpid(), _start_of(os.getpid()))
+        machine = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return Process(host, machine, os.getpid(), _start_time(os.getpid()))
 
     def state(self) -> Literal["gone", "frozen", "running"] | None:
-        """None if it is on another machine."""
+        """Return the process's state, or None if it is on another machine."""
         if self.machine != Process.own().machine:
             return None
         try:
             status = psutil.Process(self.pid).status()
-            if status == psutil.STATUS_ZOMBIE or abs(_start_of(self.pid) - self.started) > 1:
+            if status == psutil.STATUS_ZOMBIE or abs(_start_time(self.pid) - self.started) > 1:
                 return "gone"
         except psutil.NoSuchProcess:
             return "gone"
         return "frozen" if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) else "running"
 
 
-def _start_of(pid: int) -> float:
-    """Since the boot, so that setting the clock does not change it."""
+def _start_time(pid: int) -> float:
+    """Return when a process started, in seconds since boot, so that setting the clock does not change it."""
     return psutil.Process(pid).create_time() - psutil.boot_time()
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """The content of a rank's `.pulse` file."""
+
     process: Process
     step: int
     phase: str
-    beats: int  # of its watchdog
-    is_busy: bool  # it has made progress within the timeout, or does work that has none
-    last_words: str = ""
+    beats: int  # how often the rank's watchdog thread has woken up
+    is_busy: bool  # it has made progress within the timeout, or is doing work that has no timeout
+    last_words: str = ""  # what faulthandler wrote after a crash, a SIGTERM or a timeout
 
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective call of one rank."""
+
     group: str
-    number: int  # within its group
+    number: int  # its sequence number within the group, or 0 for a send or receive
     name: str
-    tensors: str  # shapes and types, where all ranks have to give the same
+    tensors: str  # dtypes and shapes, for operations in which all ranks must pass the same
     callers: list[str]  # outside torch, the innermost first
     is_done: bool
     time: float
@@ -87,94 +102,121 @@ class Collective:
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception that a rank raised."""
+
     summary: str
     details: str
-    is_from_peer: bool  # a collective broke
-    is_told: bool  # the rank prints it itself
+    is_from_peer: bool  # a collective failed, so the cause is on another rank
+    is_told: bool  # a TruetuneError, which the rank prints itself
 
 
 @dataclass(frozen=True)
 class Report:
+    """A snapshot of one rank after something has gone wrong."""
+
     host: str
     time: float
     step: int
     phase: str
-    changes: int
+    changes: int  # how often the rank has changed its phase, which measures its progress
     failure: Failure | None
     stacks: dict[str, list[str]]  # by thread, the innermost frame last. The training thread comes first.
     waits_in: Collective | None
     collectives: list[Collective]
-    counts: dict[str, int]  # of the collectives that it has begun, in each group
-    groups: dict[str, list[int]]
+    counts: dict[str, int]  # how many collectives it has started in each group
+    groups: dict[str, list[int]]  # the ranks in each process group
 
 
-_PULSE, _REPORT = TypeAdapter(Heartbeat), TypeAdapter(Report)
+_HEARTBEAT = TypeAdapter(Heartbeat)
+_REPORT = TypeAdapter(Report)
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """The `watch/NNNN` folder of one start."""
+
     path: Path
 
     @staticmethod
     def newest(run: Run) -> "Evidence | None":
+        """Return the folder of the newest start, or None if there is none."""
         starts = [path for path in (run.path / WATCH).glob("[0-9]" * 4 + "*") if path.name.isdecimal()]
         return Evidence(max(starts, key=lambda path: int(path.name))) if starts else None
 
     @staticmethod
     def begin(run: Run) -> "Evidence":
+        """Create the folder for a new start."""
         earlier = Evidence.newest(run)
-        path = run.path / WATCH / f"{int(earlier.path.name) + 1 if earlier else 1:04}"
+        number = int(earlier.path.name) + 1 if earlier else 1
+        path = run.path / WATCH / f"{number:04}"
         with writing(path):
             path.mkdir(parents=True)
             (path / _ALARM).touch()  # network file systems are slow to show a new file, and quick with new content
         return Evidence(path)
 
-    def pulse_file(self, rank: int) -> Path:
+    def heartbeat_path(self, rank: int) -> Path:
+        """Return the path of a rank's heartbeat file."""
         return self.path / f"rank-{rank}.pulse"
 
-    def pulse(self, rank: int) -> Heartbeat | None:
-        """None once the rank has finished."""
+    def heartbeat(self, rank: int) -> Heartbeat | None:
+        """Return a rank's heartbeat, or None if it cannot be read, as after the rank has finished."""
         for _ in range(3):  # it may be read in the middle of a write
             with suppress(OSError, ValueError, TypeError):
-                content = self.pulse_file(rank).read_bytes()
-                words = content[PULSE_BYTES:].decode(errors="replace")
-                return _PULSE.validate_python({**json.loads(content[:PULSE_BYTES]), "last_words": words})
+                content = self.heartbeat_path(rank).read_bytes()
+                dump = content[HEARTBEAT_BYTES:].decode(errors="replace")
+                return _HEARTBEAT.validate_python({**json.loads(content[:HEARTBEAT_BYTES]), "last_words": dump})
         return None
 
-    def pulses(self) -> dict[int, Heartbeat]:
-        return {rank: pulse for rank in self._ranks("pulse") if (pulse := self.pulse(rank))}
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        """Return every readable heartbeat, by rank."""
+        heartbeats = {}
+        for rank in self._ranks("pulse"):
+            if heartbeat := self.heartbeat(rank):
+                heartbeats[rank] = heartbeat
+        return heartbeats
 
-    def reporters(self) -> list[int]:
+    def reporting_ranks(self) -> list[int]:
+        """Return the ranks that have written a report."""
         return self._ranks("json")
 
     def write_report(self, rank: int, report: Report) -> None:
+        """Write a rank's report."""
         write_json(self.path / f"rank-{rank}.json", _encodable({"format": FORMAT, **asdict(report)}))
 
     def withdraw_report(self, rank: int) -> None:
+        """Remove a rank's report, if it has one."""
         with suppress(OSError):
             (self.path / f"rank-{rank}.json").unlink()
 
     def reports(self) -> dict[int, Report]:
-        found = {}
-        for rank in self.reporters():
+        """Return every report, by rank."""
+        reports = {}
+        for rank in self.reporting_ranks():
+            path = self.path / f"rank-{rank}.json"
             try:
-                found[rank] = _REPORT.validate_python(read_versioned(path := self.path / f"rank-{rank}.json", FORMAT))
+                reports[rank] = _REPORT.validate_python(read_versioned(path, FORMAT))
             except ValidationError:
                 raise BadInput(f"{path} is damaged, or was not written by truetune.") from None
-        return found
+        return reports
 
     def raise_alarm(self) -> None:
+        """Tell all ranks that something has gone wrong."""
         with suppress(OSError), (self.path / _ALARM).open("a") as file:
             file.write("!")
 
     def is_alarmed(self) -> bool:
+        """Return whether any rank has raised the alarm."""
         try:
             return bool((self.path / _ALARM).read_bytes())
         except OSError:
             return False
 
-    def claim_word(self) -> bool:
-        """True for one rank. Also for any that cannot write, since silence would be worse."""
+    def claim_diagnosis(self) -> bool:
+        """Return whether this rank is to write the diagnosis.
+
+        That is true for the first caller. It is also true for any rank that cannot write to the folder, since several
+        messages are better than none.
+        """
         try:
             (self.path / _SPEAKER).touch(exist_ok=False)
         except OSError as error:
@@ -182,10 +224,13 @@ class Evidence:
         return True
 
     def write_diagnosis(self, text: str, fates: dict[int, Fate]) -> None:
+        """Store the diagnosis, with the fates of the ranks that wrote no report."""
         write_json(self.path / _DIAGNOSIS, _encodable({"format": FORMAT, "text": text, "fates": fates}))
 
     def diagnosis(self) -> tuple[str, dict[int, Fate]] | None:
-        if not any(self.path.glob("diagnosis*.json")):  # a listing is fresher than a look-up on a network
+        """Return the stored diagnosis and fates, or None if there are none yet."""
+        # On a network file system, a listing shows a new file sooner than a look-up by name does.
+        if not any(self.path.glob("diagnosis*.json")):
             return None
         content = read_versioned(self.path / _DIAGNOSIS, FORMAT)
         try:
@@ -194,9 +239,9 @@ class Evidence:
             raise BadInput(f"{self.path / _DIAGNOSIS} is damaged, or was not written by truetune.") from None
 
     def leave(self, rank: int) -> None:
-        """Without a fault. The last rank takes the folder along."""
+        """Remove the files of a rank that ends without an error. The last rank removes the folder."""
         with suppress(OSError):
-            self.pulse_file(rank).unlink()
+            self.heartbeat_path(rank).unlink()
             self.withdraw_report(rank)
             if not any(self.path.glob("rank-*")):
                 (self.path / _ALARM).unlink()
@@ -208,12 +253,13 @@ class Evidence:
         return sorted(int(name) for name in names if name.isdecimal())
 
 
-def pulse_line(pulse: Heartbeat) -> bytes:
-    fields = {"format": FORMAT, **vars(pulse), "process": vars(pulse.process)}
+def heartbeat_line(heartbeat: Heartbeat) -> bytes:
+    """Return a heartbeat as a JSON line, padded to a fixed length so that it can be overwritten in place."""
+    fields = {"format": FORMAT, **vars(heartbeat), "process": vars(heartbeat.process)}
     del fields["last_words"]
-    return json.dumps(fields).encode().ljust(PULSE_BYTES - 1) + b"\n"
+    return json.dumps(fields).encode().ljust(HEARTBEAT_BYTES - 1) + b"\n"
 
 
 def _encodable(content: dict[str, Any]) -> Any:
-    """An error may quote a file name that is not UTF-8."""
+    """Replace characters that UTF-8 cannot encode. An error may quote a file name that contains them."""
     return json.loads(json.dumps(content, ensure_ascii=False).encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Finding where the ranks of a group first made different calls."""
+"""Finds the first collective at which the ranks of a group made different calls."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,43 +6,68 @@ from dataclasses import dataclass
 
 from truetune.monitor.watchdog.evidence import Collective, Report
 
-Side = tuple[list[int], Collective]
-_Calls = dict[int, Collective]  # one collective, as each rank made it
+Side = tuple[list[int], Collective]  # some ranks, and the call that they made
+_Calls = dict[int, Collective]  # each rank's call for one collective
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    odd: Side
-    rest: Side
+    """Two sets of ranks that made different calls for the same collective."""
+
+    minority: Side
+    majority: Side
 
 
 def first_mismatch(reports: Mapping[int, Report]) -> Mismatch | None:
-    made: dict[tuple[str, tuple[int, ...], int], _Calls] = defaultdict(dict)
+    """Return the earliest collective whose operation or tensors differ between ranks, or None."""
+    collectives = _calls_by_collective(reports)
+    mismatched = [key for key, calls in collectives.items() if _differ_in_arguments(calls)]
+    if not mismatched:
+        return None
+    group, members, number = min(mismatched, key=lambda key: min(call.time for call in collectives[key].values()))
+    # After a skipped call, the next ones go unnoticed for as long as their shapes happen to fit. Go back to the first.
+    while _differ_in_callers(collectives.get((group, members, number - 1), {})):
+        number -= 1
+    calls = collectives[group, members, number]
+    ranks_by_signature: dict[object, list[int]] = defaultdict(list)
+    for rank, call in sorted(calls.items()):
+        ranks_by_signature[_signature(call)].append(rank)
+
+    def plausibility(ranks: list[int]) -> tuple[int, int]:
+        return len(ranks), _precedents(reports[ranks[0]], calls[ranks[0]])
+
+    minority, *_, majority = sorted(ranks_by_signature.values(), key=plausibility)
+    return Mismatch((minority, calls[minority[0]]), (majority, calls[majority[0]]))
+
+
+def _calls_by_collective(reports: Mapping[int, Report]) -> dict[tuple[str, tuple[int, ...], int], _Calls]:
+    """Group the ranks' calls by the name of the process group, its members and the sequence number."""
+    collectives: dict[tuple[str, tuple[int, ...], int], _Calls] = defaultdict(dict)
     for rank, report in reports.items():
-        members = {group: tuple(own) for group, own in report.groups.items()}
+        members = {group: tuple(ranks) for group, ranks in report.groups.items()}
         for call in report.collectives:
             if call.number:
-                made[call.group, members.get(call.group, ()), call.number][rank] = call
-    unequal = [key for key, calls in made.items() if len({(c.name, c.tensors) for c in calls.values()}) > 1]
-    if not unequal:
-        return None
-    group, ranks, number = min(unequal, key=lambda key: min(call.time for call in made[key].values()))
-    # After a skipped call, the next ones pass unnoticed for as long as their shapes happen to fit.
-    while len({tuple(call.callers[:2]) for call in made.get((group, ranks, number - 1), {}).values()}) > 1:
-        number -= 1
-    sides: dict[object, list[int]] = defaultdict(list)
-    for rank, call in sorted((calls := made[group, ranks, number]).items()):
-        sides[_kind(call)].append(rank)
-    odd, *_, rest = sorted(sides.values(), key=lambda own: (len(own), _precedents(reports[own[0]], calls[own[0]])))
-    return Mismatch((odd, calls[odd[0]]), (rest, calls[rest[0]]))
+                collectives[call.group, members.get(call.group, ()), call.number][rank] = call
+    return collectives
 
 
-def _kind(call: Collective) -> object:
+def _differ_in_arguments(calls: _Calls) -> bool:
+    return len({(call.name, call.tensors) for call in calls.values()}) > 1
+
+
+def _differ_in_callers(calls: _Calls) -> bool:
+    return len({tuple(call.callers[:2]) for call in calls.values()}) > 1
+
+
+def _signature(call: Collective) -> object:
     return call.name, call.tensors, tuple(call.callers[:2])
 
 
 def _precedents(report: Report, call: Collective) -> int:
-    """How often the rank has made such a call after such a one. It decides where there is no majority."""
-    own = [other for other in report.collectives if other.group == call.group and other.number <= call.number]
-    pairs = list(zip(map(_kind, own), map(_kind, own[1:]), strict=False))
+    """Count how often the rank has made this call directly after the same previous call.
+
+    Where two sets of ranks are equally large, the one with the more unusual sequence is blamed.
+    """
+    history = [other for other in report.collectives if other.group == call.group and other.number <= call.number]
+    pairs = list(zip(map(_signature, history), map(_signature, history[1:]), strict=False))
     return pairs.count(pairs[-1]) if pairs else 0

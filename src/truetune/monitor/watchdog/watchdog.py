@@ -1,8 +1,8 @@
 """A thread on each rank that ends the job when it hangs.
 
-A rank makes progress when it changes phase, or when any collective of its begins or ends. The job hangs when no rank
-has made progress for the timeout and none is at slow work of its own, or when a rank's watchdog itself falls silent.
-The ranks learn of each other through the run folder, which they read only while they stand still.
+A rank makes progress when it changes phase, or when any of its collectives begins or ends. The job hangs when no rank
+has made progress for the timeout and none is in a slow phase, or when a rank's own watchdog stops beating.
+The ranks learn of each other through the run folder, which they read only while they make no progress.
 """
 
 import os
@@ -18,77 +18,98 @@ from truetune.checkpoint.run import Run
 from truetune.errors import BadInput, CheckFailed, Stopped, TruetuneError
 from truetune.monitor.watchdog import ending, snapshot
 from truetune.monitor.watchdog.evidence import Evidence
-from truetune.monitor.watchdog.heartbeat import PulseFile
+from truetune.monitor.watchdog.heartbeat import HeartbeatFile
 from truetune.parallel.activity import SLOW_PHASES
 from truetune.parallel.mesh import Mesh
 from truetune.private import recorder
 
 _TICK_SECONDS = 0.5
-_LONGEST_TICK = 3.0  # more is a pause of the whole job, as by Ctrl-Z, and does not count
+_LONGEST_TICK = 3.0  # a longer gap is a pause of the whole job, as by Ctrl-Z, and does not count
 _FLUSH_TICKS = 8
-_SILENCE_MARGIN = 8.0  # seconds, for a pulse to get through a network file system
-_CONFIRMATIONS = 3  # the ranks' pulses are not all of the same moment
+_SILENCE_MARGIN = 8.0  # seconds, for a heartbeat to get through a network file system
+_CONFIRMATIONS = 3  # ticks in a row without a busy rank, since the heartbeats are not written at the same moment
 
 Publish = Callable[[ending.Diagnosed], None]
 
 
 @contextmanager
 def watched(run: Run, mesh: Mesh, timeout: float, publish: Publish = lambda _: None) -> Iterator[None]:
-    """Every rank enters. On several ranks, an unforeseen exception becomes a diagnosis and ends them all.
+    """Watch the enclosed code for hangs and crashes. Every rank must enter this.
 
-    A hang ends the process, since its training thread cannot be interrupted. One rank alone keeps nobody waiting, and
-    may just be a slow CPU, so it only leaves its stacks. One rank gives the diagnosis to `publish`.
+    With several ranks, an unexpected exception becomes a diagnosis and ends them all. A hang ends the process, since
+    its training thread cannot be interrupted. One rank passes the diagnosis to `publish`.
+
+    A single rank keeps nobody waiting and may just be a slow CPU, so on a timeout it only writes its stacks.
     """
     evidence = mesh.on_rank_zero(lambda: Evidence.begin(run))
-    pulse = PulseFile(evidence.pulse_file(mesh.rank), mesh.activity)
-    dog, handlers, is_clean = _Watchdog(evidence, pulse, mesh, timeout, publish), ExitStack(), True
-    mesh.activity.on_change = pulse.write
+    heartbeat_file = HeartbeatFile(evidence.heartbeat_path(mesh.rank), mesh.activity)
+    watchdog = _Watchdog(evidence, heartbeat_file, mesh, timeout, publish)
+    handlers = ExitStack()
+    is_clean = True
+    mesh.activity.on_change = heartbeat_file.write
     try:
         if mesh.size > 1:
-            handlers.enter_context(pulse.taking_last_words())
-        with dog.running():
+            handlers.enter_context(heartbeat_file.dumping_stacks())
+        with watchdog.running():
             yield
     except (Stopped, CheckFailed):
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, BadInput) and mesh.size == 1:
-            raise  # a refused start leaves the folder as it was, where no peer has to be told
-        is_clean, report = False, partial(snapshot.report, mesh, threading.get_ident(), error)
+            raise  # there is no other rank to tell, so leave the run folder as it was
+        is_clean = False
+        make_report = partial(snapshot.report, mesh, threading.get_ident(), error)
         if mesh.size > 1 and not isinstance(error, TruetuneError):
-            pulse.outlast_sigterm()
-            if (diagnosed := ending.conclude(evidence, mesh.rank, report)).has_word:
+            heartbeat_file.survive_sigterm()
+            diagnosed = ending.conclude(evidence, mesh.rank, make_report)
+            if diagnosed.is_reporter:
                 publish(diagnosed)
             raise diagnosed from None
         with suppress(TruetuneError):
-            evidence.write_report(mesh.rank, report())
+            evidence.write_report(mesh.rank, make_report())
         evidence.raise_alarm()
         raise
     finally:
         handlers.close()
         mesh.activity.on_change = None
-        pulse.close()
+        heartbeat_file.close()
         if is_clean:
             evidence.leave(mesh.rank)
 
 
-def _imports(frames: list[FrameSummary]) -> int:
+def _import_depth(frames: list[FrameSummary]) -> int:
+    """Return how many nested imports the stack is in."""
     return sum(frame.name == "_find_and_load" for frame in frames)
 
 
 class _Watchdog:
-    def __init__(self, evidence: Evidence, pulse: PulseFile, mesh: Mesh, timeout: float, publish: Publish) -> None:
-        self._evidence, self._pulse, self._mesh, self._timeout = evidence, pulse, mesh, timeout
-        self._trainer, self._say, self._publish = threading.get_ident(), ending.last_words.get(), publish
+    """The thread that writes this rank's heartbeat and checks its progress twice a second."""
+
+    def __init__(
+        self, evidence: Evidence, heartbeat_file: HeartbeatFile, mesh: Mesh, timeout: float, publish: Publish
+    ) -> None:
+        self._evidence = evidence
+        self._heartbeat_file = heartbeat_file
+        self._mesh = mesh
+        self._timeout = timeout
+        self._training_thread = threading.get_ident()
+        self._handle_diagnosis = ending.diagnosis_handler.get()
+        self._publish = publish
         self._done = threading.Event()
-        self._imports = _imports(snapshot.stack(self._trainer))  # the whole run may be inside one
-        self._mark: object = None
-        self._idle = self._neighbour_idle = 0.0
-        self._neighbour_beats = self._doubts = self._busy_rank = 0
+        self._import_depth = _import_depth(snapshot.stack(self._training_thread))  # the run may be inside an import
+        self._progress: object = None
+        self._idle_seconds = 0.0
+        self._neighbour_silent_seconds = 0.0
+        self._neighbour_beats = 0
+        self._confirmations = 0
+        self._busy_rank = 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Run the watchdog thread while the enclosed code runs."""
         self._expect_beat()
-        (thread := threading.Thread(target=self._watch, name="watchdog", daemon=True)).start()
+        thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -96,77 +117,99 @@ class _Watchdog:
             thread.join()  # if it is ending the process, that goes first
 
     def _watch(self) -> None:
-        last, ticks, has_reported = time.monotonic(), 0, False
+        last_tick = time.monotonic()
+        ticks = 0
+        has_reported = False
         while not self._done.wait(_TICK_SECONDS):
-            now, ticks = time.monotonic(), ticks + 1
-            passed, last = min(now - last, _LONGEST_TICK), now
-            is_busy = self._is_busy(passed)
-            self._pulse.beat(is_busy, flush=ticks % _FLUSH_TICKS == 0)
+            now = time.monotonic()
+            ticks += 1
+            elapsed = min(now - last_tick, _LONGEST_TICK)
+            last_tick = now
+            is_busy = self._is_busy(elapsed)
+            self._heartbeat_file.beat(is_busy, flush=ticks % _FLUSH_TICKS == 0)
             self._expect_beat()
             if self._mesh.size > 1:
-                if self._pulse.has_crashed() or self._is_broken(is_busy, passed):
+                if self._heartbeat_file.has_crashed() or self._is_broken(is_busy, elapsed):
                     self._end()
             elif not is_busy and not has_reported:
                 with suppress(TruetuneError):
-                    self._evidence.write_report(0, snapshot.report(self._mesh, self._trainer))
+                    self._evidence.write_report(0, snapshot.report(self._mesh, self._training_thread))
             elif is_busy and has_reported:
                 self._evidence.withdraw_report(0)
             has_reported = not is_busy
 
     def _expect_beat(self) -> None:
         if self._mesh.size > 1:
-            self._pulse.expect_beat(self._timeout + _SILENCE_MARGIN / 2)
+            self._heartbeat_file.expect_beat(self._timeout + _SILENCE_MARGIN / 2)
 
-    def _is_busy(self, passed: float) -> bool:
+    def _is_busy(self, elapsed: float) -> bool:
+        """Return whether this rank has made progress within the timeout, or is doing work that has no timeout."""
         mesh = self._mesh
-        mark = mesh.activity.changes, mesh.size > 1 and recorder.progress(mesh.device)
-        self._idle, self._mark = self._idle + passed if mark == self._mark else 0.0, mark
-        if self._idle <= self._timeout:
+        progress = (mesh.activity.changes, recorder.progress(mesh.device) if mesh.size > 1 else None)
+        if progress == self._progress:
+            self._idle_seconds += elapsed
+        else:
+            self._idle_seconds = 0.0
+        self._progress = progress
+        if self._idle_seconds <= self._timeout:
             return True
-        frames = snapshot.stack(self._trainer)
-        if _imports(frames) > self._imports or any(frame.filename in recorder.COMPILER for frame in frames):
+        frames = snapshot.stack(self._training_thread)
+        if _import_depth(frames) > self._import_depth or any(frame.filename in recorder.COMPILER for frame in frames):
             return True  # compiling and importing happen at first use, in any phase
         return mesh.activity.phase in SLOW_PHASES and not (mesh.size > 1 and snapshot.is_waiting(mesh, frames))
 
-    def _is_broken(self, is_busy: bool, passed: float) -> bool:
-        if not self._idle:
-            self._neighbour_idle = self._doubts = 0
+    def _is_broken(self, is_busy: bool, elapsed: float) -> bool:
+        """Return whether the job must end: the alarm is raised, the next rank is silent, or no rank is busy."""
+        if not self._idle_seconds:
+            self._neighbour_silent_seconds = 0.0
+            self._confirmations = 0
             return False
-        if self._evidence.is_alarmed() or self._neighbour_is_silent(passed):
+        if self._evidence.is_alarmed() or self._neighbour_is_silent(elapsed):
             return True
-        self._doubts = 0 if is_busy or self._anyone_is_busy() else self._doubts + 1
-        return self._doubts >= _CONFIRMATIONS
+        self._confirmations = 0 if is_busy or self._anyone_is_busy() else self._confirmations + 1
+        return self._confirmations >= _CONFIRMATIONS
 
-    def _neighbour_is_silent(self, passed: float) -> bool:
-        """Each rank looks after the next."""
-        if (pulse := self._evidence.pulse((self._mesh.rank + 1) % self._mesh.size)) is None:
+    def _neighbour_is_silent(self, elapsed: float) -> bool:
+        """Return whether the next rank is gone or its heartbeat has stopped. Each rank watches the next one."""
+        heartbeat = self._evidence.heartbeat((self._mesh.rank + 1) % self._mesh.size)
+        if heartbeat is None:
             return False
-        self._neighbour_idle = self._neighbour_idle + passed if pulse.beats == self._neighbour_beats else 0.0
-        self._neighbour_beats = pulse.beats
-        if not self._neighbour_idle:
+        if heartbeat.beats == self._neighbour_beats:
+            self._neighbour_silent_seconds += elapsed
+        else:
+            self._neighbour_silent_seconds = 0.0
+        self._neighbour_beats = heartbeat.beats
+        if not self._neighbour_silent_seconds:
             return False
-        state = pulse.process.state()
-        # Slow work may keep a watchdog from running too, by holding Python's lock or the disk.
-        is_alive = state == "running" or (state is None and pulse.last_words.startswith("Timeout"))
-        is_excused = is_alive and pulse.phase in SLOW_PHASES
-        return state == "gone" or (not is_excused and self._neighbour_idle > self._timeout + _SILENCE_MARGIN)
+        state = heartbeat.process.state()
+        # Slow work may keep a watchdog from running too, by holding the GIL or the disk.
+        is_alive = state == "running" or (state is None and heartbeat.last_words.startswith("Timeout"))
+        is_excused = is_alive and heartbeat.phase in SLOW_PHASES
+        is_overdue = self._neighbour_silent_seconds > self._timeout + _SILENCE_MARGIN
+        return state == "gone" or (is_overdue and not is_excused)
 
     def _anyone_is_busy(self) -> bool:
-        """Begins with the one that was, so that a long wait reads one file at a time."""
+        """Return whether any rank is busy.
+
+        The search starts at the rank that was busy last time, so that a long wait reads only one file per tick.
+        """
         for offset in range(self._mesh.size):
             rank = (self._busy_rank + offset) % self._mesh.size
-            if (pulse := self._evidence.pulse(rank)) and pulse.is_busy:
+            heartbeat = self._evidence.heartbeat(rank)
+            if heartbeat and heartbeat.is_busy:
                 self._busy_rank = rank
                 return True
         return False
 
     def _end(self) -> None:
+        """Take part in the diagnosis, deliver it, and exit the process."""
         try:
-            self._pulse.outlast_sigterm()
-            report = partial(snapshot.report, self._mesh, self._trainer)
-            self._say(diagnosed := ending.conclude(self._evidence, self._mesh.rank, report))
+            self._heartbeat_file.survive_sigterm()
+            make_report = partial(snapshot.report, self._mesh, self._training_thread)
+            diagnosed = ending.conclude(self._evidence, self._mesh.rank, make_report)
+            self._handle_diagnosis(diagnosed)
             sys.stdout.flush()
-            if diagnosed.has_word:
+            if diagnosed.is_reporter:
                 self._publish(diagnosed)
         except Exception:
             sys.excepthook(*sys.exc_info())
