@@ -1,1 +1,1 @@
-"""Starting ranks."""
+"""Starts ranks, on this machine or as a Slurm job."""

@@ -1,4 +1,4 @@
-"""Leaves the process of a program that calls truetune as it was, whether the call succeeds or fails.
+"""Restores the process-wide state of a program that calls truetune, whether the call succeeds or fails.
 
 truetune is not alone in changing such state. The trackers' clients, torch and a model's own code do so too.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 
 @contextmanager
 def python_state_kept() -> Iterator[None]:
-    """Restore what the standard library holds for the whole process. This imports no torch."""
+    """Restore the standard library's process-wide state on exit. This does not import torch."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(_logging_kept())
@@ -36,9 +36,9 @@ def python_state_kept() -> Iterator[None]:
 
 @contextmanager
 def torch_state_kept(gpus: int) -> Iterator[None]:
-    """Restore the generators and settings of torch and numpy, with those of so many GPUs.
+    """Restore the random generators and settings of torch and numpy on exit, including those of `gpus` GPUs.
 
-    Meanwhile the default type is fp32 and gradients are on, as in a new process.
+    Inside, the default dtype is fp32 and gradients are enabled, as in a new process.
     """
     import numpy as np
     import torch
@@ -93,9 +93,11 @@ def _signal_handlers_kept() -> Iterator[None]:
 def _logging_kept() -> Iterator[None]:
     """Restore the loggers that exist. A library that is imported meanwhile keeps its new ones as it sets them up."""
     root = logging.root
-    loggers = [root, *(entry for entry in list(root.manager.loggerDict.values()) if isinstance(entry, logging.Logger))]
+    entries = list(root.manager.loggerDict.values())  # these include placeholders
+    loggers = [root, *(entry for entry in entries if isinstance(entry, logging.Logger))]
     before = {logger: (logger.level, logger.disabled) for logger in loggers}
-    handlers, silenced = list(root.handlers), root.manager.disable
+    handlers = list(root.handlers)
+    disabled_level = root.manager.disable
     try:
         yield
     finally:
@@ -104,4 +106,4 @@ def _logging_kept() -> Iterator[None]:
             if logger.level != level:
                 logger.setLevel(level)
         root.handlers[:] = handlers
-        logging.disable(silenced)
+        logging.disable(disabled_level)

@@ -1,4 +1,4 @@
-"""Getting the recipe's `env` into a process before torch and the hub's client read theirs."""
+"""Applies the recipe's `env` to a process before torch and huggingface_hub read their variables."""
 
 import hashlib
 import json
@@ -11,41 +11,53 @@ from pathlib import Path
 from truetune.errors import BadInput
 from truetune.recipe.variables import Variables, resolved
 
-_APPLIED = "TRUETUNE_ENV_APPLIED"  # so that a process and its children extend `${PATH}` once
+# Contains a hash of the applied variables, so that a process and its children extend `${PATH}` only once.
+_APPLIED = "TRUETUNE_ENV_APPLIED"
 _READ_AT_EXEC = ("LD_", "DYLD_", "MALLOC_", "GLIBC_", "PYTHON", "LC_", "LANG")
 
 
 def enter(variables: Variables) -> None:
-    """For a process of our own, which starts anew if the loader, the C library or Python has to see the change."""
+    """Apply the variables to one of truetune's own processes.
+
+    The process is restarted with `exec` if a variable is one that the loader, the C library or Python reads only at
+    start-up.
+    """
     changes = _changes(variables)
     _update(changes)
-    if early := [name for name in changes if name.startswith(_READ_AT_EXEC)]:
-        if pipes := list(filter(_is_pipe, sys.argv[1:])):
-            raise BadInput(f"env.{early[0]} needs a new process, which cannot read {pipes[0]} again. Give a file.")
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    startup_names = [name for name in changes if name.startswith(_READ_AT_EXEC)]
+    if not startup_names:
+        return
+    if pipes := list(filter(_is_pipe, sys.argv[1:])):
+        raise BadInput(f"env.{startup_names[0]} needs a new process, which cannot read {pipes[0]} again. Give a file.")
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 @contextmanager
 def applied(variables: Variables) -> Iterator[list[str]]:
-    """For a caller's process. Yields the names that may come too late for it, though not for its children."""
+    """Apply the variables temporarily, in a process that belongs to the caller.
+
+    Yields the names that may come too late for this process. Its children still see them.
+    """
     changes = _changes(variables)
     before = {name: os.environ.get(name) for name in changes}
-    has_read = bool({"torch", "numpy", "huggingface_hub"} & sys.modules.keys())
+    libraries_are_loaded = bool({"torch", "numpy", "huggingface_hub"} & sys.modules.keys())
     _update(changes)
     try:
-        yield [name for name in changes if name != _APPLIED and (has_read or name.startswith(_READ_AT_EXEC))]
+        yield [
+            name for name in changes if name != _APPLIED and (libraries_are_loaded or name.startswith(_READ_AT_EXEC))
+        ]
     finally:
         _update(before)
 
 
 def resolvable(variables: Variables) -> Variables:
-    """Return those whose references are set here. A process that is no rank lacks some, such as ${RANK}."""
-    found = {}
+    """Return the variables whose references are set in this process. Outside a rank some are not, such as `${RANK}`."""
+    usable = {}
     for name, value in variables.items():
         with suppress(BadInput):
             resolved({name: value}, os.environ)
-            found[name] = value
-    return found
+            usable[name] = value
+    return usable
 
 
 def _is_pipe(word: str) -> bool:
@@ -56,6 +68,7 @@ def _is_pipe(word: str) -> bool:
 
 
 def _changes(variables: Variables) -> Variables:
+    """Return the resolved variables that differ from the environment. None means that a variable is to be unset."""
     digest = hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:16]
     if not variables or os.environ.get(_APPLIED) == digest:
         return {}

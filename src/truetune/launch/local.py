@@ -1,4 +1,4 @@
-"""Starting several ranks on this machine with torchrun's agent, and speaking for them with one voice."""
+"""Starts several ranks on this machine with torchrun's agent, and returns one result or raises one error."""
 
 import logging
 import os
@@ -33,7 +33,11 @@ T = TypeVar("T")
 
 
 def launch(work: Callable[[], T], ranks: int, on_cpu: bool = False) -> T:
-    """Rank 0's result. Raises the error of the rank that failed first: its peers' errors only follow from that."""
+    """Run `work` on `ranks` new processes, and return rank 0's result.
+
+    Raises the error of the rank that failed first, since the other ranks' errors only follow from it. The ranks get
+    their work and leave their results in a temporary folder, the mailbox.
+    """
     require_torch_for(ranks, torch.__version__)
     with tempfile.TemporaryDirectory(prefix="truetune-") as name, _as_agent(ranks, on_cpu):
         mailbox = Path(name)
@@ -47,11 +51,12 @@ def launch(work: Callable[[], T], ranks: int, on_cpu: bool = False) -> T:
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
-            signals_to_handle="SIGHUP,SIGQUIT",  # after the others it would give the ranks only 30 seconds to save
+            # We forward the stop signals ourselves, since the agent would give the ranks only 30 seconds to save.
+            signals_to_handle="SIGHUP,SIGQUIT",
             logs_specs=DefaultLogsSpecs(str(mailbox / "logs")),
         )
         try:
-            with handled(partial(_pass_on, mailbox, ranks)):
+            with handled(partial(_forward_signal, mailbox, ranks)):
                 elastic_launch(config, sys.executable)("-P", "-m", "truetune.launch.worker", name)
         except ChildFailedError as error:
             raise _first_failure(mailbox, error) from None
@@ -60,8 +65,10 @@ def launch(work: Callable[[], T], ranks: int, on_cpu: bool = False) -> T:
         return posted(mailbox, "result")[0]
 
 
-def _pass_on(mailbox: Path, ranks: int, received: signal.Signals) -> None:
-    if len(pids := posted(mailbox, "pid")) < ranks:
+def _forward_signal(mailbox: Path, ranks: int, received: signal.Signals) -> None:
+    """Send a stop signal to the ranks that are still running, or abort if they have not all started."""
+    pids = posted(mailbox, "pid")
+    if len(pids) < ranks:
         raise SignalException("the ranks have not started", received)
     (mailbox / "signal").write_text(received.name)
     for rank in pids.keys() - posted(mailbox, "result").keys():
@@ -70,12 +77,16 @@ def _pass_on(mailbox: Path, ranks: int, received: signal.Signals) -> None:
 
 
 def _first_failure(mailbox: Path, error: ChildFailedError) -> TruetuneError:
-    reports = posted(mailbox, "error")
-    asked = (mailbox / "signal").read_text() if (mailbox / "signal").exists() else None
-    killed = {rank: -f.exitcode for rank, f in sorted(error.failures.items()) if f.exitcode < 0 and rank not in reports}
-    if asked and not reports and set(killed.values()) <= set(STOP_SIGNALS):
-        return Interrupted(f"Stopped by {asked} before there was anything to save.")
-    first = min(reports.values(), key=lambda report: report[0])[1] if reports else None
+    """Return the error that best explains why the ranks ended."""
+    errors = posted(mailbox, "error")
+    stop_signal = (mailbox / "signal").read_text() if (mailbox / "signal").exists() else None
+    killed = {}  # the signal that killed each rank that left no error
+    for rank, failure in sorted(error.failures.items()):
+        if failure.exitcode < 0 and rank not in errors:
+            killed[rank] = -failure.exitcode
+    if stop_signal and not errors and set(killed.values()) <= set(STOP_SIGNALS):
+        return Interrupted(f"Stopped by {stop_signal} before there was anything to save.")
+    first = min(errors.values(), key=lambda time_and_error: time_and_error[0])[1] if errors else None
     if isinstance(first, Diagnosed):
         return with_signals(first, {rank: signal.Signals(number).name for rank, number in killed.items()})
     # The agent ends the survivors with SIGTERM. Any other signal came from outside, and is the cause.
@@ -92,13 +103,15 @@ def _first_failure(mailbox: Path, error: ChildFailedError) -> TruetuneError:
 @contextmanager
 def _as_agent(ranks: int, on_cpu: bool) -> Iterator[None]:
     """Set what the ranks inherit, and undo what the agent does to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     with python_state_kept():
         if ranks > 1 and (on_cpu or not gpus.count_usable()):
             heap.ask_for_huge_pages()
-        os.environ.update(defaults | dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}))
+        os.environ.update(defaults | dict(os.environ))
+        if on_cpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         logging.disable(logging.ERROR)
         yield

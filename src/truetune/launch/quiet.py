@@ -1,10 +1,13 @@
-"""For processes that are ours alone. A program that calls `truetune.train` keeps its own settings."""
+"""Silences libraries in truetune's own processes. A program that calls `truetune.train` keeps its settings."""
 
 import os
 
 
 def quiet_libraries() -> None:
-    """Call before importing them. Whatever matters among their warnings, truetune says itself."""
+    """Turn off the Hugging Face libraries' warnings and telemetry. Call this before importing them.
+
+    truetune itself reports the warnings that matter.
+    """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")

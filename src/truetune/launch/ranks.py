@@ -1,4 +1,4 @@
-"""Where a command's work runs: in this process, which may be one of torchrun's, or on ranks started for it."""
+"""Runs a command's work in this process, which may be one of torchrun's ranks, or on newly started ranks."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -15,17 +15,19 @@ class Interrupted(RunFailed):
 
 
 def is_rank() -> bool:
+    """Return whether a launcher such as torchrun started this process as a rank."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def tell(note: str) -> None:
-    """On standard error, and once among torchrun's ranks."""
+    """Print a note on standard error. Under torchrun, only rank 0 prints it."""
     from truetune.monitor.terminal import Terminal
 
     Terminal(quiet=is_rank() and os.environ["RANK"] != "0", to_stderr=True).note(note)
 
 
 def require_nproc(nproc: int | None) -> None:
+    """Raise BadInput if `nproc` is below 1, or is given to a process that is already a rank."""
     if nproc is not None and nproc < 1:
         raise BadInput(f"nproc must be at least 1, not {nproc}.")
     if nproc is not None and is_rank():
@@ -33,26 +35,27 @@ def require_nproc(nproc: int | None) -> None:
 
 
 def on_ranks(work: Callable[[], T], nproc: int | None, late: Sequence[str] = ()) -> T:
-    """By default there is one rank per GPU, or one. `work` and its result can be pickled.
+    """Run `work` on `nproc` ranks, and return its result. The default is one rank per GPU, or one without GPUs.
 
-    `late` are variables that only a new process is sure to heed.
+    `work` and its result must be picklable. `late` names the environment variables that were set too late for this
+    process. If there are any, even a single rank runs in a new process.
     """
     if is_rank() and late:
         from truetune.monitor.terminal import Terminal
 
         Terminal(quiet=os.environ["RANK"] != "0").note(
-            f"env: {join_names(late)} may come too late, since this process has begun without. Call truetune.train "
+            f"env: {join_names(late)} may come too late, since this process started without it. Call truetune.train "
             "before importing torch, or set that in the environment of torchrun."
         )
     from truetune.parallel import gpus
     from truetune.training import heap
 
-    present = gpus.count_usable()  # also with `nproc`, so that a bad driver is refused before any rank starts
-    ranks = nproc or present or 1
-    if is_rank() and not present and os.environ["WORLD_SIZE"] != "1":
+    gpu_count = gpus.count_usable()  # also with `nproc`, so that a bad driver is refused before any rank starts
+    ranks = nproc or gpu_count or 1
+    if is_rank() and not gpu_count and os.environ["WORLD_SIZE"] != "1":
         heap.ask_for_huge_pages()
     if is_rank() or (ranks == 1 and not late):
-        with torch_state_kept(present):
+        with torch_state_kept(gpu_count):
             return work()
     from truetune.launch.local import launch
 

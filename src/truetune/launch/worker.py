@@ -1,4 +1,7 @@
-"""A rank that `launch` started. It prints no error: it leaves it in the mailbox, and the launcher shows the first."""
+"""The main program of a rank that `local.launch` started.
+
+It prints no error. It leaves the error in the mailbox folder, and the launcher shows the first one.
+"""
 
 import faulthandler
 import math
@@ -17,20 +20,22 @@ from truetune.errors import RunFailed, TruetuneError
 from truetune.files.durable import write_atomically
 from truetune.launch.quiet import quiet_libraries
 from truetune.launch.ranks import Interrupted
-from truetune.monitor.watchdog.ending import last_words
+from truetune.monitor.watchdog.ending import diagnosis_handler
 
 _GRACE_SECONDS = 25  # for the watchdogs to reach a diagnosis
 
 
 def main(mailbox: Path) -> None:
+    """Run the pickled work from the mailbox, leave its result or error there, and exit."""
     faulthandler.enable()  # a crash in native code leaves no report, only these stacks
     rank = int(os.environ["RANK"])
     try:
         _post(mailbox / f"{rank}.pid", os.getpid())
-        threading.Thread(target=_end_with_the_others, args=(mailbox, os.getppid()), daemon=True).start()
+        threading.Thread(target=_exit_if_abandoned, args=(mailbox, os.getppid()), daemon=True).start()
         quiet_libraries()
-        last_words.set(lambda error: _post(mailbox / f"{rank}.error", (time.time(), error)))
-        _post(mailbox / f"{rank}.result", pickle.loads((mailbox / "work").read_bytes())())
+        diagnosis_handler.set(lambda error: _post(mailbox / f"{rank}.error", (time.time(), error)))
+        work = pickle.loads((mailbox / "work").read_bytes())
+        _post(mailbox / f"{rank}.result", work())
         failure = None
     except TruetuneError as error:
         failure = error
@@ -44,9 +49,9 @@ def main(mailbox: Path) -> None:
     os._exit(failure.exit_code if failure else 0)  # an orderly exit may wait for collectives that will never finish
 
 
-def posted(mailbox: Path, kind: str) -> dict[int, Any]:
-    """What each rank has left under that ending. The mailbox is a private folder of the launcher."""
-    return {int(path.stem): pickle.loads(path.read_bytes()) for path in mailbox.glob(f"[0-9]*.{kind}")}
+def posted(mailbox: Path, suffix: str) -> dict[int, Any]:
+    """Return the value in each rank's `RANK.suffix` file. The mailbox is private, so unpickling is safe."""
+    return {int(path.stem): pickle.loads(path.read_bytes()) for path in mailbox.glob(f"[0-9]*.{suffix}")}
 
 
 def _post(path: Path, value: object) -> None:
@@ -54,9 +59,12 @@ def _post(path: Path, value: object) -> None:
     write_atomically(path, pickle.dumps(value))
 
 
-def _end_with_the_others(mailbox: Path, launcher: int) -> None:
-    """A rank takes SIGTERM as a request to save, which it cannot do once a peer has died. Nor may it outlive the
-    launcher, and keep the run folder locked."""
+def _exit_if_abandoned(mailbox: Path, launcher: int) -> None:
+    """Exit the process once the launcher has died, or soon after another rank has died.
+
+    SIGTERM would not end this rank: it asks for a checkpoint, which cannot be saved without the other ranks. A rank
+    that outlived its launcher would keep the run folder locked.
+    """
     deadline = math.inf
     while os.getppid() == launcher and time.monotonic() < deadline:
         gone = [rank for rank, pid in posted(mailbox, "pid").items() if not psutil.pid_exists(pid)]

@@ -1,4 +1,4 @@
-"""sbatch, squeue and scancel."""
+"""Runs sbatch, squeue and scancel."""
 
 import getpass
 import os
@@ -13,44 +13,51 @@ from truetune.files.durable import write_atomically, writing
 
 
 def require_slurm() -> None:
+    """Raise BadInput if this machine cannot submit jobs."""
     if not shutil.which("sbatch"):
         raise BadInput("sbatch is not on the PATH. Run this on a machine that can submit to Slurm.")
 
 
 def submit(script: str, folder: Path) -> str:
-    """The job's id. Its script is kept in `folder`, beside its log."""
+    """Submit a script, and return the job's id. The script is kept in `folder`, beside the job's log."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    done = _run("sbatch", "--parsable", text=script)
-    if done.returncode or not (found := re.search(r"^(\d+)(;.*)?$", done.stdout, re.MULTILINE)):
-        raise BadInput(f"Slurm refused the job. Look at the recipe's slurm section.\n{done.stderr.strip()}")
-    write_atomically(file_of(folder, found[1], "sbatch"), script)
-    return found[1]
+    process = _run("sbatch", "--parsable", text=script)
+    match = re.search(r"^(\d+)(;.*)?$", process.stdout, re.MULTILINE)
+    if process.returncode or not match:
+        raise BadInput(f"Slurm refused the job. Look at the recipe's slurm section.\n{process.stderr.strip()}")
+    job = match[1]
+    write_atomically(file_of(folder, job, "sbatch"), script)
+    return job
 
 
 def would_accept(script: str) -> bool:
-    """Ask Slurm whether it would take the job, without submitting it."""
+    """Ask Slurm whether it would accept the job, without submitting it."""
     return _run("sbatch", "--test-only", text=script).returncode == 0
 
 
-def file_of(folder: Path, job: str, kind: str) -> Path:
-    return folder / f"job-{job}.{kind}"
+def file_of(folder: Path, job: str, suffix: str) -> Path:
+    """Return the path of one of a job's files, such as its log."""
+    return folder / f"job-{job}.{suffix}"
 
 
 def unfinished() -> set[str]:
-    """The user's jobs that wait or run."""
-    done = _run("squeue", "--noheader", "--all", "--user", getpass.getuser(), "--format", "%A")
-    if done.returncode:
-        raise RunFailed(f"Slurm does not answer: {done.stderr.strip()}")
-    return set(done.stdout.split())
+    """Return the ids of the user's pending and running jobs."""
+    process = _run("squeue", "--noheader", "--all", "--user", getpass.getuser(), "--format", "%A")
+    if process.returncode:
+        raise RunFailed(f"Slurm does not answer: {process.stderr.strip()}")
+    return set(process.stdout.split())
 
 
 def cancel(jobs: Collection[str]) -> None:
+    """Cancel the jobs with these ids."""
     if jobs:
         _run("scancel", *jobs)
 
 
-def _run(*words: str, text: str = "") -> subprocess.CompletedProcess[str]:
+def _run(*command: str, text: str = "") -> subprocess.CompletedProcess[str]:
     # A user's defaults for squeue would hide jobs.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    return subprocess.run(words, input=text, capture_output=True, text=True, errors="surrogateescape", env=environment)
+    return subprocess.run(
+        command, input=text, capture_output=True, text=True, errors="surrogateescape", env=environment
+    )

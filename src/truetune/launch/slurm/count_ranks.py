@@ -1,4 +1,4 @@
-"""Prints how many ranks a node runs if the recipe does not say: one for each GPU that it can use, or one."""
+"""Prints how many ranks a node runs if the recipe does not say: one for each usable GPU, or else one."""
 
 import sys
 from pathlib import Path

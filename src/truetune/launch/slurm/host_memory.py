@@ -1,4 +1,4 @@
-"""How much host memory a node needs for a job. Reads the model's config, and no weights."""
+"""Estimates how much host memory a node needs for a job. It reads the model's config, but no weights."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from truetune.recipe.schema import Recipe, updated
 from truetune.training.forecast import forecast
 from truetune.training.job import method_defaults
 
-# Bytes of a process before it holds any tensor. The figure for CUDA's and NCCL's libraries is an allowance.
+# Bytes of a process before it allocates any tensor. The figure for CUDA's and NCCL's libraries is an allowance.
 _RUNTIME_ON_A_CPU = 1e9
 _RUNTIME_ON_A_GPU = 4e9
 _CHECKPOINT_BYTES = 12  # for each trained parameter: its value and Adam's two moments, in fp32
@@ -22,15 +22,15 @@ _MARGIN = 1.2
 
 @dataclass(frozen=True)
 class Parameters:
-    """Numbers of elements."""
+    """A model's parameter counts, in elements."""
 
     total: int
     trained: int
-    largest: int  # of one tensor
+    largest: int  # the size of the largest tensor
 
     @staticmethod
     def of(recipe: Recipe) -> "Parameters":
-        """Count them on a skeleton. An image-text model is taken to train on images."""
+        """Count the parameters of a meta model. An image-text model is assumed to train on images."""
         info = ModelInfo.of(locate(recipe.model.name), recipe)
         model = info.meta_model()
         recipe = updated(recipe, method_defaults(recipe))
@@ -49,13 +49,13 @@ def of_a_node(recipe: Recipe, is_rehearsal: bool = False) -> int:
     world = ranks * recipe.slurm.nodes
     if request.asks_for_gpus(recipe.slurm):
         runtime = _RUNTIME_ON_A_GPU
-        # Each rank copies its slices to the host to save them, and replicas hold the same slices.
-        of_training = runtime + _CHECKPOINT_BYTES * parameters.trained * recipe.parallel.replicas / world
+        # Each rank copies its shards to the host to save them, and replicas have the same shards.
+        per_rank = runtime + _CHECKPOINT_BYTES * parameters.trained * recipe.parallel.replicas / world
     else:
         runtime = _RUNTIME_ON_A_CPU
-        of_training = _training_on_a_cpu(recipe, world)
+        per_rank = _training_on_a_cpu(recipe, world)
     in_transit = _TENSOR_COPIES * 4 * parameters.largest
-    training = ranks * (of_training + in_transit)
+    training = ranks * (per_rank + in_transit)
     # The verifier is one more process. It keeps on the host what the GPUs cannot hold, which may be nearly all.
     verifying = (ranks + 1) * runtime + 4 * parameters.total + in_transit
     needed = max(training, verifying)
@@ -71,5 +71,5 @@ def _training_on_a_cpu(recipe: Recipe, world: int) -> int:
         "train.activation_checkpointing": recipe.train.activation_checkpointing,
         "parallel.reshard_after_forward": recipe.parallel.reshard_after_forward,
     }
-    roomy = updated(recipe, {key: False for key, value in settings.items() if value == "auto"})
-    return forecast(roomy, world, "cpu", Terminal(quiet=True))["memory"]["total"]
+    largest_recipe = updated(recipe, {key: False for key, value in settings.items() if value == "auto"})
+    return forecast(largest_recipe, world, "cpu", Terminal(quiet=True))["memory"]["total"]

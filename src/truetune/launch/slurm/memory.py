@@ -1,4 +1,4 @@
-"""Asking Slurm for memory. A site's default is often too small, and Slurm kills a job that exceeds it."""
+"""Adds a memory request to a job. A site's default is often too small, and Slurm kills a job that exceeds it."""
 
 import json
 import math
@@ -15,7 +15,7 @@ PLANNING_SECONDS = 60
 _HOW_TO_ASK = "To choose the amount, add --mem=64G or the like to slurm.directives."
 
 
-def added(script: str, recipe: Recipe, is_dry: bool, is_rehearsal: bool) -> str:
+def with_memory_request(script: str, recipe: Recipe, is_dry: bool, is_rehearsal: bool) -> str:
     """Return the script with the planned memory for each node, unless the user has asked for memory."""
     if request.asks_for_memory(recipe.slurm):
         return script
@@ -28,10 +28,10 @@ def added(script: str, recipe: Recipe, is_dry: bool, is_rehearsal: bool) -> str:
     if is_dry or commands.would_accept(planned):
         return planned
     refusal = f"Slurm refuses the planned {gibibytes} GiB for each node"
-    whole = _with_memory(script, "0")
-    if commands.would_accept(whole):
+    all_memory = _with_memory(script, "0")
+    if commands.would_accept(all_memory):
         tell(f"{refusal}, so the job asks for all of a node's memory. {_HOW_TO_ASK}")
-        return whole
+        return all_memory
     if commands.would_accept(script):
         tell(f"{refusal}, so the job asks for no memory. {_HOW_TO_ASK}")
         return script
@@ -39,17 +39,17 @@ def added(script: str, recipe: Recipe, is_dry: bool, is_rehearsal: bool) -> str:
 
 
 def _with_memory(script: str, amount: str) -> str:
-    interpreter, _, rest = script.partition("\n")
-    return f"{interpreter}\n#SBATCH --mem={amount}\n{rest}"
+    interpreter, _, body = script.partition("\n")
+    return f"{interpreter}\n#SBATCH --mem={amount}\n{body}"
 
 
 def _planned_bytes(recipe: Recipe, is_rehearsal: bool) -> int:
     """Plan in another process, which has the recipe's `env` and can be ended if the hub or the data is slow."""
-    question = {"recipe": recipe.model_dump(mode="json", exclude_defaults=True), "is_rehearsal": is_rehearsal}
+    planner_input = {"recipe": recipe.model_dump(mode="json", exclude_defaults=True), "is_rehearsal": is_rehearsal}
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             [sys.executable, "-P", "-m", "truetune.launch.slurm.planner"],
-            input=json.dumps(question),
+            input=json.dumps(planner_input),
             capture_output=True,
             text=True,
             errors="replace",
@@ -60,7 +60,7 @@ def _planned_bytes(recipe: Recipe, is_rehearsal: bool) -> int:
         raise BadInput(
             f"that took more than {PLANNING_SECONDS} seconds. `truetune plan` fills the caches that it reads."
         ) from None
-    if done.returncode:
-        last_words = done.stderr.strip().rpartition("\n")[2]
-        raise BadInput(last_words or f"the planner ended with status {done.returncode}.")
-    return int(done.stdout.split()[-1])
+    if process.returncode:
+        last_line = process.stderr.strip().rpartition("\n")[2]
+        raise BadInput(last_line or f"the planner ended with status {process.returncode}.")
+    return int(process.stdout.split()[-1])

@@ -11,7 +11,7 @@ from truetune.recipe.schema import Recipe
 
 
 def _plan(recipe: Recipe, is_rehearsal: bool) -> int:
-    """Import the libraries only now, since they read the recipe's `env` as they load."""
+    """Return the bytes for one node. The libraries are imported only now, since they read the recipe's `env`."""
     if not Path(recipe.model.name).expanduser().exists():
         from truetune.model.loading import hub
 
@@ -23,11 +23,11 @@ def _plan(recipe: Recipe, is_rehearsal: bool) -> int:
 
 
 if __name__ == "__main__":
-    question = json.load(sys.stdin)
-    recipe = Recipe.model_validate(question["recipe"])
+    planner_input = json.load(sys.stdin)
+    recipe = Recipe.model_validate(planner_input["recipe"])
     quiet_libraries()
     try:
         with environment.applied(environment.resolvable(recipe.env)):
-            print(_plan(recipe, question["is_rehearsal"]))
+            print(_plan(recipe, planner_input["is_rehearsal"]))
     except TruetuneError as error:
         sys.exit(" ".join(str(error).splitlines()))

@@ -1,4 +1,4 @@
-"""Ending a job before its ranks have started."""
+"""Ends a Slurm job on bad input before its ranks have started."""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The sbatch script. Of the recipe, only `slurm.setup` is run by the shell: all else stays text."""
+"""Writes the sbatch script. The shell runs only `slurm.setup` of the recipe: all other values are quoted."""
 
 import math
 import re
@@ -19,33 +19,38 @@ from truetune.recipe.values import slurm_seconds
 
 _CPUS_PER_GPU = 4
 _SAVE_SECONDS = 300
-_SHUTDOWN_SECONDS = 3600  # torchrun's patience with ranks that save. Slurm's is the one that should count.
+_SHUTDOWN_SECONDS = 3600  # how long torchrun waits for ranks to save; long, so that Slurm's limit applies first
 _SET_UP_MINUTES = 5
 
 
 def for_training(recipe: Recipe, output: Path, accept_changes: bool, is_dry: bool) -> str:
-    """Return a job that saves and requeues when it is told to stop, and restarts when it fails.
+    """Return the script of a job that saves and requeues when it is told to stop, and restarts when it fails.
 
     With `is_dry`, Slurm is not asked whether it has the memory.
     """
     slurm = recipe.slurm
-    lead = slurm.save_seconds or min(_SAVE_SECONDS, slurm_seconds(slurm.time or "0") // 4 or _SAVE_SECONDS)
-    own = [*_options({"time": slurm.time, "signal": f"B:USR1@{lead}", "open-mode": "append"}), "--requeue"]
-    directives = _directives(slurm, output.name, output / SLURM, own)
-    command = "train" + " --accept-changes" * accept_changes
+    quarter_of_limit = slurm_seconds(slurm.time or "0") // 4
+    save_seconds = slurm.save_seconds or min(_SAVE_SECONDS, quarter_of_limit or _SAVE_SECONDS)
+    options = _options({"time": slurm.time, "signal": f"B:USR1@{save_seconds}", "open-mode": "append"})
+    directives = _directives(slurm, output.name, output / SLURM, [*options, "--requeue"])
+    command = "train --accept-changes" if accept_changes else "train"
     script = _render(recipe, output / SLURM, directives, command=command, checkpoints=output / CHECKPOINTS, limit=None)
-    return memory.added(script, recipe, is_dry=is_dry, is_rehearsal=False)
+    return memory.with_memory_request(script, recipe, is_dry=is_dry, is_rehearsal=False)
 
 
 def for_rehearsal(recipe: Recipe, name: str, folder: Path, limit_seconds: int) -> str:
-    """One try. It leaves its exit code, 124 after the limit, and its seconds in `folder/job-ID.result`."""
-    own = [f"--time={math.ceil(limit_seconds / 60) + _SET_UP_MINUTES}", "--no-requeue"]
-    directives = _directives(recipe.slurm, name, folder, own)
+    """Return the script of a job that rehearses once, without restarts.
+
+    The job writes its exit code and its seconds to `folder/job-ID.result`. The code is 124 after `limit_seconds`.
+    """
+    options = [f"--time={math.ceil(limit_seconds / 60) + _SET_UP_MINUTES}", "--no-requeue"]
+    directives = _directives(recipe.slurm, name, folder, options)
     script = _render(recipe, folder, directives, command="rehearse", limit=limit_seconds)
-    return memory.added(script, recipe, is_dry=False, is_rehearsal=True)
+    return memory.with_memory_request(script, recipe, is_dry=False, is_rehearsal=True)
 
 
-def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[str]:
+def _directives(slurm: Slurm, name: str, folder: Path, job_options: list[str]) -> list[str]:
+    """Return the `#SBATCH` options. The user's come last, so that they override the others."""
     if not str(folder).isprintable() or "\\" in str(folder):
         raise BadInput(f"Slurm cannot write its log to {folder}: the path has a backslash or a control character.")
     values = {
@@ -58,11 +63,11 @@ def _directives(slurm: Slurm, name: str, folder: Path, own: list[str]) -> list[s
         **_cpus(slurm),
         "output": f"{str(folder).replace('%', '%%')}/job-%j.log",
     }
-    return [*_options(values), *own, *slurm.directives]
+    return [*_options(values), *job_options, *slurm.directives]
 
 
 def _cpus(slurm: Slurm) -> dict[str, int | None]:
-    """Slurm's own default is one for all ranks of a node."""
+    """Return the option that requests CPUs. Slurm's default is a single CPU for all ranks of a node."""
     directives = " ".join(slurm.directives)
     if slurm.cpus_per_node or re.search(r"--cpus-per-|--exclusive", directives):
         return {"cpus-per-task": slurm.cpus_per_node}
@@ -74,13 +79,23 @@ def _cpus(slurm: Slurm) -> dict[str, int | None]:
 
 
 def _options(values: dict[str, Any]) -> list[str]:
-    """sbatch splits a directive at spaces and ends it at #, but knows quotes and backslashes."""
-    texts = {name: str(value) for name, value in values.items() if value is not None}
-    escaped = {name: re.sub(r'["\\]', r"\\\g<0>", text) for name, text in texts.items()}
-    return [f"--{n}={t}" if re.fullmatch(r"[\w@%+=:,./-]+", t) else f'--{n}="{t}"' for n, t in escaped.items()]
+    """Format the values that are not None as sbatch options.
+
+    sbatch splits a directive at spaces and ends it at #, but understands quotes and backslashes.
+    """
+    options = []
+    for name, value in values.items():
+        if value is None:
+            continue
+        text = re.sub(r'["\\]', r"\\\g<0>", str(value))
+        if not re.fullmatch(r"[\w@%+=:,./-]+", text):
+            text = f'"{text}"'
+        options.append(f"--{name}={text}")
+    return options
 
 
 def _render(recipe: Recipe, folder: Path, directives: list[str], **values: Any) -> str:
+    """Fill in job.sh.jinja, after checking that torch supports the job's ranks."""
     request.require_torch(recipe.slurm)
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["quoted"] = lambda value: shlex.quote(str(value))

@@ -1,4 +1,4 @@
-"""torchrun, without the traceback with which it ends after a signal or a failed rank and buries what the ranks said."""
+"""Runs torchrun without its final traceback after a signal or a failed rank, which would bury the ranks' errors."""
 
 import sys
 
