@@ -1,1 +1,1 @@
-"""A few steps of a real recipe, then every check: before the cluster is paid for."""
+"""`truetune rehearse`: trains a few steps of a real recipe and runs every check, before a long job is paid for."""

@@ -1,4 +1,4 @@
-"""The rehearsal in order: what the ranks do together, and what one process does once they have made room."""
+"""The stages of a rehearsal: `on_each_rank` runs on all ranks, then `conclude` runs in one process."""
 
 import math
 from collections.abc import Iterator
@@ -44,12 +44,15 @@ from truetune.verification.recording import RecordedOutputs, check_rebuilt, chec
 
 STEPS = 4
 _VALIDATION_SAMPLES = 8
-# Two runs with the same kernels differ by about the same each time, and the yardstick takes twice as many steps.
+# A resumed run may differ by this many times the difference between two continuous runs. Two runs with the same
+# kernels differ by about the same amount each time, and the continuous runs take twice as many steps.
 _RUN_TO_RUN_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The results of the stages that need all ranks, and what `conclude` needs for the others."""
+
     run: Run
     source: Path | None  # the base model's folder, unless its weights are random
     checkpoint: Checkpoint
@@ -61,45 +64,52 @@ class Findings:
 
 
 @contextmanager
-def _exit_is_a_failure() -> Iterator[None]:
-    """A model's own code may call `sys.exit`, which would end the rehearsal with any code that it likes."""
+def _exit_as_failure() -> Iterator[None]:
+    """Turn `sys.exit` into RunFailed. A model's own code may call it, even with exit code 0."""
     try:
         yield
     except SystemExit as error:
         raise RunFailed(f"Some code called sys.exit({error.code!r}) before the checks were done.") from None
 
 
-@_exit_is_a_failure()
+@_exit_as_failure()
 def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
-    """The leader's `scratch` is used, and the leader gets the findings."""
-    terminal, quiet = Terminal(quiet=world()[0] != 0), Terminal(quiet=True)
+    """Train, reload, resume and compare gradients. Every rank must call this.
+
+    All ranks use rank 0's `scratch` folder. Rank 0 returns the findings, and the others None.
+    """
+    terminal = Terminal(quiet=world()[0] != 0)
+    quiet = Terminal(quiet=True)
     device = own_device()
     memory.tune_for_loading(device)
-    real = prepare_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
+    full_job = prepare_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
     with join(recipe.parallel, device) as mesh, ExitStack() as stack:
-        runner.require_one_job(real, mesh)
+        runner.require_one_job(full_job, mesh)
         scratch = mesh.all_gather_object(scratch)[0]
-        job = _shortened(real, scratch / "continuous", mesh, save_every=STEPS // 2)
+        job = _shortened(full_job, scratch / "continuous", mesh, save_every=STEPS // 2)
         mesh.on_rank_zero(lambda: disk.require_room(job, 0, mesh, terminal.note))
         stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
-        stack.enter_context(memory.naming_the_cure(recipe, mesh.rank, real.data.longest))
-        terminal.say(f"Rehearsing {STEPS} steps. The whole run has {real.plan.steps:,}.")
-        digests, recorded = _run_through(job, mesh, scratch, terminal)
-        if (last := newest_whole(job.run, mesh, terminal.note)) is None or last.manifest.step != STEPS:
+        stack.enter_context(memory.naming_the_cure(recipe, mesh.rank, full_job.data.longest))
+        terminal.say(f"Rehearsing {STEPS} steps. The whole run has {full_job.plan.steps:,}.")
+        digests, recorded = _train_and_export(job, mesh, scratch, terminal)
+        last = newest_whole(job.run, mesh, terminal.note)
+        if last is None or last.manifest.step != STEPS:
             raise RunFailed(f"The checkpoint of step {STEPS} was damaged as soon as it had been written.")
-        # The free memory changes, and with another micro-batch size a resumed run would round differently.
+        # Pin the memory settings. Free memory varies, and another micro-batch size would change the rounding.
         resolved = dict(flatten(last.manifest.recipe))
-        fixed = updated(job.recipe, {key: resolved[key] for key in MemorySettings.KEYS})
+        pinned_recipe = updated(job.recipe, {key: resolved[key] for key in MemorySettings.KEYS})
 
         terminal.say("Reloading")
         memory.release()
         trainer = runner.prepare(job, mesh, Start(last), quiet)
-        found, behaviour = live_digests(job, trainer), check_rebuilt(recorded, trainer.reference_model, "")
-        reload = check_reload(table.RELOAD, digests, found, behaviour, f"the checkpoint of step {STEPS}")
+        reloaded = live_digests(job, trainer)
+        logits_check = check_rebuilt(recorded, trainer.reference_model, "")
+        reload = check_reload(table.RELOAD, digests, reloaded, logits_check, f"the checkpoint of step {STEPS}")
         del trainer
 
         terminal.say(f"Resuming after step {STEPS // 2}")
-        resume = _check_resume(replace(job, model=replace(job.model, recipe=fixed)), mesh, scratch, digests, last)
+        pinned_job = replace(job, model=replace(job.model, recipe=pinned_recipe))
+        resume = _check_resume(pinned_job, mesh, scratch, digests, last)
         mesh.activity.enter("verifying")
         terminal.say("Comparing gradients with a plain loop")
         memory.release()
@@ -108,51 +118,44 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     return Findings(job.run, source, last, digests, recorded, gradients, reload, resume) if mesh.is_rank_zero else None
 
 
-@_exit_is_a_failure()
+@_exit_as_failure()
 def conclude(findings: Findings, terminal: Terminal) -> list[Row]:
+    """Run the checks that need the ranks' memory to be free, and return all rows of the table."""
     run = findings.run
     memory.release()
     terminal.say("Loading the base model and the export in fresh processes")
     loaded: Row = NotRun(table.LOADED, "model.init is random, so nothing is loaded")
     if findings.source:
-        loaded = _judged(table.LOADED, findings.source, run.path.with_name("loaded"))
-    verifier = _judged(table.VERIFIER, run.export, run.path / PROBES)
+        loaded = _verify_folder(table.LOADED, findings.source, run.path.with_name("loaded"))
+    verifier = _verify_folder(table.VERIFIER, run.export, run.path / PROBES)
     terminal.say("Reloading on another layout")
     others = check_other_layouts(run, findings.checkpoint, findings.digests, findings.recorded)
     return [loaded, findings.gradients, findings.reload, verifier, *others, findings.resume]
 
 
 def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
-    """The same job with its first few steps only, in a new folder."""
+    """Return the job with only `STEPS` steps and a few validation samples, in a new folder.
+
+    Every rank must call this.
+    """
     values = {"output": str(output), "train.steps": STEPS, "checkpoint.every": save_every, "checkpoint.keep": 2}
-    recipe, data = updated(job.recipe, values), job.data
+    recipe = updated(job.recipe, values)
+    data = job.data
     if data.validation:
-        few = np.unique(np.linspace(0, len(data.validation) - 1, _VALIDATION_SAMPLES).astype(np.int64))
-        data = replace(data, validation=data.validation.select(few))
+        indices = np.unique(np.linspace(0, len(data.validation) - 1, _VALIDATION_SAMPLES).astype(np.int64))
+        data = replace(data, validation=data.validation.select(indices))
     mesh.on_rank_zero(lambda: output.mkdir(parents=True))
     require_shared(output, mesh)
     model = replace(job.model, recipe=recipe)
     return replace(job, run=Run(output), model=model, data=data, plan=BatchSampler(data.train.lengths, recipe))
 
 
-def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, RecordedOutputs]:
-    """As `train` does it, with a record of the model as it was loaded."""
+def _train_and_export(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, RecordedOutputs]:
+    """Train and export as `truetune train` does. Return the final tensors' hashes and the recorded outputs."""
     trainer = runner.prepare(job, mesh, Start(), terminal)
     introduce(job, trainer, Start(), terminal)
     if job.recipe.model.init == "pretrained":
-        dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
-        reference_model = ReferenceModel(job.model.base, trainer.reference_model.values, mesh.device)
-        stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
-        own = writers.describe(job.model, job.files)
-        exported = reference.Exported(stored, job.files.config, dtype, fp32=own.fp32, code=own.code)
-        masters = job.model.trainable.whole(job.model.base) if dtype else ()
-        exported = replace(
-            exported, vision_processor=own.vision_processor, has_processor=False, fp32=[*own.fp32, *masters]
-        )
-        loaded = record_outputs(trainer.engine, trainer.reference_model, job.data.train)
-        live = check_training(loaded, trainer.reference_model, job.model.dtype)  # the mirror has buffers of its own
-        with published(scratch / "loaded", mesh.is_rank_zero) as folder:
-            reference.record(folder, reference_model, loaded.inputs, exported, [live])
+        _record_loaded_model(job, trainer, mesh, scratch / "loaded")
     checkpointer = runner.train(job, trainer, Start(), StopRequest(), terminal)
     recorded = checkpointer.check_last(STEPS)
     checkpointer.saver.wait()
@@ -163,11 +166,34 @@ def _run_through(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tup
     return digests, recorded
 
 
+def _record_loaded_model(job: Job, trainer: Trainer, mesh: Mesh, destination: Path) -> None:
+    """Record the untrained model's outputs, to compare with stock transformers. Every rank must call this."""
+    dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
+    reference_model = ReferenceModel(job.model.base, trainer.reference_model.values, mesh.device)
+    stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
+    described = writers.describe(job.model, job.files)
+    exported = reference.Exported(stored, job.files.config, dtype, fp32=described.fp32, code=described.code)
+    masters = job.model.trainable.whole(job.model.base) if dtype else ()
+    exported = replace(
+        exported, vision_processor=described.vision_processor, has_processor=False, fp32=[*described.fp32, *masters]
+    )
+    outputs = record_outputs(trainer.engine, trainer.reference_model, job.data.train)
+    # Use the trainer's reference model here, since the one above has buffers of its own.
+    training_check = check_training(outputs, trainer.reference_model, job.model.dtype)
+    with published(destination, mesh.is_rank_zero) as folder:
+        reference.record(folder, reference_model, outputs.inputs, exported, [training_check])
+
+
 def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: Checkpoint) -> Check:
-    halfway, quiet = manifest.read(job.run, STEPS // 2), Terminal(quiet=True)
+    """Check that a run resumed halfway ends like the continuous one. Every rank must call this.
+
+    They must be equal bit for bit, unless a second continuous run shows that the kernels are not deterministic.
+    """
+    halfway = manifest.read(job.run, STEPS // 2)
+    quiet = Terminal(quiet=True)
 
     def distance(name: str, start: Start) -> tuple[float, bool]:
-        """How far another run ends from the continuous one, and whether it is the same bit for bit."""
+        """Train again. Return the distance from the continuous run's weights, and whether all tensors are identical."""
         memory.release()
         other = _shortened(job, scratch / name, mesh, save_every=STEPS)
         trainer = runner.prepare(other, mesh, start, quiet)
@@ -184,28 +210,36 @@ def _check_resume(job: Job, mesh: Mesh, scratch: Path, digests: Digests, last: C
         return Check(
             table.RESUME, resumed or 1, 0, "the continuous run repeats bit for bit, and the resumed one differs"
         )
-    detail = f"the kernels are not deterministic: a second continuous run is off by {noise:.2g} of the weights' change"
+    detail = f"the kernels are not deterministic: a second continuous run differs by {noise:.2g} of the weights' change"
     return Check(table.RESUME, resumed, _RUN_TO_RUN_FACTOR * noise, detail)
 
 
 def _distance(job: Job, trainer: Trainer, end: Reader, halfway: Reader) -> float:
-    """Of the live weights from those at the `end`, as a share of the way since `halfway`."""
-    mesh, apart, way = trainer.engine.mesh, 0.0, 0.0
-    for name in (live := Gathered(state(job.model, trainer), mesh)):
-        if name.startswith("model.") and (value := live[name]).is_floating_point() and mesh.is_rank_zero:
-            goal = end.read(name).double()
-            apart += (value.cpu() - goal).square().sum().item()
-            way += (halfway.read(name) - goal).square().sum().item()
-    return mesh.all_gather_object(math.sqrt(apart / (way or 1)))[0]
+    """Return the distance of the live weights from `end`, relative to that of `halfway`. Every rank must call this."""
+    mesh = trainer.engine.mesh
+    squared_error = 0.0
+    squared_change = 0.0
+    live = Gathered(state(job.model, trainer), mesh)
+    for name in live:
+        if not name.startswith("model."):
+            continue
+        value = live[name]  # this gathers the tensor, so every rank must do it
+        if value.is_floating_point() and mesh.is_rank_zero:
+            expected = end.read(name).double()
+            squared_error += (value.cpu() - expected).square().sum().item()
+            squared_change += (halfway.read(name) - expected).square().sum().item()
+    return mesh.all_gather_object(math.sqrt(squared_error / (squared_change or 1)))[0]
 
 
-def _judged(name: str, model: Path, probes: Path) -> Check:
+def _verify_folder(name: str, model: Path, reference_folder: Path) -> Check:
     """Verify the model in that folder. Return the first check that failed, or else that of the logits."""
     try:
-        report = compare_export(model, probes)
+        report = compare_export(model, reference_folder)
     except RunFailed as error:
         return table.crashed(name, "the verification", error)
-    checks = sorted(report["checks"], key=lambda check: (check["passed"], check["name"] != "logits (mean KL)"))
-    value, limit = (math.nan if checks[0][key] is None else checks[0][key] for key in ("value", "limit"))
-    passed = "every tensor bit for bit, then the logits' mean KL"
-    return Check(name, value, limit, passed if report["passed"] else explanation(report).strip())
+    shown = min(report["checks"], key=lambda check: (check["passed"], check["name"] != "logits (mean KL)"))
+    value = math.nan if shown["value"] is None else shown["value"]
+    limit = math.nan if shown["limit"] is None else shown["limit"]
+    if report["passed"]:
+        return Check(name, value, limit, "every tensor bit for bit, then the logits' mean KL")
+    return Check(name, value, limit, explanation(report).strip())

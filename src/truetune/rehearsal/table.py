@@ -1,4 +1,4 @@
-"""The rehearsal's one table."""
+"""The names of the rehearsal's checks, and the table that shows their results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class NotRun:
 Row = Check | NotRun
 
 
-def crashed(name: str, what: str, error: BaseException) -> Check:
-    """Return a failed check for one that ended with an exception. `what` names the part that raised it."""
+def crashed(name: str, part: str, error: BaseException) -> Check:
+    """Return a failed check for one that ended with an exception. `part` names the part that raised it."""
     cause = str(error) if isinstance(error, TruetuneError) else one_line(error)
-    return Check(name, 1, 0, f"{what} crashed: {cause}")
+    return Check(name, 1, 0, f"{part} crashed: {cause}")
 
 
 def show(rows: Sequence[Row], terminal: Terminal) -> None:
-    """Raises if a check failed."""
+    """Print the table, and raise CheckFailed if a check failed."""
     terminal.say(f"\n{'':<9}{'Check':<47}{'Value':>8}  {'Limit':>8}", "bold")
     for row in rows:
         if isinstance(row, NotRun):
@@ -43,7 +43,7 @@ def show(rows: Sequence[Row], terminal: Terminal) -> None:
             terminal.say(line, None if row.passed else "red")
         terminal.say(f"{'':<11}{row.detail.splitlines()[0]}", "dim")
     checks = [row for row in rows if isinstance(row, Check)]
-    if failed := [check for check in checks if not check.passed]:
-        raise CheckFailed("The rehearsal failed." + "".join(f"\n{check.name}: {check.detail}" for check in failed))
+    if failures := [f"{check.name}: {check.detail}" for check in checks if not check.passed]:
+        raise CheckFailed("\n".join(["The rehearsal failed.", *failures]))
     skipped = f"; {len(rows) - len(checks)} could not run" if len(checks) < len(rows) else ""
     terminal.say(f"\nRehearsed: {count(len(checks), 'check')} passed{skipped}.", "yellow" if skipped else "bold green")

@@ -1,4 +1,4 @@
-"""A model's first few layers with their real weights, for when the plain loop cannot hold the whole."""
+"""A model's first few layers with their real weights, for when the full model does not fit the plain loop."""
 
 import copy
 import json
@@ -15,7 +15,10 @@ _USABLE_SHARE = 0.7
 
 
 def room(device: torch.device) -> int:
-    """How many parameters the plain loop can hold: weights, gradients and activations, and two copies to compare."""
+    """Return how many parameters the plain loop has memory for.
+
+    Each needs its weight, its gradient and activations on the device, and two gradients to compare on the host.
+    """
     on_host = _USABLE_SHARE * host.free_memory()
     if device.type == "cuda":
         return int(min(_USABLE_SHARE * memory.available(device) / 12, on_host / 12))
@@ -23,26 +26,30 @@ def room(device: torch.device) -> int:
 
 
 def layers_that_fit(spec: ModelSpec, parameters: int) -> int | None:
-    """None if all do."""
+    """Return how many layers fit in a budget of `parameters`, or None if the full model fits."""
     sizes = [sum(p.numel() for p in block.parameters()) for block in structure.blocks(spec.base)]
     total = sum(parameter.numel() for parameter in spec.base.parameters())
     if total <= parameters:
         return None
-    return next((kept for kept in reversed(range(len(sizes))) if total - sum(sizes[kept:]) <= parameters), 0)
+    for kept in reversed(range(len(sizes))):
+        if total - sum(sizes[kept:]) <= parameters:
+            return kept
+    return 0
 
 
 def write_truncated_model(folder: Path, spec: ModelSpec, layers: int) -> None:
-    """A shorter config, beside links to the model's other files."""
-    source, text = spec.info.source, spec.info.config.get_text_config()
-    raw = copy.deepcopy(source.read_json("config.json"))
-    section = raw.get("text_config") or raw
-    depth = text.num_hidden_layers
+    """Write a config with only the first `layers` layers, beside symlinks to the model's other files."""
+    source = spec.info.source
+    text_config = spec.info.config.get_text_config()
+    config = copy.deepcopy(source.read_json("config.json"))
+    section = config.get("text_config") or config
+    depth = text_config.num_hidden_layers
     for key, value in section.items():
         if isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):
             section[key] = value[:layers]
-    section[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
+    section[text_config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
     folder.mkdir(parents=True)
     for path in source.folder.iterdir():
         if path.name != "config.json":
             (folder / path.name).symlink_to(path)
-    (folder / "config.json").write_text(json.dumps(raw))
+    (folder / "config.json").write_text(json.dumps(config))
