@@ -1,1 +1,1 @@
-"""`truetune suite`: a list of recipes, each rehearsed apart from the others."""
+"""`truetune suite`: rehearses a list of recipes, each in its own process or Slurm job."""

@@ -1,4 +1,4 @@
-"""What became of each entry, as a table and as JUnit XML."""
+"""Shows the outcome of each entry, as a table and as JUnit XML."""
 
 import re
 from collections.abc import Sequence
@@ -12,41 +12,50 @@ from truetune.monitor.terminal import Terminal, printable
 from truetune.suite.entries import Entry
 
 TIMED_OUT = 124
-_KEPT_BYTES = 1 << 16  # of a log's end
+_KEPT_BYTES = 1 << 16  # from the end of each log
 _OUTCOMES = {0: "pass", BadInput.exit_code: "bad input", CheckFailed.exit_code: "check failed", TIMED_OUT: "timed out"}
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one entry's rehearsal."""
+
     entry: Entry
-    code: int | None  # None if it did not run to any end
+    code: int | None  # the exit code, or None if the suite ended first
     seconds: float
     summary: str
     output: str = ""
 
     @property
     def outcome(self) -> str:
+        """Return the outcome in a word or two, such as "pass" or "timed out"."""
         return "not run" if self.code is None else _OUTCOMES.get(self.code, "failed")
 
     @staticmethod
     def refused(entry: Entry, error: BadInput) -> "Result":
+        """Return the result of an entry that could not start."""
         return Result(entry, error.exit_code, 0, str(error).partition("\n")[0], str(error))
 
     @staticmethod
     def of(entry: Entry, code: int, seconds: float, log: Path) -> "Result":
-        output = _end_of(log)
-        # srun may put a rank's label before a line, and a terminal's colours may surround it.
-        said = re.findall(r"Rehearsed: (\d+ checks? passed[^\x1b\n]*)" if code == 0 else r"(?m)^error: (.*)", output)
-        if code == 0 and not said:  # a model's own code or a wrapper of the cluster's can exit with 0 at any point
+        """Return the result of an entry that has ended, with a summary taken from its log."""
+        output = _log_tail(log)
+        if code == 0:
+            # srun may put a rank's label before a line, and a terminal's colours may surround it.
+            if match := re.search(r"Rehearsed: (\d+ checks? passed[^\x1b\n]*)", output):
+                return Result(entry, code, seconds, match[1], output)
+            # A model's own code or a cluster's wrapper can exit with 0 at any point.
             return Result(entry, RunFailed.exit_code, seconds, "It exited with 0 before its checks were done.", output)
         if code == TIMED_OUT:
-            said = [f"It was ended after its {entry.seconds} seconds."]
-        elif code == CheckFailed.exit_code:
-            said = [*re.findall(r"^FAIL +(.*?)  ", output, re.MULTILINE), *said]
-        return Result(entry, code, seconds, said[0] if said else f"It ended with status {code}.", output)
+            return Result(entry, code, seconds, f"It was ended after its {entry.seconds} seconds.", output)
+        reasons = re.findall(r"^error: (.*)", output, re.MULTILINE)
+        if code == CheckFailed.exit_code:
+            reasons = [*re.findall(r"^FAIL +(.*?)  ", output, re.MULTILINE), *reasons]
+        return Result(entry, code, seconds, reasons[0] if reasons else f"It ended with status {code}.", output)
 
 
 def show(results: Sequence[Result], terminal: Terminal) -> None:
+    """Print a table with one line for each result."""
     width = max(len("Recipe"), *(len(result.entry.name) for result in results))
     terminal.say(f"\n{'Recipe':<{width}}  {'Result':<12}  {'Seconds':>7}", "bold")
     for result in results:
@@ -55,27 +64,28 @@ def show(results: Sequence[Result], terminal: Terminal) -> None:
 
 
 def as_junit(name: str, results: Sequence[Result]) -> str:
+    """Return the results as JUnit XML, with a checksum that shows later whether the file was edited."""
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name=_legal(name), tests=str(len(results)))
+    suite = ElementTree.SubElement(root, "testsuite", name=_xml_safe(name), tests=str(len(results)))
     for result in results:
-        names = {"name": result.entry.name, "classname": _legal(name), "file": _legal(result.entry.recipe)}
-        case = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
+        attributes = {"name": result.entry.name, "classname": _xml_safe(name), "file": _xml_safe(result.entry.recipe)}
+        case = ElementTree.SubElement(suite, "testcase", attributes, time=f"{result.seconds:.3f}")
         if result.code != 0:
-            kind = "error" if result.code is None else "failure"
-            ElementTree.SubElement(case, kind, type=result.outcome, message=_legal(result.summary))
-        ElementTree.SubElement(case, "system-out").text = _legal(result.output)
-    suite.attrib |= {f"{kind}s": str(len(suite.findall(f"*/{kind}"))) for kind in ("failure", "error")}
+            tag = "error" if result.code is None else "failure"
+            ElementTree.SubElement(case, tag, type=result.outcome, message=_xml_safe(result.summary))
+        ElementTree.SubElement(case, "system-out").text = _xml_safe(result.output)
+    suite.attrib |= {f"{tag}s": str(len(suite.findall(f"*/{tag}"))) for tag in ("failure", "error")}
     suite.attrib |= {"skipped": "0", "time": f"{sum(result.seconds for result in results):.3f}"}
     ElementTree.indent(root)
     return sealed(f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n')
 
 
-def _legal(text: str) -> str:
-    """XML has no way to hold most control characters."""
+def _xml_safe(text: str) -> str:
+    """Escape or replace the characters that XML cannot contain."""
     return re.sub("[\ufffe\uffff]", "\ufffd", printable(text))
 
 
-def _end_of(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _KEPT_BYTES))

@@ -1,4 +1,4 @@
-"""Rehearsing the entries: one after the other on this machine, or all at once on Slurm."""
+"""Rehearses a suite's entries: one after the other on this machine, or all at once on Slurm."""
 
 import os
 import subprocess
@@ -22,12 +22,13 @@ from truetune.suite.entries import Entry
 from truetune.suite.results import TIMED_OUT, Result
 
 _GRACE_SECONDS = 10  # for a rehearsal to remove its files
-_MARK = "TRUETUNE_SUITE_ENTRY"  # every process of an entry inherits it, whatever becomes of its parent
+_ENTRY_VARIABLE = "TRUETUNE_SUITE_ENTRY"  # every process of an entry inherits it, whatever becomes of its parent
 _LONGEST_POLL_SECONDS = 30
-_LONGEST_SILENCE_SECONDS = 1800  # of Slurm
+_LONGEST_SILENCE_SECONDS = 1800  # how long squeue may keep failing
 
 
 def locally(entries: Sequence[Entry], out: Path, terminal: Terminal) -> Generator[Result, None, None]:
+    """Rehearse the entries one after the other, and yield each result."""
     for number, entry in enumerate(entries, 1):
         terminal.say(f"Rehearsing {entry.name} ({number} of {len(entries)})")
         try:
@@ -37,24 +38,37 @@ def locally(entries: Sequence[Entry], out: Path, terminal: Terminal) -> Generato
 
 
 def _rehearse(entry: Entry, recipe: Path, log: Path, note: Note) -> Result:
+    """Write the entry's resolved recipe to `recipe`, and rehearse it in a new process."""
     write_atomically(recipe, syntax.dump(entry.load(note).model_dump(mode="json", exclude_defaults=True)))
-    words = [sys.executable, "-P", "-m", "truetune", "rehearse", str(recipe)]
-    words += ["--nproc", str(entry.nproc)] if entry.nproc else []
-    mark, started = uuid.uuid4().hex, time.monotonic()
+    command = [sys.executable, "-P", "-m", "truetune", "rehearse", str(recipe)]
+    if entry.nproc:
+        command += ["--nproc", str(entry.nproc)]
+    entry_id = uuid.uuid4().hex
+    started = time.monotonic()
     with writing(log), log.open("wb") as file:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        process = subprocess.Popen(words, env=os.environ | {_MARK: mark}, start_new_session=True, **streams)  # type: ignore[call-overload]
+        process = subprocess.Popen(
+            command,
+            env=os.environ | {_ENTRY_VARIABLE: entry_id},
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+        )
     try:
         code = process.wait(entry.seconds)
     except subprocess.TimeoutExpired:
         code = TIMED_OUT
     finally:
-        _end(process, mark)
+        _kill_entry(process, entry_id)
     return Result.of(entry, code, time.monotonic() - started, log)
 
 
-def _end(process: subprocess.Popen[bytes], mark: str) -> None:
-    """Ranks have sessions of their own, and one that is left would keep its GPU from the next entry."""
+def _kill_entry(process: subprocess.Popen[bytes], entry_id: str) -> None:
+    """End a rehearsal and every process that it started.
+
+    Ranks run in their own sessions, so they are found by an environment variable. One that survived would keep its GPU
+    from the next entry.
+    """
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
@@ -62,27 +76,33 @@ def _end(process: subprocess.Popen[bytes], mark: str) -> None:
     process.wait()
     for other in psutil.process_iter():
         with suppress(psutil.Error):
-            if other.environ().get(_MARK) == mark:
+            if other.environ().get(_ENTRY_VARIABLE) == entry_id:
                 other.kill()
 
 
 def on_slurm(entries: Sequence[Entry], out: Path, terminal: Terminal) -> Generator[Result, None, None]:
-    """Time in the queue does not count. Jobs are cancelled if this ends early."""
+    """Submit each entry as a job, and yield the results as the jobs end.
+
+    Time in the queue does not count towards an entry's limit. The remaining jobs are cancelled if this ends early.
+    """
     jobs: dict[str, Entry] = {}
     try:
         for entry in entries:
             try:
-                jobs[job := _submit(entry, out / entry.name, terminal.note)] = entry
+                job = _submit(entry, out / entry.name, terminal.note)
+                jobs[job] = entry
                 terminal.say(f"Submitted {entry.name} as job {job}")
             except BadInput as error:
                 yield Result.refused(entry, error)
-        started = answered = time.monotonic()
+        started = time.monotonic()
+        answered_at = started
         while jobs:
             time.sleep(min(_LONGEST_POLL_SECONDS, 1 + (time.monotonic() - started) / 20))
             try:
-                unfinished, answered = commands.unfinished(), time.monotonic()
+                unfinished = commands.unfinished()
+                answered_at = time.monotonic()
             except RunFailed:
-                if time.monotonic() - answered > _LONGEST_SILENCE_SECONDS:
+                if time.monotonic() - answered_at > _LONGEST_SILENCE_SECONDS:
                     raise
                 continue
             for job in sorted(jobs.keys() - unfinished):
@@ -99,6 +119,7 @@ def _submit(entry: Entry, folder: Path, note: Note) -> str:
 
 
 def _result(entry: Entry, folder: Path, job: str) -> Result:
+    """Read the result that a finished job left in `folder`."""
     log = commands.file_of(folder, job, "log")
     with suppress(OSError, ValueError):
         list(folder.iterdir())  # a network file system then looks for new files
