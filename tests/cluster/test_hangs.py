@@ -27,7 +27,7 @@ from truetune.export import verdict
 from truetune.monitor.terminal import Terminal
 from truetune.monitor.watchdog import snapshot
 from truetune.monitor.watchdog.diagnosis import diagnose
-from truetune.monitor.watchdog.evidence import Evidence, Heartbeat, Process, pulse_line
+from truetune.monitor.watchdog.evidence import Evidence, Heartbeat, Process, heartbeat_line
 from truetune.training import finish, loop, runner
 
 TIMEOUT = 3
@@ -241,7 +241,7 @@ def test_ranks_that_a_far_launcher_ended_are_not_blamed_with_the_killed_one(tmp_
     evidence = Evidence.begin(Run(tmp_path))
     for number, words in enumerate([b"Current thread 0x1 (most recent call first):", b""]):
         pulse = Heartbeat(Process("far", "far", 1, 0), 0, "loading", 1, True)
-        evidence.pulse_file(number).write_bytes(pulse_line(pulse) + words)
+        evidence.heartbeat_path(number).write_bytes(heartbeat_line(pulse) + words)
     assert diagnose(evidence, {0: "silent", 1: "silent"}).startswith("rank 1 stopped in loading")
 
 

@@ -25,7 +25,7 @@ def after_a_signal(launchers, rank, number):
     until(lambda: steps_of(Path("run")) > 1 or any(launcher.poll() is not None for launcher in launchers))
     processes = [child for launcher in launchers for child in psutil.Process(launcher.pid).children(recursive=True)]
     try:
-        os.kill(Evidence.newest(Run("run")).pulse(rank).process.pid, number)
+        os.kill(Evidence.newest(Run("run")).heartbeat(rank).process.pid, number)
         deadline = time.monotonic() + TIMEOUT + 30
         errors = [launcher.communicate(timeout=deadline - time.monotonic())[1] for launcher in launchers]
         assert not psutil.wait_procs(processes, 1)[1]

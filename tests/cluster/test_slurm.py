@@ -48,7 +48,7 @@ def log_of(job, output="run"):
 
 
 def rank_process(rank):
-    return Evidence.newest(Run("run")).pulse(rank).process.pid
+    return Evidence.newest(Run("run")).heartbeat(rank).process.pid
 
 
 @pytest.mark.slow

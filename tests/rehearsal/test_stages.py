@@ -141,7 +141,7 @@ def test_run_to_run_noise_is_measured_where_kernels_are_not_deterministic(rehear
 def test_a_large_model_is_compared_on_a_twin(rehearse, saved):
     rows = rehearse(room_for_two_layers, averaged_over_ranks, model=saved("gemma2", num_hidden_layers=5))
     assert failed(rows) == {table.GRADIENTS}
-    assert "a twin with the first 2 layers" in rows[table.GRADIENTS].detail
+    assert "a truncated model with the first 2 layers" in rows[table.GRADIENTS].detail
 
 
 @pytest.mark.long

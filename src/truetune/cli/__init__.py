@@ -1,1 +1,1 @@
-"""The commands."""
+"""The command line: `main` declares the commands, and the other modules implement them."""

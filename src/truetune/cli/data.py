@@ -1,4 +1,4 @@
-"""`truetune data`."""
+"""`truetune data`: shows the tokenised training data, without loading weights."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 
 def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
+    """Print the first `samples` samples and the data's statistics. With `jsonl`, also write all tokens to that file."""
     sources = require_sources(recipe.data)
-    output = Output("--jsonl", jsonl.expanduser(), token_files.looks_like_one) if jsonl else None
+    output = Output("--jsonl", jsonl.expanduser(), token_files.is_token_file) if jsonl else None
     if output:
-        _require_free(output, [Path(origin.path) for origin in sources])
+        _require_free(output, [Path(data_file.path) for data_file in sources])
 
     from truetune.data.prepare import DataDigests
     from truetune.model.loading.info import ModelInfo
@@ -27,17 +28,18 @@ def show_data(recipe: Recipe, samples: int, jsonl: Path | None) -> None:
     from truetune.training.job import data_settings, load_data
 
     terminal = Terminal(to_stderr=bool(output and output.is_stdout))
-    model, contents = ModelInfo.of(locate(recipe.model.name), recipe), DataDigests.of(recipe.data)
+    model_info = ModelInfo.of(locate(recipe.model.name), recipe)
+    digests = DataDigests.of(recipe.data)
     if output:  # only now are a folder's files known
-        output.require_no_input(Path(origin.path) for origin, _ in (*contents.train, *contents.validation))
-    data, plan = load_data(updated(recipe, data_settings(recipe, model.config)), contents, model, terminal)
-    preview.show(data, plan, model.tokenizer, samples, terminal)
+        output.require_no_input(Path(data_file.path) for data_file, _ in (*digests.train, *digests.validation))
+    data, sampler = load_data(updated(recipe, data_settings(recipe, model_info.config)), digests, model_info, terminal)
+    preview.show(data, sampler, model_info.tokenizer, samples, terminal)
     if output:
         _write_tokens(data.train, output)
 
 
 def _require_free(output: Output, sources: list[Path]) -> None:
-    """Refuse a file of the user's. One in a folder of the data is named as data, so that nobody removes it."""
+    """Refuse to overwrite a user's file. One inside a data folder is reported as data, so that nobody removes it."""
     output.require_no_input(path for path in sources if path.is_file())
     try:
         output.require_free()
@@ -52,6 +54,6 @@ def _write_tokens(samples: "Samples", output: Output) -> None:
     with output.replacing() as draft:
         preview.write_jsonl(samples, draft)
         if not (output.is_stream or token_files.may_replace(output.target, draft)):
-            raise output.taken()
+            raise output.exists_error()
     if not output.is_stream:
         token_files.remember(output.target)

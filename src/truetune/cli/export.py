@@ -1,4 +1,4 @@
-"""`truetune export`."""
+"""`truetune export`: exports and verifies any checkpoint of a run."""
 
 from pathlib import Path
 
@@ -11,27 +11,29 @@ _DTYPES |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def export_checkpoint(run: Run, out: Path, step: int | None, merge: bool, dtype: str | None, trust_code: bool) -> None:
+    """Check the options, then export the checkpoint of `step`, or the newest one, to `out`."""
     if dtype is not None and dtype not in _DTYPES:
         raise BadInput(f"--dtype must be auto, source, fp32, bf16 or fp16, not {dtype}.")
     require_run(run)
     out = out.expanduser().resolve()
     try:
-        if out.exists() and (names := sorted(entry.name for entry in out.iterdir())):
+        names = sorted(entry.name for entry in out.iterdir()) if out.exists() else []
+        if names:
             raise BadInput(f"--out: {out} holds other files ({join_names(names, 3)}). Name a new or empty folder.")
     except OSError as error:
         raise BadInput(f"--out: cannot use {out} as a folder: {error.strerror}.") from None
-    _require_outside_what_the_run_needs(run, out)
+    _require_outside_run_files(run, out)
     if out == Path.cwd() or out.is_mount():
-        raise BadInput(f"--out: the export is written aside and renamed, so name a folder inside {out}.")
+        raise BadInput(f"--out: the export replaces its folder by a rename, so name a folder inside {out}.")
 
     from truetune.export.from_checkpoint import export_step
     from truetune.monitor.terminal import Terminal
 
-    export_step(run, out, step, merge, dtype and _DTYPES[dtype], Terminal(), trust_code)
+    export_step(run, out, step, merge, _DTYPES[dtype] if dtype else None, Terminal(), trust_code)
 
 
-def _require_outside_what_the_run_needs(run: Run, out: Path) -> None:
-    """Refuse a place where the run would take the export for its own base model, checkpoint or reference."""
+def _require_outside_run_files(run: Run, out: Path) -> None:
+    """Refuse a folder where the run would mistake the export for its own base model, checkpoint or reference."""
     for name in (BASE, CHECKPOINTS, PROBES):
         if out.is_relative_to(run.path.resolve() / name):
             raise BadInput(f"--out: {run.path / name} belongs to the run. Name another folder.")

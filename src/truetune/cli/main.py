@@ -1,4 +1,4 @@
-"""The `truetune` command. Each subcommand imports its own work, so that `--help` needs none of it."""
+"""The `truetune` command. Each subcommand imports its implementation lazily, so that `--help` is fast."""
 
 import os
 import sys
@@ -32,13 +32,13 @@ _Nproc = Annotated[
     typer.Option("--nproc", _PER_NODE[0], _PER_NODE[1], help="Ranks to start here. Default: one per GPU, or 1."),
 ]
 _PerNode = Annotated[int | None, typer.Option(*_PER_NODE, min=1, max=1 << 16, help="Ranks on each node.")]
-_AnyRanks = Annotated[int | None, typer.Option(*_PER_NODE, hidden=True)]  # where they make no difference
+_IgnoredRanks = Annotated[int | None, typer.Option(*_PER_NODE, hidden=True)]  # accepted by commands that start no ranks
 _AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Resume although the data, base model or training settings changed.")
 ]
 _RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
 _Trust = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the model's own code, though it was trained with elsewhere.")
+    bool, typer.Option("--trust-remote-code", help="Allow the model's own code to run, for a run trained elsewhere.")
 ]
 
 
@@ -70,7 +70,7 @@ def train(
     only model.name and data.train are required.
     """
     with _exit_codes():
-        truetune.train(_recipe(context), nproc=nproc, accept_changes=accept_changes)
+        truetune.train(_load_recipe(context), nproc=nproc, accept_changes=accept_changes)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
@@ -78,31 +78,33 @@ def data(
     context: typer.Context,
     show: Annotated[int, typer.Option(min=0, help="How many samples to print.")] = 3,
     jsonl: Annotated[Path | None, typer.Option(help="Write every training sample's tokens to this file.")] = None,
-    _: _AnyRanks = None,
+    _: _IgnoredRanks = None,
 ) -> None:
     """Show what will be trained. Loads no weights."""
     from truetune.cli.data import show_data
 
     with _exit_codes():
-        show_data(_recipe(context), show, jsonl)
+        show_data(_load_recipe(context), show, jsonl)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar=_RECIPE_USAGE)
 def plan(
     context: typer.Context,
     world: Annotated[
-        int | None, typer.Option(min=1, max=1 << 16, help="Ranks in all. Default: this machine's.")
+        int | None, typer.Option(min=1, max=1 << 16, help="Total number of ranks. Default: this machine's.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="h100, a100, cpu and so on. Default: this machine's.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON, and all else on standard error.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON. Other output goes to stderr.")] = False,
     per_node: _PerNode = None,
 ) -> None:
     """Show memory, FLOPs and the layouts that fit. Loads no weights."""
     from truetune.cli.plan import show_plan
 
     with _exit_codes():
-        recipe = _recipe(context)
-        show_plan(recipe, world or (per_node and per_node * recipe.slurm.nodes), device, json)
+        recipe = _load_recipe(context)
+        if world is None and per_node:
+            world = per_node * recipe.slurm.nodes
+        show_plan(recipe, world, device, json)
 
 
 @app.command()
@@ -111,7 +113,7 @@ def verify(
     export: Annotated[Path | None, typer.Option(help="A copy of the export to check instead.")] = None,
     trust_remote_code: _Trust = False,
 ) -> None:
-    """Check a run's export against what the live model computed."""
+    """Check a run's export against the outputs recorded in training."""
     with _exit_codes():
         truetune.verify(run, export=export, trust_remote_code=trust_remote_code)
 
@@ -121,11 +123,11 @@ def export(
     run: _RunFolder,
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Add LoRA to the weights, for a whole model.")] = False,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge LoRA into the weights: a full model.")] = False,
     dtype: Annotated[str | None, typer.Option(help="auto, source, fp32, bf16 or fp16. Default: the recipe's.")] = None,
     trust_remote_code: _Trust = False,
 ) -> None:
-    """Export any checkpoint, verified."""
+    """Export any checkpoint, and verify the export."""
     from truetune.cli.export import export_checkpoint
 
     with _exit_codes():
@@ -138,28 +140,28 @@ def rehearse(context: typer.Context, nproc: _Nproc = None) -> None:
     from truetune.cli.rehearse import rehearse_recipe
 
     with _exit_codes():
-        rehearse_recipe(_recipe(context, is_rehearsal=True), nproc)
+        rehearse_recipe(_load_recipe(context, is_rehearsal=True), nproc)
 
 
 @app.command()
 def chat(
-    place: Annotated[Path, typer.Argument(metavar="RUN_OR_DIR", help="A run folder, an export or an adapter.")],
-    prompt: Annotated[str | None, typer.Option(help="Answer this alone. Default: each line of the input.")] = None,
-    image: Annotated[list[str] | None, typer.Option(help="For the first prompt. May be repeated.")] = None,
+    path: Annotated[Path, typer.Argument(metavar="RUN_OR_DIR", help="A run folder, an export or an adapter.")],
+    prompt: Annotated[str | None, typer.Option(help="Answer only this. Default: each input line.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="An image for the first prompt. May be repeated.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     field: Annotated[
         list[str] | None, typer.Option(metavar="NAME=TEXT", help="Fills in a field of data.prompt_template.")
     ] = None,
-    as_typed: Annotated[bool, typer.Option("--as-typed", help="Do not put prompts into that template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, help="Of one answer.")] = 512,
-    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")] = 0,
+    as_typed: Annotated[bool, typer.Option("--as-typed", help="Do not apply data.prompt_template.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate for one answer.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 means greedy decoding.")] = 0,
     trust_remote_code: _Trust = False,
 ) -> None:
-    """Try the result, with the template that it was trained on."""
+    """Chat with an export, using the template that it was trained on."""
     from truetune.cli.chat import talk
 
     with _exit_codes():
-        talk(place, prompt, image or [], system, field or [], as_typed, max_tokens, temperature, trust_remote_code)
+        talk(path, prompt, image or [], system, field or [], as_typed, max_tokens, temperature, trust_remote_code)
 
 
 @app.command()
@@ -202,26 +204,28 @@ def submit(
     from truetune.cli.submit import submit_recipe
 
     with _exit_codes():
-        ranks = [f"--slurm.ranks_per_node={per_node}"] * bool(per_node)
-        submit_recipe(_read([*context.args, *ranks], tell), dry_run, accept_changes)
+        arguments = list(context.args)
+        if per_node:
+            arguments.append(f"--slurm.ranks_per_node={per_node}")
+        submit_recipe(_read_recipe(arguments, tell), dry_run, accept_changes)
 
 
 @app.command(context_settings=_WITH_OVERRIDES, options_metavar="FILE [--section.key VALUE]...")
-def convert(context: typer.Context, _: _AnyRanks = None) -> None:
+def convert(context: typer.Context, _: _IgnoredRanks = None) -> None:
     """Print a NeMo Automodel recipe as one of truetune's. Notes go to standard error."""
     from truetune.cli.convert import print_recipe
 
     with _exit_codes():
         if not context.args:
             raise BadInput("Name the recipe to convert.")
-        print_recipe(_read(context.args, tell))
+        print_recipe(_read_recipe(context.args, tell))
 
 
 @app.command()
 def suite(
     file: Annotated[Path, typer.Argument(help="A list of recipes, with their overrides.")],
     only: Annotated[list[str] | None, typer.Option(help="A name or tag. May be repeated.")] = None,
-    slurm: Annotated[bool, typer.Option("--slurm", help="Submit each as a job, and wait for all.")] = False,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit each recipe as a job, and wait for all.")] = False,
     out: Annotated[Path | None, typer.Option(help="Where the folder of logs is made. Default: runs.")] = None,
     junit: Annotated[Path | None, typer.Option(help="Default: junit.xml among the logs.")] = None,
 ) -> None:
@@ -232,19 +236,19 @@ def suite(
         run_suite(file, only or [], slurm, out, junit)
 
 
-def _read(words: list[str], note: Callable[[str], None], is_rehearsal: bool = False) -> "truetune.Recipe":
+def _read_recipe(arguments: list[str], note: Callable[[str], None], is_rehearsal: bool = False) -> "truetune.Recipe":
     from truetune.recipe.read import from_arguments
 
-    return from_arguments(words, note, is_rehearsal)
+    return from_arguments(arguments, note, is_rehearsal)
 
 
-def _recipe(context: typer.Context, is_rehearsal: bool = False) -> "truetune.Recipe":
-    """With its `env` applied."""
+def _load_recipe(context: typer.Context, is_rehearsal: bool = False) -> "truetune.Recipe":
+    """Read the recipe from the command line, and apply its `env`."""
     from truetune.launch import environment
 
     notes: list[str] = []
-    recipe = _read(context.args, notes.append, is_rehearsal)
-    environment.enter(recipe.env)  # it may start the process anew
+    recipe = _read_recipe(context.args, notes.append, is_rehearsal)
+    environment.enter(recipe.env)  # this may restart the process, so the notes are printed after it
     for note in notes:
         tell(note)
     return recipe
@@ -252,6 +256,7 @@ def _recipe(context: typer.Context, is_rehearsal: bool = False) -> "truetune.Rec
 
 @contextmanager
 def _exit_codes() -> Iterator[None]:
+    """Print a truetune error without a traceback, and exit with its code."""
     quiet_libraries()
     try:
         try:
@@ -263,9 +268,9 @@ def _exit_codes() -> Iterator[None]:
         from truetune.monitor.watchdog import ending
 
         if isinstance(error, ending.Diagnosed):
-            ending.say(error)
+            ending.show_diagnosed(error)
             os._exit(error.exit_code)  # an orderly exit may wait for collectives that will never finish
-        # torchrun ends the other ranks as soon as one exits, so each has to speak for itself.
+        # torchrun ends the other ranks as soon as one exits, so each rank prints its own error.
         message = f"rank {os.environ['RANK']}: {error}" if "RANK" in os.environ else str(error)
         show_error(message, "stopped" if isinstance(error, Stopped) else "error")
         leave_exit_code(error.exit_code)
@@ -273,17 +278,18 @@ def _exit_codes() -> Iterator[None]:
 
 
 def main() -> None:
-    words = sys.argv[1:]
-    recipes = [word for word in words if word.endswith((".yaml", ".yml"))]
-    is_recipe = bool(recipes) and (words[0] in recipes or words[0].startswith("-"))  # as in `automodel recipe.yaml`
-    words = ["train"] * is_recipe + words
+    """Run the command line. A recipe file without a command means `train`."""
+    arguments = sys.argv[1:]
+    recipes = [argument for argument in arguments if argument.endswith((".yaml", ".yml"))]
+    if recipes and (arguments[0] in recipes or arguments[0].startswith("-")):  # as in `automodel recipe.yaml`
+        arguments = ["train", *arguments]
     commands: Any = typer.main.get_command(app)
     try:
-        if words and words[0] in commands.commands:
-            require_single_values(commands.commands[words[0]], words[1:])
+        if arguments and arguments[0] in commands.commands:
+            require_single_values(commands.commands[arguments[0]], arguments[1:])
     except BadInput as error:
         from truetune.monitor.terminal import show_error
 
         show_error(str(error))
         sys.exit(error.exit_code)
-    app(words, prog_name="truetune")
+    app(arguments, prog_name="truetune")

@@ -1,4 +1,4 @@
-"""`truetune plan`."""
+"""`truetune plan`: prints the estimated memory and time, and the layouts that fit."""
 
 import json
 from typing import Any
@@ -10,41 +10,52 @@ from truetune.recipe.schema import Recipe, flatten
 
 
 def show_plan(recipe: Recipe, world: int | None, device: str | None, as_json: bool) -> None:
+    """Print the plan for `world` ranks of `device`, as text or as JSON."""
     require_sources(recipe.data)
 
     from truetune.training.forecast import forecast
 
     terminal = Terminal(to_stderr=as_json)
-    found = forecast(recipe, world, device, terminal)
+    plan = forecast(recipe, world, device, terminal)
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(plan, indent=2))
     else:
-        terminal.say("\n".join([*_summary(found), "", *_layouts(found, recipe), "", "Assumptions"]))
-        terminal.say("\n".join(f"  {line}" for line in found["assumptions"]))
+        terminal.say("\n".join([*_summary(plan), "", *_layouts(plan, recipe), "", "Assumptions"]))
+        terminal.say("\n".join(f"  {line}" for line in plan["assumptions"]))
 
 
-def _summary(found: dict[str, Any]) -> list[str]:
-    sizes, keys, seconds = found["memory"], found["keys"], found["seconds_per_step"]
-    about = f", about {duration(seconds * found['steps'])}" if seconds else ""
+def _summary(plan: dict[str, Any]) -> list[str]:
+    sizes = plan["memory"]
+    keys = plan["keys"]
+    seconds = plan["seconds_per_step"]
+    about = f", about {duration(seconds * plan['steps'])}" if seconds else ""
+    verdict = "it fits" if plan["fits"] else "it does NOT fit"
     return [
-        f"Model  {found['parameters']:,} parameters, {found['trained_parameters']:,} to train",
-        f"Work   {count(found['steps'], 'step')}, {found['flops']:.3g} FLOPs{about}",
-        f"Ranks  {found['world']} x {found['device']} in {found['precision']}: {found['layout']}",
+        f"Model  {plan['parameters']:,} parameters, {plan['trained_parameters']:,} to train",
+        f"Work   {count(plan['steps'], 'step')}, {plan['flops']:.3g} FLOPs{about}",
+        f"Ranks  {plan['world']} x {plan['device']} in {plan['precision']}: {plan['layout']}",
         f"       micro-batches of up to {keys['train.micro_batch_tokens']:,} tokens{_savings(keys)}",
-        f"Memory {_size(sizes['total'])} on a rank, which has {_size(found['device_memory'])}: "
-        + ("it fits" if found["fits"] else "it does NOT fit"),
-        *(f"       {kind:<12}{_size(size):>10}" for kind, size in sizes.items() if size and kind != "total"),
+        f"Memory {_size(sizes['total'])} on a rank, which has {_size(plan['device_memory'])}: {verdict}",
+        *(
+            f"       {category:<12}{_size(size):>10}"
+            for category, size in sizes.items()
+            if size and category != "total"
+        ),
     ]
 
 
-def _layouts(found: dict[str, Any], recipe: Recipe) -> list[str]:
-    if not found["layouts"]:
-        cures = ["more ranks (--world)", "shorter samples (data.max_length)", *["LoRA"] * (not recipe.lora)]
-        return [f"No layout fits. Try {' or '.join(cures)}."]
-    lines, given = ["Layouts that fit, best first"], dict(flatten(recipe))
-    for option in found["layouts"]:
+def _layouts(plan: dict[str, Any], recipe: Recipe) -> list[str]:
+    """Return two lines for each layout that fits: its cost, and the flags that select it."""
+    if not plan["layouts"]:
+        fixes = ["more ranks (--world)", "shorter samples (data.max_length)"]
+        if not recipe.lora:
+            fixes.append("LoRA")
+        return [f"No layout fits. Try {' or '.join(fixes)}."]
+    lines = ["Layouts that fit, best first"]
+    recipe_values = dict(flatten(recipe))
+    for option in plan["layouts"]:
         seconds = f"{option['seconds_per_step']:>8.3g} s a step" if option["seconds_per_step"] else ""
-        changed = {key: value for key, value in option["keys"].items() if given[key] not in ("auto", value)}
+        changed = {key: value for key, value in option["keys"].items() if recipe_values[key] not in ("auto", value)}
         flags = " ".join(f"--{key} {json.dumps(value)}" for key, value in changed.items()) or "as in the recipe"
         lines.append(f"{_size(option['memory']['total']):>10}{seconds}  {option['layout']}{_savings(option['keys'])}")
         lines.append(f"{'':<{12 + len(seconds)}}{flags}")
@@ -52,11 +63,13 @@ def _layouts(found: dict[str, Any], recipe: Recipe) -> list[str]:
 
 
 def _savings(keys: dict[str, Any]) -> str:
+    """Return a phrase that names the memory-saving settings in use, or an empty string."""
     names = {
         "train.activation_checkpointing": "activation checkpointing",
         "parallel.reshard_after_forward": "resharding",
     }
-    return f", with {used}" if (used := " and ".join(name for key, name in names.items() if keys[key])) else ""
+    used = [name for key, name in names.items() if keys[key]]
+    return f", with {' and '.join(used)}" if used else ""
 
 
 def _size(size: int) -> str:

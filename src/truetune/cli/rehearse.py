@@ -1,4 +1,4 @@
-"""`truetune rehearse`."""
+"""`truetune rehearse`: runs the rehearsal in a scratch folder."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ from truetune.signals import interrupting
 def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
     """Rehearse the recipe in a scratch folder, which is kept only if it helps to explain a failure."""
     require_launchable(recipe, nproc)
-    # On the file system that the run will use: it is shared, and has the room.
+    # Use the run's own file system, which the ranks share and which has enough space.
     parent = next(path for path in Path(recipe.output or "runs").expanduser().absolute().parents if path.is_dir())
     if not os.access(parent, os.W_OK):
         raise BadInput(f"output: cannot write to {parent}.")
@@ -35,7 +35,7 @@ def rehearse_recipe(recipe: Recipe, nproc: int | None) -> None:
         is_kept = True
         raise CheckFailed(f"{error}\nIts files are kept in {scratch}.") from None
     except RunFailed:
-        is_kept = any(scratch.glob(f"*/{WATCH}/*/diagnosis.json"))  # it points to the ranks' reports
+        is_kept = any(scratch.glob(f"*/{WATCH}/*/diagnosis.json"))  # the message refers to the ranks' reports
         raise
     finally:
         if not is_kept:

@@ -1,4 +1,4 @@
-"""Refusing an option that is given two values. The command line's parser would take the last, without a word."""
+"""Refuses an option that is given two different values. The parser would silently use the last one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 from truetune.errors import BadInput
 
 
-def require_single_values(command: Any, words: Sequence[str]) -> None:
-    """`command` is one of the app's, and `words` are what follows its name."""
+def require_single_values(command: Any, arguments: Sequence[str]) -> None:
+    """Raise BadInput if `arguments` give two values to an option of the click `command` that accepts only one."""
     options = [option for option in command.params if option.param_type_name == "option" and not option.is_flag]
     by_spelling = {spelling: option for option in options for spelling in option.opts}
     values: dict[str, str | None] = {}
-    rest = iter(words)
-    for word in rest:
-        spelling, equals, text = word.partition("=")
+    remaining = iter(arguments)
+    for argument in remaining:
+        spelling, equals, text = argument.partition("=")
         option = by_spelling.get(spelling)
         if option is None:
             continue
-        value = text if equals else next(rest, None)
+        value = text if equals else next(remaining, None)
         if not option.multiple and values.setdefault(option.name, value) != value:
             raise BadInput(f"{spelling} is given twice, with different values. Remove one of them.")

@@ -1,4 +1,4 @@
-"""`truetune suite`."""
+"""`truetune suite`: rehearses a list of recipes, and writes a JUnit report."""
 
 import time
 import uuid
@@ -18,25 +18,27 @@ from truetune.suite.results import Result, as_junit, show
 
 
 def run_suite(path: Path, only: Sequence[str], on_slurm: bool, out: Path | None, junit: Path | None) -> None:
-    everything = read_suite(path)
-    entries = chosen(everything, only)
+    """Rehearse the chosen entries of a suite file. Raise RunFailed unless all pass."""
+    all_entries = read_suite(path)
+    entries = chosen(all_entries, only)
     if on_slurm:
         require_slurm()
     if junit:
-        _require_free(_report_at(junit), [path, *(Path(entry.recipe).expanduser() for entry in everything)])
-    out = _own_folder(out)
-    report = _report_at(junit or out / "junit.xml")
+        _require_free(_junit_output(junit), [path, *(Path(entry.recipe).expanduser() for entry in all_entries)])
+    out = _new_log_folder(out)
+    report = _junit_output(junit or out / "junit.xml")
     terminal = Terminal(to_stderr=report.is_stdout)
     results = {entry.name: Result(entry, None, 0, "The suite ended before it did.") for entry in entries}
 
     def write_report(is_last: bool) -> None:
-        """A file is written after each entry, so that even a kill leaves a true report. A stream gets only the last."""
+        """Write to a file after each entry, so that it is accurate even after a kill. Write to a stream only once."""
         if is_last == report.is_stream:
             report.write(as_junit(path.stem, list(results.values())))
 
     write_report(is_last=False)
     try:
-        with interrupting(), closing((runs.on_slurm if on_slurm else runs.locally)(entries, out, terminal)) as ended:
+        rehearse = runs.on_slurm if on_slurm else runs.locally
+        with interrupting(), closing(rehearse(entries, out, terminal)) as ended:
             for result in ended:
                 results[result.entry.name] = result
                 write_report(is_last=False)
@@ -48,7 +50,7 @@ def run_suite(path: Path, only: Sequence[str], on_slurm: bool, out: Path | None,
         raise RunFailed(f"{failed} of {count(len(entries), 'recipe')} did not pass.")
 
 
-def _report_at(path: Path) -> Output:
+def _junit_output(path: Path) -> Output:
     return Output("--junit", path.expanduser(), seal.is_unedited)
 
 
@@ -58,8 +60,8 @@ def _require_free(report: Output, inputs: Sequence[Path]) -> None:
     report.require_free()
 
 
-def _own_folder(parent: Path | None) -> Path:
-    """Make a new one each time, so that nothing is overwritten."""
+def _new_log_folder(parent: Path | None) -> Path:
+    """Create a uniquely named folder for the logs, so that nothing is overwritten."""
     name = time.strftime(f"suite-%Y%m%d-%H%M%S-{uuid.uuid4().hex[:8]}")
     folder = (parent or Path("runs")).expanduser().absolute() / name
     _make_folder(folder)
