@@ -97,7 +97,7 @@ def measure(recipe: Recipe, out: Path) -> list[int]:
     engine = trainer.engine
     with peak(found, "exporting", baseline):
         folder = Path(tempfile.mkdtemp(dir=out)) if engine.mesh.is_rank_zero else None
-        tensor_files.write_weights(folder, job.model.base, trainer.reference_model.values, job.model.weights, {})
+        tensor_files.write_weights(folder, job.spec.base, trainer.reference_model.values, job.spec.weights, {})
     short, long = (kept_for_backward(engine, job.data.train[0], tokens) for tokens in (256, 512))
     trainer.optimizer.step()
     states = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]

@@ -17,7 +17,7 @@ from benchmarks.gpu_parts.findings import Findings
 from benchmarks.gpu_parts.shapes import Shape
 from benchmarks.runs import RANK, Task
 from truetune.monitor.terminal import Terminal
-from truetune.parallel.mesh import join, own_device
+from truetune.parallel.mesh import join, rank_device
 from truetune.recipe import read
 from truetune.training import loop, runner
 from truetune.training.job import prepare_job
@@ -84,7 +84,7 @@ def truetune(work: Work, compiles: bool, folder: Path, findings: Findings) -> It
     task = Task(str(folder / "model"), rows, work.is_lora, len(work.steps[0]), "auto", keys)
     recipe = read.from_tree({}, task.recipe(folder))
     terminal = _Notes(findings)
-    device = own_device()
+    device = rank_device()
     job = prepare_job(recipe, device, terminal)
     with join(recipe.parallel, device) as mesh:
         trainer = runner.prepare(job, mesh, Start(), terminal)

@@ -13,7 +13,7 @@ from truetune.launch.preflight import require_launchable
 from truetune.launch.ranks import on_ranks, tell
 from truetune.monitor.trackers.packages import require_packages
 from truetune.recipe import read
-from truetune.recipe.rules import refuse_unusable
+from truetune.recipe.rules import check_recipe
 from truetune.recipe.schema import Recipe
 
 
@@ -35,7 +35,7 @@ def train(
     Raises BadInput, RunFailed, CheckFailed or Stopped, where the command would exit with 2, 1, 3 or 75.
     """
     if isinstance(recipe, Recipe):
-        recipe = refuse_unusable(recipe)
+        recipe = check_recipe(recipe)
     elif isinstance(recipe, Mapping):
         recipe = read.from_tree(recipe, note=tell)
     else:

@@ -37,7 +37,7 @@ def job_of(model, **keys):
 
 
 def texts(job):
-    return [tuple(map(job.model.info.tokenizer.decode, pair)) for pair in replies(job.data.train)]
+    return [tuple(map(job.spec.info.tokenizer.decode, pair)) for pair in replies(job.data.train)]
 
 
 def their_rate(t, steps, lr, keys):
@@ -76,7 +76,7 @@ def their_rate(t, steps, lr, keys):
 def test_every_step_has_their_learning_rate(bare, length, steps, keys):
     squad(13)
     job = job_of(bare, step_scheduler={"global_batch_size": 2, **length}, lr_scheduler=keys)
-    assert job.plan.steps == steps
+    assert job.sampler.steps == steps
     found = [learning_rate(job.recipe.optimizer, step, steps) for step in range(1, steps + 1)]
     assert found == pytest.approx([their_rate(t, steps, 1e-3, keys) for t in range(steps)], rel=1e-12)
 
@@ -114,7 +114,7 @@ def test_squad_has_their_text_with_a_template_and_without(saved, bare):
 
 def test_hellaswag_is_tokenised_apart_and_joined_without_a_space(saved):
     job = job_of(saved("llama"), dataset={"_target_": HELLASWAG, "path_or_dataset": hellaswag(2)})
-    encode = job.model.info.tokenizer.encode
+    encode = job.spec.info.tokenizer.encode
     assert replies(job.data.train)[1] == (encode("it is th"), encode("e sum 1<|im_end|>"))
     assert encode("it is the sum 1") != encode("it is th") + encode("e sum 1")
 
@@ -163,7 +163,7 @@ def test_a_step_is_so_many_packs_filled_in_order(bare):
         packs[-1].append(number)
     assert len(packs) < len(lengths) < 40
     expected = [np.concatenate(packs[start : start + 3]).tolist() for start in range(0, len(packs), 3)]
-    assert [job.plan.samples(step + 1).tolist() for step in range(job.plan.steps)] == expected
+    assert [job.sampler.samples(step + 1).tolist() for step in range(job.sampler.steps)] == expected
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_patterns_match_whole_names(saved, peft, expected):
     names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     names = [name for name in names if re.fullmatch(expected, name)]
     names += [name for name, p in model.named_parameters() if p.ndim == 3 and expected == ".*"]
-    assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).model.trainable.layers == names
+    assert job_of(saved("qwen2_moe"), peft={"dim": 2, **peft}).spec.trainable.layers == names
 
 
 @pytest.mark.parametrize("targets", ["q_proj", ["q_proj", "v_proj"]])
@@ -246,12 +246,12 @@ def test_the_rotary_base_changes_in_either_spelling(bare, keys, is_old):
         edit_json(
             Path("model/config.json"), lambda own: own.update(rope_theta=own.pop("rope_parameters")["rope_theta"])
         )
-    assert job_of("model", **keys).model.base.config.rope_parameters["rope_theta"] == 7
+    assert job_of("model", **keys).spec.base.config.rope_parameters["rope_theta"] == 7
 
 
 def test_the_default_pattern_leaves_out_what_peft_cannot_adapt(saved):
     squad(1)
-    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).model.trainable.layers} == {
+    assert {name.rpartition(".")[2] for name in job_of(saved("mamba"), peft__dim=2).spec.trainable.layers} == {
         "in_proj",
         "x_proj",
         "dt_proj",

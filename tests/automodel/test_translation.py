@@ -257,7 +257,7 @@ def test_a_flag_that_removes_a_section_wins_over_the_check():
         ([], {"model": "nvidia/x", "dataset__tokenizer__trust_remote_code": True}),
     ],
 )
-def test_no_name_is_consent_to_run_code(flags, keys):
+def test_no_name_is_permission_to_run_code(flags, keys):
     recipe, notes = convert(*flags, **keys)
     assert not recipe.model.trust_remote_code
     assert "only if model.trust_remote_code is true" in notes

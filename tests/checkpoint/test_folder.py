@@ -28,7 +28,7 @@ def test_a_finished_run_is_never_changed(saved, tokens, rows):
     assert contents(run.path) == before
 
 
-def test_the_default_folder_follows_the_maths_and_the_data_but_not_the_layout():
+def test_the_default_folder_follows_the_settings_and_the_data_but_not_the_layout():
     def name(digest="a", **keys):
         return folder.default_output(live.recipe("org/Some-Model", "d", **keys), digest)
 

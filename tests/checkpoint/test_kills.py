@@ -129,7 +129,7 @@ def test_nothing_is_lost_in_a_save_or_the_export(saved, tokens, tmp_path, stride
     assert {run.export.exists() for run in runs} == {False, True}
     for run in runs:
         for step in manifest.saved_steps(run):
-            manifest.read(run, step).require_whole()
+            manifest.read(run, step).require_intact()
         assert not run.export.exists() or weight_bytes(run.export) == weight_bytes(whole.export)
 
     on_ranks(ranks, finish_all, [updated(recipe(""), {"output": str(run.path)}) for run in runs])

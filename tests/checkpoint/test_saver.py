@@ -31,7 +31,7 @@ def recipe(saved, tokens, tmp_path):
 @pytest.mark.parametrize("lora", [None, pytest.param({}, marks=pytest.mark.long)])
 def test_plain_torch_reads_a_checkpoint_that_holds_only_what_is_trained(recipe, lora):
     run = on_ranks(2, live.train, recipe(lora=lora, train__activation_checkpointing=True))[0]
-    dcp_to_torch_save(manifest.place(run, 6), "all.pt")
+    dcp_to_torch_save(manifest.checkpoint_path(run, 6), "all.pt")
     found = torch.load("all.pt")
     exported = {name.removeprefix("base_model.model."): value for name, value in weights(run.export).items()}
     kinds = ("model", "optimizer.exp_avg", "optimizer.exp_avg_sq")

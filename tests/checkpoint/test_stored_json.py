@@ -25,8 +25,8 @@ def rewrite(path, without=(), **changes):
 
 def saved_manifest(run, identity=IDENTITY):
     written = manifest.Manifest(1, 2, 1, RECIPE, identity, None, [2], {"system": "Hi"}, {"vocab.json": "3"})
-    manifest.place(run, 1).mkdir(parents=True)
-    manifest.write(manifest.place(run, 1), written, {})
+    manifest.checkpoint_path(run, 1).mkdir(parents=True)
+    manifest.write(manifest.checkpoint_path(run, 1), written, {})
     return written
 
 
@@ -39,7 +39,7 @@ def test_a_manifest_keeps_a_file_name_that_is_not_utf_8(tmp_path):
 def test_an_old_manifest_gets_the_fields_and_the_default_that_came_later(tmp_path):
     run = Run(tmp_path)
     saved_manifest(run)
-    rewrite(manifest.place(run, 1) / manifest.MANIFEST, without=("defaults", "habits", "tokenizer_files"))
+    rewrite(manifest.checkpoint_path(run, 1) / manifest.MANIFEST, without=("defaults", "habits", "tokenizer_files"))
     found = manifest.read(run, 1).manifest
     assert (found.habits, found.tokenizer_files, found.recipe.export.dtype) == ({}, {}, "auto")
 

@@ -81,4 +81,4 @@ def test_files_are_hashed_and_checked_at_the_same_time(tmp_path, monkeypatch):
     assert files == {n: {"sha256": hashlib.sha256(own).hexdigest(), "bytes": len(own)} for n, own in contents.items()}
     (tmp_path / "c").write_bytes(b"THREE")
     with pytest.raises(manifest.Damaged, match="c does not match its checksum"):
-        manifest.Checkpoint(tmp_path, None, files).require_whole()
+        manifest.Checkpoint(tmp_path, None, files).require_intact()

@@ -304,7 +304,7 @@ def train_with_slow_work(recipe):
 
     with (
         slowly(runner, "prepare_job", 1),
-        slowly(runner, "assemble", 0),
+        slowly(runner, "build_trainer", 0),
         slowly(Saver, "wait", 1),
         slowly(finish, "export_and_record", 0),
         slowly(verdict, "verify", 0),
@@ -319,13 +319,13 @@ def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
 
 
 def train_with_the_lock_held(recipe):
-    assemble = runner.assemble
+    assemble = runner.build_trainer
 
     def slow(*args):
         ctypes.PyDLL(None).sleep(14 * dist.get_rank())
         return assemble(*args)
 
-    with mock.patch.object(runner, "assemble", slow):
+    with mock.patch.object(runner, "build_trainer", slow):
         return live.train(recipe)
 
 

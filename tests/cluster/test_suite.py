@@ -56,7 +56,7 @@ def test_an_entry_goes_over_the_defaults_and_both_over_the_recipe():
         ("recipes: [{name: a, recipe: r, overrides: {env.A: b}, env: {A: c}}]", "env.A is given twice"),
     ],
 )
-def test_a_faulty_file_is_refused_with_the_place(text, message):
+def test_an_invalid_file_is_refused_with_the_place(text, message):
     with pytest.raises(BadInput, match=message):
         suite_of(text)
 

@@ -224,7 +224,7 @@ def test_a_subset_on_the_hub_is_read_as_written_and_offline_too(hub, tmp_path):
         load(source)
 
 
-def test_json_on_the_hub_keeps_its_spelling_and_names_a_faulty_line(hub):
+def test_json_on_the_hub_keeps_its_spelling_and_names_an_invalid_line(hub):
     hub["train.jsonl"] = '{"question": "2024-02-01", "answer": 3.10}\n'
     hub["test.jsonl"] = '{"question": "q", "answer": "a"}\n{"question"\n'
     ((prompt, reply),) = texts(NAME)

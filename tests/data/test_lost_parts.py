@@ -51,7 +51,7 @@ def replying(**keys):
     ],
     ids=["dropped", "unknown", "replaced", "unigram"],
 )
-def test_text_that_does_not_survive_the_tokenizer_is_a_faulty_row(tokenizer):
+def test_text_that_does_not_survive_the_tokenizer_is_an_invalid_row(tokenizer):
     rows = [tiny.chat("q", "a"), tiny.chat("\u0416?", "a"), tiny.chat("q", "it \u0416"), {"text": "a \u0416"}]
     with pytest.raises(BadInput, match=r"line 2: the tokenizer .*'\u0416'\n.*line 3: .*\n.*line 4: "):
         load(rows, tokenizer)
@@ -61,7 +61,7 @@ def test_text_that_does_not_survive_the_tokenizer_is_a_faulty_row(tokenizer):
 
 
 @pytest.mark.parametrize("unknown", ["<unk>", "none of its tokens"])
-def test_an_unknown_word_of_known_letters_is_a_faulty_row(unknown):
+def test_an_unknown_word_of_known_letters_is_an_invalid_row(unknown):
     data = load([{"text": "it is"}, {"text": "it was"}], words(unknown), invalid="drop")
     assert data.train.rows() == "rows.jsonl row 1"
     assert "dropped: the tokenizer" in data.remarks()[0]

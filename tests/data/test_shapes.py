@@ -158,7 +158,7 @@ def test_tokenised_rows_are_trained_as_given():
         ({"ctx": "it", "endings": ["was"], "label": ""}, "is not the number of one of"),
     ],
 )
-def test_a_faulty_row_is_an_error_with_its_line_or_is_dropped_on_request(row, message):
+def test_an_invalid_row_is_an_error_with_its_line_or_is_dropped_on_request(row, message):
     rows = [tiny.chat("q", "a"), row]
     with pytest.raises(BadInput, match=r"^rows\.jsonl line 2: ") as caught:
         load(rows)

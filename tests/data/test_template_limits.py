@@ -55,7 +55,7 @@ def test_a_runaway_template_is_stopped_on_any_thread_before_it_fills_the_memory(
         tracemalloc.stop()
 
 
-def test_a_template_that_runs_away_on_one_row_ends_the_run_although_faulty_rows_may_be_dropped():
+def test_a_template_that_runs_away_on_one_row_ends_the_run_although_invalid_rows_may_be_dropped():
     template = "{% if messages[0].content == 'go' %}" + LOOPS + "{% endif %}" + tiny.CHATML
     start = time.process_time()
     with pytest.raises(BadInput, match=r"takes more than 1,\d+,\d+ steps"):

@@ -91,7 +91,7 @@ def test_other_columns_change_nothing(harmless):
     ],
     ids=str,
 )
-def test_a_row_whose_marks_cannot_be_obeyed_is_faulty(columns, message):
+def test_a_row_whose_marks_cannot_be_obeyed_is_invalid(columns, message):
     with pytest.raises(BadInput, match=f"line 1: .*{message}"):
         load([{"input_ids": IDS, **columns}])
 

@@ -9,7 +9,7 @@ from tests.support.attention import peak_during
 from tests.support.files import figures
 from truetune import Run, RunFailed
 from truetune.checkpoint import manifest
-from truetune.model.checks import narrow
+from truetune.model.checks import lazy_upcast
 from truetune.model.checks.fast_paths import FastPathChecks
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.noise import noisy
@@ -45,7 +45,7 @@ def test_the_reference_pass_builds_no_matrix_of_scores(saved, tmp_path, monkeypa
 
 
 def test_the_reference_pass_holds_no_fp32_copy_of_the_embedding(saved, tokens, monkeypatch):
-    monkeypatch.setattr(narrow, "PART_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(lazy_upcast, "PART_ELEMENTS", 1 << 16)
     folder = saved("qwen3", torch.bfloat16, vocab_size=10_000, hidden_size=256)
     with live.assembled(live.recipe(folder, tokens, model__precision="bf16", lora__rank=4)) as (job, trainer, _):
         inputs = recording.record_outputs(trainer.engine, trainer.reference_model, job.data.train).inputs[1:]
@@ -55,7 +55,7 @@ def test_the_reference_pass_holds_no_fp32_copy_of_the_embedding(saved, tokens, m
 def test_measuring_the_noise_keeps_nothing_for_the_backward_pass(saved, tokens):
     with live.assembled(live.recipe(saved("llama", num_hidden_layers=12), tokens)) as (job, trainer, _):
         engine = trainer.engine
-        batches = engine.share(job.data.train).batches
+        batches = engine.rank_batches(job.data.train).batches
         plain = [peak_during(lambda: engine.forward_backward(batches, 1)) for _ in range(2)][-1]
         with noisy(engine.sharded_model, torch.float32, GPU):
             assert peak_during(lambda: engine.forward_backward(batches, 1)) < 1.1 * plain
@@ -129,12 +129,12 @@ def test_reference_passes_without_room_run_on_the_cpu_and_the_run_ends_verified(
 
 
 def test_a_checkpoint_whose_check_has_no_room_is_saved_and_training_goes_on(recipe, monkeypatch, capsys):
-    own_pass = saving.live_pass
+    own_pass = saving.record_training_losses
 
     def tight(engine, data):
         return run_out() if engine.mesh.activity.step == 2 else own_pass(engine, data)
 
-    monkeypatch.setattr(saving, "live_pass", tight)
+    monkeypatch.setattr(saving, "record_training_losses", tight)
     live.train(recipe(checkpoint__every=2))
     assert "Step 2 is saved unchecked" in capsys.readouterr().out
     assert [manifest.read(Run("out"), step).is_checked for step in (2, 3)] == [False, True]
@@ -151,7 +151,7 @@ def test_start_up_checks_without_any_room_run_on_the_cpu(saved, tokens, rows, mo
 def test_evaluation_copies_no_expert_for_each_token(saved, tokens):
     with live.assembled(live.recipe(saved("mixtral", intermediate_size=512), tokens)) as (job, trainer, _):
         engine = trainer.engine
-        batches = engine.share(job.data.train).batches
+        batches = engine.rank_batches(job.data.train).batches
         training = [peak_during(lambda: engine.forward_backward(batches, 1)) for _ in range(2)][-1]
         assert peak_during(lambda: engine.total_loss(batches)) < training
 

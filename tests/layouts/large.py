@@ -38,9 +38,9 @@ def assemble(example, rank, folder):
     data = tiny.write_jsonl(folder / "rows.jsonl", tiny.token_rows([9, 5]))
     keys = {"model.name": str(model), "model.init": "random", "data.train": str(data), "output": str(folder / "run")}
     job = prepare_job(read.from_file(EXAMPLES / f"{example}.yaml", keys), cpu, live.Notes())
-    mesh, (meta_model, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.model.build()
+    mesh, (meta_model, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.spec.build()
     plan = first_plan(
-        job.model.base, meta_model, mesh, FastPaths(Head()), target_share=0.5
+        job.spec.base, meta_model, mesh, FastPaths(Head()), target_share=0.5
     )  # fake collectives prove nothing
-    placed = place_model(job.model, MemorySettings(tokens=1, recompute=True, reshard=True), meta_model, plan, mesh)
-    return job.model.base.num_parameters(), sum(local(p).numel() for p in placed.sharded_model.parameters())
+    placed = place_model(job.spec, MemorySettings(tokens=1, recompute=True, reshard=True), meta_model, plan, mesh)
+    return job.spec.base.num_parameters(), sum(local(p).numel() for p in placed.sharded_model.parameters())

@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tests.parallel.test_gradients import assert_plain
 from tests.support import live, plain, tiny
 from tests.support.attention import row
-from truetune.model.checks import narrow
+from truetune.model.checks import lazy_upcast
 from truetune.model.forward import attention
 from truetune.model.forward.kernels import blockwise
 from truetune.model.forward.kernels.layer import Layer
@@ -58,7 +58,7 @@ def test_eager_attention_in_blocks_is_the_models_own(saved, rows, monkeypatch, k
 
 
 def test_a_narrow_matrix_acts_as_the_fp32_one_in_every_use(monkeypatch):
-    monkeypatch.setattr(narrow, "PART_ELEMENTS", 30)
+    monkeypatch.setattr(lazy_upcast, "PART_ELEMENTS", 30)
     stored, inputs, bias = torch.randn(23, 7).bfloat16(), torch.randn(2, 7), torch.randn(23)
     uses = [
         lambda weight: torch.nn.functional.embedding(torch.tensor([[22, 0]]), weight),
@@ -67,7 +67,7 @@ def test_a_narrow_matrix_acts_as_the_fp32_one_in_every_use(monkeypatch):
         lambda weight: weight.norm(dim=1) + weight[:, 0],
         lambda weight: torch.zeros(weight.shape, dtype=weight.dtype),
     ]
-    weight = narrow.widened(stored, False)
+    weight = lazy_upcast.widened(stored, False)
     for use in uses:
         torch.testing.assert_close(use(weight), use(stored.float()))
     assert weight.stored is stored

@@ -15,7 +15,7 @@ from tests.zoo import models
 from truetune import BadInput
 from truetune.checkpoint.folder import default_output
 from truetune.checkpoint.run import sealed
-from truetune.model.checks.own_balance import own_weight
+from truetune.model.checks.balancing_weight import measure_balancing_weight
 from truetune.model.loading.meta_model import meta_model
 
 SWITCHED_ON = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
@@ -103,7 +103,7 @@ def test_its_weight_is_that_of_the_model_s_own_loss(kind, changes, weight):
     for key, value in ({"output_router_logits": True} | changes).items():
         section, _, name = key.rpartition(".")
         setattr(getattr(config, section) if section else config, name, value)
-    assert own_weight(meta_model(config), torch.device("cpu")) == weight
+    assert measure_balancing_weight(meta_model(config), torch.device("cpu")) == weight
 
 
 def test_the_run_records_it_and_one_that_trained_without_it_is_asked(saved, tokens):

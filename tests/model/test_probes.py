@@ -78,7 +78,7 @@ def test_a_model_that_sees_ahead_is_refused(saved, tokens):
         live.first_step(live.recipe(saved("bert", is_decoder=False), tokens))
 
 
-def test_a_faulty_fused_optimizer_is_not_used(saved, tokens, monkeypatch):
+def test_an_invalid_fused_optimizer_is_not_used(saved, tokens, monkeypatch):
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **kwargs: None)
     with live.assembled(live.recipe(saved("llama"), tokens)) as (_, trainer, notes):
         assert not trainer.optimizer.defaults["fused"]

@@ -34,7 +34,7 @@ def counted(kind, **sizes):
 def as_published(flops, lengths):
     """Megatron-Bridge scores every token, and has s * s / 2 pairs where there are s * (s + 1) / 2."""
     diagonal = flops.per_pair[Span()] * sum(lengths) // 2
-    assert not flops.doubts
+    assert not flops.without_formula
     return flops.of(np.array(lengths), sum(lengths)) - diagonal
 
 
@@ -70,7 +70,7 @@ def test_gated_deltanet():
     layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "mlp_only_layers": [0]}
     flops, keys, values = counted("qwen3_next", **sizes, **layers), 16, 96
     mixer = 64 * (2 * keys + 2 * values + 2 * 6) + 4 * (2 * keys + values) + 4 * 6 * 16**2 + 64 * values
-    assert (flops.per_token, flops.doubts) == (6 * (mixer + 3 * 64 * 80), [])
+    assert (flops.per_token, flops.without_formula) == (6 * (mixer + 3 * 64 * 80), [])
 
 
 def first_line(recipe):
@@ -139,7 +139,7 @@ def test_experts_that_are_modules_count_for_the_chosen_ones():
 
 @pytest.mark.parametrize(("kind", "doubt"), [("dbrx", "DbrxExperts"), ("gpt_neo", "window_size")])
 def test_experts_and_windows_in_another_form_make_it_an_estimate(kind, doubt):
-    assert doubt in count_flops(meta_model(tiny_config(kind)), None).doubts
+    assert doubt in count_flops(meta_model(tiny_config(kind)), None).without_formula
 
 
 @pytest.mark.long

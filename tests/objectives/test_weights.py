@@ -16,7 +16,7 @@ from truetune.model.forward import head
 from truetune.model.loading import load
 from truetune.objectives.protocol import Weighting
 from truetune.parallel import engine as engine_module
-from truetune.parallel.gathered import Gathered
+from truetune.parallel.gathered import GatheredTensors
 from truetune.training import loop
 from truetune.training.loop import validate
 
@@ -45,7 +45,7 @@ def trained_parameters(trainer):
 
 
 def gathered(trainer, tensors):
-    return {name: value.to("cpu", copy=True) for name, value in Gathered(tensors, trainer.engine.mesh).items()}
+    return {name: value.to("cpu", copy=True) for name, value in GatheredTensors(tensors, trainer.engine.mesh).items()}
 
 
 def randomise_adapters(trainer):
@@ -97,7 +97,7 @@ def run_weighted(*recipes):
             with mock.patch.object(engine_module, "_CHUNK", 5):
                 base_logprobs = engine.logprobs(samples, adapters=False) if recipe.lora else None
                 logprobs = engine.logprobs(samples)
-            share = engine.share(samples)
+            share = engine.rank_batches(samples)
             loss, _ = engine.forward_backward(share.weighted(signed_weights(samples.targets)), DIVISOR).tolist()
             paths = {engine.sharded_model.paths.batching, "chunked" if engine.sharded_model.paths.head else "unchunked"}
             if share.prefix_lengths.any():
@@ -192,7 +192,7 @@ def test_cached_weights_reach_the_loss_and_default_to_one(saved, tokens, rows):
                 weights[number] = torch.ones(sample.targets)
             else:
                 samples[number] = replace(sample, values={WEIGHT: weights[number].numpy()})
-        trainer.engine.forward_backward(trainer.engine.share(through_the_cache("weights", samples)).batches, 1)
+        trainer.engine.forward_backward(trainer.engine.rank_batches(through_the_cache("weights", samples)).batches, 1)
         gradients = gradients_of(trainer)
         with pytest.raises(ValueError, match="no LoRA adapters"):
             trainer.engine.logprobs(samples, adapters=False)

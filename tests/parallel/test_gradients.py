@@ -121,7 +121,7 @@ def gathers_in_two_steps(recipe):
     with live.assembled(recipe) as (job, trainer, _):
         engine, found = trainer.engine, []
         for engine.micro_batch_tokens in (200, 10):
-            batches = engine.share(job.data.train).batches
+            batches = engine.rank_batches(job.data.train).batches
             before = gathers()
             engine.forward_backward(batches, 1)
             found.append((len(batches), gathers() - before))

@@ -69,7 +69,7 @@ def test_a_signal_is_no_finding(findings):
 
 
 def test_a_crash_of_the_verifier_fails_its_checks(findings, monkeypatch):
-    monkeypatch.setattr(stages, "judge", mock.Mock(side_effect=RunFailed("The verifier could not finish.")))
+    monkeypatch.setattr(stages, "compare_export", mock.Mock(side_effect=RunFailed("The verifier could not finish.")))
     monkeypatch.setattr(stages, "check_other_layouts", lambda *_: [])
     failed = {row.name for row in stages.conclude(findings, Terminal(quiet=True)) if not row.passed}
     assert failed == {table.LOADED, table.VERIFIER, table.GRADIENTS}

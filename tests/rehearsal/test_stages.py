@@ -28,14 +28,14 @@ def averaged_over_ranks():
 
 def garbage_buffer():
     """After the load audit, which would find it."""
-    loaded_fault = audit.loaded_fault
+    problem_after_loading = audit.problem_after_loading
 
     def wrong(model, *rest):
-        fault = loaded_fault(model, *rest)
+        fault = problem_after_loading(model, *rest)
         model.model.rotary_emb.inv_freq.mul_(1.01)
         return fault
 
-    return mock.patch.object(audit, "loaded_fault", wrong)
+    return mock.patch.object(audit, "problem_after_loading", wrong)
 
 
 def after_restoring(spoil):
@@ -138,14 +138,14 @@ def test_run_to_run_noise_is_measured_where_kernels_are_not_deterministic(rehear
 
 
 @pytest.mark.long
-def test_a_large_model_is_compared_on_a_twin(rehearse, saved):
+def test_a_large_model_is_compared_on_a_truncated_model(rehearse, saved):
     rows = rehearse(room_for_two_layers, averaged_over_ranks, model=saved("gemma2", num_hidden_layers=5))
     assert failed(rows) == {table.GRADIENTS}
     assert "a truncated model with the first 2 layers" in rows[table.GRADIENTS].detail
 
 
 @pytest.mark.long
-def test_a_pipeline_is_rehearsed_with_as_many_stages_as_the_twin_has_layers(rehearse, saved):
+def test_a_pipeline_is_rehearsed_with_as_many_stages_as_the_truncated_model_has_layers(rehearse, saved):
     keys = {"parallel__pipeline": 2, "parallel__virtual_stages": 2}
     rows = rehearse(room_for_two_layers, model=saved("gemma2", num_hidden_layers=5), **keys)
     assert all(row.passed for row in rows.values())

@@ -20,8 +20,8 @@ from truetune.export.from_checkpoint import export_step
 from truetune.model import structure
 from truetune.model.loading import load
 from truetune.monitor.terminal import Terminal
-from truetune.parallel.gathered import Gathered
-from truetune.parallel.mesh import join, own_device
+from truetune.parallel.gathered import GatheredTensors
+from truetune.parallel.mesh import join, rank_device
 from truetune.recipe import read
 from truetune.standalone import verifier
 from truetune.training import loop
@@ -64,9 +64,9 @@ def recipe(model, data, **keys):
 
 @contextmanager
 def assembled(recipe):
-    terminal, device = Notes(), own_device()
+    terminal, device = Notes(), rank_device()
     job = prepare_job(recipe, device, terminal)
-    with join(recipe.parallel, device) as mesh, mesh.limited(recipe.parallel.timeout_seconds):
+    with join(recipe.parallel, device) as mesh, mesh.with_timeout(recipe.parallel.timeout_seconds):
         yield job, build_trainer(job, mesh, terminal), terminal.notes
 
 
@@ -107,10 +107,10 @@ def step_of(job, trainer, notes, clip=None):
         load.fill(trained[name], torch.randn(trained[name].shape, generator=generator) * 0.1)
 
     def copies(tensors):
-        return {name: value.to("cpu", copy=True) for name, value in Gathered(tensors, engine.mesh).items()}
+        return {name: value.to("cpu", copy=True) for name, value in GatheredTensors(tensors, engine.mesh).items()}
 
-    samples = job.data.train.select(job.plan.samples(1))
-    batches, prefix_lengths, _ = engine.share(samples)
+    samples = job.data.train.select(job.sampler.samples(1))
+    batches, prefix_lengths, _ = engine.rank_batches(samples)
     loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
     return Step(
         loss=loss,

@@ -19,7 +19,7 @@ from truetune.verification import comparison
 
 PLACES = {
     "validation": (loop, "validate"),
-    "checkpoint's check": (saving, "live_pass"),
+    "checkpoint's check": (saving, "record_training_losses"),
     "export": (writers, "write_model"),
     "reference pass": (procedure, "check_training"),
     "verifier": (comparison, "_model_checks"),
@@ -40,7 +40,7 @@ def failing_at_the_end(recipe, place):
     take_step, patch = loop.take_step, mock.patch.object(*PLACES[place], side_effect=ValueError("planted"))
 
     def step(job, trainer, number):
-        if number == job.plan.steps:
+        if number == job.sampler.steps:
             patch.start()
         return take_step(job, trainer, number)
 

@@ -47,7 +47,7 @@ def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tok
     with live.assembled(recipe) as (job, trainer, notes):
         step, graphs = live.step_of(job, trainer, notes), backend.graphs
         for trainer.engine.micro_batch_tokens in (21, 200):
-            trainer.engine.forward_backward(trainer.engine.share(job.data.train).batches, 1)
+            trainer.engine.forward_backward(trainer.engine.rank_batches(job.data.train).batches, 1)
         loop.validate(trainer.engine, trainer.objective, {None: job.data.train})
     assert (trainer.recipe.train.compile, notes, step.micro_batches > 3) == (True, [], True)
     assert 1 < graphs == backend.graphs < 1 + 4 * 3  # one tries the compiler, and a block has four

@@ -13,7 +13,7 @@ from tests.support.ranks import on_ranks
 from truetune.model import structure
 from truetune.model.checks.fast_paths import FastPathChecks, MaxLengths
 from truetune.model.checks.reference_model import ReferenceModel
-from truetune.parallel.mesh import join, own_device
+from truetune.parallel.mesh import join, rank_device
 from truetune.training import loop, runner
 from truetune.training.forecast import forecast
 from truetune.training.job import prepare_job
@@ -33,8 +33,8 @@ def heap_bytes():
 
 
 def growth_of_the_heap(recipe):
-    job = prepare_job(recipe, own_device(), live.Notes())
-    with join(recipe.parallel, own_device()) as mesh:
+    job = prepare_job(recipe, rank_device(), live.Notes())
+    with join(recipe.parallel, rank_device()) as mesh:
         before = heap_bytes()
         loop.take_step(job, runner.prepare(job, mesh, Start(), live.Notes()), 1)
         return heap_bytes() - before

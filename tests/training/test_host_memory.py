@@ -14,7 +14,7 @@ def test_a_parent_groups_limit_is_found(tmp_path, monkeypatch, line, root, name,
     (tmp_path / root / "job/step").mkdir(parents=True)
     (tmp_path / root / "job/step" / name).write_text(f"{unlimited}\n")
     (tmp_path / root / "job" / name).write_text("3000000000\n")
-    monkeypatch.setattr(host, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "PROC_CGROUP", tmp_path / "own")
     monkeypatch.setattr(host, "GROUPS", tmp_path)
     assert host.total_memory() == 3_000_000_000
     assert host.free_memory() < 3_000_000_000

@@ -96,7 +96,7 @@ def test_more_steps_extend_a_finished_run_where_no_past_rate_changes(recipe):
         live.train(recipe(train__steps=3, **keys))
 
 
-def test_an_extension_that_changes_past_rates_needs_consent(recipe):
+def test_an_extension_that_changes_past_rates_needs_permission(recipe):
     run = live.train(recipe(train__steps=3))
     with pytest.raises(BadInput, match=r"with 5 steps instead of 3, step 2 has the rate 0.009045, not 0.0075"):
         live.train(recipe(train__steps=5))
@@ -122,7 +122,7 @@ def test_a_finished_run_without_checkpoints_is_not_trained_over(recipe):
         (lambda model: edit_json(model / "config.json", lambda c: c.update(rms_norm_eps=0.1)), {}, "base.*config"),
     ],
 )
-def test_a_change_is_shown_and_needs_consent(recipe, saved, tmp_path, change, keys, message):
+def test_a_change_is_shown_and_needs_permission(recipe, saved, tmp_path, change, keys, message):
     model = shutil.copytree(saved("llama"), tmp_path / "model")
     live.train_until(recipe(model=model), 2)
     before = contents(tmp_path / "out")
@@ -134,7 +134,7 @@ def test_a_change_is_shown_and_needs_consent(recipe, saved, tmp_path, change, ke
     assert len(live.train(recipe(model=model, **keys), accept_changes=True).metrics) == 7
 
 
-def test_no_consent_makes_other_tensors_fit(recipe, tmp_path):
+def test_no_permission_makes_other_tensors_fit(recipe, tmp_path):
     live.train_until(recipe(lora__rank=2), 2)
     before = contents(tmp_path / "out")
     with pytest.raises(BadInput, match="does not fit this recipe's model"):
@@ -205,7 +205,7 @@ def test_a_read_error_that_may_pass_demotes_no_checkpoint(recipe, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
-def test_code_that_has_changed_under_a_checkpoint_needs_consent(recipe, monkeypatch):
+def test_code_that_has_changed_under_a_checkpoint_needs_permission(recipe, monkeypatch):
     live.train_until(recipe(), 3)
     meta_model = info.meta_model
     monkeypatch.setattr(

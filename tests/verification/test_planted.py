@@ -202,7 +202,7 @@ def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
 @pytest.mark.cases(usual=["2-dense fp32 full"])
 @pytest.mark.parametrize("setup", SETUPS, ids=" ".join)
 @pytest.mark.parametrize("seeds", [2, 20])
-def test_no_false_alarm_though_the_stranger_uses_other_kernels(saved, tmp_path, monkeypatch, setup, seeds):
+def test_no_false_alarm_though_the_verifier_uses_other_kernels(saved, tmp_path, monkeypatch, setup, seeds):
     monkeypatch.setattr(verifier, "logits_at", sdpa_kernel(SDPBackend.MATH)(verifier.logits_at))
     distances = []
     for seed in range(seeds):

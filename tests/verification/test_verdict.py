@@ -137,7 +137,7 @@ def test_a_verifier_that_is_killed_tries_again_from_the_disk(runs, tmp_path, mon
     truetune.verify(runs["lora"])
 
 
-def test_only_a_close_call_of_the_router_is_replayed():
+def test_only_a_router_tie_of_the_router_is_replayed():
     def choice(third, recorded=None):
         with RouterTies(recorded) as calls:
             values, indices = torch.tensor([[0.1, 0.9, 0.5, third]]).topk(2, dim=-1)

@@ -112,7 +112,7 @@ def test_images_are_seen_as_a_person_would():
         (lambda: {"text": "a cat", "image": "a.png"}, "column image would not be used"),
     ],
 )
-def test_a_faulty_image_is_an_error_with_its_row(load, row, message):
+def test_an_invalid_image_is_an_error_with_its_row(load, row, message):
     rows = [marked("a.png"), row(), tiny.chat("a", "b")]
     with pytest.raises(BadInput, match=f"rows.jsonl line 2: .*{message}"):
         load(rows)

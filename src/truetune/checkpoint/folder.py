@@ -141,7 +141,7 @@ def begin(run: Run, run_info: RunInfo, done: int, note: Callable[[str], None]) -
     with writing(run.path):
         (run.path / ENDING).unlink(missing_ok=True)
         for step in (step for step in manifest.saved_steps(run) if step > done):
-            damaged = manifest.place(run, step)
+            damaged = manifest.checkpoint_path(run, step)
             names = (damaged.with_name("damaged-" * times + damaged.name) for times in itertools.count(1))
             damaged.rename(next(name for name in names if not name.exists()))
         for leftover in (run.path / CHECKPOINTS).glob(".step-*"):

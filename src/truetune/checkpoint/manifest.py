@@ -57,7 +57,7 @@ class Checkpoint:
         """Return whether the checkpoint contains recorded outputs of the live model."""
         return RECORDED_OUTPUTS in self.files
 
-    def require_whole(self, rank: int = 0, ranks: int = 1) -> None:
+    def require_intact(self, rank: int = 0, ranks: int = 1) -> None:
         """Raise Damaged unless the files match the manifest. Each of `ranks` reads its share of them."""
         names = sorted(self.files)[rank::ranks]
         with ThreadPoolExecutor(THREADS) as pool:
@@ -76,7 +76,7 @@ class Checkpoint:
             raise _unreadable(path, error) from None
 
 
-def place(run: Run, step: int) -> Path:
+def checkpoint_path(run: Run, step: int) -> Path:
     """Return the folder of that step's checkpoint, which may not exist."""
     return run.path / CHECKPOINTS / f"step-{step:06d}"
 
@@ -109,7 +109,7 @@ def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) ->
 
 def read(run: Run, step: int) -> Checkpoint:
     """Read the manifest of that step, or raise Damaged. The checkpoint's other files are not checked."""
-    folder = place(run, step)
+    folder = checkpoint_path(run, step)
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         if not is_intact(content):

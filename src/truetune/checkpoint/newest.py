@@ -8,7 +8,7 @@ from truetune.checkpoint.run import CHECKPOINTS, Run
 from truetune.parallel.mesh import Mesh
 
 
-def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoint | None:
+def newest_intact(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoint | None:
     """Return the newest intact checkpoint, if any, and name those that were skipped.
 
     Every rank must call this. Each hashes a part of the files.
@@ -20,11 +20,11 @@ def newest_whole(run: Run, mesh: Mesh, note: Callable[[str], None]) -> Checkpoin
         damage = None
         try:
             checkpoint = manifest.read(run, step)
-            checkpoint.require_whole(mesh.rank, mesh.size)
+            checkpoint.require_intact(mesh.rank, mesh.size)
         except Damaged as error:
             damage = str(error)
         damage = mesh.first_error(damage)
         if damage is None:
             return checkpoint
-        note(f"Skipping {manifest.place(run, step)}, which is damaged: {damage}.")
+        note(f"Skipping {manifest.checkpoint_path(run, step)}, which is damaged: {damage}.")
     return None

@@ -43,7 +43,7 @@ class Saver:
         A checkpoint without `recorded` outputs is unchecked. Its model may have diverged, so it replaces no older one.
         """
         self.wait()
-        folder = manifest.place(self._run, description.step)
+        folder = manifest.checkpoint_path(self._run, description.step)
         writer = Writer(durable.aside(folder))
         staged = writer.stage(dict(state)) if copy_to_host else state
 
@@ -105,7 +105,7 @@ class Saver:
     def _prune(self, newest: Manifest) -> None:
         """Remove all but the newest `checkpoint.keep` checkpoints."""
         for step in manifest.saved_steps(self._run)[newest.recipe.checkpoint.keep :]:
-            owned.remove_checkpoint(manifest.place(self._run, step))
+            owned.remove_checkpoint(manifest.checkpoint_path(self._run, step))
 
     def _save(self, folder: Path, writer: Writer, staged: State, description: Manifest, recorded: Any) -> None:
         """Write and hash this rank's files, and have rank 0 publish the checkpoint. This runs in the background."""

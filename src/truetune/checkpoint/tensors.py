@@ -37,7 +37,11 @@ class Writer(dcp.FileSystemWriter):
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
         try:
             dcp.save(
-                dict(staged), storage_writer=self, planner=planner, process_group=mesh.patient, no_dist=mesh.size == 1
+                dict(staged),
+                storage_writer=self,
+                planner=planner,
+                process_group=mesh.gloo_group,
+                no_dist=mesh.size == 1,
             )
         except dcp.CheckpointException as error:  # derives from BaseException, so `except Exception` would miss it
             rank, (cause, _) = min(error.failures.items())
@@ -93,7 +97,7 @@ class Reader(dcp.FileSystemReader):
         """Return the metadata that was read safely, in place of torch's unrestricted unpickling."""
         return self._metadata
 
-    def require_fit(self, shapes: Mapping[str, torch.Size]) -> None:
+    def require_same_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
         """Raise BadInput unless the checkpoint has exactly these tensors, with these unsharded shapes."""
         stored = {name: header.shape for name, header in self.headers.items()}
         if mismatched := [name for name in sorted({*shapes, *stored}) if shapes.get(name) != stored.get(name)]:

@@ -13,9 +13,9 @@ from truetune.data import cache
 from truetune.data.chat.choice import chosen_templates, plain_template
 from truetune.data.holdout import hold_out
 from truetune.data.prompt_stats import PromptStats
-from truetune.data.read.folders import as_files
+from truetune.data.read.folders import expand_data_set
 from truetune.data.read.formats import content_digest
-from truetune.data.read.inheritance import like_training
+from truetune.data.read.inheritance import inherit_training_settings
 from truetune.data.read.sources import DataFile, origins
 from truetune.data.render import Renderer
 from truetune.data.samples import Sample, Samples, name_rows
@@ -40,7 +40,9 @@ class DataDigests:
     def of(data: Data) -> "DataDigests":
         """List and hash the data files and the chat template that `data` names."""
         train_sources = origins(data, "train")
-        validation_sources = [like_training(source, train_sources) for source in origins(data, "validation")]
+        validation_sources = [
+            inherit_training_settings(source, train_sources) for source in origins(data, "validation")
+        ]
         train = _hash_files(train_sources)
         validation = _hash_files(validation_sources)
         template = None if data.chat_template in (None, "plain") else _digest(chosen_templates(data, None))
@@ -199,7 +201,7 @@ def _hash_files(sources: Sequence[DataFile]) -> list[tuple[DataFile, str]]:
     """Return every file of the sources, with the hash of its content."""
     hashed = []
     for source in sources:
-        for file in as_files(source):
+        for file in expand_data_set(source):
             hashed.append((file, content_digest(file)))
     return hashed
 

@@ -20,12 +20,12 @@ from truetune.data.chat.messages import Chat
 from truetune.data.chat.omissions import Omission, Omissions
 from truetune.data.chat.template import Template, token_pattern
 from truetune.data.chat.turns import Turn, turns, with_sampled_reasoning
-from truetune.data.images.expand import Expansion
-from truetune.data.images.vision_processor import VisionProcessor, lacks_its_start
+from truetune.data.images.expand import ImageExpander
+from truetune.data.images.vision_processor import VisionProcessor, lacks_bos_token
 from truetune.data.lost_text import LostText, TextCheck
 from truetune.data.prompt_stats import PromptStats
-from truetune.data.read.record import Overlong, Passage, RowError
-from truetune.data.rows.shapes import Continuation, Example
+from truetune.data.read.record import Passage, RowError, SampleTooLong
+from truetune.data.rows.row_reader import Continuation, Example
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, one_line
 from truetune.recipe.schema import Data
@@ -100,7 +100,9 @@ class Renderer:
             if self.vision_processor and number in image_chats:
                 limit = self._data.max_length if self._data.overlong == "truncate" else None
                 try:
-                    expansion = Expansion(self.vision_processor, image_chats[number], limit, remarks, self.image_paths)
+                    expansion = ImageExpander(
+                        self.vision_processor, image_chats[number], limit, remarks, self.image_paths
+                    )
                     samples = expansion.of(unexpanded, chat_turns[number])
                 except RowError as error:
                     return error
@@ -207,7 +209,7 @@ class Renderer:
         remarks |= {f"the chat template does not use {key}" for key in chat.template_args if key not in template.text}
         if messages[-1].role != "assistant":
             remarks.add("the messages after the last reply are not trained")
-        add_bos = self.vision_processor is not None and lacks_its_start(self.tokenizer, chat_turns[0].added)
+        add_bos = self.vision_processor is not None and lacks_bos_token(self.tokenizer, chat_turns[0].added)
         if self._image_placeholder and any(self._image_placeholder in text for text in texts):
             raise RowError(f"its text spells {self._image_placeholder}, an image marker, and it has no image for that")
         self.prompt_stats.see_chat(chat, chat_turns[-1].args)
@@ -250,15 +252,15 @@ class Renderer:
         if limit and len(text) > self._far_too_long and rejects_row:
             beginning = text[: int(self._far_too_long)].encode(errors="replace").decode()
             if len(self._encoder.encode_all([beginning])[0]) > limit + 64:  # the cut may split a token into several
-                raise Overlong(f"its {len(text):,} characters are more tokens than data.max_length ({limit:,})")
+                raise SampleTooLong(f"its {len(text):,} characters are more tokens than data.max_length ({limit:,})")
 
     def _label_all_tokens(self, samples: list[Sample], unexpanded: list[Sample]) -> list[Sample]:
         """Make every text token a target, for `data.train_on: all`.
 
         `unexpanded` are the samples before the processor added its image tokens, which do not become targets.
         """
-        image_token = self.vision_processor.token if self.vision_processor else None
-        text_ids = np.setdiff1d(np.concatenate([sample.input_ids for sample in unexpanded]), [image_token or -1])
+        image_token = self.vision_processor.token if self.vision_processor else -1
+        text_ids = np.setdiff1d(np.concatenate([sample.input_ids for sample in unexpanded]), [image_token])
         labelled = []
         for sample in samples:
             labels = np.where(np.isin(sample.input_ids, text_ids), sample.input_ids, np.int32(IGNORE))

@@ -12,11 +12,11 @@ from truetune.data.chat.omissions import Omission
 from truetune.data.chat.turns import TooLong
 from truetune.data.lost_text import LostText
 from truetune.data.read import formats
-from truetune.data.read.record import Empty, Overlong, Passage, RowError, Unusable
+from truetune.data.read.record import Empty, Passage, RowError, SampleTooLong, UnusableSource
 from truetune.data.read.sources import DataFile
 from truetune.data.render import Renderer
 from truetune.data.rows.columns import RowFormatError
-from truetune.data.rows.shapes import Continuation, Example, Shapes
+from truetune.data.rows.row_reader import Continuation, Example, RowReader
 from truetune.data.rows.tokenised import Packed
 from truetune.data.samples import IGNORE, Sample
 from truetune.errors import BadInput, count
@@ -102,7 +102,7 @@ class Tokeniser:
         """Yield a file's rows in batches. `rows_left` is how many the recipe's limit still allows, if it has one."""
         renderer = self._renderer
         template_is_off = self._data.chat_template == NONE
-        row_formats = Shapes(
+        row_formats = RowReader(
             file, bool(renderer.templates), template_is_off, bool(renderer.vision_processor), renderer.tokenizer
         )
         batch: list[_Row] = []
@@ -151,9 +151,9 @@ class Tokeniser:
                     kept = self._apply_max_length(samples, remarks)
                 for sample in kept:
                     self._require_trainable(sample)
-            except Unusable as error:
+            except UnusableSource as error:
                 raise BadInput(f"{location}: {error}") from None
-            except Overlong as error:
+            except SampleTooLong as error:
                 if self._data.overlong == "drop":
                     stats.remark(f"dropped: longer than {self._data.max_length:,} tokens", row)
                 else:
@@ -182,7 +182,7 @@ class Tokeniser:
         if longest <= limit:
             return samples
         if policy == "error":
-            raise Overlong(f"its {longest:,} tokens exceed data.max_length ({limit:,})")
+            raise SampleTooLong(f"its {longest:,} tokens exceed data.max_length ({limit:,})")
         if policy == "drop":
             kept = [sample for sample in samples if len(sample) <= limit]
             remarks.add(f"{'some replies dropped' if kept else 'dropped'}: longer than {limit:,} tokens")

@@ -45,7 +45,9 @@ class Flops:
     per_target: int = 0  # The output layer, which runs only for targets.
     per_pair: Counter[Span] = field(default_factory=Counter)  # Attention, per query-key pair.
     vision: VisionFlops = field(default_factory=VisionFlops)
-    doubts: list[str] = field(default_factory=list)  # Parts that have no formula. With any, the count is an estimate.
+    without_formula: list[str] = field(
+        default_factory=list
+    )  # Parts that have no formula. With any, the count is an estimate.
 
     def of(self, lengths: Indices, targets: int, prefix_lengths: Indices | None = None) -> int:
         """Return the FLOPs for the text of samples of these lengths, not counting their shared prefixes."""
@@ -65,8 +67,8 @@ def count_flops(model: Model, used: Mapping[str, bool] | None, has_images: bool 
     flops = Flops()
     if used is None:
         used = {name: True for name, _ in model.named_parameters(remove_duplicate=False)}
-        if lora.adapted_layers(model):
-            flops.doubts.append("frozen layers that no gradient may pass through")
+        if lora.lora_modules(model):
+            flops.without_formula.append("frozen layers that no gradient may pass through")
     if has_images:
         flops.vision = count_vision_flops(model)
         parts = vision.parts(model)
@@ -74,7 +76,7 @@ def count_flops(model: Model, used: Mapping[str, bool] | None, has_images: bool 
     products = {name: _product_count(model.get_parameter(name), has_gradient) for name, has_gradient in used.items()}
     _count_matrices(flops, model, products)
     _count_mixers(flops, model, used)
-    flops.doubts = list(dict.fromkeys(flops.doubts))
+    flops.without_formula = list(dict.fromkeys(flops.without_formula))
     return flops
 
 
@@ -90,7 +92,7 @@ def _count_matrices(flops: Flops, model: Model, products: Mapping[str, int]) -> 
     head = model.get_output_embeddings()
     in_head = set(head.modules()) if head is not None else set()
     stack_of = {}  # For an adapter's matrix, the stack of experts that it updates.
-    for layer in lora.adapted_stacks(model):
+    for layer in lora.lora_expert_modules(model):
         for matrix in (*layer.lora_A.parameters(), *layer.lora_B.parameters()):
             stack_of[matrix] = layer.get_param()
     has_experts = structure.experts_per_token(model.config) is not None
@@ -103,7 +105,7 @@ def _count_matrices(flops: Flops, model: Model, products: Mapping[str, int]) -> 
         if isinstance(module, nn.Embedding | nn.Conv1d) or (has_experts and _ROUTER.search(name)):
             continue
         stack = stack_of.get(matrix, matrix)
-        share = structure.active_share(model, stack) if stack.ndim == 3 else _share_of_unstacked(flops, model, name)
+        share = structure.active_fraction(model, stack) if stack.ndim == 3 else _share_of_unstacked(flops, model, name)
         cost = 2 * times * round(matrix.numel() * share)
         if module in in_head:
             flops.per_target += cost
@@ -120,7 +122,7 @@ def _share_of_unstacked(flops: Flops, model: Model, name: str) -> float:
     experts_per_token = structure.experts_per_token(model.config)
     if experts_per_token and isinstance(experts, nn.ModuleList | nn.ModuleDict):
         return min(1.0, experts_per_token / len(experts))
-    flops.doubts.append(type(experts).__name__)
+    flops.without_formula.append(type(experts).__name__)
     return 1.0
 
 
@@ -140,9 +142,11 @@ def _count_mixers(flops: Flops, model: Model, used: Mapping[str, bool]) -> None:
             has_mixer = True
             _count_mixer(flops, mixer, _mixer_product_count(name, mixer, used), config, layer_type)
     if not getattr(text_config, "sliding_window", None):
-        flops.doubts += [key for key, value in vars(text_config).items() if _OTHER_WINDOW.fullmatch(key) and value]
+        flops.without_formula += [
+            key for key, value in vars(text_config).items() if _OTHER_WINDOW.fullmatch(key) and value
+        ]
     if not has_mixer:
-        flops.doubts.append("the layers that mix its tokens")
+        flops.without_formula.append("the layers that mix its tokens")
 
 
 def _mixer_product_count(name: str, mixer: nn.Module, used: Mapping[str, bool]) -> int:
@@ -162,9 +166,9 @@ def _count_mixer(flops: Flops, mixer: Any, times: int, config: Any, layer_type: 
     elif per_pair is not None and layer_type in (None, *_ATTENTION_LAYER_TYPES):
         flops.per_pair[_span(config, layer_type)] += times * per_pair
     elif times:
-        flops.doubts.append(type(mixer).__name__)
+        flops.without_formula.append(type(mixer).__name__)
     if any("indexer" in key for key, _ in mixer.named_children()):
-        flops.doubts.append(type(mixer).__name__)
+        flops.without_formula.append(type(mixer).__name__)
 
 
 def _mixers(name: str, module: nn.Module) -> Iterator[tuple[str, Any]]:

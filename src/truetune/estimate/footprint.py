@@ -11,7 +11,7 @@ from torch import nn
 
 from truetune.estimate.shape_trace import ShapeTrace
 from truetune.model import structure, vision
-from truetune.model.checks.narrow import PART_ELEMENTS
+from truetune.model.checks.lazy_upcast import PART_ELEMENTS
 from truetune.model.forward.head import CHUNK_LOGITS
 from truetune.model.loading.source import vocabulary
 from truetune.model.structure import Model
@@ -67,7 +67,7 @@ def _add_sizes(sizes: Sequence[Size]) -> Size:
 class MemoryProfile:
     """The facts about a model that determine its memory use, independent of the layout."""
 
-    whole: Size  # The full model.
+    full_model: Size
     block: Size  # Its largest block.
     outside: Size  # Everything outside the blocks, mainly the embedding and the output layer.
     hidden: int  # The hidden size.
@@ -84,18 +84,20 @@ class MemoryProfile:
     def of(model: Model, dtype: torch.dtype, trace: ShapeTrace | None, longest: int = 0) -> "MemoryProfile":
         """Return the profile of an unsharded meta model that has its LoRA adapters."""
         experts = {p for module in structure.expert_modules(model).values() for p in module.parameters()}
-        whole = Size.of(model, experts)
+        full_model = Size.of(model, experts)
         blocks = [Size.of(block, experts) for block in structure.blocks(model)]
         in_blocks = _add_sizes(blocks)
         outside = Size(
-            whole.total - in_blocks.total, whole.trained - in_blocks.trained, whole.experts - in_blocks.experts
+            full_model.total - in_blocks.total,
+            full_model.trained - in_blocks.trained,
+            full_model.experts - in_blocks.experts,
         )
         if trace:
             kept = trace.blocks or [0.0]
         else:
             kept = [dtype.itemsize * _guessed_width(model, block) for block in structure.blocks(model) or [model]]
         return MemoryProfile(
-            whole,
+            full_model,
             max(blocks, default=Size(0, 0, 0)),
             outside,
             hidden=getattr(model.config.get_text_config(), "hidden_size", 0),
@@ -150,7 +152,7 @@ def footprint(
 
     `filled` is the number of tokens in training's largest micro-batch, if known. The checks may use a larger one.
     """
-    whole = profile.whole
+    full_model = profile.full_model
     itemsize = profile.itemsize
     tokens = settings.tokens if filled is None else max(profile.longest, filled)
     parts = layout.shards * layout.model_parts
@@ -170,9 +172,9 @@ def footprint(
     chunked_loss = min(logits / layout.tensor, CHUNK_LOGITS[device_type]) * bytes_per_logit
 
     sizes = {
-        "weights": (4 * whole.trained + itemsize * (whole.total - whole.trained)) / parts,
-        "gradients": 4 * whole.trained / parts,
-        "optimizer": 8 * whole.trained / parts,
+        "weights": (4 * full_model.trained + itemsize * (full_model.total - full_model.trained)) / parts,
+        "gradients": 4 * full_model.trained / parts,
+        "optimizer": 8 * full_model.trained / parts,
         "working": _working_bytes(profile, layout, settings),
         "activations": _SLACK[device_type] * tokens * activations,
         "loss": chunked_loss if profile.has_linear_head else 16 * logits,
@@ -185,7 +187,7 @@ def footprint(
         sizes["working"] += itemsize * outside - _unreduced_gradient_bytes(profile.outside, layout, itemsize)
         in_a_block = itemsize * outside + _unreduced_gradient_bytes(profile.block, layout, itemsize) + tokens * backward
         sizes["loss"] = max(0, 4 * outside + max(chunked_loss, itemsize * outside) - in_a_block)
-    sizes["checks"] = beyond_a_step(profile, layout, settings, sizes) if is_cuda else 0
+    sizes["checks"] = extra_for_checks(profile, layout, settings, sizes) if is_cuda else 0
     sizes["runtime"] = _RUNTIME_BYTES[device_type]
     if is_cuda and layout.ranks > 1:
         sizes["runtime"] += _NCCL_BYTES
@@ -198,7 +200,7 @@ def _working_bytes(profile: MemoryProfile, layout: Layout, settings: MemorySetti
     outside = _copy_bytes(profile.outside, layout, itemsize)
     keeps_all_copies = not settings.reshard if layout.shards > 1 else not settings.recompute
     if keeps_all_copies:
-        working = outside + (_copy_bytes(profile.whole, layout, itemsize) - outside) / layout.pipeline
+        working = outside + (_copy_bytes(profile.full_model, layout, itemsize) - outside) / layout.pipeline
     else:
         working = outside + 2 * _copy_bytes(profile.block, layout, itemsize)
     working += _unreduced_gradient_bytes(profile.outside, layout, itemsize)
@@ -233,7 +235,9 @@ def fits_with_margin(sizes: Mapping[str, int], device_type: str, memory: float) 
     return sum(sizes.values()) <= (1 - MARGIN[device_type]) * memory
 
 
-def beyond_a_step(profile: MemoryProfile, layout: Layout, settings: MemorySettings, sizes: Mapping[str, float]) -> int:
+def extra_for_checks(
+    profile: MemoryProfile, layout: Layout, settings: MemorySettings, sizes: Mapping[str, float]
+) -> int:
     """Return the bytes that the checks add to `sizes`. They run between steps, and reuse what a step frees."""
     freed = sum(sizes.get(name, 0) for name in ("gradients", "working", "activations", "loss", "reused"))
     needed = _reference_weights(profile, layout) + _reference_activations(profile, settings)
@@ -343,6 +347,6 @@ def _guessed_width(model: Model, block: nn.Module) -> float:
     """Guess how many values per token a block saves for the backward pass: twice the sides of its active matrices."""
     matrices = (p for name, p in block.named_parameters() if p.ndim >= 2 and "lora_" not in name)
     return sum(
-        2 * matrix.shape[:-2].numel() * structure.active_share(model, matrix) * sum(matrix.shape[-2:])
+        2 * matrix.shape[:-2].numel() * structure.active_fraction(model, matrix) * sum(matrix.shape[-2:])
         for matrix in matrices
     )

@@ -31,7 +31,7 @@ class Sizing:
 
         flops = count_flops(model, trace.used if trace else None, has_images)
         if (train.has_images & (train.index["patches"] == 0)).any():
-            flops.doubts.append("the patches of its images")
+            flops.without_formula.append("the patches of its images")
         full_epochs, last_epoch = sampler.coverage()  # `last_epoch` has the samples of the final, partial epoch.
         run_flops = full_epochs * flops.of(train.lengths, int(train.targets.sum()))
         run_flops += flops.of(train.lengths[last_epoch], int(train.targets[last_epoch].sum()))

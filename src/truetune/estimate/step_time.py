@@ -61,7 +61,7 @@ def seconds(
     exchange_time += expert_bytes / cluster.rate(layout.tensor * layout.expert)
 
     # FSDP gathers the weights and reduces the fp32 gradients. Replicas then all-reduce their shards.
-    parameters = memory_profile.whole
+    parameters = memory_profile.full_model
     span = layout.shards * layout.tensor
     share = parameters.share_per_expert_rank(layout.expert) * _remote_share(layout.shards) / layout.model_parts
     gathers = 2 * micro_batches if memory_settings.reshard else 1

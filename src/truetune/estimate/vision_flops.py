@@ -27,7 +27,7 @@ class VisionFlops:
 def count_vision_flops(model: Model) -> VisionFlops:
     """Return the FLOP costs of the model's vision encoder and projector, forward and backward."""
     parts = vision.parts(model)  # The part named "tower" is the vision encoder.
-    encoder = vision.tower(model)
+    encoder = vision.vision_encoder(model)
     config = model.config.vision_config
     tensors = {name: tensor for name, tensor in structure.tensors(model).items() if name in parts}
     trainable = {parts[name] for name, tensor in tensors.items() if tensor.requires_grad}

@@ -12,7 +12,7 @@ from truetune.export.tensor_files import Types, export_types, usual_type
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.spec import ModelSpec
 from truetune.model.values import DTYPES
-from truetune.monitor.rounding import ENOUGH
+from truetune.monitor.rounding import MIN_KEPT_SHARE
 from truetune.parallel.mesh import Mesh
 from truetune.standalone import measure
 from truetune.verification.checks import divergence
@@ -49,7 +49,7 @@ def choose(spec: ModelSpec, reference_model: ReferenceModel, inputs: Inputs, mes
         return ExportType(name, types, Rounding(usual, share))
 
     first = measure_dtype("source" if requested == "auto" else requested)
-    if requested != "auto" or first.rounding.survives >= ENOUGH:
+    if requested != "auto" or first.rounding.survives >= MIN_KEPT_SHARE:
         return first
     if "bfloat16" not in kept_by_dtype:  # the dtype that most servers compute in
         measure_dtype("bf16")
@@ -57,7 +57,7 @@ def choose(spec: ModelSpec, reference_model: ReferenceModel, inputs: Inputs, mes
     chosen = first
     if "float16" not in kept_by_dtype and not overflows:
         chosen = measure_dtype("fp16")
-    if chosen.rounding.survives < ENOUGH:
+    if chosen.rounding.survives < MIN_KEPT_SHARE:
         chosen = measure_dtype("fp32")
     rejected = {name: share for name, share in kept_by_dtype.items() if name != chosen.rounding.dtype}
     return replace(chosen, rounding=replace(chosen.rounding, rejected=rejected, overflows_fp16=overflows))

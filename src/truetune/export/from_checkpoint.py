@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from truetune.checkpoint import manifest
 from truetune.checkpoint.folder import RunInfo, require_run
 from truetune.checkpoint.manifest import Checkpoint, Damaged, Manifest
-from truetune.checkpoint.newest import newest_whole
+from truetune.checkpoint.newest import newest_intact
 from truetune.checkpoint.run import BASE, PROBES, VERIFICATION, Run
 from truetune.checkpoint.values import saved_values
 from truetune.errors import BadInput, RunFailed, join_names
@@ -30,7 +30,7 @@ from truetune.model.loading.source import Source, locate
 from truetune.model.lora.targets import accepted_patterns
 from truetune.model.spec import ModelSpec, load_model
 from truetune.monitor.terminal import Terminal
-from truetune.parallel.mesh import Mesh, own_device
+from truetune.parallel.mesh import Mesh, rank_device
 from truetune.recipe.schema import exports_an_adapter, updated
 from truetune.verification.recording import check_rebuilt, read_recorded_outputs
 
@@ -84,7 +84,7 @@ def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_co
     source = locate(str(run.path / BASE)) if has_own_base else _find_base(run, saved)
     if recipe.model.trust_remote_code:
         trust.require(code_files(source), source.name, trust_code)
-    spec = load_model(recipe, source, own_device())
+    spec = load_model(recipe, source, rank_device())
     info = spec.info
     if saved.template:
         info.tokenizer.chat_template = saved.template
@@ -102,7 +102,7 @@ def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_co
     return TrainedModel(
         run=run,
         spec=spec,
-        reference_model=ReferenceModel(model, saved_values(spec, checkpoint), own_device()),
+        reference_model=ReferenceModel(model, saved_values(spec, checkpoint), rank_device()),
         adapter_config=adapter_config,
         recorded=recorded,
         files=files,
@@ -153,7 +153,7 @@ def _new_folder(out: Path) -> Iterator[Path | None]:
 
 def _choose_checkpoint(run: Run, step: int | None, terminal: Terminal) -> Checkpoint:
     if step is None:
-        if checkpoint := newest_whole(run, Mesh(own_device()), terminal.note):
+        if checkpoint := newest_intact(run, Mesh(rank_device()), terminal.note):
             return checkpoint
         raise BadInput(f"{run.path} has no usable checkpoint.")
     steps = manifest.saved_steps(run)
@@ -161,9 +161,9 @@ def _choose_checkpoint(run: Run, step: int | None, terminal: Terminal) -> Checkp
         raise BadInput(f"{run.path} has no checkpoint of step {step}. It has: {join_names(steps[::-1], 20) or 'none'}.")
     try:
         checkpoint = manifest.read(run, step)
-        checkpoint.require_whole()
+        checkpoint.require_intact()
     except Damaged as error:
-        raise BadInput(f"{manifest.place(run, step)} is damaged: {error}.") from None
+        raise BadInput(f"{manifest.checkpoint_path(run, step)} is damaged: {error}.") from None
     return checkpoint
 
 

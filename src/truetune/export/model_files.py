@@ -173,18 +173,18 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
 
 def tokenizer_digests(source: Source, files: ModelFiles) -> dict[str, str]:
     """Return the digest of each file that comes from `model.tokenizer`. The base model's identity covers its own."""
-    if source.words is None:
+    if source.tokenizer_source is None:
         return {}
-    paths = {name: path for name, path in files.files.items() if path.is_relative_to(source.words.folder)}
+    paths = {name: path for name, path in files.files.items() if path.is_relative_to(source.tokenizer_source.folder)}
     return {name: file_sha256(path) for name, path in paths.items()}
 
 
 def tokenizer_changes(source: Source, files: ModelFiles, before: Mapping[str, str]) -> list[str]:
     """Return a clause that names the files of `model.tokenizer` whose digests differ from `before`, if any do."""
-    if not (source.words and before):
+    if not (source.tokenizer_source and before):
         return []
     now = tokenizer_digests(source, files)
     # Offline, a hub model goes without the files that the cache lacks.
-    names = before.keys() & now.keys() if source.words.revision else before.keys() | now.keys()
+    names = before.keys() & now.keys() if source.tokenizer_source.revision else before.keys() | now.keys()
     edited = sorted(name for name in names if before.get(name) != now.get(name))
-    return [f"model.tokenizer has changed ({join_names(edited)} in {source.words.name})"] if edited else []
+    return [f"model.tokenizer has changed ({join_names(edited)} in {source.tokenizer_source.name})"] if edited else []

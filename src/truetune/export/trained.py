@@ -31,7 +31,7 @@ class TrainedModel:
 
     def merged(self) -> "TrainedModel":
         """Return the same model with its adapters added to the weights. A tied weight that has LoRA is untied."""
-        lora_layers = lora.adapted_layers(self.reference_model.model)
+        lora_layers = lora.lora_modules(self.reference_model.model)
         with_lora = {lora.weight_name(name, layer) for name, layer in lora_layers.items()}
         model = copy.deepcopy(self.spec.base)
         tied = {name for group in structure.ties(model) for name in group}

@@ -151,7 +151,7 @@ class Usage:
 def globs(chosen: Collection[str], names: Collection[str]) -> list[str]:
     """Return short patterns that match the `chosen` among `names`, and no other."""
     patterns = []
-    for glob in dict.fromkeys(map(structure.starred, chosen)):
+    for glob in dict.fromkeys(map(structure.with_layer_wildcards, chosen)):
         matched = [name for name in names if fnmatchcase(name, glob)]
         wanted = [name for name in matched if name in chosen]
         patterns += [glob] if wanted == matched else wanted

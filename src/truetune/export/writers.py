@@ -29,7 +29,7 @@ def write_adapter(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Expor
     """Write the model's LoRA weights as a PEFT adapter in fp32. Every rank must call this."""
     spec = model.spec
     base, revision = mesh.on_rank_zero(lambda: adapter_base(model.run, spec))
-    if base == spec.info.source.name and not spec.loads_plainly:
+    if base == spec.info.source.name and not spec.loads_with_stock_transformers:
         raise BadInput(f"{model.run.path / BASE} is gone, and the adapter needs it. Add --merge.")
     tensor_files.write_adapter(
         folder, model.reference_model.model, model.reference_model.values, model.adapter_config, base, revision

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 from truetune.data.chat.messages import Message
 from truetune.data.chat.template import Template
 from truetune.data.images import files, marks
-from truetune.data.images.vision_processor import VisionProcessor, lacks_its_start
+from truetune.data.images.vision_processor import VisionProcessor, lacks_bos_token
 from truetune.data.read.record import RowError
 from truetune.errors import BadInput, RunFailed, TruetuneError, one_line
 from truetune.export.prompting import Prompting
@@ -140,7 +140,7 @@ class Conversation:
         """Return the model's inputs for the next answer, as a batch of one."""
         if self._template is None:
             text = messages[-1].content
-            add_bos = lacks_its_start(self._tokenizer, text)
+            add_bos = lacks_bos_token(self._tokenizer, text)
             return {"input_ids": self._tokenizer(text, add_special_tokens=add_bos, return_tensors="pt")["input_ids"]}
         message_dicts = [self._template.to_dict(message) for message in messages]
         prompt = self._template.render(message_dicts, None, self._prompting.template_args, as_prompt=True)
@@ -148,7 +148,7 @@ class Conversation:
         for message in messages:
             image_files += [files.find(value, Path(), may_fetch=False) for _, value in message.images]
         if not (image_files and self._vision_processor):
-            add_bos = self._vision_processor is not None and lacks_its_start(self._tokenizer, prompt)
+            add_bos = self._vision_processor is not None and lacks_bos_token(self._tokenizer, prompt)
             return {"input_ids": self._tokenizer(prompt, add_special_tokens=add_bos, return_tensors="pt")["input_ids"]}
         ids, per_token_inputs, other_inputs = self._vision_processor.process(
             prompt, [files.decode(file.read(), name) for file, name in image_files]

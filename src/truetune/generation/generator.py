@@ -12,7 +12,7 @@ from transformers import GenerationConfig, TextStreamer
 
 from truetune.checkpoint.moved import moved_base
 from truetune.model.loading.source import Source, context_length, locate
-from truetune.standalone.loading import pretrained, without_bars
+from truetune.standalone.loading import pretrained, without_progress_bars
 from truetune.standalone.stock_attention import bounded_attention
 
 
@@ -89,5 +89,5 @@ class Stream(TextStreamer):  # type: ignore[misc]
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hide progress bars and warnings."""
-    with without_bars(), warnings.catch_warnings(action="ignore"):
+    with without_progress_bars(), warnings.catch_warnings(action="ignore"):
         yield

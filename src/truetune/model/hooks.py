@@ -17,7 +17,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 Substitute = Callable[[str, torch.Tensor], torch.Tensor]  # (plain name, parameter) -> what to use instead
 
 
-def among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+def hidden_states_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     """Return the hidden states among the arguments of a module's call."""
     return args[0] if args else kwargs[_hidden_states_key(kwargs)]
 
@@ -26,7 +26,7 @@ def on_input(module: nn.Module, change: Change) -> RemovableHandle:
     """Apply `change` to the hidden states that `module` receives, before any hook that is already registered."""
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        changed = change(among(args, kwargs))
+        changed = change(hidden_states_of(args, kwargs))
         if args:
             return (changed, *args[1:]), kwargs
         return args, kwargs | {_hidden_states_key(kwargs): changed}

@@ -56,7 +56,7 @@ class ModelSpec:
         return Balance(weight, top_k) if weight and top_k else None
 
     @property
-    def loads_plainly(self) -> bool:
+    def loads_with_stock_transformers(self) -> bool:
         """Return whether stock transformers loads exactly this model from the base model's name."""
         code = self.info.code
         is_misread = quantised.is_ragged(self.weights.stored) or bool(code and code.added)
@@ -74,7 +74,7 @@ class ModelSpec:
         """
         is_local_code = self.info.code is not None and self.info.source.revision is None
         is_needed = exports_an_adapter(self.recipe) or (self.recipe.lora and self.recipe.model.init == "random")
-        return bool(is_needed) and (is_local_code or not self.loads_plainly)
+        return bool(is_needed) and (is_local_code or not self.loads_with_stock_transformers)
 
     def build(self) -> tuple[Model, Any]:
         """Return a new meta model to train, and the peft config of its adapters (None without LoRA)."""
@@ -125,7 +125,7 @@ def base_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note
     """Build the meta model without adapters, and check that stock transformers would load it as truetune does."""
     base = info.meta_model()
     code = info.code
-    if info.vision_processor and vision.tower(base) is None:
+    if info.vision_processor and vision.vision_encoder(base) is None:
         raise BadInput(f"truetune cannot find the vision encoder of a {base.config.model_type} model.")
     if problems := audit.loading_problems(copy.deepcopy(base), base):
         raise BadInput(
@@ -157,7 +157,7 @@ def base_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note
     return base
 
 
-def require_whole_model(recipe: Recipe, info: ModelInfo, base: Model) -> None:
+def require_full_model(recipe: Recipe, info: ModelInfo, base: Model) -> None:
     """Refuse to train if the meta model `base` is only a part of what others load under the model's name."""
     source = info.source
     if recipe.model.init == "pretrained" and source.is_known_to_have(adapter_advice.ADAPTER_CONFIG):

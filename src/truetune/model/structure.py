@@ -14,7 +14,7 @@ Model = Any  # a transformers PreTrainedModel
 _NOT_A_BLOCK = "truetune_no_unit"
 
 
-def starred(name: str) -> str:
+def with_layer_wildcards(name: str) -> str:
     """Return `name` with `*` in place of each layer index, as in `model.layers.*.mlp`."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
@@ -56,7 +56,7 @@ def ties(model: nn.Module) -> list[list[str]]:
     return [group for group in names.values() if len(group) > 1]
 
 
-def first_names(model: nn.Module) -> dict[str, str]:
+def canonical_tied_names(model: nn.Module) -> dict[str, str]:
     """Map every name of a tied parameter to its first name."""
     return {name: group[0] for group in ties(model) for name in group}
 
@@ -182,7 +182,7 @@ def head_size(layer_config: Any) -> int | None:
     return size if isinstance(size, int) and size else None
 
 
-def may_drop_out(model: Model) -> bool:
+def may_use_dropout(model: Model) -> bool:
     """Return whether any module has a positive dropout rate. Only a real forward pass shows whether it is used."""
     return any(
         isinstance(rate, float) and rate > 0 and (isinstance(module, nn.Dropout) or "drop" in name)
@@ -191,7 +191,7 @@ def may_drop_out(model: Model) -> bool:
     )
 
 
-def active_share(model: Model, parameter: torch.Tensor) -> float:
+def active_fraction(model: Model, parameter: torch.Tensor) -> float:
     """Return the fraction of a matrix, or of a stack of experts' matrices, that one token passes through."""
     if parameter.ndim < 3:
         return 1.0

@@ -15,7 +15,7 @@ PARTS = ("tower", "projector", "language")  # keys of the recipe's vision sectio
 _PROJECTOR_NAME = re.compile("merger|projector|connector")  # some vision encoders end in their projector
 
 
-def tower(model: Model) -> Any:
+def vision_encoder(model: Model) -> Any:
     """Return the vision encoder, or None if the model has none."""
     if getattr(model.config, "vision_config", None) is None or not hasattr(model, "get_encoder"):
         return None
@@ -28,7 +28,7 @@ def tower(model: Model) -> Any:
 
 def parts(model: Model) -> dict[str, str]:
     """Return which of `PARTS` each parameter belongs to, by its plain name. Audio parameters are left out."""
-    encoder = tower(model)
+    encoder = vision_encoder(model)
     decoder = model.get_decoder()
     projectors = [child for name, child in encoder.named_children() if _PROJECTOR_NAME.search(name)]
     in_vision = set(encoder.parameters())
@@ -49,7 +49,7 @@ def parts(model: Model) -> dict[str, str]:
 
 def language_blocks(model: Model) -> list[nn.Module]:
     """Return the blocks of the language model, without those of the vision encoder."""
-    language_modules = set(model.get_decoder().modules()) - set(tower(model).modules())
+    language_modules = set(model.get_decoder().modules()) - set(vision_encoder(model).modules())
     return [block for block in structure.blocks(model) if block in language_modules]
 
 

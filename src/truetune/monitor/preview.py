@@ -86,7 +86,7 @@ def write_jsonl(samples: Samples, path: Path) -> None:
         raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def for_the_report(data: Dataset, tokenizer: Any) -> dict[str, Any]:
+def report_data_summary(data: Dataset, tokenizer: Any) -> dict[str, Any]:
     """Return the content of data.json: summary lines and a few evenly spaced samples."""
     lines = [f"Training: {summary(data.train)}"]
     if data.validation:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # An export must keep this share of the change that training made in the model's outputs.
-ENOUGH = 0.95
+MIN_KEPT_SHARE = 0.95
 _NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -31,4 +31,4 @@ def describe(rounding: Mapping[str, Any]) -> str | None:
 
 def loses_training(rounding: Mapping[str, Any]) -> bool:
     """Return whether the export's dtype keeps too little of the learned change. `auto` never picks such a dtype."""
-    return rounding["survives"] is not None and rounding["survives"] < ENOUGH
+    return rounding["survives"] is not None and rounding["survives"] < MIN_KEPT_SHARE

@@ -19,7 +19,7 @@ from truetune.parallel.axes.replicated import ReplicatedGradients
 from truetune.parallel.axes.schedule import LossFunction, Pipeline
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
-from truetune.parallel.placement import Placed
+from truetune.parallel.placement import ParallelizedModel
 from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 
@@ -47,7 +47,7 @@ class RankBatches(NamedTuple):
 class Engine:
     """Computes the losses and gradients of a sharded model. Callers need not know the parallel layout."""
 
-    def __init__(self, placed: Placed, mesh: Mesh, micro_batch_tokens: int, sample: Sample) -> None:
+    def __init__(self, placed: ParallelizedModel, mesh: Mesh, micro_batch_tokens: int, sample: Sample) -> None:
         """Prepare to run steps on a parallelized model. Every rank must call this.
 
         A pipeline runs the short `sample` once, to find the shapes that its stages send.
@@ -61,10 +61,10 @@ class Engine:
         self._replicated = ReplicatedGradients(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.sharded_model, mesh, sample) if self.sharded_model.stages else None
 
-    def share(self, samples: Iterable[Sample]) -> RankBatches:
+    def rank_batches(self, samples: Iterable[Sample]) -> RankBatches:
         """Split the samples over the data ranks, and collate this rank's. Every rank computes the same split."""
         samples = list(samples)
-        batch_format = self.sharded_model.form
+        batch_format = self.sharded_model.batch_format
         rows = [batch_format.inputs(sample) for sample in samples]
         members_by_rank = self._distribute(rows, self.mesh.layout.data)
         prefix_lengths = np.zeros(len(samples), np.int64)
@@ -75,7 +75,7 @@ class Engine:
         batches = [self._collate(samples, members) for members in local_members]
         return RankBatches(batches, prefix_lengths, local_members)
 
-    def shares_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, RankBatches]]:
+    def rank_batches_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, RankBatches]]:
         """Yield consecutive slices of the samples with this rank's micro-batches, to collate only few at a time."""
         if not samples:
             return
@@ -83,7 +83,7 @@ class Engine:
         chunk_size = _IMAGE_CHUNK * self.mesh.size if has_images else _CHUNK
         for indices in np.array_split(np.arange(len(samples)), math.ceil(len(samples) / chunk_size)):
             chunk = slice(indices[0], indices[-1] + 1)
-            yield chunk, self.share(samples[chunk])
+            yield chunk, self.rank_batches(samples[chunk])
 
     def forward_backward(
         self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True, targets: int | None = None
@@ -115,7 +115,7 @@ class Engine:
         total[1].div_(balancing_divisor)
         return total
 
-    def forget_gradients(self) -> None:
+    def clear_gradients(self) -> None:
         """Free the gradients of all trainable parameters."""
         for parameter in self.parameters:
             parameter.grad = None
@@ -143,7 +143,7 @@ class Engine:
         samples = list(samples)
         logprobs: list[torch.Tensor] = []
         with nullcontext() if adapters else self.sharded_model.without_adapters():
-            for chunk, rank_batches in self.shares_in_chunks(samples):
+            for chunk, rank_batches in self.rank_batches_in_chunks(samples):
                 counts = [sample.targets for sample in samples[chunk]]
                 logprobs += self._gather_losses(rank_batches, counts).neg().cpu().split(counts)
         return logprobs
@@ -159,7 +159,7 @@ class Engine:
             for members, batch, losses in zip(rank_batches.members, rank_batches.batches, batch_losses, strict=False):
                 if members:
                     batch_indices = send(np.concatenate([indices[index] for index in members]), device)
-                    gathered.index_copy_(0, batch_indices.index_select(0, batch.numbers), losses.each)
+                    gathered.index_copy_(0, batch_indices.index_select(0, batch.target_indices), losses.per_target)
         return self.mesh.sum(gathered)
 
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
@@ -167,13 +167,13 @@ class Engine:
 
         Unlike in `logprobs`, every data rank runs all samples, so that one rank can record how they are routed.
         """
-        rows = [self.sharded_model.form.inputs(sample) for sample in samples]
+        rows = [self.sharded_model.batch_format.inputs(sample) for sample in samples]
         batch_members = self._distribute(rows, 1)[0]
         batches = [self._collate(samples, members) for members in batch_members]
         # Only the last pipeline rank computes losses. The others add these zeros.
         by_sample = [torch.zeros(sample.targets, device=self.mesh.device) for sample in samples]
         for members, batch, losses in zip(batch_members, batches, self._evaluate(batches), strict=False):
-            per_target = self.sharded_model.gather_target_losses(batch, losses.each)
+            per_target = self.sharded_model.gather_target_losses(batch, losses.per_target)
             counts = [samples[index].targets for index in members]
             for index, sample_losses in zip(members, per_target.split(counts), strict=True):
                 by_sample[index] = sample_losses
@@ -182,7 +182,7 @@ class Engine:
     def _collate(self, samples: Sequence[Sample], members: Sequence[int]) -> MicroBatch:
         return self.sharded_model.collate([samples[index] for index in members])
 
-    def _distribute(self, rows: Sequence[Ids], ranks: int) -> packing.Shares:
+    def _distribute(self, rows: Sequence[Ids], ranks: int) -> packing.BinsByRank:
         """Pack the rows into micro-batches, and return their indices as [data rank][micro-batch][sample].
 
         A pipeline schedule needs a multiple of the pipeline's size in micro-batches. So the rows are packed as if there

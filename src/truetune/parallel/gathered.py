@@ -12,7 +12,7 @@ from truetune.model.values import Values, whole
 from truetune.parallel.mesh import Mesh
 
 
-class Gathered(Mapping[str, torch.Tensor]):
+class GatheredTensors(Mapping[str, torch.Tensor]):
     """A mapping from names to full tensors, which gathers each tensor when it is looked up.
 
     The constructor and each look-up are collectives. Every rank must ask for the same names in the same order.
@@ -72,4 +72,4 @@ def live_values(model: nn.Module, mesh: Mesh) -> Values:
     getters: dict[str, Callable[[nn.Module], torch.Tensor]] = {
         structure.plain_name(name): attrgetter(name) for name, _ in named
     }
-    return Gathered(structure.tensors(model), mesh, lambda name: getters[name](model)).__getitem__
+    return GatheredTensors(structure.tensors(model), mesh, lambda name: getters[name](model)).__getitem__

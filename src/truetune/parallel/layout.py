@@ -62,7 +62,7 @@ class Layout(ParallelAxes):
         return any(getattr(self, axis) > 1 for axis in SPLITTING)
 
     @property
-    def cuts_blocks(self) -> bool:
+    def communicates_in_blocks(self) -> bool:
         """Return whether ranks communicate within a block, outside its attention."""
         return max(self.tensor, self.expert) > 1
 

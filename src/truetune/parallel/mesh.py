@@ -39,7 +39,7 @@ class Mesh:
     pipeline: Axis = field(default_factory=Axis)
     pipeline_p2p: dist.ProcessGroup | None = None  # the ranks of `pipeline`, for sends between stages
     pipeline_ends: dist.ProcessGroup | None = None  # the first and last rank of a pipeline with more than two
-    patient: dist.ProcessGroup | None = None  # gloo, all ranks, with a long timeout for waiting on a slow rank
+    gloo_group: dist.ProcessGroup | None = None  # gloo, all ranks, with a long timeout for waiting on a slow rank
     background: dist.ProcessGroup | None = None  # the same for a background thread
     views: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
     activity: Activity = field(default_factory=Activity)
@@ -85,10 +85,10 @@ class Mesh:
         if layout == self.layout:
             return self
         mesh = arrange(layout, self.device)
-        return replace(mesh, patient=self.patient, background=self.background, activity=self.activity)
+        return replace(mesh, gloo_group=self.gloo_group, background=self.background, activity=self.activity)
 
     @contextmanager
-    def limited(self, seconds: float) -> Iterator[None]:
+    def with_timeout(self, seconds: float) -> Iterator[None]:
         """Set torch's timeout for collectives to `seconds` within the block, on every axis."""
         axis_groups = [group for view in self.views.values() for group in view.get_all_groups()]
         groups = [dist.group.WORLD, self.pipeline_p2p, self.pipeline_ends, *axis_groups] if self.size > 1 else []
@@ -104,7 +104,7 @@ class Mesh:
 
     def for_background(self) -> "Mesh":
         """Return a mesh for one background thread, whose `all_gather_object` uses a group of its own."""
-        return replace(self, patient=self.background, background=None)
+        return replace(self, gloo_group=self.background, background=None)
 
     def any(self, *flags: bool) -> list[bool]:
         """Return, for each flag, whether it is true on any rank. Every rank must call this."""
@@ -130,7 +130,7 @@ class Mesh:
         """Return every rank's value, however long the slowest takes. Every rank must call this."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.patient)
+            dist.all_gather_object(values, value, group=self.gloo_group)
         return values
 
     def barrier(self) -> None:
@@ -163,7 +163,7 @@ def world() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def own_device() -> torch.device:
+def rank_device() -> torch.device:
     """Return the device that this rank trains on. A GPU that is present but unusable is refused."""
     present = gpus.count_usable()
     if not present:
@@ -234,13 +234,13 @@ def join(parallel: Parallel, device: torch.device) -> Iterator[Mesh]:
             dist.init_process_group(backend, timeout=_LONG_TIMEOUT, device_id=device if is_cuda else None)
         else:
             interface.choose_within_group()
-        patient = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT, group_desc=None)
+        gloo_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT, group_desc=None)
         background = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT, group_desc=BACKGROUND)
         mesh = arrange(Layout.of(parallel, size), device)
     assert dist.group.WORLD is not None
     dist.group.WORLD.set_timeout(_LONG_TIMEOUT)
-    yield replace(mesh, patient=patient, background=background)
+    yield replace(mesh, gloo_group=gloo_group, background=background)
     # Not after an error: the peers may be inside a collective, and the launcher ends them.
     if owns_group:
-        dist.barrier(patient)
+        dist.barrier(gloo_group)
         dist.destroy_process_group()

@@ -11,7 +11,7 @@ from truetune.model import structure
 from truetune.model.forward.balance import Balance
 from truetune.model.forward.compiled import Compiled
 from truetune.model.forward.forward import recompute_blocks
-from truetune.model.forward.mixed import MixedTypes
+from truetune.model.forward.mixed import MixedDtypes
 from truetune.model.structure import Model
 from truetune.parallel.axes import data_parallel, pipeline, shard_spec
 from truetune.parallel.mesh import Mesh
@@ -28,26 +28,28 @@ class Settings:
     recompute: bool  # whether to use activation checkpointing
     reshard: bool  # whether FSDP2 frees a block's gathered weights after each pass
     compiled: Compiled | None = None
-    sometimes: Collection[str] = ()  # the names of the blocks that only some micro-batches run
+    optional_blocks: Collection[str] = ()  # the names of the blocks that only some micro-batches run
 
 
 @dataclass(frozen=True)
-class Placed:
+class ParallelizedModel:
     """This rank's part of a parallelized model."""
 
     sharded_model: ShardedModel
-    mixed: MixedTypes  # reconciles the fp32 tensors with the compute dtype
+    mixed: MixedDtypes  # reconciles the fp32 tensors with the compute dtype
     stages: dict[nn.Parameter, int]  # for each parameter, how many pipeline ranks have it
 
 
-def parallelize(model: Model, balance: Balance | None, plan: ParallelPlan, mesh: Mesh, settings: Settings) -> Placed:
+def parallelize(
+    model: Model, balance: Balance | None, plan: ParallelPlan, mesh: Mesh, settings: Settings
+) -> ParallelizedModel:
     """Apply every parallel axis, compilation, mixed precision and activation checkpointing to a meta model.
 
     The order of the steps matters. `model` is changed in place. It must already have its LoRA adapters, or each rank
     would train its own. No collective is used.
     """
     dtype = settings.dtype
-    mixed = MixedTypes(dtype, settings.compiled)
+    mixed = MixedDtypes(dtype, settings.compiled)
 
     def fp32_parameters() -> set[nn.Parameter]:
         """Look them up anew each time, since the steps below replace and remove parameters."""
@@ -84,14 +86,14 @@ def parallelize(model: Model, balance: Balance | None, plan: ParallelPlan, mesh:
     # Activation checkpointing, and FSDP2 last.
     if settings.recompute:
         recompute_blocks(model)
-    optional_blocks = {model.get_submodule(name) for name in settings.sometimes}
+    optional_blocks = {model.get_submodule(name) for name in settings.optional_blocks}
     expert_meshes = dict.fromkeys(experts, expert_mesh)
     data_parallel.shard(sharded_model, mesh, expert_meshes, dtype, fp32_parameters(), settings.reshard, optional_blocks)
 
     rank_counts = {}
     for name, parameter in model.named_parameters():
         rank_counts[parameter] = len(pipeline_ranks.get(structure.plain_name(name), [0]))
-    return Placed(sharded_model, mixed, rank_counts)
+    return ParallelizedModel(sharded_model, mixed, rank_counts)
 
 
 def _parameters_outside_fsdp(

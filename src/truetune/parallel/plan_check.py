@@ -122,7 +122,7 @@ class PlanCheck:
         # Rounding may make a router choose another expert. A wrong plan fails on any tokens, so it has to fail twice.
         trial_count = 2 if structure.expert_stacks(self._base) else 1
         for _ in range(trial_count):
-            samples = self._fast_path_checks.across_thresholds(max_lengths, paths)
+            samples = self._fast_path_checks.samples_past_thresholds(max_lengths, paths)
             self._trials.append(self._make_trial(paths, samples))
         plan = first_plan(self._base, self._model, self._mesh, paths, target_share)
         plan = replace(plan, returns=list(self._returns.values()))
@@ -212,7 +212,7 @@ class PlanCheck:
         reference_model = ReferenceModel(self._model, self._reference_model.values, self._mesh.device, prepare)
 
         def compare(trial: _Trial) -> str | None:
-            with in_lockstep(self._mesh.patient):
+            with in_lockstep(self._mesh.gloo_group):
                 losses = self._losses(reference_model, split_models[0], trial.samples, self._mesh)
                 difference = (losses - trial.losses).abs().max().item()
             if difference <= trial.tolerance:
@@ -242,7 +242,7 @@ class PlanCheck:
                     _require_tokens_first(result.hidden, batch.input_ids.shape, sharded_model.plan, mesh)
         if not isinstance(result, Losses):
             raise NotImplementedError("its last layers are never called")
-        per_target = sharded_model.gather_target_losses(batch, result.each)
+        per_target = sharded_model.gather_target_losses(batch, result.per_target)
         sums = mesh.tensor.sum(torch.stack([result.total, result.balancing]))
         if sharded_model.plan.context:
             sums = mesh.context.sum(sums)

@@ -15,7 +15,7 @@ from truetune.model.forward import balance as balancing
 from truetune.model.forward.balance import Balance
 from truetune.model.forward.forward import FastPaths, Losses, score
 from truetune.model.hooks import slots_by_unit, substitute_in_forward
-from truetune.model.lora.lora import adapted_layers
+from truetune.model.lora.lora import lora_modules
 from truetune.model.structure import Model
 from truetune.parallel.axes import context, expert, tensor
 from truetune.parallel.axes.pipeline import Stages
@@ -62,7 +62,7 @@ class ShardedModel(nn.Module):
         self.plan = plan
         self._tensor = mesh.tensor
         self._device = mesh.device
-        self._has_lora = bool(adapted_layers(model))  # now, since a pipeline stage may later have no adapters
+        self._has_lora = bool(lora_modules(model))  # now, since a pipeline stage may later have no adapters
         self._context = mesh.context if plan.context else Axis()
         self._layer_specs = tensor.split_layers(model, plan.splits, mesh.tensor, plan.sequence)
         self.paths = plan.paths
@@ -87,16 +87,16 @@ class ShardedModel(nn.Module):
                 substitute_in_forward(unit, sharded_slots, lambda name, parameter: specs[name].piece(parameter))
 
     @property
-    def form(self) -> BatchFormat:
+    def batch_format(self) -> BatchFormat:
         """Return the format in which this rank's micro-batches must be collated."""
         multiple = self._context.size * (self._tensor.size if self.plan.sequence else 1)
         trims = self.paths.packed and not self.balance  # the balancing loss needs every token
         part = (self._context.rank, self._context.size)
-        return replace(self.paths.form, trims=trims, multiple=multiple, part=part)
+        return replace(self.paths.batch_format, trims=trims, multiple=multiple, part=part)
 
     def collate(self, samples: Sequence[Sample]) -> MicroBatch:
         """Return the samples as one micro-batch on this rank's device."""
-        return collate(samples, self._device, self.form)
+        return collate(samples, self._device, self.batch_format)
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -106,7 +106,7 @@ class ShardedModel(nn.Module):
         """
         if not self._has_lora:
             raise ValueError("The model has no LoRA adapters to switch off: a full fine-tune changes its own weights.")
-        scalings = {layer: layer.scaling for layer in adapted_layers(self.model).values()}
+        scalings = {layer: layer.scaling for layer in lora_modules(self.model).values()}
         try:
             for layer, scaling in scalings.items():
                 layer.scaling = dict.fromkeys(scaling, 0.0)
@@ -142,14 +142,16 @@ class ShardedModel(nn.Module):
 
         Every context-parallel rank must call this.
         """
-        return self._context.sum(local_losses.new_zeros(sum(batch.counts)).index_copy_(0, batch.numbers, local_losses))
+        return self._context.sum(
+            local_losses.new_zeros(sum(batch.target_counts)).index_copy_(0, batch.target_indices, local_losses)
+        )
 
     def _router_statistics(self, batch: MicroBatch, output: object, received: StageOutput | None) -> torch.Tensor:
         """Return this rank's term of the router statistics, [samples, 2, experts], added to those `received`.
 
         Under sequence parallelism a router may see all tokens, or only this rank's.
         """
-        tally = received.tally if received else torch.zeros(len(batch.counts), 2, 1, device=self._device)
+        tally = received.tally if received else torch.zeros(len(batch.target_counts), 2, 1, device=self._device)
         if self.balance:
             membership = balancing.membership(batch)
             for logits in getattr(output, "router_logits", None) or ():

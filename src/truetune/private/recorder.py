@@ -98,12 +98,12 @@ def waits_for_peers(file: str, function: str) -> bool:
     return file in _WAITING or function == PIPELINE_WAIT
 
 
-def is_of_pipeline(file: str) -> bool:
+def is_pipelining_file(file: str) -> bool:
     """Return whether a source file belongs to `torch.distributed.pipelining`."""
     return file.startswith(f"{_TORCH}distributed{os.sep}pipelining")
 
 
-def is_of_torch(file: str) -> bool:
+def is_torch_file(file: str) -> bool:
     """Return whether a source file belongs to torch."""
     return file.startswith(_TORCH)
 

@@ -22,14 +22,14 @@ def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
     module._parameters[name] = value  # type: ignore[assignment]
 
 
-def ran_out(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` is an out-of-memory error. The CPU's allocator has no error type of its own."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def reraise_if_fatal(error: Exception) -> None:
     """Re-raise an out-of-memory error or a broken collective, which says nothing about the code being tried."""
-    if ran_out(error) or recorder.is_from_peer(error):
+    if is_out_of_memory(error) or recorder.is_from_peer(error):
         raise error
 
 
@@ -92,7 +92,7 @@ def mapped(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, tree)
 
 
-def is_of_parameter(tensor: torch.Tensor) -> bool:
+def is_parameter_or_view(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is a parameter or a view of one."""
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 

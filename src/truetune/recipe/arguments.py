@@ -36,8 +36,8 @@ def split(arguments: Sequence[str]) -> tuple[str | None, Flags]:
         if (key == "config" or word == "-c") and text:
             _require_recipe(text, [], is_second=bool(files))
             files.append(text)
-        elif secrets.only_the_key(key) != key:
-            raise BadInput(f"--{secrets.only_the_key(key)} is not a valid flag. Give keys as --section.key VALUE.")
+        elif secrets.key_without_value(key) != key:
+            raise BadInput(f"--{secrets.key_without_value(key)} is not a valid flag. Give keys as --section.key VALUE.")
         else:
             underscored = key.replace("-", "_")
             flags.append((underscored if underscored in known_keys else key, text))
@@ -102,11 +102,11 @@ def _disagrees(outer: Any, names: Sequence[str], value: Any) -> bool:
 def _given_twice(key: str, outer: str) -> str:
     """Return the error message for a `key` that is also set through `outer`, its section or the key itself."""
     if outer != key:
-        return f"{secrets.only_the_key(key)} is given twice: by itself, and through {outer}. Give it once."
+        return f"{secrets.key_without_value(key)} is given twice: by itself, and through {outer}. Give it once."
     accepted_types = scalars.alternatives(keys.annotations().get(key))
     is_list = any(keys.origin(member) is list for member in accepted_types)
     fix = f" For several values, write a list: --{key} '[first, second]'." if is_list else ""
-    return f"{secrets.only_the_key(key)} is given twice, with different values. Remove one of them.{fix}"
+    return f"{secrets.key_without_value(key)} is given twice, with different values. Remove one of them.{fix}"
 
 
 def automodel_value(key: str, text: str | None) -> Any:

@@ -91,7 +91,7 @@ def annotations(section: type[Section] = Recipe, prefix: str = "") -> Mapping[st
 def unknown(key: str) -> str:
     """Return the error message for a key that is not in the schema, with a suggestion if there is one."""
     known = annotations()
-    key = secrets.only_the_key(key)
+    key = secrets.key_without_value(key)
     section, _, name = key.rpartition(".")
     if key in known:
         return f"{key} is how a flag is spelt. In a file, nest it: `{section}: {{{name}: ...}}`."
@@ -125,8 +125,8 @@ def _last_part(key: str) -> str:
 
 def cannot_set(key: str, outer: str) -> str:
     """Return the error message for a key that cannot be set because `outer`, a prefix of it, is not a mapping."""
-    key = secrets.only_the_key(key)
-    outer = secrets.only_the_key(outer)
+    key = secrets.key_without_value(key)
+    outer = secrets.key_without_value(outer)
     if _section(annotations().get(outer)) not in (None, DataSource):
         return f"Cannot set {key}: {outer} is a section, but it was given a value. Set only its keys."
     return f"Cannot set {key}: {outer} is a value, not a section."

@@ -11,7 +11,7 @@ from truetune.errors import BadInput
 from truetune.recipe import arguments, keys, limits, scalars, secrets, syntax
 from truetune.recipe.automodel import translate as automodel
 from truetune.recipe.automodel.model import NAME
-from truetune.recipe.rules import refuse_unusable
+from truetune.recipe.rules import check_recipe
 from truetune.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -118,7 +118,7 @@ def from_tree(
     with secrets.kept_out_of_errors():
         if automodel.is_automodel(tree):
             return _translated(tree, overrides, prefix, note, is_rehearsal)
-        return refuse_unusable(_validated(tree, overrides, lambda _: prefix))
+        return check_recipe(_validated(tree, overrides, lambda _: prefix))
 
 
 def _translated(
@@ -150,7 +150,7 @@ def _translated(
         source = translation.origins.get(key) or translation.origins.get(key.rpartition(".")[0])
         return prefix + (f"from {source}, " if source else "")
 
-    recipe = refuse_unusable(_validated(translated, truetune_overrides, error_prefix))
+    recipe = check_recipe(_validated(translated, truetune_overrides, error_prefix))
     for line in automodel.notes(translation):
         note(secrets.hidden(line))
     return recipe

@@ -12,7 +12,7 @@ from truetune.recipe.values import slurm_seconds
 _FREE_TEXT = ("prompt_template", "system_prompt", "chat_template", "template_args")  # a prompt may show any example
 
 
-def refuse_unusable(recipe: Recipe) -> Recipe:
+def check_recipe(recipe: Recipe) -> Recipe:
     """Return the recipe, or raise BadInput if keys contradict each other, have no effect or contain a secret."""
     errors = [*variables.errors(recipe.env), *_secrets_outside_env(recipe), *_conflicts(recipe)]
     if errors:
@@ -48,7 +48,7 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
     if parallel.context > 1 and recipe.data.packing is False:
         yield "parallel.context splits packed rows, but data.packing is false."
 
-    if "adapted" in recipe.vision.treatments and not recipe.lora:
+    if "adapted" in recipe.vision.vision_modes and not recipe.lora:
         yield "A key of vision is set to adapted, but there is no lora section. Add --lora {}."
     if exports_an_adapter(recipe) and recipe.export.dtype not in ("auto", "source", "fp32"):
         yield f"export.dtype is {recipe.export.dtype}, but adapters are always exported in fp32."

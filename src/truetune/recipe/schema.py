@@ -291,7 +291,7 @@ class Vision(Section):
     fetch: Operational[bool] = Field(default=False, description="Whether images may be downloaded from their URLs")
 
     @property
-    def treatments(self) -> set[str]:
+    def vision_modes(self) -> set[str]:
         """Return the values of `tower`, `projector` and `language` as a set."""
         return {self.tower, self.projector, self.language}
 
@@ -472,7 +472,7 @@ class Export(Section):
         default="auto",
         description="The dtype of the exported weights. `source` is each tensor's dtype in the base model. `auto` is "
         "that dtype, or a wider one if rounding would [lose the "
-        "training](verification.md#the-exports-type). Adapters are always fp32.",
+        "training](verification.md#the-exports-dtype). Adapters are always fp32.",
     )
 
 
@@ -637,7 +637,7 @@ class Recipe(Section):
 
 def exports_an_adapter(recipe: Recipe) -> bool:
     """Return whether the export is a LoRA adapter. If any part is trained in full, adapters are merged."""
-    return recipe.lora is not None and "trained" not in recipe.vision.treatments
+    return recipe.lora is not None and "trained" not in recipe.vision.vision_modes
 
 
 def is_operational(key: str) -> bool:

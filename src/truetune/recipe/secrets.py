@@ -138,7 +138,7 @@ def hidden(message: str) -> str:
     return _URL_CREDENTIALS.sub("***", _TOKEN.sub("***", message))
 
 
-def only_the_key(text: object) -> str:
+def key_without_value(text: object) -> str:
     """Return a key that is safe to show: if it is `NAME=value`, `NAME:value` or `NAME value`, drop the value."""
     key = re.split(r"[=:]", str(text), maxsplit=1)[0]
     if re.search(r"(^|\.)([A-Z0-9_]+|env\w*\.\w+)\s", key):

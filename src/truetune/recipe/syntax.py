@@ -76,7 +76,7 @@ class _Loader(yaml.SafeLoader):
             elif key.value.startswith(("env.", "ci.env_vars.")):  # among a suite's overrides
                 node.value[position] = key, _as_text(value)
             if key.value in seen:
-                problem = f"the key {secrets.only_the_key(key.value)} is given twice"
+                problem = f"the key {secrets.key_without_value(key.value)} is given twice"
                 self.repeated.append(RepeatedKey(problem=problem, problem_mark=key.start_mark))
             seen.add(key.value)
         return node

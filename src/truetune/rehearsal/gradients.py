@@ -20,7 +20,7 @@ from truetune.model import structure
 from truetune.model.loading import load
 from truetune.model.noise import NOISE_FACTOR, noisy
 from truetune.monitor.terminal import Terminal
-from truetune.parallel.gathered import Gathered
+from truetune.parallel.gathered import GatheredTensors
 from truetune.parallel.mesh import Mesh
 from truetune.private import torch as private_torch
 from truetune.recipe.schema import updated
@@ -55,15 +55,15 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
     If the full model does not fit the plain loop, both use a model truncated to its first layers.
     """
     recipe = updated(job.recipe, {"model.precision": "fp32", "output": str(scratch / "gradients")})
-    job = replace(job, model=replace(job.model, recipe=recipe), run=Run(scratch / "gradients"))
+    job = replace(job, spec=replace(job.spec, recipe=recipe), run=Run(scratch / "gradients"))
     budget = mesh.all_gather_object(truncated_model.room(mesh.device))[0]
-    layers = truncated_model.layers_that_fit(job.model, budget)
+    layers = truncated_model.layers_that_fit(job.spec, budget)
     subject = "the full model" if layers is None else f"a truncated model with the first {count(layers, 'layer')}"
     if layers == 0:
         return NotRun(GRADIENTS, "not even one layer fits the plain loop on one device")
     if layers:
         folder = scratch / "truncated"
-        mesh.on_rank_zero(lambda: truncated_model.write_truncated_model(folder, job.model, layers))
+        mesh.on_rank_zero(lambda: truncated_model.write_truncated_model(folder, job.spec, layers))
         layout = mesh.layout.shallower(layers)
         mesh = mesh.rearranged(layout)
         keys: dict[str, Any] = {
@@ -74,7 +74,7 @@ def check_gradients(job: Job, mesh: Mesh, scratch: Path) -> Row:
         }
         try:
             job = prepare_job(updated(recipe, keys), mesh.device, Terminal(quiet=True))
-            problem = None if len(structure.blocks(job.model.base)) == layers else "its config does not set its depth"
+            problem = None if len(structure.blocks(job.spec.base)) == layers else "its config does not set its depth"
         except BadInput as error:  # the recipe is valid for the full model, so the truncation is the cause
             problem = str(error)
         if problem := mesh.first_error(problem):
@@ -114,7 +114,7 @@ def _choose_samples(job: Job, ranks: int) -> Samples:
 def _run_on_layout(job: Job, mesh: Mesh, samples: Samples) -> _LayoutResult:
     """Run one forward and backward pass with the training engine. Every rank must call this."""
     trainer = build_trainer(job, mesh, Terminal(quiet=True))
-    if not job.model.loads_plainly:
+    if not job.spec.loads_with_stock_transformers:
         finish.write_base(job, trainer, Terminal(quiet=True))
     model = trainer.engine.sharded_model.model
     trained = {structure.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
@@ -125,11 +125,12 @@ def _run_on_layout(job: Job, mesh: Mesh, samples: Samples) -> _LayoutResult:
     engine = trainer.engine
     engine.micro_batch_tokens = min(engine.micro_batch_tokens, math.ceil(samples.lengths.sum() / (2 * mesh.size)))
     with RouterTies() as ties:
-        engine.forward_backward(engine.share(samples).batches, int(samples.targets.sum()), dropout=False)
+        engine.forward_backward(engine.rank_batches(samples).batches, int(samples.targets.sum()), dropout=False)
 
     def gather(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
         return {
-            name: value.to("cpu" if mesh.is_rank_zero else "meta") for name, value in Gathered(tensors, mesh).items()
+            name: value.to("cpu" if mesh.is_rank_zero else "meta")
+            for name, value in GatheredTensors(tensors, mesh).items()
         }
 
     return _LayoutResult(
@@ -148,17 +149,17 @@ def _compare_with_plain_loop(
 
     A second pass with injected rounding noise sets each gradient's tolerance.
     """
-    folder = finish.plain_base(job)
-    balance = job.model.balance
-    frozen = [name for name, p in job.model.base.named_parameters() if not (p.requires_grad or job.recipe.lora)]
+    folder = finish.stock_base_folder(job)
+    balance = job.spec.balance
+    frozen = [name for name, p in job.spec.base.named_parameters() if not (p.requires_grad or job.recipe.lora)]
     sample_list: list[Sample] = [samples[number] for number in range(len(samples))]
     try:
         trust_remote_code = job.recipe.model.trust_remote_code
-        takes_images = bool(job.model.info.vision_processor)
+        takes_images = bool(job.spec.info.vision_processor)
         model = plain.load(folder, trust_remote_code, takes_images, result.adapter_config, result.adapters, device)
         for name in frozen:  # loading unfreezes what the model's own code froze
             model.get_parameter(name).requires_grad = False
-        fully_trained = job.model.trainable.trained
+        fully_trained = job.spec.trainable.trained
         if fully_trained is not None:
             for name, parameter in model.named_parameters():
                 parameter.requires_grad = ".lora_" in name or structure.plain_name(name) in fully_trained
@@ -170,7 +171,7 @@ def _compare_with_plain_loop(
                     for name, noisy_gradient in plain.gradients(model, sample_list, balance).items()
                 }
     except (Exception, SystemExit) as error:
-        if private_torch.ran_out(error):
+        if private_torch.is_out_of_memory(error):
             return NotRun(GRADIENTS, f"the plain loop does not fit in memory: {one_line(error)}")
         return crashed(GRADIENTS, "the plain loop", error)
     if unmatched := sorted(exact.keys() ^ result.gradients.keys()):

@@ -14,7 +14,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from truetune.data.samples import Sample
 from truetune.model import structure
 from truetune.model.forward.balance import Balance
-from truetune.standalone.loading import pretrained, without_bars
+from truetune.standalone.loading import pretrained, without_progress_bars
 
 
 def load(
@@ -29,7 +29,7 @@ def load(
 
     With an `adapter_config`, add these LoRA weights.
     """
-    with without_bars():
+    with without_progress_bars():
         model = pretrained(folder, trust_remote_code, sees=takes_images)
     if adapter_config:
         with warnings.catch_warnings(action="ignore"):

@@ -15,8 +15,8 @@ from truetune.launch.local import launch
 from truetune.launch.ranks import Interrupted
 from truetune.monitor.terminal import Terminal
 from truetune.monitor.watchdog.watchdog import watched
-from truetune.parallel.gathered import Gathered
-from truetune.parallel.mesh import join, own_device
+from truetune.parallel.gathered import GatheredTensors
+from truetune.parallel.mesh import join, rank_device
 from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.schema import Parallel, Recipe, updated
 from truetune.rehearsal.table import OTHER_LAYOUT, NotRun, Row, crashed
@@ -35,7 +35,7 @@ Digests = Mapping[str, str]  # a hash of each tensor, by name
 
 def live_digests(job: Job, trainer: Trainer) -> Digests:
     """Return hashes of the weights and the optimizer's state. Every rank must call this, and only rank 0 gets them."""
-    tensors = Gathered(state(job.model, trainer), trainer.engine.mesh).items()
+    tensors = GatheredTensors(state(job.spec, trainer), trainer.engine.mesh).items()
     return _digests((name, tensor) for name, tensor in tensors if trainer.engine.mesh.is_rank_zero)
 
 
@@ -93,7 +93,7 @@ def check_other_layouts(run: Run, checkpoint: Checkpoint, expected: Digests, rec
 def _reload_rank(recipe: Recipe, checkpoint: Checkpoint, recorded: RecordedOutputs) -> tuple[Digests, Check]:
     """Load the checkpoint as one rank, and return the tensors' hashes and the check of the logits."""
     terminal = Terminal(quiet=True)
-    device = own_device()
+    device = rank_device()
     job = prepare_job(recipe, device, terminal)
     with join(job.recipe.parallel, device) as mesh, watched(job.run, mesh, job.recipe.parallel.timeout_seconds):
         trainer = prepare(job, mesh, Start(checkpoint), terminal)

@@ -11,7 +11,7 @@ import torch
 
 from truetune.checkpoint import manifest
 from truetune.checkpoint.manifest import Checkpoint
-from truetune.checkpoint.newest import newest_whole
+from truetune.checkpoint.newest import newest_intact
 from truetune.checkpoint.run import PROBES, Run
 from truetune.checkpoint.tensors import Reader
 from truetune.data.batching.order import BatchSampler
@@ -23,8 +23,8 @@ from truetune.files.durable import published
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.monitor.terminal import Terminal
 from truetune.monitor.watchdog.watchdog import watched
-from truetune.parallel.gathered import Gathered
-from truetune.parallel.mesh import Mesh, join, own_device, world
+from truetune.parallel.gathered import GatheredTensors
+from truetune.parallel.mesh import Mesh, join, rank_device, world
 from truetune.recipe.schema import Recipe, flatten, updated
 from truetune.rehearsal import table
 from truetune.rehearsal.gradients import check_gradients
@@ -36,7 +36,7 @@ from truetune.training.build import Trainer
 from truetune.training.job import Job, prepare_job
 from truetune.training.resume import Start, require_shared
 from truetune.training.saving import state
-from truetune.training.summary import introduce
+from truetune.training.summary import print_run_summary
 from truetune.verification import reference
 from truetune.verification.checks import Check
 from truetune.verification.comparison import compare_export
@@ -80,19 +80,19 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
     """
     terminal = Terminal(quiet=world()[0] != 0)
     quiet = Terminal(quiet=True)
-    device = own_device()
+    device = rank_device()
     memory.tune_for_loading(device)
     full_job = prepare_job(updated(recipe, {"output": str(scratch / "continuous")}), device, terminal)
     with join(recipe.parallel, device) as mesh, ExitStack() as stack:
-        runner.require_one_job(full_job, mesh)
+        runner.require_same_job(full_job, mesh)
         scratch = mesh.all_gather_object(scratch)[0]
         job = _shortened(full_job, scratch / "continuous", mesh, save_every=STEPS // 2)
         mesh.on_rank_zero(lambda: disk.require_room(job, 0, mesh, terminal.note))
         stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds))
-        stack.enter_context(memory.naming_the_cure(recipe, mesh.rank, full_job.data.longest))
-        terminal.say(f"Rehearsing {STEPS} steps. The whole run has {full_job.plan.steps:,}.")
+        stack.enter_context(memory.advise_on_oom(recipe, mesh.rank, full_job.data.longest))
+        terminal.say(f"Rehearsing {STEPS} steps. The whole run has {full_job.sampler.steps:,}.")
         digests, recorded = _train_and_export(job, mesh, scratch, terminal)
-        last = newest_whole(job.run, mesh, terminal.note)
+        last = newest_intact(job.run, mesh, terminal.note)
         if last is None or last.manifest.step != STEPS:
             raise RunFailed(f"The checkpoint of step {STEPS} was damaged as soon as it had been written.")
         # Pin the memory settings. Free memory varies, and another micro-batch size would change the rounding.
@@ -108,13 +108,13 @@ def on_each_rank(recipe: Recipe, scratch: Path) -> Findings | None:
         del trainer
 
         terminal.say(f"Resuming after step {STEPS // 2}")
-        pinned_job = replace(job, model=replace(job.model, recipe=pinned_recipe))
+        pinned_job = replace(job, spec=replace(job.spec, recipe=pinned_recipe))
         resume = _check_resume(pinned_job, mesh, scratch, digests, last)
         mesh.activity.enter("verifying")
         terminal.say("Comparing gradients with a plain loop")
         memory.release()
         gradients = check_gradients(job, mesh, scratch)
-    source = finish.plain_base(job) if recipe.model.init == "pretrained" else None
+    source = finish.stock_base_folder(job) if recipe.model.init == "pretrained" else None
     return Findings(job.run, source, last, digests, recorded, gradients, reload, resume) if mesh.is_rank_zero else None
 
 
@@ -146,14 +146,14 @@ def _shortened(job: Job, output: Path, mesh: Mesh, save_every: int) -> Job:
         data = replace(data, validation=data.validation.select(indices))
     mesh.on_rank_zero(lambda: output.mkdir(parents=True))
     require_shared(output, mesh)
-    model = replace(job.model, recipe=recipe)
-    return replace(job, run=Run(output), model=model, data=data, plan=BatchSampler(data.train.lengths, recipe))
+    model = replace(job.spec, recipe=recipe)
+    return replace(job, run=Run(output), spec=model, data=data, sampler=BatchSampler(data.train.lengths, recipe))
 
 
 def _train_and_export(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -> tuple[Digests, RecordedOutputs]:
     """Train and export as `truetune train` does. Return the final tensors' hashes and the recorded outputs."""
     trainer = runner.prepare(job, mesh, Start(), terminal)
-    introduce(job, trainer, Start(), terminal)
+    print_run_summary(job, trainer, Start(), terminal)
     if job.recipe.model.init == "pretrained":
         _record_loaded_model(job, trainer, mesh, scratch / "loaded")
     checkpointer = runner.train(job, trainer, Start(), StopRequest(), terminal)
@@ -161,25 +161,25 @@ def _train_and_export(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, recorded, terminal)
-    if job.recipe.model.init == "pretrained" and not (job.model.loads_plainly or job.model.has_own_base):
+    if job.recipe.model.init == "pretrained" and not (job.spec.loads_with_stock_transformers or job.spec.has_own_base):
         finish.write_base(job, trainer, terminal)
     return digests, recorded
 
 
 def _record_loaded_model(job: Job, trainer: Trainer, mesh: Mesh, destination: Path) -> None:
     """Record the untrained model's outputs, to compare with stock transformers. Every rank must call this."""
-    dtype = job.model.dtype if job.recipe.lora and job.model.dtype != torch.float32 else None
-    reference_model = ReferenceModel(job.model.base, trainer.reference_model.values, mesh.device)
-    stored = {name: buffer.dtype for name, buffer in job.model.base.named_buffers() if name in job.model.weights}
-    described = writers.describe(job.model, job.files)
+    dtype = job.spec.dtype if job.recipe.lora and job.spec.dtype != torch.float32 else None
+    reference_model = ReferenceModel(job.spec.base, trainer.reference_model.values, mesh.device)
+    stored = {name: buffer.dtype for name, buffer in job.spec.base.named_buffers() if name in job.spec.weights}
+    described = writers.describe(job.spec, job.files)
     exported = reference.Exported(stored, job.files.config, dtype, fp32=described.fp32, code=described.code)
-    masters = job.model.trainable.whole(job.model.base) if dtype else ()
+    masters = job.spec.trainable.fully_trained_names(job.spec.base) if dtype else ()
     exported = replace(
         exported, vision_processor=described.vision_processor, has_processor=False, fp32=[*described.fp32, *masters]
     )
     outputs = record_outputs(trainer.engine, trainer.reference_model, job.data.train)
     # Use the trainer's reference model here, since the one above has buffers of its own.
-    training_check = check_training(outputs, trainer.reference_model, job.model.dtype)
+    training_check = check_training(outputs, trainer.reference_model, job.spec.dtype)
     with published(destination, mesh.is_rank_zero) as folder:
         reference.record(folder, reference_model, outputs.inputs, exported, [training_check])
 
@@ -219,7 +219,7 @@ def _distance(job: Job, trainer: Trainer, end: Reader, halfway: Reader) -> float
     mesh = trainer.engine.mesh
     squared_error = 0.0
     squared_change = 0.0
-    live = Gathered(state(job.model, trainer), mesh)
+    live = GatheredTensors(state(job.spec, trainer), mesh)
     for name in live:
         if not name.startswith("model."):
             continue

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-OWN_GROUPS = Path("/proc/self/cgroup")
+PROC_CGROUP = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
 
 
@@ -25,10 +25,10 @@ def free_memory() -> int:
 
 def _limit_files() -> list[Path]:
     """List the limits of this process's groups and of all their parents, for both versions of cgroups."""
-    if not OWN_GROUPS.exists():
+    if not PROC_CGROUP.exists():
         return []
     files = []
-    for line in OWN_GROUPS.read_text().splitlines():
+    for line in PROC_CGROUP.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):

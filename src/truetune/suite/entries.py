@@ -126,7 +126,7 @@ def _explain(failure: Mapping[str, Any]) -> str:
     if not path:
         return f"{prefix.removesuffix(', ')} must hold keys and values."
 
-    name = secrets.only_the_key(str(path[0]))
+    name = secrets.key_without_value(str(path[0]))
     location = prefix + name
     fields = section.model_fields
     if name not in fields:

@@ -16,15 +16,15 @@ from truetune.estimate import devices, footprint
 from truetune.estimate.flops import Flops
 from truetune.estimate.sizing import Sizing
 from truetune.model.checks.block_usage import blocks_that_text_skips
+from truetune.model.checks.dummy_weights import stand_in_values
 from truetune.model.checks.fast_paths import SHARING_IS_OFF, FastPathChecks, MaxLengths
 from truetune.model.checks.reference_model import ReferenceModel
-from truetune.model.checks.stand_in import stand_in_values
 from truetune.model.forward import attention
 from truetune.model.forward.compiled import Compiled
 from truetune.model.forward.forward import FastPaths
 from truetune.model.forward.fused import fusion
 from truetune.model.forward.kernels.choice import Kernels
-from truetune.model.forward.mixed import MixedTypes
+from truetune.model.forward.mixed import MixedDtypes
 from truetune.model.loading import audit, load
 from truetune.model.spec import ModelSpec
 from truetune.model.structure import Model
@@ -34,7 +34,7 @@ from truetune.objectives.sft import Sft
 from truetune.parallel.engine import Engine
 from truetune.parallel.gathered import live_values
 from truetune.parallel.mesh import Mesh
-from truetune.parallel.placement import Placed, Settings, parallelize
+from truetune.parallel.placement import ParallelizedModel, Settings, parallelize
 from truetune.parallel.plan_check import PlanCheck
 from truetune.parallel.refusal import LayoutRefused
 from truetune.parallel.sharded_model import ParallelPlan
@@ -75,7 +75,7 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     The order of the stages matters, so it is all in this function.
     """
-    spec = job.model
+    spec = job.spec
     recipe = job.recipe
     note = terminal.note
     is_split = mesh.layout.splits_the_model  # by an axis other than data parallelism
@@ -86,7 +86,7 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     # 1. Build the model without weights, and choose the settings that depend on its size.
     model, meta_model, adapter_config = _build_meta_models(spec, mesh.device, note)
-    sizing = Sizing.of(model, spec.dtype, job.data, job.plan)
+    sizing = Sizing.of(model, spec.dtype, job.data, job.sampler)
     memory_settings = _choose_memory_settings(recipe, sizing, mesh, note)
     max_lengths = _max_lengths(job, memory_settings.tokens)
     compiled = Compiled() if _should_try_compiling(recipe, sizing, mesh) else None
@@ -109,7 +109,7 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     if is_split:
         _require_matches_reference(engine, reference_model, job)
     if compiled:
-        batches = engine.share(job.data.train.select(job.plan.samples(1))).batches
+        batches = engine.rank_batches(job.data.train.select(job.sampler.samples(1))).batches
         compiling.switch_on(compiled, engine, batches, spec.dtype, recipe.train.compile == "auto", note)
 
     # 5. Create the optimizer, and record what was chosen.
@@ -123,7 +123,7 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
         objective=Sft(),
         optimizer=optimizer,
         reference_model=reference_model,
-        prefetcher=Prefetcher(job.data.train, job.plan, engine),
+        prefetcher=Prefetcher(job.data.train, job.sampler, engine),
         flops=sizing.flops,
         peak_tflops=recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision),
         adapter_config=adapter_config,
@@ -212,8 +212,8 @@ def _choose_parallel_plan(
     reference_model = ReferenceModel(meta_model, stand_in_values(meta_model, mesh.device), mesh.device)
     reference_model.model.requires_grad_()  # so that no fast path treats a made-up weight as a constant
     checks = FastPathChecks(reference_model, mesh.first_error, note)
-    paths = _choose_paths(job.model, checks, max_lengths)
-    plan_check = PlanCheck(job.model.base, reference_model, meta_model, job.model.balance, mesh, checks)
+    paths = _choose_paths(job.spec, checks, max_lengths)
+    plan_check = PlanCheck(job.spec.base, reference_model, meta_model, job.spec.balance, mesh, checks)
     target_fraction = job.data.train.targets.sum() / job.data.train.lengths.sum()
     return plan_check.plan(paths, max_lengths, target_fraction, note)
 
@@ -226,7 +226,7 @@ def place_model(
     mesh: Mesh,
     compiled: Compiled | None = None,
     image_blocks: Collection[str] = (),
-) -> Placed:
+) -> ParallelizedModel:
     """Split and shard a meta model as the plan and the memory settings say.
 
     `image_blocks` names the blocks that run only in micro-batches with images.
@@ -266,7 +266,7 @@ def _load_weights(model: Model, spec: ModelSpec, mesh: Mesh) -> None:
     if recipe.lora:
         load.load_adapters(model, recipe.seed, recipe.lora.init)
 
-    problem = audit.loaded_fault(model, spec.base, _kept_in_fp32(spec))
+    problem = audit.problem_after_loading(model, spec.base, _kept_in_fp32(spec))
     audit_error = f"The load audit failed on rank {mesh.rank}: {problem}." if problem else None
     if message := mesh.first_error(audit_error):
         raise RunFailed(message)
@@ -284,14 +284,14 @@ def _check_fast_paths(
 def _choose_paths(spec: ModelSpec, checks: FastPathChecks, max_lengths: MaxLengths) -> FastPaths:
     paths = checks.choose_paths(max_lengths, spec.recipe.data.packing)
     if spec.balance:
-        checks.require_balance(paths, spec.balance, max_lengths)
+        checks.check_balancing_loss(paths, spec.balance, max_lengths)
     return paths
 
 
 def _start_engine(
     job: Job,
     model: Model,
-    placed: Placed,
+    placed: ParallelizedModel,
     mesh: Mesh,
     micro_batch_tokens: int,
     max_lengths: MaxLengths,
@@ -306,7 +306,7 @@ def _start_engine(
     token_ids = job.data.train[0].input_ids[:_TRIAL_TOKENS]
     trial_sample = max_lengths.images[0] if max_lengths.images else Sample(token_ids, token_ids)
     engine = Engine(placed, mesh, micro_batch_tokens, trial_sample)
-    _learn_from_trial(engine, placed.mixed, job.model, trial_sample, note)
+    _learn_from_trial(engine, placed.mixed, job.spec, trial_sample, note)
 
     if isinstance(kernels, Kernels) and mesh.device.type == "cuda":  # the trial pass has recorded the real layers
         remarks_by_rank = mesh.all_gather_object(kernels.choose(mesh.device))
@@ -316,7 +316,7 @@ def _start_engine(
 
 
 def _learn_from_trial(
-    engine: Engine, mixed: MixedTypes, spec: ModelSpec, sample: Sample, note: Callable[[str], None]
+    engine: Engine, mixed: MixedDtypes, spec: ModelSpec, sample: Sample, note: Callable[[str], None]
 ) -> None:
     """Run one forward and backward pass, to find out whether the model trains, mixes dtypes, or has dropout.
 
@@ -336,7 +336,7 @@ def _learn_from_trial(
             fixes.append("one rank")
         hint = f" Try {' or '.join(fixes)}." if fixes else ""
         raise BadInput(f"The model fails in a trial pass, forward and backward.{hint} {one_line(error)}") from None
-    engine.forget_gradients()
+    engine.clear_gradients()
 
     drew_random_numbers = not torch.equal(rng_before, _random_state(mesh.device))
     needs_casts, engine.has_dropout = mesh.any(bool(mixed.casts), drew_random_numbers)
@@ -355,7 +355,7 @@ def _random_state(device: torch.device) -> torch.Tensor:
 
 def _require_matches_reference(engine: Engine, reference_model: ReferenceModel, job: Job) -> None:
     """Check a split model's real weights and losses before the first step. Every rank must call this."""
-    spec = job.model
+    spec = job.spec
     mesh = engine.mesh
     misplaced = audit.misplaced(spec.base, reference_model.values, spec.weights, mesh.is_rank_zero)
     if job.recipe.model.init == "pretrained":

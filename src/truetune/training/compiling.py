@@ -28,7 +28,11 @@ def may_pay(run_flops: int, mesh: Mesh) -> bool:
 
     On a CPU it gains nothing over the fused modules. Collectives within a block cut it into small graphs.
     """
-    return mesh.device.type == "cuda" and not mesh.layout.cuts_blocks and run_flops / mesh.size > _WORTHWHILE_FLOPS
+    return (
+        mesh.device.type == "cuda"
+        and not mesh.layout.communicates_in_blocks
+        and run_flops / mesh.size > _WORTHWHILE_FLOPS
+    )
 
 
 def switch_on(
@@ -59,7 +63,7 @@ def switch_on(
                 problem = "the GPU has no room for it"
     if problem:
         compiled.is_on = False
-        engine.forget_gradients()
+        engine.clear_gradients()
         note(f"Compilation is off: {problem}.")
 
 
@@ -100,7 +104,7 @@ def _try_compiled_model(
         engine.forward_backward(batches, 1, dropout)
         gradients = [local(p.grad).flatten() for p in engine.parameters if p.grad is not None]
         sampled = [grad[:: 1 + len(grad) // _COMPARED_VALUES].to("cpu", copy=True) for grad in gradients]
-        engine.forget_gradients()
+        engine.clear_gradients()
         return sampled, time.perf_counter() - started
 
     eager, _ = run()

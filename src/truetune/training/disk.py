@@ -72,8 +72,8 @@ def require_room(job: Job, done: int, mesh: Mesh, note: Callable[[str], None]) -
 def _bounds(job: Job, done: int, mesh: Mesh) -> tuple[Writes, Writes]:
     """Return the least and the most that the run can come to write."""
     recipe = job.recipe
-    steps = job.plan.steps
-    model, _ = job.model.build()
+    steps = job.sampler.steps
+    model, _ = job.spec.build()
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     frozen = sum(parameter.nbytes for parameter in model.parameters() if not parameter.requires_grad)
     if exports_an_adapter(recipe):
@@ -104,13 +104,13 @@ def _bounds(job: Job, done: int, mesh: Mesh) -> tuple[Writes, Writes]:
 
 def _full_model_bytes(job: Job, dtype: torch.dtype | None) -> int:
     """Return the bytes of all weights in that dtype, or else as the source stores them."""
-    tensors = [stored.meta() for stored in job.model.weights.stored.values()]
+    tensors = [stored.meta() for stored in job.spec.weights.stored.values()]
     return sum(tensor.to(dtype).nbytes if dtype and tensor.is_floating_point() else tensor.nbytes for tensor in tensors)
 
 
 def _base_copy_bytes(job: Job) -> int:
     """Return the bytes of the base model that the run folder still has to get. Hard links take none."""
-    spec = job.model
+    spec = job.spec
     if not spec.has_own_base or (job.run.path / BASE).is_dir():
         return 0
     if job.recipe.model.init == "random" or is_ragged(spec.weights.stored):
@@ -122,8 +122,8 @@ def _base_copy_bytes(job: Job) -> int:
 def _timed_saves(job: Job, model: Model, done: int, mesh: Mesh) -> int:
     """Return how many saves by the clock there would be even at the devices' peak rate, with every prompt shared."""
     targets = job.data.train.targets
-    steps = job.plan.steps
-    epochs, partial_epoch = job.plan.coverage()
+    steps = job.sampler.steps
+    epochs, partial_epoch = job.sampler.coverage()
     tokens = epochs * int(targets.sum()) + int(targets[partial_epoch].sum())
     flops = count_flops(model, None, bool(job.data.train.has_images.any()))
     if mesh.device.type == "cpu":
@@ -171,7 +171,7 @@ def _advice(job: Job, writes: Writes) -> str:
     last_only = min(writes.saves, 1)
     options = {
         "--checkpoint.keep 1": replace(writes, keep=1),
-        f"--checkpoint.every {job.plan.steps}, which saves only the last step": replace(writes, saves=last_only),
+        f"--checkpoint.every {job.sampler.steps}, which saves only the last step": replace(writes, saves=last_only),
     }
     fixes = [f"{key} (needs {_size(other.needed)})" for key, other in options.items() if other.needed < writes.needed]
     fixes.append("an output on a disk with more room")

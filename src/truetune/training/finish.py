@@ -59,14 +59,14 @@ def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, ter
     def export_with(reference_model: ReferenceModel) -> None:
         model = TrainedModel(
             run=job.run,
-            spec=job.model,
+            spec=job.spec,
             reference_model=reference_model,
             adapter_config=trainer.adapter_config,
             recorded=recorded,
             files=job.files,
             prompting=prompting,
-            step=job.plan.steps,
-            total_steps=job.plan.steps,
+            step=job.sampler.steps,
+            total_steps=job.sampler.steps,
         )
         probes_folder = published(job.run.path / PROBES, mesh.is_rank_zero)
         merge = job.recipe.lora is not None and not is_adapter
@@ -75,7 +75,7 @@ def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, ter
 
     mesh.activity.enter("exporting")
     memory.with_cpu_fallback(export_with, trainer.reference_model, mesh, terminal.note)
-    if is_adapter and lora.adapted_stacks(trainer.reference_model.model):
+    if is_adapter and lora.lora_expert_modules(trainer.reference_model.model):
         terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
     mesh.on_rank_zero(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
@@ -108,9 +108,9 @@ def _matches_training_weights(job: Job, dtypes: Types) -> bool:
 
     In bf16, training rounds the weights for each pass, just as an export in bf16 does.
     """
-    if dtypes and job.recipe.lora and job.model.dtype != torch.float32:  # merging comes before the rounding
+    if dtypes and job.recipe.lora and job.spec.dtype != torch.float32:  # merging comes before the rounding
         return False
-    return all(dtype == job.model.dtype for name, dtype in dtypes.items() if name not in job.model.fp32)
+    return all(dtype == job.spec.dtype for name, dtype in dtypes.items() if name not in job.spec.fp32)
 
 
 def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceModel, dtypes: Types) -> float:
@@ -147,14 +147,14 @@ def _batch_loss(model: Model, paths: FastPaths, batch: MicroBatch) -> float:
     return total
 
 
-def plain_base(job: Job) -> Path:
+def stock_base_folder(job: Job) -> Path:
     """Return the folder from which stock transformers loads the base model. It may be the one `write_base` writes."""
-    return job.model.info.source.folder if job.model.loads_plainly else job.run.path / BASE
+    return job.spec.info.source.folder if job.spec.loads_with_stock_transformers else job.run.path / BASE
 
 
 def write_base(job: Job, trainer: Trainer, terminal: Terminal) -> None:
     """Write the base model into the run folder, in a form that stock transformers loads. Every rank must call this."""
-    spec = job.model
+    spec = job.spec
     source = spec.info.source
     is_decoded = job.recipe.model.init == "random" or is_ragged(spec.weights.stored)
     with owned.replaced_folder(job.run, BASE, trainer.engine.mesh.is_rank_zero, terminal.note) as folder:

@@ -19,7 +19,7 @@ from truetune.model import structure
 from truetune.model.forward.fused import fusion
 from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
-from truetune.model.spec import base_model, require_whole_model
+from truetune.model.spec import base_model, require_full_model
 from truetune.model.values import DTYPES
 from truetune.monitor.terminal import Terminal
 from truetune.parallel import gpus
@@ -94,7 +94,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     digests = DataDigests.of(recipe.data)
     info = ModelInfo.of(locate(recipe.model.name), recipe)
     model = base_model(recipe, info, _CPU, terminal.note)
-    require_whole_model(recipe, info, model)
+    require_full_model(recipe, info, model)
     check_layout(layout, model)
     layouts = possible_layouts(layout.ranks, model, _RANKS_PER_NODE)
     parameters = model.num_parameters()
@@ -106,7 +106,7 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     fusion.fuse_experts(model, _CPU, terminal.note)
     fusion.fuse(model, _CPU, terminal.note)
     sizing = Sizing.of(model, DTYPES[hardware.precision], data, sampler)
-    shares_prefixes = recipe.data.packing is not False and not (structure.may_drop_out(model) or data.with_images)
+    shares_prefixes = recipe.data.packing is not False and not (structure.may_use_dropout(model) or data.with_images)
     estimate = partial(_estimate_layout, sizing, hardware, data.train, sampler, shares_prefixes)
 
     # Layouts are ranked with automatic memory settings. Only those that are shown get the slower, exact estimate.
@@ -121,10 +121,10 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
             entry["seconds_per_step"] = None
     return {
         "parameters": parameters,
-        "trained_parameters": int(sizing.memory_profile.whole.trained),
+        "trained_parameters": int(sizing.memory_profile.full_model.trained),
         "steps": sampler.steps,
         "flops": sizing.run_flops,
-        "flops_estimated": bool(sizing.flops.doubts),
+        "flops_estimated": bool(sizing.flops.without_formula),
         "world": layout.ranks,
         "device": hardware.name,
         "device_memory": hardware.memory,
@@ -160,7 +160,7 @@ def _estimate_layout(
         freed += round(4 * profile.outside.trained / (layout.shards * layout.model_parts))
     sizes["reused"] = 0 if accumulates else -min(sizes["gradients"], freed)
     if device_type == "cuda" and not accumulates:  # but the checks may need that memory
-        sizes["checks"] = footprint.beyond_a_step(profile, layout, memory_settings, sizes)
+        sizes["checks"] = footprint.extra_for_checks(profile, layout, memory_settings, sizes)
     step_flops = sizing.run_flops / sampler.steps
     return {
         "layout": str(layout),
@@ -210,8 +210,10 @@ def _assumptions(sizing: Sizing, hardware: Hardware) -> list[str]:
         "The model passes the checks of packing, of shared prompts and of its layout, which `truetune rehearse` shows.",
         "FLOPs count every sample in full. Shared prompts lower them.",
     ]
-    if sizing.flops.doubts:
-        assumptions.append(f"FLOPs are an estimate: there is no formula for {join_names(sizing.flops.doubts, 3)}.")
+    if sizing.flops.without_formula:
+        assumptions.append(
+            f"FLOPs are an estimate: there is no formula for {join_names(sizing.flops.without_formula, 3)}."
+        )
     if hardware.device_type == "cuda":
         peak = f"{hardware.peak:g} TFLOP/s" if hardware.peak else "its peak"
         assumptions.append(

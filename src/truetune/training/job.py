@@ -21,14 +21,14 @@ from truetune.data.render import Renderer
 from truetune.errors import BadInput, join_names
 from truetune.export import model_files
 from truetune.export.model_files import ModelFiles
-from truetune.model.checks.own_balance import own_weight
+from truetune.model.checks.balancing_weight import measure_balancing_weight
 from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import context_length, locate, vocabulary
 from truetune.model.loading.untrained import untrained_tokens
 from truetune.model.loading.weights import WeightMap
 from truetune.model.lora.targets import accepted_patterns
-from truetune.model.lora.trainable import TrainableParameters, treatments
-from truetune.model.spec import ModelSpec, base_model, require_whole_model
+from truetune.model.lora.trainable import TrainableParameters, vision_modes
+from truetune.model.spec import ModelSpec, base_model, require_full_model
 from truetune.model.structure import Model, returns_router_logits
 from truetune.monitor.terminal import Terminal
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
@@ -46,17 +46,17 @@ class Job:
 
     run: Run  # the output folder
     identity: Identity  # digests of the data and the base model, which a resume compares
-    model: ModelSpec
+    spec: ModelSpec
     files: ModelFiles  # the config and tokenizer files that go into the export beside the weights
     data: Dataset
-    plan: BatchSampler  # the number of steps, and the samples of each
+    sampler: BatchSampler  # the number of steps, and the samples of each
     asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
     predates_own_balance: bool  # see `RunInfo.predates_own_balance`
 
     @property
     def recipe(self) -> Recipe:
         """Return the recipe with its training settings resolved. Its memory settings may still be `auto`."""
-        return self.model.recipe
+        return self.spec.recipe
 
 
 def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
@@ -74,7 +74,7 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
         revision = run_info.identity.revision
     info = ModelInfo.of(locate(given.model.name, revision), given)
     base = base_model(given, info, device, terminal.note)
-    require_whole_model(given, info, base)
+    require_full_model(given, info, base)
     check_layout(Layout.of(given.parallel, world()[1]), base)
 
     # Resolve the training settings: first those that depend on the model, then those that depend on the data.
@@ -94,7 +94,7 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
     # Refuse now what would make the export fail or the training useless.
     source = info.source
     files = model_files.gather(source, info.config, info.tokenizer, data.template, data.stop_ids)
-    if source.words and not exports_an_adapter(recipe):
+    if source.tokenizer_source and not exports_an_adapter(recipe):
         files.require_same_tokenizer(info.tokenizer)
     spec = ModelSpec.of(recipe, info, base, trainable, terminal.note)
     for remark in source.remarks():
@@ -126,7 +126,7 @@ def prepare_data_and_trainable(
             "parallel.replicas, then shards the model over all ranks."
         )
     if trainable is None:
-        recipe = updated(recipe, treatments(base, recipe, bool(data.train.has_images.any())))
+        recipe = updated(recipe, vision_modes(base, recipe, bool(data.train.has_images.any())))
         trainable = TrainableParameters.choose(base, recipe, True, terminal.note)
     return recipe, trainable, data, sampler
 
@@ -207,7 +207,7 @@ def _balancing_weight(
     if recipe.train.balancing_loss is not None:
         return recipe.train.balancing_loss
     if not predates_own_balance:
-        return own_weight(base, device)
+        return measure_balancing_weight(base, device)
     if returns_router_logits(base):
         terminal.note(
             "This run began without the balancing loss that the model's config asks for. A new run would train it."
@@ -248,7 +248,7 @@ def _check_untrained_tokens(
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
     is_trained = not trainable.layers  # without LoRA layers, everything is trained
     if trainable.trained is not None:
-        is_trained = f"{head}.weight" in trainable.whole(base)
+        is_trained = f"{head}.weight" in trainable.fully_trained_names(base)
     if not is_trained and head not in trainable.layers:
         raise BadInput(
             f"The base model never trained {names}: its output layer cannot tell them from other reserved tokens. "

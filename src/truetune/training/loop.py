@@ -36,7 +36,7 @@ def train(
     """
     validation_sets = job.data.validation_sets()
     validate_every = job.recipe.train.validate_every
-    steps = job.plan.steps
+    steps = job.sampler.steps
 
     def validation_metrics() -> dict[str, float]:
         return trainer.oom_recovery.run(lambda: validate(trainer.engine, trainer.objective, validation_sets))
@@ -89,7 +89,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
             f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, so the run stops before "
             f"its update. Look at its data, or lower optimizer.lr. The step contains {samples.rows()}."
         )
-    lr = learning_rate(recipe.optimizer, step, job.plan.steps)
+    lr = learning_rate(recipe.optimizer, step, job.sampler.steps)
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.step()
@@ -127,7 +127,7 @@ def _total_loss(engine: Engine, samples: Samples, weights: Sequence[torch.Tensor
     """Return the sum of the targets' weighted cross-entropies. Every rank must call this."""
     return sum(
         engine.total_loss(rank_batches.weighted(None if weights is None else weights[chunk]))
-        for chunk, rank_batches in engine.shares_in_chunks(list(samples))
+        for chunk, rank_batches in engine.rank_batches_in_chunks(list(samples))
     )
 
 
@@ -155,7 +155,7 @@ def _speed_and_memory(
     }
     if trainer.peak_tflops:
         metrics["mfu"] = tflops_per_second / trainer.peak_tflops
-    if trainer.flops.doubts:
+    if trainer.flops.without_formula:
         metrics["flops_estimated"] = True
     return metrics
 

@@ -80,12 +80,12 @@ def release() -> None:
 
 
 @contextmanager
-def naming_the_cure(recipe: Recipe, rank: int, longest: int) -> Iterator[None]:
+def advise_on_oom(recipe: Recipe, rank: int, longest: int) -> Iterator[None]:
     """Turn an out-of-memory error into one that says what to try. `longest` is the length of the longest sample."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if private_torch.ran_out(error):
+        if private_torch.is_out_of_memory(error):
             raise RunFailed(f"Rank {rank} ran out of memory. {advice(recipe, longest)}\n{one_line(error)}") from None
         raise
 
@@ -144,7 +144,7 @@ class OomRecovery:
                 if change is None:
                     raise
             # Only here, after the handler, are the failed pass's tensors free.
-            self._engine.forget_gradients()
+            self._engine.clear_gradients()
             release()
             self._note(f"The GPU ran out of memory, so {change} from here on.")
 

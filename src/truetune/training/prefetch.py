@@ -23,9 +23,11 @@ class Prefetcher:
         samples = self._samples_of(step)
         budget = self._engine.micro_batch_tokens
         pending = self._pending.pop((step, budget), None)
-        rank_batches = pending.result() if pending else self._engine.share(samples)
+        rank_batches = pending.result() if pending else self._engine.rank_batches(samples)
         if step < self._sampler.steps:
-            self._pending = {(step + 1, budget): self._thread.submit(self._engine.share, self._samples_of(step + 1))}
+            self._pending = {
+                (step + 1, budget): self._thread.submit(self._engine.rank_batches, self._samples_of(step + 1))
+            }
         self.own_tokens = sum(batch.input_ids.numel() for batch in rank_batches.batches)
         return samples, rank_batches
 

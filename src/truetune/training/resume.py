@@ -13,7 +13,7 @@ from truetune.checkpoint import folder, manifest
 from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.identity import Identity
 from truetune.checkpoint.manifest import Checkpoint
-from truetune.checkpoint.newest import newest_whole
+from truetune.checkpoint.newest import newest_intact
 from truetune.checkpoint.run import PROBES
 from truetune.errors import BadInput
 from truetune.export.model_files import tokenizer_changes
@@ -49,7 +49,7 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
     require_shared(run.path / folder.LOCK, mesh)
     run_info = mesh.on_rank_zero(lambda: RunInfo.of(run))
     has_export, has_probes = mesh.on_rank_zero(lambda: (run.export.is_dir(), (run.path / PROBES).is_dir()))
-    if run_info and run_info.finished and has_export and has_probes and job.plan.steps <= run_info.steps:
+    if run_info and run_info.finished and has_export and has_probes and job.sampler.steps <= run_info.steps:
         _require_same_finished_run(job, run_info)
         is_base_renamed = job.identity.base != run_info.identity.base
         if is_base_renamed and mesh.is_rank_zero and not Path(run_info.identity.base).exists():
@@ -57,7 +57,7 @@ def find_start(job: Job, mesh: Mesh, accept_changes: bool, note: Callable[[str],
             note(f"The base model has moved. `truetune export` now finds it in {job.identity.base}.")
         return None
 
-    checkpoint = newest_whole(run, mesh, note)
+    checkpoint = newest_intact(run, mesh, note)
     if checkpoint is None:
         if damaged := mesh.on_rank_zero(lambda: manifest.saved_steps(run)):
             raise BadInput(
@@ -78,8 +78,8 @@ def _require_same_finished_run(job: Job, run_info: RunInfo) -> None:
     if job.recipe.export.dtype == "auto":
         ignored += ("export.dtype",)
     changes = _changes(run_info.recipe, run_info.identity, job, ignored)
-    if job.plan.steps != run_info.steps:
-        changes.append(f"steps: {run_info.steps} there, {job.plan.steps} here")
+    if job.sampler.steps != run_info.steps:
+        changes.append(f"steps: {run_info.steps} there, {job.sampler.steps} here")
     if changes:
         raise _refusal(
             f"{job.run.path} contains the finished model of another recipe. Name a new output, train it further with "
@@ -91,10 +91,10 @@ def _require_same_finished_run(job: Job, run_info: RunInfo) -> None:
 def _resume_from(checkpoint: Checkpoint, job: Job, accept_changes: bool, note: Callable[[str], None]) -> Start:
     """Return the start after that checkpoint, or raise if the job may not continue it."""
     run = job.run
-    steps = job.plan.steps
+    steps = job.sampler.steps
     saved = checkpoint.manifest
     changes = _changes(saved.recipe, saved.identity, job, ignored=(*_LENGTH_KEYS, "export.dtype"))
-    changes += tokenizer_changes(job.model.info.source, job.files, saved.tokenizer_files)
+    changes += tokenizer_changes(job.spec.info.source, job.files, saved.tokenizer_files)
     changes += _learning_rate_changes(saved.recipe, saved.steps, job, saved.step)
     if steps < saved.step or (changes and steps == saved.step):
         raise _refusal(
@@ -150,7 +150,7 @@ def _are_names(*values: object) -> bool:
 
 def _learning_rate_changes(before: Recipe, old_steps: int, job: Job, done: int) -> list[str]:
     """Name the first of the `done` steps that would have had another learning rate at the run's new length, if any."""
-    new_steps = job.plan.steps
+    new_steps = job.sampler.steps
     if new_steps == old_steps or new_steps < done:
         return []
     for step in range(1, done + 1):

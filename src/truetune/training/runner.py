@@ -18,7 +18,7 @@ from truetune.checkpoint.run import ANSWERS, BASE, DATA, FORMAT, METRICS, REPORT
 from truetune.errors import BadInput, RunFailed, count
 from truetune.export import verdict
 from truetune.files.durable import write_json
-from truetune.monitor.preview import for_the_report
+from truetune.monitor.preview import report_data_summary
 from truetune.monitor.record import Record, recording
 from truetune.monitor.report import page
 from truetune.monitor.terminal import Terminal
@@ -26,7 +26,7 @@ from truetune.monitor.trackers.relay import tracking
 from truetune.monitor.watchdog.ending import Diagnosed
 from truetune.monitor.watchdog.stragglers import stragglers
 from truetune.monitor.watchdog.watchdog import watched
-from truetune.parallel.mesh import Mesh, join, own_device, world
+from truetune.parallel.mesh import Mesh, join, rank_device, world
 from truetune.recipe.schema import Recipe
 from truetune.recipe.training_settings import training_settings
 from truetune.training import disk, finish, loop, memory, summary
@@ -43,14 +43,14 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     """Train, export and verify the recipe, resuming if its run folder has a checkpoint. Every rank must call this."""
     terminal = Terminal(quiet=world()[0] != 0)
     stop_request = signals.StopRequest()
-    device = own_device()
+    device = rank_device()
     memory.tune_for_loading(device)
     job = prepare_job(recipe, device, terminal)
     gpu_room = None
     # The signal handlers are removed last, so that they stay in place while the watchdog diagnoses a failure.
     with ExitStack() as handlers, ExitStack() as stack:
         with join(recipe.parallel, device) as mesh:
-            require_one_job(job, mesh)
+            require_same_job(job, mesh)
             mesh.on_rank_zero(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
             start = find_start(job, mesh, accept_changes, terminal.note)
             if start is None:
@@ -65,7 +65,7 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                 stack.enter_context(watched(job.run, mesh, recipe.parallel.timeout_seconds, record_ending))
                 with (
                     summary.suggest_how_to_finish(job, mesh),
-                    memory.naming_the_cure(recipe, mesh.rank, job.data.longest),
+                    memory.advise_on_oom(recipe, mesh.rank, job.data.longest),
                 ):
                     gpu_room = _train_and_export(
                         job, mesh, start, accept_changes, stop_request, handlers, start_trackers, terminal
@@ -95,13 +95,13 @@ def _train_and_export(
     """
     trainer = prepare(job, mesh, start, terminal)
     if start.checkpoint and not start.accepted:
-        require_same_model(job.model, trainer, start.checkpoint, accept_changes, terminal.note)
-    summary.introduce(job, trainer, start, terminal)
+        require_same_model(job.spec, trainer, start.checkpoint, accept_changes, terminal.note)
+    summary.print_run_summary(job, trainer, start, terminal)
     handlers.enter_context(signals.handled(stop_request))  # from here on, a signal saves a checkpoint before stopping
     checkpointer = train(job, trainer, start, stop_request, terminal, start_trackers)
     memory.release()
 
-    recorded = checkpointer.check_last(job.plan.steps)
+    recorded = checkpointer.check_last(job.sampler.steps)
     save_error = None
     try:
         checkpointer.saver.wait()
@@ -113,7 +113,7 @@ def _train_and_export(
     if not save_error:
         signal_name = mesh.first_error(stop_request.name)
         if signal_name:
-            raise stopped_error(signal_name, job.plan.steps)
+            raise stopped_error(signal_name, job.sampler.steps)
 
     trainer.optimizer.state.clear()  # frees memory for the export
     finish.export_and_record(job, trainer, recorded, terminal)
@@ -128,7 +128,7 @@ def prepare(job: Job, mesh: Mesh, start: Start, terminal: Terminal) -> Trainer:
     trainer = build_trainer(job, mesh, terminal)
     memory.tune_for_steps(mesh.device, trainer.recipe.train)
     if start.checkpoint:
-        restore(job.model, trainer, start.checkpoint)
+        restore(job.spec, trainer, start.checkpoint)
         mesh.barrier()
     else:  # allocated now, so that the first step needs as much memory as every later one
         allocate_state(trainer.optimizer, 0)
@@ -154,16 +154,16 @@ def train(
     mesh.on_rank_zero(lambda: _set_up_run_folder(job, trainer, start, terminal))
     track = _start_trackers_on_rank_zero(start_trackers, mesh)
     is_base_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
-    if job.model.has_own_base and (is_base_stale or not start.checkpoint):
+    if job.spec.has_own_base and (is_base_stale or not start.checkpoint):
         finish.write_base(job, trainer, terminal)
 
     metrics_path = job.run.path / METRICS if mesh.is_rank_zero else None
     try:
         with (
-            memory.naming_the_cure(trainer.recipe, mesh.rank, job.data.longest),
-            recording(metrics_path, terminal, start.done, job.plan.steps, track) as record,
+            memory.advise_on_oom(trainer.recipe, mesh.rank, job.data.longest),
+            recording(metrics_path, terminal, start.done, job.sampler.steps, track) as record,
             stragglers(mesh, terminal.note) as check_stragglers,
-            mesh.limited(2 * job.recipe.parallel.timeout_seconds + _BACKSTOP_SECONDS),
+            mesh.with_timeout(2 * job.recipe.parallel.timeout_seconds + _BACKSTOP_SECONDS),
         ):
             loop.train(job, trainer, start.done, record, checkpointer, check_stragglers)
     except Exception:
@@ -186,7 +186,7 @@ def _verify_and_report(
             return
 
     def stop(received: signal.Signals) -> None:
-        raise stopped_error(received.name, job.plan.steps)
+        raise stopped_error(received.name, job.sampler.steps)
 
     with signals.handled(stop):
         if stop_request.name:
@@ -200,7 +200,7 @@ def _verify_and_report(
             page.refresh(job.run, terminal.note)
 
 
-def require_one_job(job: Job, mesh: Mesh) -> None:
+def require_same_job(job: Job, mesh: Mesh) -> None:
     """Raise unless all ranks read the same recipe, model and data. Every rank must call this.
 
     They can differ, since each node reads its own copies.
@@ -237,16 +237,16 @@ def _set_up_run_folder(job: Job, trainer: Trainer, start: Start, terminal: Termi
     run_info = RunInfo(
         recipe=trainer.recipe,
         identity=job.identity,
-        steps=job.plan.steps,
+        steps=job.sampler.steps,
         finished=False,
         accepted=accepted,
         asked_warmup=job.asked_warmup,
         predates_own_balance=job.predates_own_balance,
     )
     folder.begin(job.run, run_info, start.done, terminal.note)
-    if not job.model.has_own_base:
+    if not job.spec.has_own_base:
         owned.remove_folder(job.run, BASE, terminal.note)  # an earlier recipe may have written one
-    data_summary = {"format": FORMAT, **job.data.as_json(), **for_the_report(job.data, job.model.info.tokenizer)}
+    data_summary = {"format": FORMAT, **job.data.as_json(), **report_data_summary(job.data, job.spec.info.tokenizer)}
     write_json(job.run.path / DATA, data_summary)
     if earlier:
         lost_steps = start.done - sum("loss" in line for line in job.run.metrics)
@@ -256,7 +256,7 @@ def _set_up_run_folder(job: Job, trainer: Trainer, start: Start, terminal: Termi
 
 def _track_finished_run(job: Job, stack: ExitStack, terminal: Terminal) -> None:
     """Send a finished run's metrics to any tracker that has been added to the recipe since."""
-    stack.enter_context(tracking(job.run, job.recipe, job.plan.steps, [], terminal.note))
+    stack.enter_context(tracking(job.run, job.recipe, job.sampler.steps, [], terminal.note))
 
 
 @contextmanager

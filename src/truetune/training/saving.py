@@ -30,7 +30,7 @@ from truetune.model.loading.stored import open_weights
 from truetune.model.loading.weights import WeightMap
 from truetune.model.spec import ModelSpec
 from truetune.monitor.terminal import Terminal
-from truetune.parallel.gathered import Gathered
+from truetune.parallel.gathered import GatheredTensors
 from truetune.signals import StopRequest
 from truetune.training import memory
 from truetune.training.build import Trainer
@@ -39,8 +39,8 @@ from truetune.training.optimizer import allocate_state, optimizer_state
 from truetune.verification.recording import (
     RecordedOutputs,
     check_rebuilt,
-    live_pass,
     read_recorded_outputs,
+    record_training_losses,
     with_reference,
 )
 
@@ -63,7 +63,7 @@ class Checkpointer:
         self._stop_request = stop_request
         self._terminal = terminal
         self._saves_last = saves_last
-        self._tokenizer_files = tokenizer_digests(job.model.info.source, job.files)
+        self._tokenizer_files = tokenizer_digests(job.spec.info.source, job.files)
         self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._last_save_time = time.monotonic()
         self._is_saving_live_tensors = False
@@ -125,7 +125,7 @@ class Checkpointer:
         Raises if its loss is not finite, since a model that has diverged must not replace a good checkpoint.
         """
         trainer = self._trainer
-        live = trainer.oom_recovery.run(lambda: live_pass(trainer.engine, self._job.data.train))
+        live = trainer.oom_recovery.run(lambda: record_training_losses(trainer.engine, self._job.data.train))
         is_finite = all(math.isfinite(loss) for loss in live.losses)
         (has_diverged,) = self._mesh.any(not is_finite)
         if has_diverged:
@@ -143,7 +143,7 @@ class Checkpointer:
         trainer = self._trainer
         manifest = Manifest(
             step=step,
-            steps=job.plan.steps,
+            steps=job.sampler.steps,
             ranks=trainer.engine.mesh.size,
             recipe=trainer.recipe,
             identity=job.identity,
@@ -152,7 +152,7 @@ class Checkpointer:
             habits=job.data.habits,
             tokenizer_files=self._tokenizer_files,
         )
-        tensors = state(job.model, trainer)
+        tensors = state(job.spec, trainer)
         if not copy_to_host:  # a forward pass may change a buffer
             buffers = {id(buffer) for buffer in trainer.engine.sharded_model.buffers()}
             tensors = {name: tensor.clone() if id(tensor) in buffers else tensor for name, tensor in tensors.items()}
@@ -196,7 +196,7 @@ def restore(spec: ModelSpec, trainer: Trainer, checkpoint: Checkpoint) -> None:
         load_pretrained(trainer.engine.sharded_model.model, weights)
     reader = Reader(checkpoint)
     live = state(spec, trainer)
-    reader.require_fit(Gathered(live, trainer.engine.mesh).shapes)
+    reader.require_same_shapes(GatheredTensors(live, trainer.engine.mesh).shapes)
     reader.fill(live)
 
 

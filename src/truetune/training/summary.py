@@ -31,11 +31,11 @@ from truetune.training.job import Job
 from truetune.training.resume import Start
 
 
-def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
+def print_run_summary(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
     """Print the model, the data and the plan of the run, before its first step."""
     recipe = trainer.recipe
     mesh = trainer.engine.mesh
-    spec = job.model
+    spec = job.spec
     if recipe.lora and not exports_an_adapter(recipe):
         terminal.note("A part is trained in full, so the export is a full model, with the adapters merged into it.")
 
@@ -49,7 +49,7 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
     lines.append(f"Data   {summary(job.data.train)}{held_out}")
     layout = f"; {mesh.layout}" if mesh.layout.splits_the_model else ""
     lines.append(
-        f"Plan   {count(job.plan.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
+        f"Plan   {count(job.sampler.steps, 'step')} in {recipe.model.precision} on {count(mesh.size, 'rank')} "
         f"({mesh.device.type}{layout}), into {recipe.output}"
     )
     terminal.say("\n".join(lines))
@@ -57,8 +57,8 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
         terminal.say(f"GPU    {_gpu_line(trainer)}")
     elif reason := gpus.why_unused():
         terminal.note(reason)
-    if trainer.flops.doubts:
-        terminal.note(f"FLOPs are an estimate: there is no formula for {join_names(trainer.flops.doubts, 3)}.")
+    if trainer.flops.without_formula:
+        terminal.note(f"FLOPs are an estimate: there is no formula for {join_names(trainer.flops.without_formula, 3)}.")
     if start.checkpoint:
         terminal.say(f"Resuming after step {start.done}, from {start.checkpoint.path}")
         ranks = start.checkpoint.manifest.ranks
@@ -72,7 +72,7 @@ def introduce(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> N
 def _model_line(job: Job, trainer: Trainer) -> str:
     """Name the model, the method and the number of trainable parameters."""
     recipe = trainer.recipe
-    spec = job.model
+    spec = job.spec
     parameters = trainer.reference_model.model.parameters()
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     method = "in full"
@@ -105,11 +105,11 @@ def _gpu_line(trainer: Trainer) -> str:
 def record_answers(job: Job, device: torch.device, terminal: Terminal) -> None:
     """Answer a few validation prompts with the base model and the export, and write answers.json for the report."""
     recipe = job.recipe
-    spec = job.model
+    spec = job.spec
     validation = job.data.validation
     if validation and recipe.report.answers:
         terminal.say("Answering a few validation prompts, for the report")
-    base = finish.plain_base(job) if finish.plain_base(job).is_dir() else None
+    base = finish.stock_base_folder(job) if finish.stock_base_folder(job).is_dir() else None
     models = Models(job.run.export, base, spec.base.num_parameters(), bool(spec.info.code), spec.info.tokenizer)
     with torch.random.fork_rng([]):  # leaves the caller's random state unchanged
         answers = before_and_after(models, validation, recipe.report.answers, device)
@@ -120,8 +120,8 @@ def record_answers(job: Job, device: torch.device, terminal: Terminal) -> None:
 
 def print_next_steps(job: Job, terminal: Terminal) -> None:
     """Print where the report and the export are, and the code that loads the export."""
-    base = adapter_base(job.run, job.model) if exports_an_adapter(job.recipe) else None
-    usage = Usage.of(job.model, job.files, base)
+    base = adapter_base(job.run, job.spec) if exports_an_adapter(job.recipe) else None
+    usage = Usage.of(job.spec, job.files, base)
     if (job.run.path / REPORT).exists():
         terminal.say(f"\nReport {job.run.path / REPORT}")
     terminal.say(f"Try    truetune chat {shlex.quote(str(job.recipe.output))}\nModel  {job.run.export}\n")
@@ -132,7 +132,7 @@ def print_next_steps(job: Job, terminal: Terminal) -> None:
 def suggest_how_to_finish(job: Job, mesh: Mesh) -> Iterator[None]:
     """Add the command that finishes the job to a failure's message, if the last step's checkpoint exists."""
     run = job.run
-    steps = job.plan.steps
+    steps = job.sampler.steps
     try:
         yield
     except Exception as error:
@@ -141,7 +141,7 @@ def suggest_how_to_finish(job: Job, mesh: Mesh) -> Iterator[None]:
         if needs_no_advice or recorder.is_from_peer(error) or steps not in manifest.saved_steps(run):
             raise
         cause = str(error) if isinstance(error, TruetuneError) else traceback.format_exc().rstrip()
-        saved = f"The training is saved in {manifest.place(run, steps)}."
+        saved = f"The training is saved in {manifest.checkpoint_path(run, steps)}."
         error_class = BadInput if isinstance(error, BadInput) else RunFailed
         raise error_class(f"{cause}\n{saved} {_how_to_finish(job, mesh)}") from error
 
@@ -158,7 +158,7 @@ def _how_to_finish(job: Job, mesh: Mesh) -> str:
         command += [f"--{key}=auto" for key in MemorySettings.KEYS if given[key] == "auto"]
     where = f" on {mesh.size} ranks, as before" if mesh.size > 1 else ""
     lines = [f"To finish the job, run this{where}:", f"  {shlex.join(command)}"]
-    if manifest.read(run, job.plan.steps).is_checked:
+    if manifest.read(run, job.sampler.steps).is_checked:
         out = shlex.quote(f"{run.path}-export")
         lines += ["Or export it in one process, a layer at a time:", f"  truetune export {folder} --out {out}"]
     return "\n".join(lines)

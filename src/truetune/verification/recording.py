@@ -90,10 +90,10 @@ def read_recorded_outputs(checkpoint: Checkpoint, vision_processor: VisionProces
 
 def record_outputs(engine: Engine, reference_model: ReferenceModel, data: Samples) -> RecordedOutputs:
     """Record the outputs of the live model and of the fp32 reference model. Every rank must call this."""
-    return with_reference(live_pass(engine, data), reference_model)
+    return with_reference(record_training_losses(engine, data), reference_model)
 
 
-def live_pass(engine: Engine, data: Samples) -> RecordedOutputs:
+def record_training_losses(engine: Engine, data: Samples) -> RecordedOutputs:
     """Record the losses of the training forward pass, and leave the reference model's fields empty.
 
     Every rank must call this.

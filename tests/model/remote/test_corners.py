@@ -13,7 +13,7 @@ from tests.model.test_quantised import mxfp4
 from tests.support import live, remote, uneven
 from tests.support.files import edit_json
 from truetune import BadInput
-from truetune.model.forward.mixed import MixedTypes
+from truetune.model.forward.mixed import MixedDtypes
 
 
 def trusted(folder, data, **keys):
@@ -73,7 +73,7 @@ def test_unused_code_is_mentioned(saved, tmp_path, tokens):
 
 
 def test_a_kept_weight_stays_wide_after_another_operation():
-    with MixedTypes(torch.bfloat16):
+    with MixedDtypes(torch.bfloat16):
         weight = functional.normalize(torch.nn.Parameter(torch.randn(3, 4)))
         assert functional.linear(torch.randn(2, 4, dtype=torch.bfloat16), weight).dtype == torch.float32
 
@@ -82,4 +82,4 @@ def test_decoded_experts_are_no_fp32_tensors(tmp_path, tokens):
     mxfp4(folder := tmp_path / "model")
     edit_json(folder / "config.json", lambda config: config.update(dtype="float32"))
     with live.assembled(live.recipe(folder, tokens)) as (job, _, _):
-        assert {name.rpartition(".")[2] for name in job.model.fp32} == {"sinks", "bias"}
+        assert {name.rpartition(".")[2] for name in job.spec.fp32} == {"sinks", "bias"}

@@ -31,7 +31,7 @@ def test_without_the_key_nothing_runs(tmp_path, tokens):
 
 @pytest.mark.cases(slow=["full"])
 @pytest.mark.parametrize("method", [pytest.param({}, id="full"), pytest.param({"lora__rank": 2}, id="lora")])
-def test_a_run_from_another_machine_needs_consent_again(tmp_path, tokens, monkeypatch, method):
+def test_a_run_from_another_machine_needs_permission_again(tmp_path, tokens, monkeypatch, method):
     remote.save(tmp_path / "model", "rotary buffer")
     run = live.train(live.recipe(tmp_path / "model", tokens, model__trust_remote_code=True, **method))
     with live.verifier_in_process():

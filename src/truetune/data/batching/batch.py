@@ -60,26 +60,26 @@ class MicroBatch:
     """The inputs and targets of one forward pass, on the device.
 
     When several ranks split a packed row, the tensors contain only this rank's part, and `scored` is relative to the
-    start of that part. `segments`, `places` and `counts` always describe the full row.
+    start of that part. `segments`, `token_indices` and `target_counts` always describe the full row.
     """
 
     input_ids: torch.Tensor  # [rows, tokens]
     position_ids: torch.Tensor  # [rows, tokens]: each token's position within its sample
     scored: torch.Tensor  # [targets]: the token index that predicts each target; those of a shared prefix can repeat
     targets: torch.Tensor  # [targets]: the token id to predict at each of those indices
-    numbers: torch.Tensor  # [targets]: each target's index among those of all samples, in sample order
+    target_indices: torch.Tensor  # [targets]: each target's index among those of all samples, in sample order
     segments: Segments  # includes the padding
-    places: tuple[Indices, ...]  # the token indices of each sample, without padding
-    counts: tuple[int, ...]  # the number of targets in each sample
-    first_place: int = 0  # the token index at which this rank's part starts
+    token_indices: tuple[Indices, ...]  # the token indices of each sample, without padding
+    target_counts: tuple[int, ...]  # the number of targets in each sample
+    first_token_index: int = 0  # the token index at which this rank's part starts
     images: dict[str, torch.Tensor] = field(default_factory=dict)  # the image inputs, such as `pixel_values`
     weights: torch.Tensor | None = None  # [targets] in fp32: multiplies each cross-entropy; None means all ones
 
     def with_weights(self, weights: Sequence[np.ndarray]) -> "MicroBatch":
         """Return this micro-batch with the given weights: one [targets] array for each of its samples."""
         all_weights = np.concatenate([np.zeros(0, np.float32), *weights])  # a dummy batch has no samples
-        on_device = send(all_weights, self.numbers.device, torch.float32)
-        return replace(self, weights=on_device.index_select(0, self.numbers))
+        on_device = send(all_weights, self.target_indices.device, torch.float32)
+        return replace(self, weights=on_device.index_select(0, self.target_indices))
 
 
 @dataclass(frozen=True)
@@ -140,11 +140,11 @@ def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat =
         position_ids=send(position_ids[start:end].reshape(shape), device),
         scored=send(scored[local_targets] - start, device),
         targets=send(targets[local_targets], device),
-        numbers=send(local_targets, device),
+        target_indices=send(local_targets, device),
         segments=Segments.of(token_indices, prefix_lengths, device),
-        places=tuple(indices[:length] for indices, length in zip(token_indices, unpadded_lengths, strict=False)),
-        counts=tuple(map(len, predictors)),
-        first_place=start,
+        token_indices=tuple(indices[:length] for indices, length in zip(token_indices, unpadded_lengths, strict=False)),
+        target_counts=tuple(map(len, predictors)),
+        first_token_index=start,
         images={key: send(value.numpy(), device, value.dtype) for key, value in images.items()},
     )
     if any(WEIGHT in sample.values for sample in samples):

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 Batching = Literal["packed", "padded", "single"]
-Shares = list[list[list[int]]]  # [rank][micro-batch] is a list of indices into the step's samples
+BinsByRank = list[list[list[int]]]  # [rank][micro-batch] is a list of indices into the step's samples
 _MAX_PADDING = 0.15  # the largest fraction of a padded micro-batch that may be padding
 
 
-def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> Shares:
+def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batching) -> BinsByRank:
     """Return each rank's micro-batches for samples of the given lengths.
 
     The micro-batches of one round have similar sizes, so that no rank waits long. A micro-batch exceeds `budget`
@@ -29,14 +29,14 @@ def distribute(lengths: Sequence[int], ranks: int, budget: int, batching: Batchi
     return deal(bins, ranks)
 
 
-def deal(largest_first: list[list[int]], ranks: int) -> Shares:
+def deal(largest_first: list[list[int]], ranks: int) -> BinsByRank:
     """Assign bins, sorted from largest to smallest, to the ranks.
 
     Every rank gets the same number, with empty ones if needed, because sharded ranks communicate in every micro-batch.
     """
     empty_bins = -len(largest_first) % ranks
     bins = largest_first + [[] for _ in range(empty_bins)]
-    by_rank: Shares = [[] for _ in range(ranks)]
+    by_rank: BinsByRank = [[] for _ in range(ranks)]
     for round_index, start in enumerate(range(0, len(bins), ranks)):
         round_bins = bins[start : start + ranks]
         if round_index % 2:  # alternate the direction, or rank 0 would get the largest bin of every round

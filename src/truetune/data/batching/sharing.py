@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from truetune.data.batching import packing
-from truetune.data.batching.packing import Shares
+from truetune.data.batching.packing import BinsByRank
 from truetune.data.samples import Ids
 
 # Sharing copies keys and values. That does not pay for a prefix of a few tokens, or for a tiny part of a sample.
@@ -33,7 +33,7 @@ def load(sequences: Sequence[Ids]) -> int:
     return sum(_costs(sequences))
 
 
-def distribute(sequences: Sequence[Ids], ranks: int, budget: int) -> Shares:
+def distribute(sequences: Sequence[Ids], ranks: int, budget: int) -> BinsByRank:
     """Return each rank's micro-batches like `packing.distribute`, with similar sequences next to each other.
 
     Two assignments are tried, and the faster one is returned. The first balances the load, and counts only on the
@@ -49,7 +49,7 @@ def distribute(sequences: Sequence[Ids], ranks: int, budget: int) -> Shares:
         shared_tokens = sum(shared_prefix_lengths([sequences[index] for index in members]))
         return sum(lengths[index] for index in members) - shared_tokens
 
-    def duration(by_rank: Shares) -> int:
+    def duration(by_rank: BinsByRank) -> int:
         """Estimate a step's time in tokens: each round lasts as long as its largest micro-batch."""
         rounds = zip(*by_rank, strict=True)
         return sum(max(map(computed_tokens, round_bins)) + _OVERHEAD_TOKENS for round_bins in rounds)

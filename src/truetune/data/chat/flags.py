@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from truetune.data.chat.roles import ROLES
 from truetune.data.read.record import Empty, RowError
-from truetune.data.rows.columns import IF_HARMLESS
+from truetune.data.rows.columns import IGNORE_COLUMNS_HINT
 from truetune.data.rows.values import as_number, as_structure, is_absent
 
 
@@ -120,9 +120,9 @@ def check_columns(row: Mapping[str, Any], unused: Iterable[str], trained: Sequen
             try:
                 flag = _parse_flag(key, flag_value)
             except FlagError as error:
-                raise FlagError(f"{error}. {IF_HARMLESS}") from None
+                raise FlagError(f"{error}. {IGNORE_COLUMNS_HINT}") from None
             if flag and not flag.is_trained:
-                raise Empty(f"its column {key} says that it is not to be trained. {IF_HARMLESS}")
+                raise Empty(f"its column {key} says that it is not to be trained. {IGNORE_COLUMNS_HINT}")
 
 
 def _nested_flags(path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from truetune.data.read.record import Empty, RowError
 from truetune.data.samples import IGNORE, Sample
 
 
-class Expansion:
+class ImageExpander:
     """The decoded images of one chat, which it expands into that chat's samples."""
 
     def __init__(

@@ -18,7 +18,7 @@ Tensors = dict[str, torch.Tensor]
 _TEXT_INPUTS = ("input_ids", "attention_mask", "labels")
 
 
-def lacks_its_start(tokenizer: Any, prompt: str) -> bool:
+def lacks_bos_token(tokenizer: Any, prompt: str) -> bool:
     """Return whether a prompt does not start with the BOS token.
 
     A processor then lets the tokenizer add its special tokens to a chat, which a tokenizer alone never does.
@@ -57,7 +57,7 @@ class VisionProcessor:
         """
         processor = self.processor
         try:
-            add_special_tokens = lacks_its_start(processor.tokenizer, text)
+            add_special_tokens = lacks_bos_token(processor.tokenizer, text)
             encoded = processor(
                 text=[text], images=[list(images)], add_special_tokens=add_special_tokens, return_tensors="pt"
             )

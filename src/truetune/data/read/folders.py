@@ -16,7 +16,7 @@ from truetune.data.read.survey import Survey, card_keys, contains_rows, survey
 from truetune.errors import BadInput, join_names
 
 
-def as_files(data_file: DataFile) -> list[DataFile]:
+def expand_data_set(data_file: DataFile) -> list[DataFile]:
     """Return the DataFiles to read for a source.
 
     A whole split of a folder becomes one DataFile for each file. Any other data set stays one DataFile, with its files

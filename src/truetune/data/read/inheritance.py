@@ -8,7 +8,7 @@ from truetune.data.read.sources import DataFile
 _ROLES_WITHOUT_TEMPLATE = {"prompt", "context", "messages", "text", "input_ids"}  # no prompt template fits beside these
 
 
-def like_training(data_file: DataFile, training: list[DataFile]) -> DataFile:
+def inherit_training_settings(data_file: DataFile, training: list[DataFile]) -> DataFile:
     """Return a validation file with each prompt setting that it lacks and that all training files agree on."""
     missing = []
     if data_file.system_prompt is None:
@@ -29,8 +29,9 @@ def like_training(data_file: DataFile, training: list[DataFile]) -> DataFile:
         if all(value == values[0] for value in values):
             inherited[field] = values[0]
         elif field != "columns":
+            key = "tokenise_apart" if field == "is_apart" else field
             notes.append(
-                f"{data_file.name} is read without a {field}, because the training sources have different ones. "
+                f"{data_file.name} is read without a {key}, because the training sources have different ones. "
                 "Give it the one that it should have."
             )
     return replace(data_file, **inherited, inherited=tuple(inherited), notes=tuple(notes))

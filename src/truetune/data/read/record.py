@@ -15,7 +15,7 @@ class RowError(Exception):
     """A row is invalid. The message is a clause, to which the caller adds the file and the line."""
 
 
-class Overlong(RowError):
+class SampleTooLong(RowError):
     """A sample has more tokens than data.max_length."""
 
 
@@ -23,7 +23,7 @@ class Empty(RowError):
     """A row has nothing to train on."""
 
 
-class Unusable(RowError):
+class UnusableSource(RowError):
     """A row shows that its whole source cannot be trained as it is, so dropping rows would not fix it."""
 
 

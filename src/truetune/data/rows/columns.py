@@ -50,7 +50,7 @@ _OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
         "args": ("chat_template_kwargs",),
     },
 }
-IF_HARMLESS = "If that column means something else, list it in data.ignore_columns"
+IGNORE_COLUMNS_HINT = "If that column means something else, list it in data.ignore_columns"
 _NAMED = "the named columns"
 _REQUIRED_ROLES = ({"input_ids"}, {"messages"}, {"prompt", "completion"}, {"text"})  # a row needs one of these sets
 

@@ -10,7 +10,7 @@ from truetune.data.chat.messages import Message
 from truetune.data.read import formats
 from truetune.data.read.record import IsHeader, RowError
 from truetune.data.read.sources import DataFile
-from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, normalised, snake_case
+from truetune.data.rows.columns import IGNORE_COLUMNS_HINT, ColumnMapping, normalised, snake_case
 from truetune.data.rows.values import as_number, is_absent, last_text
 
 _PREFIX = "((is|was|user|human|kto)_)?"
@@ -55,7 +55,7 @@ class FeedbackCheck:
             if is_unwanted:
                 raise RowError(
                     f"this is feedback data, and its column {name} marks it as unwanted ({str(value)[:80]}). "
-                    f"Training would imitate it. {IF_HARMLESS}"
+                    f"Training would imitate it. {IGNORE_COLUMNS_HINT}"
                 )
 
     def _is_feedback_column(self, name: str, mapping: ColumnMapping) -> bool:

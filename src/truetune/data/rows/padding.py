@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from truetune.data.read.record import Unusable
+from truetune.data.read.record import UnusableSource
 from truetune.data.samples import IGNORE, Ids, Sample
 
 
@@ -31,7 +31,7 @@ class PaddingCheck:
         trailing = self._trailing_padding(ids)
         targets = np.count_nonzero(sample.labels[len(ids) - trailing :] != IGNORE)
         if targets:
-            raise Unusable(
+            raise UnusableSource(
                 f"it ends in padding (token {ids[-1]}), and {targets:,} of those tokens would be targets. "
                 f"Store rows without padding, or give it the label {IGNORE}"
             )
@@ -39,7 +39,7 @@ class PaddingCheck:
         allowed_repeats = 2 if first == self._bos else 1
         is_padded = _leading_repeats(ids) > allowed_repeats or (first == self._pad and self._has_dedicated_pad)
         if is_padded and first in (self._pad, self._eos):
-            raise Unusable(f"it begins with padding (token {first}). Store rows without padding")
+            raise UnusableSource(f"it begins with padding (token {first}). Store rows without padding")
 
     def _trailing_padding(self, ids: Ids) -> int:
         """Return how many of the last tokens are padding."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from truetune.data.chat.messages import Message
 from truetune.data.chat.roles import is_reply
-from truetune.data.read.record import Unusable
-from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, normalised, snake_case
+from truetune.data.read.record import UnusableSource
+from truetune.data.rows.columns import IGNORE_COLUMNS_HINT, ColumnMapping, normalised, snake_case
 from truetune.data.rows.values import as_chat, as_number, is_absent, is_mode, last_text
 
 _CHOSEN = re.compile(r"(?<!non_)(?<!not_)(?<![a-z])(chosen|preferred|winner|winning|accepted|better)(?![a-z])")
@@ -38,7 +38,7 @@ def require_no_preference(row: Mapping[str, Any], mapping: ColumnMapping | None)
         return
     if mapping and _is_safe_to_train(row, mapping, chosen, rejected):
         return
-    raise Unusable(
+    raise UnusableSource(
         f"this is preference data, with the replies in {chosen[0]} and {rejected[0]}. To train on the chosen ones, set "
         f"data.columns to {_columns_for(row, chosen[0], [*chosen_columns, *rejected_columns])}"
     )
@@ -72,9 +72,9 @@ def require_no_reply_aside(row: Mapping[str, Any], mapping: ColumnMapping, messa
                 "completion": logged or name,
                 **_optional_columns(row),
             }
-            raise Unusable(
+            raise UnusableSource(
                 f"its chat ends without a reply, and the column {name} seems to contain it. To train that, set "
-                f"data.columns to {_as_yaml(roles)}. {IF_HARMLESS}"
+                f"data.columns to {_as_yaml(roles)}. {IGNORE_COLUMNS_HINT}"
             )
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from truetune.data.read.record import Empty, RowError, Unusable
+from truetune.data.read.record import Empty, RowError, UnusableSource
 from truetune.data.rows import boundaries
-from truetune.data.rows.columns import IF_HARMLESS, ColumnMapping, snake_case
+from truetune.data.rows.columns import IGNORE_COLUMNS_HINT, ColumnMapping, snake_case
 from truetune.data.rows.padding import PaddingCheck
 from truetune.data.rows.values import as_number, as_structure, is_absent
 from truetune.data.samples import IGNORE, Sample
@@ -168,8 +168,9 @@ def _require_harmless(name: str, value: Any, unmasked: list[int], labels: list[i
     is_prompt_length = _PROMPT_LENGTH.fullmatch(snake_name) and 1 < (as_number(value) or 0) < len(labels)
     is_prompt_ids = _PROMPT_IDS.fullmatch(snake_name) and _is_list(value) and value
     if (is_prompt_length or is_prompt_ids) and IGNORE not in labels:
-        raise Unusable(
-            f"its {name} marks a prompt, but every token is a target. Give it labels or a loss_mask. {IF_HARMLESS}"
+        raise UnusableSource(
+            f"its {name} marks a prompt, but every token is a target. Give it labels or a loss_mask. "
+            f"{IGNORE_COLUMNS_HINT}"
         )
     if not _is_list(value) or not _ABOUT_TARGETS.search(snake_name) or _HARMLESS.fullmatch(snake_name):
         return
@@ -184,9 +185,9 @@ def _require_harmless(name: str, value: Any, unmasked: list[int], labels: list[i
         return
     if is_per_token and set(entries) <= {0, 1} and _agrees(entries, labels):
         return
-    raise Unusable(
+    raise UnusableSource(
         f"its column {name} may say which tokens to train, in an unknown way. If it contains labels, name it in "
-        f"data.columns.labels. If a 1 in it is a target, call it loss_mask. {IF_HARMLESS}"
+        f"data.columns.labels. If a 1 in it is a target, call it loss_mask. {IGNORE_COLUMNS_HINT}"
     )
 
 
@@ -205,7 +206,7 @@ def _require_unshifted(sample: Sample) -> None:
     for direction, shifted_labels, shifted_ids in (("next", labels[:-1], ids[1:]), ("previous", labels[1:], ids[:-1])):
         matches = np.count_nonzero(shifted_labels == shifted_ids)
         if matches > unshifted_matches and 2 * matches > np.count_nonzero(shifted_labels != IGNORE):
-            raise Unusable(
+            raise UnusableSource(
                 f"its labels are shifted already: each is the id of the {direction} token. Training shifts them "
                 "itself, as transformers does, so store each label at the position of its own token"
             )
@@ -215,7 +216,7 @@ def _require_no_filler(sample: Sample) -> None:
     """Reject labels that are really a mask, or that use 0 for a token that is not a target."""
     mismatched = sample.labels[(sample.labels != sample.input_ids) & (sample.labels != IGNORE)]
     if len(mismatched) > 1 and mismatched.max() <= 1:
-        raise Unusable(
+        raise UnusableSource(
             f"its labels contain 0 or 1 in the place of other tokens, so the model would learn to write those ids. "
             f"Give a token that is not a target the label {IGNORE}, or call a mask loss_mask"
         )

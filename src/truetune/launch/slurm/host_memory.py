@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from truetune.launch.slurm import request
 from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
-from truetune.model.lora.trainable import TrainableParameters, treatments
+from truetune.model.lora.trainable import TrainableParameters, vision_modes
 from truetune.monitor.terminal import Terminal
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.forecast import forecast
@@ -35,7 +35,7 @@ class Parameters:
         model = info.meta_model()
         recipe = updated(recipe, method_defaults(recipe))
         if info.vision_processor:
-            recipe = updated(recipe, treatments(model, recipe, has_images=True))
+            recipe = updated(recipe, vision_modes(model, recipe, has_images=True))
         TrainableParameters.choose(model, recipe, takes_images=bool(info.vision_processor)).apply(model, recipe)
         sizes = [parameter.numel() for parameter in model.parameters()]
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -74,7 +74,7 @@ class FastPathChecks:
         baselines.require_unchanged(self.comparer, baseline)
         return paths
 
-    def require_balance(self, paths: FastPaths, balance: Balance, max_lengths: MaxLengths) -> None:
+    def check_balancing_loss(self, paths: FastPaths, balance: Balance, max_lengths: MaxLengths) -> None:
         """Raise BadInput unless our balancing loss equals the model's own, for a sample alone and in a batch."""
         samples = [self.comparer.sample(min(length, max_lengths.sample)) for length in (_SHORT, _SHORT - 1)]
         sibling = self.comparer.sibling(samples[-1])
@@ -83,7 +83,7 @@ class FastPathChecks:
 
         def losses(paths: FastPaths, samples: Sequence[Sample]) -> tuple[torch.Tensor, Any]:
             """Return our balancing losses [samples], and the model's own `aux_loss` or None."""
-            batch = collate(samples, self._reference_model.device, paths.form)
+            batch = collate(samples, self._reference_model.device, paths.batch_format)
             with self._reference_model.on(paths) as model:
                 output = forward.call(model, paths, batch, output_router_logits=True)
             routers = getattr(output, "router_logits", None)
@@ -107,7 +107,7 @@ class FastPathChecks:
                 "Set train.balancing_loss to 0 to train without it."
             )
 
-    def across_thresholds(self, max_lengths: MaxLengths, paths: FastPaths) -> list[Sample]:
+    def samples_past_thresholds(self, max_lengths: MaxLengths, paths: FastPaths) -> list[Sample]:
         """Return random samples for one micro-batch. The first is longer than every threshold that the data crosses."""
         long = self.comparer.sample(self._length_past_thresholds(max_lengths.sample))
         others = []
@@ -117,7 +117,7 @@ class FastPathChecks:
 
     def _compute_baselines(self, sample: Sample, image_samples: Sequence[Sample]) -> Baseline:
         """Return the stock logits of `sample`, and store those of `image_samples`. Note adapters that never ran."""
-        adapters = lora.adapted_layers(self._reference_model.model)
+        adapters = lora.lora_modules(self._reference_model.model)
         called: set[nn.Module] = set()
         with hooked(lambda module, *_: called.add(module), adapters.values()):
             baseline = baselines.of_text(self.comparer, sample)

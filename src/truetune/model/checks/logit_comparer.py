@@ -76,7 +76,7 @@ class LogitComparer:
 
     def logits(self, paths: FastPaths, samples: Sequence[Sample]) -> torch.Tensor:
         """Return the logits [targets, vocabulary] of the samples, run as one micro-batch."""
-        return self.reference_model.logits(paths, collate(samples, self.reference_model.device, paths.form))
+        return self.reference_model.logits(paths, collate(samples, self.reference_model.device, paths.batch_format))
 
     def sample(self, length: int, scored: int = SCORED) -> Sample:
         """Return a random sample whose last `scored` tokens are targets.

@@ -13,7 +13,7 @@ import torch
 
 from truetune.data.batching.batch import MicroBatch
 from truetune.model import structure
-from truetune.model.checks.narrow import widened
+from truetune.model.checks.lazy_upcast import widened
 from truetune.model.forward import attention, forward
 from truetune.model.forward.forward import FastPaths
 from truetune.model.hooks import slots_by_unit, substitute_in_forward, substituted

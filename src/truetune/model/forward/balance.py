@@ -19,9 +19,9 @@ class Balance:
 def membership(batch: MicroBatch) -> torch.Tensor:
     """Return [samples, rows, tokens], which is 1 where a token belongs to a sample, its shared prefix included."""
     ids = batch.input_ids
-    member = np.zeros((len(batch.places), ids.numel()), np.bool_)
-    for row, token_indices in zip(member, batch.places, strict=True):
-        local = token_indices - batch.first_place
+    member = np.zeros((len(batch.token_indices), ids.numel()), np.bool_)
+    for row, token_indices in zip(member, batch.token_indices, strict=True):
+        local = token_indices - batch.first_token_index
         row[local[(local >= 0) & (local < len(row))]] = True
     return send(member, ids.device, torch.bool).view(-1, *ids.shape).float()
 
@@ -48,4 +48,4 @@ def losses(total: torch.Tensor, balance: Balance) -> torch.Tensor:
 
 def weighted_loss(total: torch.Tensor, batch: MicroBatch, balance: Balance) -> torch.Tensor:
     """Return the sum over the samples of balancing loss * number of targets. `total` is as in `losses`."""
-    return losses(total, balance) @ send(np.array(batch.counts), total.device, total.dtype)
+    return losses(total, balance) @ send(np.array(batch.target_counts), total.device, total.dtype)

@@ -17,7 +17,7 @@ from truetune.data.batching.packing import Batching
 from truetune.data.images.join import Positions
 from truetune.model import structure
 from truetune.model.forward import attention
-from truetune.model.forward.head import Head, VocabularyPart, cross_entropy, weighted_sum
+from truetune.model.forward.head import Head, VocabularyShard, cross_entropy, weighted_sum
 from truetune.model.forward.kernels.layer import Kernel
 from truetune.model.structure import Model
 
@@ -37,7 +37,7 @@ class FastPaths:
     by_position: bool = False
     shared: bool = False  # A prefix that several samples share is computed once. Needs `by_position`.
     pad: int | None = None  # The id of the padding token, if samples are padded instead of packed.
-    vocabulary: VocabularyPart | None = None  # This rank's shard of the output layer. Needs `head`.
+    vocabulary: VocabularyShard | None = None  # This rank's shard of the output layer. Needs `head`.
     across: attention.Across | None = None  # Attention across ranks, for context parallelism. Needs `packed`.
     positions: Positions | None = None  # Computes the position ids of samples with images. Needs `by_position`.
 
@@ -49,7 +49,7 @@ class FastPaths:
         return "single" if self.pad is None else "padded"
 
     @property
-    def form(self) -> BatchFormat:
+    def batch_format(self) -> BatchFormat:
         """Return the format in which `collate` must build a micro-batch for these paths."""
         return BatchFormat(self.pad, self.shared, positions=self.positions)
 
@@ -58,7 +58,7 @@ class Losses(NamedTuple):
     """The losses of one micro-batch."""
 
     total: torch.Tensor  # Scalar: the sum over the targets of weight * cross-entropy.
-    each: torch.Tensor  # [targets]: the cross-entropy of each target, unweighted and without a gradient.
+    per_target: torch.Tensor  # [targets]: the cross-entropy of each target, unweighted and without a gradient.
     balancing: torch.Tensor  # Scalar: the sum over the samples of balancing loss * number of targets, or zero.
 
     def detached(self) -> "Losses":

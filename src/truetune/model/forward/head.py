@@ -27,7 +27,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class VocabularyPart:
+class VocabularyShard:
     """This rank's shard of the output layer, when tensor parallelism splits the vocabulary."""
 
     start: int  # The first token id in the shard.
@@ -40,7 +40,7 @@ def cross_entropy(
     layer: torch.nn.Linear,
     head: Head,
     targets: torch.Tensor,
-    part: VocabularyPart | None = None,
+    part: VocabularyShard | None = None,
     target_weights: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Apply the output layer to `hidden` [targets, width], and compute the cross-entropy with `targets` [targets].
@@ -75,7 +75,7 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: torch.Tensor,
         target_weights: torch.Tensor | None,
         head: Head,
-        part: VocabularyPart | None,
+        part: VocabularyShard | None,
         with_gradients: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         needs_grad = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
@@ -136,7 +136,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _softmax_in_place(
-    logits: torch.Tensor, columns: torch.Tensor, in_shard: torch.Tensor, part: VocabularyPart | None
+    logits: torch.Tensor, columns: torch.Tensor, in_shard: torch.Tensor, part: VocabularyShard | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Overwrite `logits` [targets, shard] with their unnormalized softmax, `exp(logits - row maximum)`.
 

@@ -15,7 +15,7 @@ from truetune.private import torch as private_torch
 _EXPENSIVE = ("linear", "addmm", "conv1d", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
 
 
-class MixedTypes(TorchFunctionMode):
+class MixedDtypes(TorchFunctionMode):
     """Retries an operation in one dtype when torch rejects its mix of dtypes. Operations that work are not changed.
 
     Compiled code cannot catch an error and retry. It applies the casts that earlier uncompiled passes needed.
@@ -60,7 +60,7 @@ class MixedTypes(TorchFunctionMode):
             if {tensor.dtype for tensor in floats} != {torch.float32, self._half_dtype}:
                 raise
         name = getattr(function, "__name__", "")
-        has_fp32_weight = any(t.dtype == torch.float32 and private_torch.is_of_parameter(t) for t in floats)
+        has_fp32_weight = any(t.dtype == torch.float32 and private_torch.is_parameter_or_view(t) for t in floats)
         has_fp32_weight |= name in ("linear", "conv1d") and floats[1].dtype == torch.float32
         if name.endswith("_") or "out" in kwargs:  # it writes into a tensor, which has to stay the same object
             dtype = kwargs.get("out", floats[0]).dtype

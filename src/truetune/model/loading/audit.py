@@ -47,7 +47,7 @@ def broken_ties(model: Model, base: Model) -> list[str]:
     return broken
 
 
-def loaded_fault(model: Model, base: Model, fp32: Collection[str]) -> str | None:
+def problem_after_loading(model: Model, base: Model, fp32: Collection[str]) -> str | None:
     """Return what is wrong with this rank's part of the model after sharding and loading, or None.
 
     `allocate` filled the parameters with NaN, so any NaN that is left marks a value that was never loaded.

@@ -55,7 +55,7 @@ def by_storage(model: Model, weights: WeightMap) -> set[str]:
 
 def summary(names: Sequence[str]) -> str:
     """Return `names` as one line, with `*` for the layer indices and without repetitions."""
-    return ", ".join(dict.fromkeys(map(structure.starred, names)))
+    return ", ".join(dict.fromkeys(map(structure.with_layer_wildcards, names)))
 
 
 def _with_ties(model: Model, names: set[str]) -> set[str]:

@@ -7,8 +7,8 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from truetune.data.images.vision_processor import VisionProcessor
 from truetune.errors import BadInput
-from truetune.model.loading.altered import altered
 from truetune.model.loading.meta_model import meta_model
+from truetune.model.loading.overrides import altered
 from truetune.model.loading.processor import takes_images, with_vision_processor
 from truetune.model.loading.remote.repair import RemoteCode, import_code
 from truetune.model.loading.source import Source

@@ -64,7 +64,7 @@ def load_random(model: Model, base: Model, weights: WeightMap, seed: int, device
 @torch.no_grad()
 def load_adapters(model: Model, seed: int, init: str) -> None:
     """Initialise the adapters of an allocated model. `init` is lora.init."""
-    experts = {layer.lora_A["default"].weight: layer.num_experts for layer in lora.adapted_stacks(model)}
+    experts = {layer.lora_A["default"].weight: layer.num_experts for layer in lora.lora_expert_modules(model)}
     for name, tensor in structure.tensors(model).items():
         if lora.is_adapter(name):
             fill(tensor, lora.initial_value(name, tensor.shape, seed, init, experts.get(tensor, 1)))

@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from truetune.data.images.files import silence_pillow
 from truetune.data.images.vision_processor import VisionProcessor
 from truetune.errors import BadInput, did_you_mean, one_line
-from truetune.model.loading.altered import merged
+from truetune.model.loading.overrides import merged
 from truetune.model.loading.remote.staging import stage
 from truetune.model.loading.source import Source
 from truetune.recipe.schema import Vision

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from truetune.errors import BadInput, join_names, one_line
-from truetune.model.loading import adapter_advice, hub, spare
+from truetune.model.loading import adapter_advice, hub, optional_files
 from truetune.model.loading.adapter_advice import ADAPTER_CONFIG
 from truetune.model.loading.quantised import Quantisation
 from truetune.model.loading.vocabulary import require_vocabulary, why_unreadable
@@ -45,7 +45,9 @@ class Source:
     folder: Path
     revision: str | None  # the commit, for a model on the hub
     overlay: Mapping[str, Path] = field(default_factory=dict)  # files that replace the model's own, by name
-    words: "Source | None" = None  # the model that the tokenizer comes from instead, if model.tokenizer is set
+    tokenizer_source: "Source | None" = (
+        None  # the model that the tokenizer comes from instead, if model.tokenizer is set
+    )
     skipped: set[str] = field(default_factory=set, compare=False)  # uncached files that an offline run did without
 
     def file(self, name: str, is_needed: bool = True) -> Path | None:
@@ -54,8 +56,8 @@ class Source:
         Offline, a file that is not cached is an error, unless `is_needed` is false or `spare.is_optional` says that the
         run can do without it.
         """
-        if self.words and _TOKENIZER_FILE_NAME.fullmatch(name):
-            return self.words.file(name, is_needed)
+        if self.tokenizer_source and _TOKENIZER_FILE_NAME.fullmatch(name):
+            return self.tokenizer_source.file(name, is_needed)
         path = self.overlay.get(name) or self.folder / name
         if path.is_file():
             return path
@@ -64,7 +66,7 @@ class Source:
         try:
             return hub.fetch(self.name, self.revision, name)
         except hub.NotCached as missing:
-            if is_needed and not spare.is_optional(name, self.folder, missing.exists):
+            if is_needed and not optional_files.is_optional(name, self.folder, missing.exists):
                 raise BadInput(missing.advice(self.folder)) from None
             self.skipped.add(name)
             return None
@@ -80,7 +82,7 @@ class Source:
 
     def remarks(self) -> list[str]:
         """Return notes on the files that the run has skipped so far because it is offline."""
-        notes = self.words.remarks() if self.words else []
+        notes = self.tokenizer_source.remarks() if self.tokenizer_source else []
         if self.skipped:
             notes.append(
                 f"HF_HUB_OFFLINE is set, and the cache lacks {join_names(sorted(self.skipped), 8)}. Training does not "
@@ -113,7 +115,7 @@ class Source:
         names = list(_AUXILIARY_FILES)
         if tokenizer is not None:
             names += tokenizer.vocab_files_names.values()
-        names += (self.words or self)._additional_templates()
+        names += (self.tokenizer_source or self)._additional_templates()
         paths = {name: self.file(name) for name in names}
         return {name: path for name, path in paths.items() if path}
 
@@ -154,8 +156,8 @@ class Source:
 
         `tokenizer_class` is the class from the model's remote code, if there is one.
         """
-        if self.words:
-            return self.words.tokenizer(None)
+        if self.tokenizer_source:
+            return self.tokenizer_source.tokenizer(None)
         if not self.has_tokenizer:
             return None
         # transformers treats a file that it cannot download as absent, so these are fetched first.
@@ -203,7 +205,7 @@ class Source:
 
     def weight_files(self) -> list[Path]:
         """Return the paths of the weight files, after downloading them if need be. Safetensors come first."""
-        for name in spare.WEIGHT_FILES:
+        for name in optional_files.WEIGHT_FILES:
             if path := self.file(name):
                 return [path]
             if index := self.read_json(f"{name}.index.json"):
@@ -212,7 +214,7 @@ class Source:
                     raise BadInput(f"{self.name} lacks {', '.join(missing)}, named in its {name}.index.json.")
                 return [path for path in shards.values() if path]
         raise BadInput(
-            f"Found no weights for {self.name} ({' or '.join(spare.WEIGHT_FILES)}). "
+            f"Found no weights for {self.name} ({' or '.join(optional_files.WEIGHT_FILES)}). "
             "To train from its config alone, set model.init to random."
         )
 

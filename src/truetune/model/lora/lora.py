@@ -59,7 +59,7 @@ def _peft_config(model: Model, lora: Lora, layers: Sequence[str], stacks: Sequen
 
 def _add_dropout(model: Model, lora: Lora) -> None:
     """Add dropout to the input or the output of each adapter, except those of routed experts."""
-    for layer in adapted_layers(model).values():
+    for layer in lora_modules(model).values():
         if isinstance(layer, ParamWrapper):
             continue
         if lora.dropout_on == "input":
@@ -69,7 +69,7 @@ def _add_dropout(model: Model, lora: Lora) -> None:
             layer.lora_B["default"].register_forward_hook(lambda up, _, output: up.dropout(output))
 
 
-def adapted_layers(model: nn.Module) -> dict[str, Any]:
+def lora_modules(model: nn.Module) -> dict[str, Any]:
     """Return peft's LoRA layers in the model, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
@@ -79,9 +79,9 @@ def weight_name(name: str, layer: Any) -> str:
     return structure.plain_name(f"{name}.{layer.parameter_name if isinstance(layer, ParamWrapper) else 'weight'}")
 
 
-def adapted_stacks(model: nn.Module) -> list[Any]:
+def lora_expert_modules(model: nn.Module) -> list[Any]:
     """Return the LoRA layers that wrap stacks of routed experts."""
-    return [layer for layer in adapted_layers(model).values() if isinstance(layer, ParamWrapper)]
+    return [layer for layer in lora_modules(model).values() if isinstance(layer, ParamWrapper)]
 
 
 def is_adapter(name: str) -> bool:
@@ -91,7 +91,7 @@ def is_adapter(name: str) -> bool:
 
 def merged_values(model: Model, values: Values) -> Values:
     """Return the weights of the equivalent model without adapters. Each update is added to its weight in fp32."""
-    layers = {weight_name(name, layer): (name, layer) for name, layer in adapted_layers(model).items()}
+    layers = {weight_name(name, layer): (name, layer) for name, layer in lora_modules(model).items()}
 
     def value(tensor_name: str) -> torch.Tensor:
         if tensor_name not in layers:
@@ -155,7 +155,7 @@ def inject(model: Model, config: Any) -> set[str] | ValueError:
         return error
     return {
         weight_name(name, layer) if isinstance(layer, ParamWrapper) else structure.plain_name(name)
-        for name, layer in adapted_layers(model).items()
+        for name, layer in lora_modules(model).items()
     }
 
 

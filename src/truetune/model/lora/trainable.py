@@ -40,9 +40,9 @@ class TrainableParameters:
         }
         return TrainableParameters(layers, trained)
 
-    def whole(self, base: Model) -> set[str]:
+    def fully_trained_names(self, base: Model) -> set[str]:
         """Return the names in `trained`, with every other name of a tied parameter among them."""
-        first = structure.first_names(base)
+        first = structure.canonical_tied_names(base)
         return {name for name in structure.tensors(base) if first.get(name, name) in (self.trained or ())}
 
     def apply(self, model: Model, recipe: Recipe) -> Any:
@@ -57,7 +57,7 @@ class TrainableParameters:
         return config
 
 
-def treatments(base: Model, recipe: Recipe, has_images: bool) -> dict[str, str]:
+def vision_modes(base: Model, recipe: Recipe, has_images: bool) -> dict[str, str]:
     """Return the recipe's `vision.PART` keys with `auto` resolved to `trained`, `adapted` or `frozen`.
 
     With `auto`, a part gets LoRA only if lora.targets selects one of its layers. Without images in the data, `auto`

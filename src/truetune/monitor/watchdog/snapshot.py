@@ -72,7 +72,7 @@ def _awaited_collective(
     if is_broken and collectives and collectives[-1].callers[:1] == callers[:1]:
         return collectives[-1]  # the flight recorder marks a failed collective as done
     if is_broken or (frames and recorder.waits_for_peers(frames[-1].filename, frames[-1].name)):
-        is_send = any(recorder.is_of_pipeline(frame.filename) for frame in frames[-1:])
+        is_send = any(recorder.is_pipelining_file(frame.filename) for frame in frames[-1:])
         name = "send/recv" if is_send or not frames else frames[-1].name  # gloo's recorder has no entry for those
         return Collective("", 0, name, "", callers, False, time.time(), activity.step, activity.phase)
     return None
@@ -112,7 +112,7 @@ def _collective(entry: dict[str, Any], activity: Activity) -> Collective:
 
 def _callers(frames: list[tuple[str, int, str]]) -> list[str]:
     """Format the innermost `(file, line, function)` frames that are outside torch."""
-    outside_torch = [frame for frame in frames if not recorder.is_of_torch(frame[0])]
+    outside_torch = [frame for frame in frames if not recorder.is_torch_file(frame[0])]
     return [f"{file}:{line} in {name}" for file, line, name in outside_torch[:_KEPT_CALLERS]]
 
 

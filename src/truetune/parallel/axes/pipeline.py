@@ -27,7 +27,7 @@ def balance(model: Model, stages: int, target_share: float) -> list[range]:
 
     def cost(module: nn.Module | None) -> float:
         parameters = module.parameters() if module else ()
-        return sum(p.numel() * (structure.active_share(model, p) if p in stacks else 1) for p in parameters)
+        return sum(p.numel() * (structure.active_fraction(model, p) if p in stacks else 1) for p in parameters)
 
     costs = [cost(layer) for layer in model.get_submodule(structure.layer_list(model))]
     costs[-1] += target_share * cost(model.get_output_embeddings())
@@ -198,5 +198,5 @@ class _SkippedLayer(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the hidden states unchanged, in a tuple of the layer's length if it returns one."""
-        value = hooks.among(args, kwargs)
+        value = hooks.hidden_states_of(args, kwargs)
         return value if self._length is None else (value, *[None] * (self._length - 1))

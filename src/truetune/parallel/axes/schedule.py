@@ -116,7 +116,7 @@ class Pipeline:
         if self.sharded_model.plan.sequence:
             tokens //= self.mesh.tensor.size
         sent = self._boundaries[boundary]
-        return [(rows, tokens, *sent.per_token), (len(batch.counts), 2, sent.experts)]
+        return [(rows, tokens, *sent.per_token), (len(batch.target_counts), 2, sent.experts)]
 
     def _buffers(
         self, boundary: int, batches: Sequence[MicroBatch], device: str | torch.device

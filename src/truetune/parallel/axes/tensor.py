@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.model import structure
-from truetune.model.forward.head import VocabularyPart
+from truetune.model.forward.head import VocabularyShard
 from truetune.model.hooks import Slot, substitute_in_forward
 from truetune.model.structure import Model
 from truetune.parallel.axes import sequence
@@ -62,7 +62,7 @@ def can_split_vocabulary(model: Model, size: int) -> bool:
     return min(embedding.num_embeddings, head.out_features) >= size * size  # or a rank might get no row
 
 
-def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, ShardSpec], VocabularyPart]:
+def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, ShardSpec], VocabularyShard]:
     """Shard the embedding and the output layer by token id. Return their specs and this rank's range of ids.
 
     The logits are never gathered: the loss exchanges only three numbers for each target.
@@ -82,7 +82,7 @@ def split_vocabulary(model: Model, axis: Axis) -> tuple[dict[str, ShardSpec], Vo
     sharded_ids = {id(tensor) for tensor in (embedding.weight, head.weight, head.bias)}
     specs = {name: ShardSpec(axis, 0) for name, tensor in structure.tensors(model).items() if id(tensor) in sharded_ids}
     largest_shard = len(Axis(size=axis.size).part(head.out_features))
-    return specs, VocabularyPart(axis.part(head.out_features).start, largest_shard, partial(axis.gather, dim=0))
+    return specs, VocabularyShard(axis.part(head.out_features).start, largest_shard, partial(axis.gather, dim=0))
 
 
 def _make_row_parallel(layer: nn.Module, base: Any, axis: Axis, scatters: bool) -> None:

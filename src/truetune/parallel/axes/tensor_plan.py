@@ -42,7 +42,7 @@ def candidate_splits(model: Model, size: int) -> dict[str, list[Candidate]]:
     layers = structure.layer_list(model)
     if layers is None:
         return {}
-    tp_plan = {structure.starred(pattern): style for pattern, style in (model.tp_plan or {}).items()}
+    tp_plan = {structure.with_layer_wildcards(pattern): style for pattern, style in (model.tp_plan or {}).items()}
     heads = Sizes.of(model).heads
     width = getattr(model.config.get_text_config(), "hidden_size", None)
 
@@ -54,7 +54,7 @@ def candidate_splits(model: Model, size: int) -> dict[str, list[Candidate]]:
             # Either one stands in for the other, so that all modules have the same number of options.
             options = _variants(declared or inferred, module, heads) + _variants(inferred or declared, module, heads)
             options = [split if _divides(split, module, size) else Split(name) for split in options]
-            kind = f"{structure.starred(name)} ({type(module).__name__})"
+            kind = f"{structure.with_layer_wildcards(name)} ({type(module).__name__})"
             options_by_kind.setdefault(kind, []).append(options)
 
     candidates = {}
@@ -75,7 +75,7 @@ def _declared(name: str, module: nn.Module, plan: Mapping[str, str]) -> Split | 
     """Return the split that the model's `tp_plan` declares for this module's own layers, if any."""
 
     def with_style(names: Iterator[str] | list[str], *styles: str) -> tuple[str, ...]:
-        return tuple(child for child in names if plan.get(structure.starred(f"{name}.{child}")) in styles)
+        return tuple(child for child in names if plan.get(structure.with_layer_wildcards(f"{name}.{child}")) in styles)
 
     linear = list(_linear_children(module))
     split = Split(

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from truetune.recipe.automodel import reasons
-from truetune.recipe.automodel.ledger import VARIABLE, SectionReader
 from truetune.recipe.automodel.model import DTYPES
 from truetune.recipe.automodel.targets import kind_of
+from truetune.recipe.automodel.translation import VARIABLE, SectionReader
 
 ROBUSTNESS = "checkpoint_robustness"
 _AXES = {

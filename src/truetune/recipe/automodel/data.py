@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from truetune.recipe.automodel import reasons
-from truetune.recipe.automodel.ledger import SectionReader
 from truetune.recipe.automodel.model import NAME
 from truetune.recipe.automodel.targets import kind_of
+from truetune.recipe.automodel.translation import SectionReader
 
 VALIDATION = "validation_dataset"
 _FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|arrow|feather)(\.gz)?", re.IGNORECASE)

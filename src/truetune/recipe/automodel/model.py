@@ -3,8 +3,8 @@
 import re
 
 from truetune.recipe.automodel import reasons
-from truetune.recipe.automodel.ledger import SectionReader
 from truetune.recipe.automodel.targets import kind_of
+from truetune.recipe.automodel.translation import SectionReader
 
 NAME = "pretrained_model_name_or_path"
 DTYPES = {

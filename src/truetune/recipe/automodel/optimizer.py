@@ -1,8 +1,8 @@
 """Translating Automodel's `loss_fn`, `optimizer`, `lr_scheduler` and `clip_grad_norm` sections."""
 
 from truetune.recipe.automodel import reasons
-from truetune.recipe.automodel.ledger import SectionReader
 from truetune.recipe.automodel.targets import kind_of
+from truetune.recipe.automodel.translation import SectionReader
 
 _SCHEDULES = {name: name for name in ("cosine", "linear", "constant", "wsd")} | {"inverse-square-root": "inverse_sqrt"}
 _STATE_DTYPE_KEYS = (

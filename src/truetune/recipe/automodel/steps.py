@@ -1,8 +1,8 @@
 """Translating Automodel's `step_scheduler`, data loaders and `packed_sequence`: the size and number of steps."""
 
 from truetune.recipe.automodel import reasons
-from truetune.recipe.automodel.ledger import SectionReader
 from truetune.recipe.automodel.targets import kind_of
+from truetune.recipe.automodel.translation import SectionReader
 
 _WORKER_KEYS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 

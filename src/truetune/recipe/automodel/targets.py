@@ -1,6 +1,6 @@
 """The `_target_` import paths that truetune can translate, by kind. `~.` stands for `nemo_automodel.components.`."""
 
-from truetune.recipe.automodel.ledger import SectionReader
+from truetune.recipe.automodel.translation import SectionReader
 
 _AUTOMODEL_CONFIGS = (
     "deepseek_v4.config.DeepseekV4Config",

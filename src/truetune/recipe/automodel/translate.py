@@ -8,10 +8,10 @@ from truetune.recipe import secrets
 from truetune.recipe.automodel import cluster, reasons, steps
 from truetune.recipe.automodel.cluster import ROBUSTNESS
 from truetune.recipe.automodel.data import translate_data
-from truetune.recipe.automodel.ledger import SectionReader, Translation
 from truetune.recipe.automodel.model import NAME, translate_model, translate_peft
 from truetune.recipe.automodel.optimizer import translate_optimizer
 from truetune.recipe.automodel.targets import kind_of
+from truetune.recipe.automodel.translation import SectionReader, Translation
 from truetune.recipe.keys import annotations
 
 _RECIPE_CLASS = "TrainFinetuneRecipeForNextTokenPrediction"
@@ -195,7 +195,7 @@ def _apply_ci_overrides(tree: dict[str, Any], overrides: Mapping[str, Any], tran
 def _setting(key: str, value: Any) -> str:
     """Return a key and its value for a note. The value is left out if it is a variable's or may be a secret."""
     is_private = "env_vars" in key or secrets.is_secret_by_name(key, str(value)) or secrets.has_secret(str(value))
-    return secrets.only_the_key(key) if is_private else f"{key} {value}"
+    return secrets.key_without_value(key) if is_private else f"{key} {value}"
 
 
 def _copied(value: Any) -> Any:

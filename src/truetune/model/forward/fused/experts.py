@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from truetune.model import hooks, structure
 from truetune.model.forward.compiled import never_compiled
 from truetune.model.forward.fused import grouped
-from truetune.model.forward.fused.probe import ROWS, FusionCheck
+from truetune.model.forward.fused.equivalence import ROWS, FusionCheck
 from truetune.model.hooks import Slot, slots_of, substituted
 from truetune.model.structure import Model
 
@@ -62,7 +62,7 @@ class Experts:
         for key, adapter in self.adapters.items():
             left, right, scaling = adapter.get_delta_factors("default")
             updates[key] = Update(self.piece(left) * scaling, self.piece(right))
-        inputs = hooks.among(args, kwargs)
+        inputs = hooks.hidden_states_of(args, kwargs)
         with grouped.OffsetsReadOnce() if grouped.needs_loop(inputs.device, inputs.dtype) else nullcontext():
             result = _forward_low_rank(self.module, updates, *args, **kwargs) if self.is_low_rank else None
             return _forward_merged(self.module, updates, *args, **kwargs) if result is None else result

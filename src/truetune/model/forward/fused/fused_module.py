@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from truetune.model.forward.fused.probe import FusionCheck
+from truetune.model.forward.fused.equivalence import FusionCheck
 
 
 class FusedModule(ABC):

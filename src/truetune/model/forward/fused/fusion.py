@@ -8,12 +8,12 @@ from torch import nn
 
 from truetune.model import structure
 from truetune.model.forward.fused import grouped
+from truetune.model.forward.fused.equivalence import FusionCheck
 from truetune.model.forward.fused.experts import Experts
 from truetune.model.forward.fused.fused_module import FusedModule
 from truetune.model.forward.fused.gated import GatedMLP
 from truetune.model.forward.fused.linear import Linear, LoraLinear
 from truetune.model.forward.fused.norm import Norm, OffsetNorm
-from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.forward.fused.rotary import Rotary
 from truetune.model.structure import Model
 from truetune.private import transformers as private_transformers

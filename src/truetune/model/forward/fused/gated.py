@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from truetune.model.forward.fused.equivalence import FusionCheck
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.hooks import slots_of, substituted
 
 # The layers of a gated MLP, with the (in, out) features that the check gives them.

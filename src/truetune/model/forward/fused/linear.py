@@ -8,8 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.model.forward import products
+from truetune.model.forward.fused.equivalence import FusionCheck
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.hooks import slots_of, substituted
 
 # The input width and the LoRA rank of the small layer that is checked.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from truetune.model.forward.fused.equivalence import FusionCheck
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import FusionCheck
 from truetune.model.hooks import slots_of, substituted
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from truetune.model.forward.fused.equivalence import ROWS, FusionCheck
 from truetune.model.forward.fused.fused_module import FusedModule
-from truetune.model.forward.fused.probe import ROWS, FusionCheck
 
 _NAME = "apply_rotary_pos_emb"
 

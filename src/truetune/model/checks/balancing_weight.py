@@ -10,14 +10,14 @@ from torch.overrides import TorchFunctionMode
 
 from truetune.errors import BadInput, one_line
 from truetune.model import structure
+from truetune.model.checks.dummy_weights import stand_in_values
 from truetune.model.checks.reference_model import ReferenceModel
-from truetune.model.checks.stand_in import stand_in_values
 from truetune.model.structure import Model
 from truetune.private import torch as private_torch
 from truetune.private import transformers as private_transformers
 
 
-def own_weight(base: Model, device: torch.device) -> float:
+def measure_balancing_weight(base: Model, device: torch.device) -> float:
     """Return the coefficient of `aux_loss` in the loss of the meta model `base`, or 0 if it adds none.
 
     Each model type stores the coefficient under a different config key, and some have the key but never use it.

@@ -165,7 +165,7 @@ class SectionReader:
     def ignore(self, reason: str, *names: str) -> None:
         """Mark keys as read, and record that those present have no effect on the result, for this reason."""
         self._read_names.update(names)
-        if present := [self._prefix + secrets.only_the_key(name) for name in names if name in self._values]:
+        if present := [self._prefix + secrets.key_without_value(name) for name in names if name in self._values]:
             self.translation.ignored.setdefault(reason, []).extend(present)
 
     def ignore_rest(self, reason: str) -> None:
@@ -195,7 +195,8 @@ class SectionReader:
         """Yield an error message for each unread key, here and in the nested sections that were opened."""
         for name in self.unread():
             hint = self.suggestion(name)
-            yield f"{self._prefix}{secrets.only_the_key(name)} is unknown to truetune, and may change the result.{hint}"
+            key = self._prefix + secrets.key_without_value(name)
+            yield f"{key} is unknown to truetune, and may change the result.{hint}"
         for section in self._sections.values():
             yield from section.unknown()
 

@@ -21,7 +21,7 @@ def stand_in_values(model: Model, device: torch.device) -> Values:
     """
     pool = torch.randn(_POOL_SIZE, generator=torch.Generator().manual_seed(0)).to(device)
     tensors = structure.tensors(model)
-    first_names = structure.first_names(model)
+    canonical_tied_names = structure.canonical_tied_names(model)
 
     def random_values(size: int, scale: float) -> torch.Tensor:
         """Return enough random values to take `size` of them from any offset."""
@@ -34,7 +34,7 @@ def stand_in_values(model: Model, device: torch.device) -> Values:
 
     def value(name: str) -> torch.Tensor:
         tensor = tensors[name]
-        name = first_names.get(name, name)  # Tied tensors get the same values.
+        name = canonical_tied_names.get(name, name)  # Tied tensors get the same values.
         if not tensor.is_floating_point():
             return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor
         if not (tensor.is_meta or tensor.isnan().any()):

@@ -26,7 +26,7 @@ def altered(source: Source, options: Model) -> Source:
         if "auto_map" in other.read_json("tokenizer_config.json") and other.name != source.name:
             raise BadInput(f"model.tokenizer: {other.name} needs its own code. Copy its files into the model's folder.")
         if other.name != source.name:
-            source = replace(source, words=other)
+            source = replace(source, tokenizer_source=other)
     return source
 
 

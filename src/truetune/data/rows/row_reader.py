@@ -34,7 +34,7 @@ Example = Chat | Continuation | Passage | Sample
 _MAX_CACHED_MAPPINGS = 1000
 
 
-class Shapes:
+class RowReader:
     """Turns the rows of one source into examples."""
 
     def __init__(

@@ -9,7 +9,7 @@ from tests.support.files import weights
 from tests.support.ranks import on_ranks
 from truetune import BadInput, Run, RunFailed
 from truetune.files import durable
-from truetune.model.forward.mixed import MixedTypes
+from truetune.model.forward.mixed import MixedDtypes
 from truetune.model.loading import info, load
 
 
@@ -38,7 +38,7 @@ def test_layers_of_different_head_sizes_train(saved, tokens):
 
 
 def test_a_model_that_fails_in_bf16_is_refused_before_the_first_step(saved, tokens, monkeypatch):
-    monkeypatch.setattr(MixedTypes, "cover", lambda *_: None)
+    monkeypatch.setattr(MixedDtypes, "cover", lambda *_: None)
     with pytest.raises(BadInput, match=r"fails in a trial pass.*Try model\.precision fp32"):
         live.train(live.recipe(saved("xglm"), tokens, model__precision="bf16"))
 
