@@ -1,4 +1,4 @@
-"""Bringing the JSON files of older runs up to date.
+"""Upgrades the JSON files of runs that an earlier release wrote.
 
 Each function takes a file's content, after its checksum has been checked, and returns it as this release would have
 written it. Nothing on the disk changes.
@@ -8,34 +8,43 @@ from typing import Any
 
 Content = dict[str, Any]
 
-# Stored as `defaults` in a manifest. Raise it when a recipe default changes, since a stored recipe cannot tell the old
-# default from the user's choice.
+# A manifest stores this as `defaults`. Increase it when a recipe default changes. A stored recipe has every key filled
+# in, so only this number tells whether a value may be an old default rather than the user's choice.
 DEFAULTS_VERSION = 2
 
 
 def manifest(content: Content) -> Content:
-    """Upgrade a checkpoint's manifest.json. One without `habits` has no prompt statistics."""
+    """Upgrade a checkpoint's manifest.json. `habits` is the stored name of the prompt statistics."""
     upgraded = {"habits": {}, "tokenizer_files": {}, **content, "defaults": DEFAULTS_VERSION}
     recipe = content["recipe"]
     if content.get("defaults", 1) == 1 and recipe["export"]["dtype"] == "source":
-        # `source` was the default then, and rounding to it can undo the training.
+        # In version 1 the default was `source`, the base model's dtype. Rounding to it can erase small weight updates.
         upgraded["recipe"] = recipe | {"export": recipe["export"] | {"dtype": "auto"}}
     return upgraded
 
 
 def run_info(content: Content) -> Content:
-    """Upgrade run.json. A run without `predates_own_balance` began before a model's own balancing loss was trained."""
+    """Upgrade run.json.
+
+    `asked_warmup` is `optimizer.warmup_steps` as the user gave it, which older runs did not store.
+    `predates_own_balance` marks a run that began when `train.balancing_loss`, the weight of the MoE load-balancing
+    loss, defaulted to 0 instead of to the model's own value.
+    """
     return {"asked_warmup": None, "predates_own_balance": True, **content}
 
 
 def recorded(content: Content) -> Content:
-    """Upgrade a checkpoint's probes.json. One without `pictures` has no images."""
+    """Upgrade a checkpoint's probes.json, which describes the outputs that were recorded from the model in training.
+
+    `pictures` is the stored name of each sample's images. Older runs had none.
+    """
     return {"pictures": [None for _ in content["samples"]], **content}
 
 
 def reference(content: Content) -> Content:
-    """Upgrade probes/probes.json. One without `sees` and `processor` describes a text model.
+    """Upgrade the run's probes/probes.json, which describes the reference outputs that an export is verified against.
 
+    `sees` is the stored name of `takes_images`. A file without it and without `processor` describes a text model.
     The standalone verifier cannot import this module, so it has the same two defaults.
     """
     return {"sees": False, "processor": None, **content}

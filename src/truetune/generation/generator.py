@@ -1,4 +1,4 @@
-"""Loading a model with transformers, and generating with it."""
+"""Loads a model or an adapter with stock transformers and peft, and generates text with it."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -27,14 +27,15 @@ class HFGenerator:
     def load(folder: Path, base: Source | None, trust: bool, takes_images: bool, device_map: Any) -> "HFGenerator":
         """Load the model in `folder`, or the adapter in it on top of `base`.
 
-        A CPU computes in fp32, and a GPU in the stored dtype.
+        `trust` is transformers' `trust_remote_code`. The model is loaded in its stored dtype if there is a GPU, and in
+        fp32 otherwise.
         """
         name = base.name if base else str(folder)
         revision = base.revision if base and base.revision else "main"
         with _quietly():
             dtype = "auto" if torch.cuda.is_available() else torch.float32
             model = pretrained(name, trust, revision, takes_images, dtype=dtype, device_map=device_map)
-            # peft ignores an adapter's generation config, which has the stop tokens of the trained template.
+            # An adapter's folder has the stop tokens of the chat template used in training. peft would not load them.
             has_generation_config = (folder / "generation_config.json").exists()
             settings = GenerationConfig.from_pretrained(folder) if has_generation_config else model.generation_config
             if base:
@@ -58,7 +59,10 @@ class HFGenerator:
         return hasattr(self.model, "disable_adapter")
 
     def tokens_left(self, prompt_length: int) -> int:
-        """Return how many new tokens fit in the model's context after a prompt of this length."""
+        """Return how many new tokens fit in the model's context after a prompt of this length.
+
+        If the config gives no context length, the result is practically unlimited.
+        """
         return (context_length(self.model.config) or 1 << 30) - prompt_length
 
     def has_ended(self, tokens: list[int]) -> bool:
@@ -68,14 +72,17 @@ class HFGenerator:
 
 
 def adapter_base_of(folder: Path) -> Source | None:
-    """Return the base model of the adapter in `folder`, or None if it contains a full model."""
+    """Return the base model of the adapter in `folder`, or None if the folder contains a full model.
+
+    If the run folder was moved, the adapter's config has an outdated path, so the run's copy of the base model is used.
+    """
     if moved := moved_base(folder):
         return locate(str(moved.own), key="The adapter's base")
     return Source(str(folder), folder, None).adapter_base()
 
 
 class Stream(TextStreamer):  # type: ignore[misc]
-    """Passes generated text to `write` as soon as it decodes to complete characters."""
+    """A streamer that passes generated text to `write` as soon as it decodes to complete characters."""
 
     def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -1,4 +1,8 @@
-"""A model's first few layers with their real weights, for when the full model does not fit the plain loop."""
+"""Truncates a model to its first layers, with their real weights, for the gradient check of `truetune rehearse`.
+
+That check compares with the plain loop (`plain.py`), which runs stock transformers in fp32 on one device. A large model
+does not fit there.
+"""
 
 import copy
 import json
@@ -11,28 +15,32 @@ from truetune.model.spec import ModelSpec
 from truetune.standalone import host
 from truetune.training import memory
 
-_USABLE_SHARE = 0.7
+_USABLE_SHARE = 0.7  # of the free memory
 
 
 def room(device: torch.device) -> int:
     """Return how many parameters the plain loop has memory for.
 
-    Each needs its weight, its gradient and activations on the device, and two gradients to compare on the host.
+    On a GPU, a parameter is given 12 bytes: 4 each for its weight, its gradient and activations. It is also given 12 on
+    the host, where the two gradients are compared. Without a GPU, the host needs 20: the first 12, and both gradients.
     """
-    on_host = _USABLE_SHARE * host.free_memory()
+    host_bytes = _USABLE_SHARE * host.free_memory()
     if device.type == "cuda":
-        return int(min(_USABLE_SHARE * memory.available(device) / 12, on_host / 12))
-    return int(on_host / 20)
+        return int(min(_USABLE_SHARE * memory.available(device) / 12, host_bytes / 12))
+    return int(host_bytes / 20)
 
 
 def layers_that_fit(spec: ModelSpec, parameters: int) -> int | None:
-    """Return how many layers fit in a budget of `parameters`, or None if the full model fits."""
-    sizes = [sum(p.numel() for p in block.parameters()) for block in structure.blocks(spec.base)]
+    """Return how many layers the model can keep to have at most `parameters` parameters, or None if it can keep all.
+
+    The parameters outside the layers, such as the embedding, count too. The result is 0 if not even one layer fits.
+    """
+    layer_sizes = [sum(p.numel() for p in block.parameters()) for block in structure.blocks(spec.base)]
     total = sum(parameter.numel() for parameter in spec.base.parameters())
     if total <= parameters:
         return None
-    for kept in reversed(range(len(sizes))):
-        if total - sum(sizes[kept:]) <= parameters:
+    for kept in reversed(range(len(layer_sizes))):
+        if total - sum(layer_sizes[kept:]) <= parameters:
             return kept
     return 0
 
@@ -44,6 +52,7 @@ def write_truncated_model(folder: Path, spec: ModelSpec, layers: int) -> None:
     config = copy.deepcopy(source.read_json("config.json"))
     section = config.get("text_config") or config
     depth = text_config.num_hidden_layers
+    # Shorten the lists that have an entry for each layer, such as `layer_types`. Token ids match only by chance.
     for key, value in section.items():
         if isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):
             section[key] = value[:layers]

@@ -1,6 +1,7 @@
-"""The end of a run: exporting the live model, and measuring the validation loss of the export.
+"""Exports the model in memory at the end of a run, and measures the validation loss of the export.
 
-This module also writes the run folder's copy of the base model, which some adapters need.
+This module also writes the run folder's copy of the base model. An adapter needs that copy if stock transformers would
+load a different model from the base model's name, or if the model's code is in a local folder.
 """
 
 from collections.abc import Iterator
@@ -43,20 +44,25 @@ _MAX_MICRO_BATCH_TOKENS = 4096  # for the export's validation loss; a longer sam
 
 
 def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, terminal: Terminal) -> None:
-    """Export the live model into the run folder, and mark the run as finished. Every rank must call this."""
+    """Export the model in memory into the run folder, and mark the run as finished. Every rank must call this.
+
+    `recorded` has the trained model's outputs, which the verifier later compares with those of the export.
+    """
     mesh = trainer.engine.mesh
     prompting = Prompting.of(job.recipe, job.data.habits)
     is_adapter = exports_an_adapter(job.recipe)
 
     @contextmanager
     def export_folder() -> Iterator[Path | None]:
+        """Yield an empty folder on rank 0, and None on other ranks. Once filled, it replaces the earlier export."""
         with owned.replaced_folder(job.run, EXPORT, mesh.is_rank_zero, terminal.note) as folder:
             yield folder
             if folder:
-                _forget_earlier_export(job.run, terminal)
+                _remove_earlier_results(job.run, terminal)
                 prompting.write(job.run.path)
 
     def export_with(reference_model: ReferenceModel) -> None:
+        """Run the export. It is run again with a reference model on the CPU if the GPU runs out of memory."""
         model = TrainedModel(
             run=job.run,
             spec=job.spec,
@@ -80,7 +86,7 @@ def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, ter
     mesh.on_rank_zero(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
 
-def _forget_earlier_export(run: Run, terminal: Terminal) -> None:
+def _remove_earlier_results(run: Run, terminal: Terminal) -> None:
     """Remove the verdict, the example answers and the reference outputs of the export that is being replaced."""
     with writing(run.path):
         for name in (VERIFICATION, ANSWERS):
@@ -91,7 +97,7 @@ def _forget_earlier_export(run: Run, terminal: Terminal) -> None:
 def export_loss(job: Job, engine: Engine, reference_model: ReferenceModel, dtypes: Types) -> float | None:
     """Return the export's mean loss on the validation data, or None without any. Every rank must call this.
 
-    `dtypes` has the dtype of each tensor of a full model. It is empty for an adapter.
+    `dtypes` has the dtype in which each tensor of a full model is exported. It is empty for an adapter.
     """
     validation = job.data.validation
     if not validation:
@@ -108,7 +114,8 @@ def _matches_training_weights(job: Job, dtypes: Types) -> bool:
 
     In bf16, training rounds the weights for each pass, just as an export in bf16 does.
     """
-    if dtypes and job.recipe.lora and job.spec.dtype != torch.float32:  # merging comes before the rounding
+    # A merged export rounds the sum of a weight and its adapter, whereas 16-bit training rounds each separately.
+    if dtypes and job.recipe.lora and job.spec.dtype != torch.float32:
         return False
     return all(dtype == job.spec.dtype for name, dtype in dtypes.items() if name not in job.spec.fp32)
 
@@ -117,11 +124,11 @@ def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceMode
     """Return the summed cross-entropy with the weights rounded to `dtypes`. Every rank must call this."""
     mesh = engine.mesh
     paths = engine.sharded_model.plan.paths
-    # The ranks gather each block as it runs, and only some samples run the vision encoder.
-    # So with images, every rank runs every sample.
+    # Running a block all-gathers its weights, so all ranks must run the same blocks. Only samples with images run the
+    # vision encoder. So if there are any, the samples are not divided among the ranks: every rank runs all of them.
     ranks = 1 if samples.has_images.any() else mesh.size
-    budget = min(engine.micro_batch_tokens, _MAX_MICRO_BATCH_TOKENS)
-    rank_batches = packing.distribute(samples.lengths.tolist(), ranks, budget, paths.batching)[mesh.rank % ranks]
+    max_tokens = min(engine.micro_batch_tokens, _MAX_MICRO_BATCH_TOKENS)
+    rank_batches = packing.distribute(samples.lengths.tolist(), ranks, max_tokens, paths.batching)[mesh.rank % ranks]
     batch_format = BatchFormat(paths.pad, positions=paths.positions)
     total = 0.0
     with reference_model.on(paths, dtypes) as model:
@@ -134,7 +141,8 @@ def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceMode
 def _batch_loss(model: Model, paths: FastPaths, batch: MicroBatch) -> float:
     """Return the summed cross-entropy of the micro-batch's targets.
 
-    The output layer is called as a module, because the reference model casts its weight to fp32 only in parts.
+    The output layer is called as a module, instead of using its weight as the chunked loss does. The reference model
+    has no fp32 copy of that weight, and upcasts it slice by slice during the call.
     """
     if paths.head is None:
         return forward.score(model, paths, batch)[0].item()
@@ -148,7 +156,10 @@ def _batch_loss(model: Model, paths: FastPaths, batch: MicroBatch) -> float:
 
 
 def stock_base_folder(job: Job) -> Path:
-    """Return the folder from which stock transformers loads the base model. It may be the one `write_base` writes."""
+    """Return the folder from which stock transformers loads the base model as it was trained.
+
+    That is the original folder if possible, and otherwise the copy that `write_base` writes.
+    """
     return job.spec.info.source.folder if job.spec.loads_with_stock_transformers else job.run.path / BASE
 
 
@@ -156,13 +167,14 @@ def write_base(job: Job, trainer: Trainer, terminal: Terminal) -> None:
     """Write the base model into the run folder, in a form that stock transformers loads. Every rank must call this."""
     spec = job.spec
     source = spec.info.source
-    is_decoded = job.recipe.model.init == "random" or is_ragged(spec.weights.stored)
+    # Random weights are never quantised. FP8 weights with partial blocks are dequantised as they are copied.
+    is_unquantised = job.recipe.model.init == "random" or is_ragged(spec.weights.stored)
     with owned.replaced_folder(job.run, BASE, trainer.engine.mesh.is_rank_zero, terminal.note) as folder:
         if job.recipe.model.init == "random":
             tensor_files.write_weights(folder, spec.base, trainer.reference_model.values, spec.weights, {})
         elif folder:
             tensor_files.copy_weights(folder, source, spec.weights)
         if folder:
-            quantisation = {} if is_decoded else quantisation_settings(source.read_json("config.json"))
+            quantisation = {} if is_unquantised else quantisation_settings(source.read_json("config.json"))
             job.files.write(folder, job.files.config | quantisation)
     trainer.engine.mesh.barrier()

@@ -1,4 +1,4 @@
-"""Convert a cell to the text, number or structure that its author meant."""
+"""Converts a cell, which is one column's value in a data row, to text, a number, a list, a dict or chat messages."""
 
 import ast
 import datetime
@@ -13,11 +13,14 @@ from truetune.data.chat.roles import ROLES, written_role
 from truetune.data.read.json_rows import Decimal, parse
 from truetune.data.read.record import RowError
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_WRITTEN_CHAT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["']""", re.DOTALL)
+_BOOLEAN_VALUES = {"true": 1.0, "false": 0.0}
+# Matches text that may be a serialised message or list of messages. It only decides whether parsing is worth a try.
+_SERIALISED_CHAT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["']""", re.DOTALL)
+# Text that matches both of the next two patterns was surely meant as a list of messages, even if it does not parse.
 _LIST_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _KNOWN_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
-# numpy writes no comma between the objects of an array. The strings are matched so that they are passed over.
+# numpy prints an array of dicts without commas, as in `[{...} {...}]`. This matches the gap between two dicts.
+# Group 1 matches quoted strings, so that a gap inside one is left alone.
 _NUMPY_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")|(?<=\})\s+(?=\{)""")
 _MODES = ("on", "off", "true", "false", "yes", "no", "none", "auto", "low", "medium", "high", "enabled", "disabled")
 _CONTENT_KEYS = ("content", "value", "parts", "tool_calls", "function_call")
@@ -29,16 +32,19 @@ def is_absent(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Return a value as text. A number keeps its spelling, and an absent value is empty. `what` names it in errors."""
+    """Return a value as text. An absent value becomes the empty string. `what` names the value in errors.
+
+    A number from a JSON file stays as it was written: 3.10 does not become 3.1.
+    """
     if isinstance(value, str):
         return value
     if is_absent(value):
         return ""
-    if isinstance(value, Decimal):
+    if isinstance(value, Decimal):  # the JSON reader's float that remembers its text, not `decimal.Decimal`
         return value.spelling
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, float):  # a column of whole numbers with one gap is stored as floats
+    if isinstance(value, float):  # pandas stores a column of integers as floats if any value is missing
         return repr(value).removesuffix(".0")
     if isinstance(value, int | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
@@ -64,8 +70,8 @@ def as_structure(value: Any, expected: type, what: str) -> Any:
 
 def as_number(value: Any) -> float | None:
     """Return a number or a boolean as a float, also if it is written as text. Return None for anything else."""
-    if isinstance(value, str) and value.strip().lower() in _TRUTHS:
-        return _TRUTHS[value.strip().lower()]
+    if isinstance(value, str) and value.strip().lower() in _BOOLEAN_VALUES:
+        return _BOOLEAN_VALUES[value.strip().lower()]
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -73,12 +79,18 @@ def as_number(value: Any) -> float | None:
 
 
 def is_mode(value: Any) -> bool:
-    """Return whether a cell contains a setting, such as `on` or `high`, rather than text."""
+    """Return whether a cell contains a switch or a level, such as `on` or `high`, rather than text.
+
+    For example, a `reasoning` column may contain the reasoning effort instead of the reasoning itself.
+    """
     return isinstance(value, bool) or (isinstance(value, str) and value.strip().lower() in _MODES)
 
 
 def as_chat(value: Any) -> list[Any] | None:
-    """Return the messages in a cell, or None if it has none. They may be written as JSON, or as pandas does in CSV."""
+    """Return the messages in a cell, or None if it has none.
+
+    The cell may be a list or one message. It may also be text: JSON, or the Python literal that pandas writes to CSV.
+    """
     value = _parse_if_chat(value)
     items = value if isinstance(value, list) else [value]
     first = _parse_if_chat(items[0]) if items else None
@@ -86,7 +98,7 @@ def as_chat(value: Any) -> list[Any] | None:
         return None
     if "role" in first:
         return items
-    # An email or a range has a `from` too.
+    # ShareGPT has the role in `from`. An email or a range has that key too, so some item must name a known role.
     if "from" in first and any(written_role(_parse_if_chat(item)) in ROLES for item in items):
         return items
     return None
@@ -106,7 +118,7 @@ def is_broken_chat(value: Any) -> bool:
 
 def _parse_if_chat(value: Any) -> Any:
     """Parse a text that looks like messages. Any other value is returned as it is."""
-    return _parse_literal(value) if isinstance(value, str) and _WRITTEN_CHAT.match(value) else value
+    return _parse_literal(value) if isinstance(value, str) and _SERIALISED_CHAT.match(value) else value
 
 
 def _parse_literal(text: str) -> Any:
@@ -117,7 +129,7 @@ def _parse_literal(text: str) -> Any:
         pass
     text = _NUMPY_GAP.sub(lambda match: match[1] or ", ", text)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+        with warnings.catch_warnings(action="ignore"):  # Python warns about unknown escape sequences
             return parse(json.dumps(ast.literal_eval(text.strip())))
     except (RowError, SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return None

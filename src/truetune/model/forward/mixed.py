@@ -1,4 +1,7 @@
-"""Casts that let fp32 tensors meet 16-bit ones in a model whose code expects a single dtype."""
+"""Inserts casts where an operation gets both fp32 and 16-bit tensors.
+
+Some weights stay in fp32 during 16-bit training, but a model's code may expect all its tensors to have one dtype.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from truetune.model.forward.compiled import Compiled
 from truetune.private import torch as private_torch
 
-# The expensive operations. They stay in 16 bits unless their own weight is kept in fp32.
+# These operations are retried in 16 bits, unless their own weight is kept in fp32. Others are retried in fp32.
 _EXPENSIVE = ("linear", "addmm", "conv1d", "grouped_mm", "_grouped_mm", "scaled_dot_product_attention")
 
 
@@ -23,14 +26,14 @@ class MixedDtypes(TorchFunctionMode):
 
     def __init__(self, half_dtype: torch.dtype, compiled: Compiled | None = None) -> None:
         super().__init__()
-        self.is_on = True
-        self.casts: dict[str, torch.dtype] = {}  # by `_signature`
+        self.is_on = True  # the trainer turns this off if the model turns out to need no casts
+        self.casts: dict[str, torch.dtype] = {}  # the dtype in which each operation was retried, by its `_signature`
         self._half_dtype = half_dtype
         self._compiled = compiled
         self._is_entered = False
 
     def cover(self, module: nn.Module) -> None:
-        """Run the module's `forward` in this mode, also when activation checkpointing recomputes it."""
+        """Wrap the module's `forward` so that it runs in this mode, also when activation checkpointing reruns it."""
         forward = module.forward
 
         @wraps(forward)
@@ -59,10 +62,12 @@ class MixedDtypes(TorchFunctionMode):
             floats = [leaf for leaf in private_torch.leaves((args, kwargs)) if leaf.is_floating_point()]
             if {tensor.dtype for tensor in floats} != {torch.float32, self._half_dtype}:
                 raise
+        # torch rejected a mix of fp32 and 16-bit tensors. Choose one dtype, remember it, and retry.
         name = getattr(function, "__name__", "")
         has_fp32_weight = any(t.dtype == torch.float32 and private_torch.is_parameter_or_view(t) for t in floats)
+        # The second tensor of these two operations is the weight, even if it was computed and is no parameter.
         has_fp32_weight |= name in ("linear", "conv1d") and floats[1].dtype == torch.float32
-        if name.endswith("_") or "out" in kwargs:  # it writes into a tensor, which has to stay the same object
+        if name.endswith("_") or "out" in kwargs:  # an in-place operation: casting its target would write to a copy
             dtype = kwargs.get("out", floats[0]).dtype
         else:
             dtype = self._half_dtype if name in _EXPENSIVE and not has_fp32_weight else torch.float32

@@ -1,4 +1,4 @@
-"""Checkpoint tensors on disk, read one slice at a time."""
+"""Opens a model's weight files lazily, so that a tensor is read from disk one slice at a time."""
 
 import os
 import pickle
@@ -14,13 +14,13 @@ from safetensors import safe_open
 
 from truetune.errors import BadInput, one_line
 
-_MAPPED_BYTES = 32 << 20  # a file is mapped anew once this much has been read from it
+_REMAP_AFTER_BYTES = 32 << 20  # a file is mapped anew once this much has been read from it
 Part = tuple[slice, ...]  # a slice for each leading dimension of a tensor; () is the full tensor
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a checkpoint. Its shape and dtype are known without reading its data."""
+    """A tensor in a model's weight files. Its shape and dtype are known without reading its data."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -41,10 +41,15 @@ class Stored:
 
 
 class _File:
-    """A safetensors file. Pages that were read stay resident as long as their memory map, so it is renewed often."""
+    """An open safetensors file.
+
+    Pages that were read count towards the process's memory for as long as their memory map exists. So the file is
+    mapped again after every `_REMAP_AFTER_BYTES`, and the old map is freed once no tensor refers to it.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)  # so that every new map is of the same file
+        # Later maps are opened through this descriptor, so they read the same file even if `path` has been replaced.
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._map = safe_open(path, "pt")
         self._bytes_read = 0
@@ -55,13 +60,13 @@ class _File:
             data = self._map.get_slice(name)
             shape = tuple(data.get_shape())
             dtype = (data[:0] if shape else data[...]).dtype  # an empty slice reads no data
-            yield name, Stored(shape, dtype, _Slices(self, name))
+            yield name, Stored(shape, dtype, _LazyTensor(self, name))
 
     def read(self, name: str, part: Any) -> torch.Tensor:
         """Return a slice of the tensor `name`."""
         tensor = self._map.get_slice(name)[part]
         self._bytes_read += tensor.nbytes
-        if self._bytes_read > _MAPPED_BYTES:
+        if self._bytes_read > _REMAP_AFTER_BYTES:
             path = f"/dev/fd/{self._descriptor}"
             if Path(path).exists():
                 self._map = safe_open(path, "pt")
@@ -70,8 +75,8 @@ class _File:
 
 
 @dataclass(frozen=True)
-class _Slices:
-    """One tensor of a `_File`, which reads on being sliced."""
+class _LazyTensor:
+    """One tensor of a `_File`. Indexing it reads that slice from the file."""
 
     file: _File
     name: str
@@ -94,6 +99,7 @@ def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
                 state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
                 tensors |= {name: Stored.of(tensor) for name, tensor in state.items()}
         except Exception as error:
+            # With `weights_only`, torch reports a pickled class or function as an unsupported "GLOBAL".
             if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
                 raise BadInput(
                     f"{path} contains Python objects beside its tensors, and loading those could run code. "

@@ -1,17 +1,18 @@
-"""Converts curves to the coordinates of an SVG."""
+"""Lays out the report's line charts: converts (step, value) points to SVG coordinates, and chooses the axis ticks."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+# The size of the SVG, and the edges of the plotting area within it. In an SVG, y grows downwards.
 WIDTH = 420
 HEIGHT = 230
 LEFT = 58
 RIGHT = 404
 TOP = 10
 BOTTOM = 190
-MOST_POINTS = 400
+MOST_POINTS = 400  # a curve with more points is downsampled
 _MAX_DOTS = 30  # a curve with more points is drawn without dots
 
 Point = tuple[float, float]
@@ -22,7 +23,7 @@ class Curve:
     """One line of a plot."""
 
     label: str
-    colour: int
+    colour: int  # an index into the report's palette
     points: list[Point]  # in SVG coordinates
 
     @property
@@ -39,27 +40,27 @@ class Plot:
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    is_averaged: bool
+    is_averaged: bool  # whether any curve was downsampled by averaging neighbouring points
 
 
 def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]], from_zero: bool = True) -> Plot | None:
     """Lay out a chart, or return None if it has no points.
 
-    `series` maps each `(label, colour)` to its `(step, value)` points.
+    `series` maps each `(label, colour)` to its `(step, value)` points. `from_zero` makes the y axis include 0.
     """
     drawn = {key: _downsample(points) for key, points in series.items() if points}
     if not drawn:
         return None
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
-    steps = _ticks(0, max(*xs, 1), smallest=1)
+    step_ticks = _ticks(0, max(*xs, 1), min_gap=1)
     lowest = min(0, *ys) if from_zero else min(ys)
-    values = _ticks(lowest, max(ys), smallest=abs(max(ys)) / 1000)
+    value_ticks = _ticks(lowest, max(ys), min_gap=abs(max(ys)) / 1000)
 
     def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / steps[-1], 1)
+        return round(LEFT + (RIGHT - LEFT) * step / step_ticks[-1], 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - values[0]) / (values[-1] - values[0]), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (value - value_ticks[0]) / (value_ticks[-1] - value_ticks[0]), 1)
 
     curves = []
     for (label, colour), points in drawn.items():
@@ -67,8 +68,8 @@ def plot(title: str, series: Mapping[tuple[str, int], Sequence[Point]], from_zer
     return Plot(
         title,
         curves,
-        x_ticks=[(x(step), f"{step:,.0f}") for step in steps],
-        y_ticks=[(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}") for value in values],
+        x_ticks=[(x(step), f"{step:,.0f}") for step in step_ticks],
+        y_ticks=[(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}") for value in value_ticks],
         is_averaged=any(len(points) > MOST_POINTS for points in series.values()),
     )
 
@@ -80,11 +81,11 @@ def _downsample(points: Sequence[Point]) -> list[Point]:
     return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
 
 
-def _ticks(low: float, high: float, smallest: float = 0) -> list[float]:
-    """Return evenly spaced round numbers that enclose `low` and `high`, at least `smallest` apart."""
-    rough = max((high - low) / 5, smallest) or 1
-    unit = 10 ** math.floor(math.log10(rough))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
+    """Return evenly spaced round numbers that enclose `low` and `high`, at least `min_gap` apart."""
+    rough_gap = max((high - low) / 5, min_gap) or 1
+    unit = 10 ** math.floor(math.log10(rough_gap))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough_gap)
     first = math.floor(low / gap)
     last = max(first + 1, math.ceil(high / gap - 1e-9))
     return [gap * number for number in range(first, last + 1)]
