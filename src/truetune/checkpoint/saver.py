@@ -2,6 +2,8 @@
 
 A checkpoint is written to a temporary folder, synced, and renamed. Only then are old checkpoints removed, so a kill at
 any moment leaves the earlier ones intact.
+
+A checkpoint is "checked" if it records the model's outputs on a few samples, and "unchecked" otherwise.
 """
 
 import json
@@ -37,14 +39,15 @@ class Saver:
     def start(self, state: State, description: Manifest, recorded: dict[str, Any] | None, copy_to_host: bool) -> None:
         """Start saving `state` in the background, once the previous save has ended.
 
-        With `copy_to_host`, this returns once the rank's shards are copied. Without it, they must not change until the
-        save ends.
+        `description` is the checkpoint's manifest.
+        With `copy_to_host`, this returns once the rank's shards are copied to CPU memory.
+        Without it, they must not change until the save ends.
 
         A checkpoint without `recorded` outputs is unchecked. Its model may have diverged, so it replaces no older one.
         """
         self.wait()
         folder = manifest.checkpoint_path(self._run, description.step)
-        writer = Writer(durable.aside(folder))
+        writer = Writer(durable.aside(folder))  # `aside` gives the folder's temporary name
         staged = writer.stage(dict(state)) if copy_to_host else state
 
         def save() -> None:
@@ -69,7 +72,7 @@ class Saver:
         """Wait until the running save, if any, has ended. Raises RunFailed on every rank if a save has failed."""
         self.join()
         if self._failure:
-            steps = manifest.saved_steps(self._run)
+            steps = manifest.saved_steps(self._run)  # the newest first
             fallback = f"The checkpoint of step {steps[0]} is kept" if steps else "There is no earlier checkpoint"
             raise RunFailed(f"{self._failure} {fallback}.")
 
@@ -141,7 +144,7 @@ class Saver:
         try:
             if unseen := [name for name in files if not (temporary / name).exists()]:
                 raise RunFailed(f"rank 0 cannot see {unseen[0]}. The output has to be on a shared file system")
-            unhashed = [METADATA]
+            unhashed = [METADATA]  # the files that no rank has hashed yet
             if recorded:
                 (temporary / manifest.RECORDED_OUTPUTS).write_text(json.dumps(recorded))
                 unhashed.append(manifest.RECORDED_OUTPUTS)

@@ -1,7 +1,7 @@
 """Tokenised training data: one `Sample`, and `Samples`, which stores many in flat arrays.
 
-A target is a token that the model is trained to predict. A row is one record of a data file, and can yield several
-samples.
+A target is a token that the model is trained to predict.
+A row is one entry of a data file, such as a line of JSONL, and can yield several samples.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +45,9 @@ class Sample:
     input_ids: Ids  # [tokens]
     labels: Ids  # [tokens]
     pictures: SampleImages | None = None  # the sample's images, if it has any
-    seen: ImageSizes = field(default_factory=ImageSizes)  # the sizes of those images
+    # The sizes of those images, as tokenising found them. A sample from `Samples` has them only in `Samples.index`.
+    seen: ImageSizes = field(default_factory=ImageSizes)
+    # Fixed data for an objective, such as each target's `WEIGHT`.
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -95,9 +97,9 @@ _FIELDS = (
     "targets",  # the number of targets
     "source",  # the index of its data file in `Samples.sources`
     "row",  # its row in that file, counted from 1
-    "record",  # `records[record:record_end]` describes its images
+    "record",  # a byte offset: `Samples.records[record:record_end]` describes its images
     "record_end",
-    "values_end",  # `records[record_end:values_end]` contains its `values`
+    "values_end",  # `Samples.records[record_end:values_end]` contains its `values`
     *ImageSizes._fields,
     "digest",  # a hash of its tokens and images, to find duplicates
 )

@@ -29,10 +29,12 @@ def export_model(
     checks: Sequence[Check] = (),
     loss_of: LossOf = lambda *_: None,
 ) -> None:
-    """Write the export to `out`, and the reference outputs that the verifier compares it with to `references`.
+    """Write the export to `out`, and its reference outputs to `references`.
 
-    With `merge`, the adapters are added to the weights first. `checks` have been made already, and become part of the
-    verdict. The export is complete before any further check runs, so a failure in one does not lose it.
+    The verifier will later compare the export with those outputs.
+    With `merge`, the adapters are added to the weights first.
+    `checks` are the results of earlier checks, and become part of the verdict.
+    The export is complete before any further check runs, so a failure in one does not lose it.
 
     Every rank must call this.
     """
@@ -42,8 +44,10 @@ def export_model(
         exported = write(folder, to_export, mesh)
     mesh.barrier()
 
-    # The chain of evidence: training computed what the reference model computes, merging did not change that, and
-    # the verifier will later find that the export reproduces the reference outputs.
+    # Three checks link the export to the training:
+    # 1. The training forward pass computed what the reference model computes.
+    # 2. Merging, if it was asked for, did not change the outputs.
+    # 3. The export reproduces the reference outputs that are written here. The verifier checks this later.
     recorded = model.recorded
     with model.reference_model.unchanged(), references as folder:
         checks = [*checks, check_training(recorded, model.reference_model, model.spec.dtype)]

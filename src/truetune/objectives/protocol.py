@@ -18,7 +18,8 @@ from truetune.data.samples import Sample, Samples
 class Weighting:
     """An objective's result for one step or one validation set."""
 
-    # How many units the loss is a mean of, such as targets or pairs. Validation sets are averaged by it too.
+    # What the summed loss is divided by, such as the number of targets or of preference pairs.
+    # It is also the weight of a validation set in the overall validation loss.
     divisor: int
     # One [targets] tensor for each sample, of any sign. None keeps the samples' own weights, which default to 1.
     weights: Sequence[torch.Tensor] | None = None
@@ -43,7 +44,10 @@ class Objective(Protocol):
 
     @property
     def allows_dropout(self) -> bool:
-        """Return False if the weights depend on `logprobs`, since the training pass must then match that pass."""
+        """Return whether the training pass may use dropout.
+
+        It may not if the weights depend on `logprobs`, which runs without dropout.
+        """
 
     def weigh(self, samples: Samples, logprobs: Logprobs) -> Weighting:
         """Return the weights for a step or a validation set. Every rank must call this, and get the same result."""

@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from truetune.model.forward.compiled import never_compiled
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
-# Set inside `in_lockstep`, and called before each collective. It raises if another rank has left the block.
+# Set inside `in_lockstep`, and called before each collective. It raises if another rank has left that context.
 _check_peers: ContextVar[Callable[[], None] | None] = ContextVar("check_peers", default=None)
 
 
@@ -29,8 +29,9 @@ _check_peers: ContextVar[Callable[[], None] | None] = ContextVar("check_peers", 
 def in_lockstep(group: dist.ProcessGroup | None) -> Iterator[None]:
     """Run a block that may fail on some ranks only, without leaving the others waiting in a collective.
 
-    Before each collective of an `Axis`, the ranks ask each other whether one has left the block. If so, the others
-    raise too. `group` is a gloo group of all ranks. Every rank must call this, and run the same collectives inside it.
+    Before each collective of an `Axis`, the ranks ask each other whether one has left the `with` block.
+    If so, the others raise NotImplementedError, which the start-up checks report as a failed check.
+    `group` is a gloo group of all ranks. Every rank must call this, and run the same collectives inside it.
     """
     peer_has_left = False
 
@@ -51,7 +52,7 @@ def in_lockstep(group: dist.ProcessGroup | None) -> Iterator[None]:
     finally:
         _check_peers.reset(token)
         if not peer_has_left:
-            has_anyone_left(True)
+            has_anyone_left(True)  # pairs with the other ranks' next check, or with this same call
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Runs a step's forward and backward passes on all ranks. The training loop leaves its collectives to this module."""
+"""Runs a step's forward and backward passes on all ranks. The training loop leaves its collectives to this module.
+
+A data rank is a position on the data-parallel axis.
+Tensor, context and pipeline ranks that have the same data rank work on the same samples.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +60,7 @@ class Engine:
         self.mesh = mesh
         self.micro_batch_tokens = micro_batch_tokens
         self.parameters = [parameter for parameter in self.sharded_model.parameters() if parameter.requires_grad]
-        self.has_dropout = False
+        self.has_dropout = False  # set by the trial pass in `training/build.py`
         self.largest_batch = 0  # the tokens in the largest micro-batch of the latest pass
         self._replicated = ReplicatedGradients(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.sharded_model, mesh, sample) if self.sharded_model.stages else None
@@ -65,12 +69,12 @@ class Engine:
         """Split the samples over the data ranks, and collate this rank's. Every rank computes the same split."""
         samples = list(samples)
         batch_format = self.sharded_model.batch_format
-        rows = [batch_format.inputs(sample) for sample in samples]
-        members_by_rank = self._distribute(rows, self.mesh.layout.data)
+        sequences = [batch_format.inputs(sample) for sample in samples]
+        members_by_rank = self._distribute(sequences, self.mesh.layout.data)
         prefix_lengths = np.zeros(len(samples), np.int64)
         for rank_members in members_by_rank:
             for members in rank_members:
-                prefix_lengths[members] = batch_format.prefix_lengths([rows[index] for index in members])
+                prefix_lengths[members] = batch_format.prefix_lengths([sequences[index] for index in members])
         local_members = members_by_rank[self.mesh.data_rank]
         batches = [self._collate(samples, members) for members in local_members]
         return RankBatches(batches, prefix_lengths, local_members)
@@ -100,6 +104,7 @@ class Engine:
         def loss_fn(losses: Losses) -> torch.Tensor:
             if not balance:
                 return losses.total / divisor
+            # The sum is divided by `divisor` below, so this leaves the balancing loss divided by its own divisor.
             factor = balance.weight * (divisor / balancing_divisor)
             return (losses.total + factor * losses.balancing) / divisor
 
@@ -165,10 +170,11 @@ class Engine:
     def target_losses(self, samples: Sequence[Sample]) -> torch.Tensor:
         """Return the cross-entropy at each target of a few samples, [targets]. Every rank must call this.
 
-        Unlike in `logprobs`, every data rank runs all samples, so that one rank can record how they are routed.
+        Unlike in `logprobs`, every data rank runs all samples.
+        One data rank then sees all choices of a mixture-of-experts router, and can record them.
         """
-        rows = [self.sharded_model.batch_format.inputs(sample) for sample in samples]
-        batch_members = self._distribute(rows, 1)[0]
+        sequences = [self.sharded_model.batch_format.inputs(sample) for sample in samples]
+        batch_members = self._distribute(sequences, 1)[0]
         batches = [self._collate(samples, members) for members in batch_members]
         # Only the last pipeline rank computes losses. The others add these zeros.
         by_sample = [torch.zeros(sample.targets, device=self.mesh.device) for sample in samples]
@@ -182,25 +188,26 @@ class Engine:
     def _collate(self, samples: Sequence[Sample], members: Sequence[int]) -> MicroBatch:
         return self.sharded_model.collate([samples[index] for index in members])
 
-    def _distribute(self, rows: Sequence[Ids], ranks: int) -> packing.BinsByRank:
-        """Pack the rows into micro-batches, and return their indices as [data rank][micro-batch][sample].
+    def _distribute(self, sequences: Sequence[Ids], ranks: int) -> packing.BinsByRank:
+        """Pack the sequences into micro-batches, and return their indices as [data rank][micro-batch][sample].
 
-        A pipeline schedule needs a multiple of the pipeline's size in micro-batches. So the rows are packed as if there
-        were that many times more data ranks, and each real rank interleaves the micro-batches of several.
+        A pipeline schedule needs a number of micro-batches that is a multiple of the pipeline's size.
+        So the sequences are packed for `ranks * pipeline size` virtual ranks.
+        Each real rank then interleaves the micro-batches of its virtual ranks.
         """
         virtual_ranks = ranks * self.mesh.pipeline.size
         paths = self.sharded_model.paths
         if paths.shared:
-            packed = sharing.distribute(rows, virtual_ranks, self.micro_batch_tokens)
+            packed = sharing.distribute(sequences, virtual_ranks, self.micro_batch_tokens)
         else:
-            lengths = [len(row) for row in rows]
+            lengths = [len(sequence) for sequence in sequences]
             packed = packing.distribute(lengths, virtual_ranks, self.micro_batch_tokens, paths.batching)
         return [list(chain.from_iterable(zip(*packed[rank::ranks], strict=True))) for rank in range(ranks)]
 
     def _run(self, batches: Sequence[MicroBatch], loss_fn: LossFunction | None) -> list[Losses]:
         """Run the forward passes, and with `loss_fn` the backward passes too.
 
-        Return this rank's term of each micro-batch's losses. The list is empty on all pipeline ranks but the last.
+        Return this rank's share of each micro-batch's losses. The list is empty on all pipeline ranks but the last.
         """
         self.largest_batch = max((batch.input_ids.numel() for batch in batches), default=0)
         with full_precision(), bounded_attention(self.sharded_model):

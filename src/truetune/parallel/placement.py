@@ -24,10 +24,10 @@ class Settings:
 
     dtype: torch.dtype  # the compute dtype
     fp32: Collection[str]  # the names of the tensors that stay in fp32
-    round_frozen: bool  # whether frozen weights are stored in the compute dtype
+    round_frozen: bool  # whether frozen weights are stored in the compute dtype, as they are with LoRA
     recompute: bool  # whether to use activation checkpointing
     reshard: bool  # whether FSDP2 frees a block's gathered weights after each pass
-    compiled: Compiled | None = None
+    compiled: Compiled | None = None  # wraps each block for `torch.compile`, or None if the run does not compile
     optional_blocks: Collection[str] = ()  # the names of the blocks that only some micro-batches run
 
 
@@ -52,7 +52,7 @@ def parallelize(
     mixed = MixedDtypes(dtype, settings.compiled)
 
     def fp32_parameters() -> set[nn.Parameter]:
-        """Look them up anew each time, since the steps below replace and remove parameters."""
+        """Return the parameters that stay in fp32. The steps below replace parameters, so this is not cached."""
         return {p for name, p in model.named_parameters() if structure.plain_name(name) in settings.fp32}
 
     if settings.round_frozen:
@@ -76,7 +76,7 @@ def parallelize(
 
     # Mixed precision. Experts on other pipeline ranks have no parameters left.
     experts = [module for module in experts if list(module.parameters())]
-    expert_mesh = plan.experts.weights if plan.experts else None
+    expert_mesh = plan.experts.weights if plan.experts else None  # the ranks that have the same experts
     if dtype != torch.float32:
         to_cast = _parameters_outside_fsdp(sharded_model, mesh, experts, expert_mesh) - fp32_parameters()
         data_parallel.cast_in_forward(sharded_model, to_cast, dtype)
@@ -90,6 +90,7 @@ def parallelize(
     expert_meshes = dict.fromkeys(experts, expert_mesh)
     data_parallel.shard(sharded_model, mesh, expert_meshes, dtype, fp32_parameters(), settings.reshard, optional_blocks)
 
+    # Without a pipeline, `pipeline_ranks` is empty and every count is 1.
     rank_counts = {}
     for name, parameter in model.named_parameters():
         rank_counts[parameter] = len(pipeline_ranks.get(structure.plain_name(name), [0]))
@@ -100,7 +101,7 @@ def _parameters_outside_fsdp(
     sharded_model: ShardedModel, mesh: Mesh, experts: Collection[nn.Module], expert_mesh: DeviceMesh | None
 ) -> set[nn.Parameter]:
     """Return the parameters that FSDP2 will not gather, and therefore will not cast."""
-    if mesh.weights is None:
+    if mesh.weights is None:  # FSDP2 is not used
         return set(sharded_model.parameters())
     parameters = data_parallel.unshardable(sharded_model, mesh)
     if expert_mesh is None:

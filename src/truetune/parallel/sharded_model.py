@@ -1,4 +1,7 @@
-"""A model that is split by a parallel plan, with its loss. The losses of all ranks add up to the true loss."""
+"""A model that is split by a parallel plan, with its loss. The losses of all ranks add up to the true loss.
+
+Every run uses `ShardedModel`, also on one rank, where the plan splits nothing.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -29,14 +32,15 @@ from truetune.parallel.mesh import Mesh
 class ParallelPlan:
     """How each parallel axis splits one model. The defaults split nothing."""
 
-    paths: FastPaths = field(default_factory=FastPaths)
+    paths: FastPaths = field(default_factory=FastPaths)  # the fast paths that the split model uses
     splits: Sequence[Split] = ()  # the modules that tensor parallelism splits
-    vocabulary: bool = False  # whether it also splits the embedding and the output layer
+    vocabulary: bool = False  # whether tensor parallelism also splits the embedding and the output layer
     sequence: bool = False  # whether to use sequence parallelism
     context: bool = False  # whether to use context parallelism
     experts: expert.ExpertGroups | None = None  # the ranks over which the experts are sharded
     stages: Sequence[range] = ()  # the layers of each pipeline stage
-    returns: Sequence[int | None] = ()  # the length of the tuple that each layer returns, or None for a tensor
+    # For the pipeline: the length of the tuple that each layer returns, or None if it returns a bare tensor.
+    returns: Sequence[int | None] = ()
 
 
 class StageOutput(NamedTuple):
@@ -89,6 +93,7 @@ class ShardedModel(nn.Module):
     @property
     def batch_format(self) -> BatchFormat:
         """Return the format in which this rank's micro-batches must be collated."""
+        # A row must divide evenly among the ranks that split its tokens.
         multiple = self._context.size * (self._tensor.size if self.plan.sequence else 1)
         trims = self.paths.packed and not self.balance  # the balancing loss needs every token
         part = (self._context.rank, self._context.size)
@@ -116,7 +121,7 @@ class ShardedModel(nn.Module):
                 layer.scaling = scaling
 
     def forward(self, batch: MicroBatch, stage: int = 0, received: StageOutput | None = None) -> Losses | StageOutput:
-        """Run a micro-batch, and return this rank's term of its losses. Every rank of the stage must call this.
+        """Run a micro-batch, and return this rank's share of its losses. Every rank of the stage must call this.
 
         With a pipeline, run only `stage`, on the output `received` from the stage before. Every stage but the last
         returns its output instead of losses.
@@ -135,6 +140,7 @@ class ShardedModel(nn.Module):
             return Losses(loss, per_target, loss.new_zeros(()))
         statistics = self._tensor.sum(self._context.sum(statistics))
         balancing_loss = balancing.weighted_loss(statistics, batch, self.balance)
+        # Every tensor and context rank now has the same, full balancing loss.
         return Losses(loss, per_target, balancing_loss / (self._tensor.size * self._context.size))
 
     def gather_target_losses(self, batch: MicroBatch, local_losses: torch.Tensor) -> torch.Tensor:
@@ -147,15 +153,18 @@ class ShardedModel(nn.Module):
         )
 
     def _router_statistics(self, batch: MicroBatch, output: object, received: StageOutput | None) -> torch.Tensor:
-        """Return this rank's term of the router statistics, [samples, 2, experts], added to those `received`.
+        """Return this rank's share of the router statistics, [samples, 2, experts], added to those `received`.
 
+        For each expert they are the number of tokens routed to it, and the sum of its router probabilities.
         Under sequence parallelism a router may see all tokens, or only this rank's.
         """
+        # The last dimension of the zeros broadcasts to the number of experts.
         tally = received.tally if received else torch.zeros(len(batch.target_counts), 2, 1, device=self._device)
         if self.balance:
             membership = balancing.membership(batch)
             for logits in getattr(output, "router_logits", None) or ():
                 saw_all_tokens = logits.shape[:-1].numel() == batch.input_ids.numel()
+                # The caller sums over the tensor ranks, so a token that all of them saw must count only once.
                 weights = membership / self._tensor.size if saw_all_tokens else self._tensor.local_shard(membership, 2)
                 tally = tally + balancing.tally(logits, weights, self.balance)
         return tally

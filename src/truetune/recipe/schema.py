@@ -1,4 +1,9 @@
-"""The recipe's keys, types, ranges, defaults and descriptions."""
+"""The recipe's keys, types, ranges, defaults and descriptions. `Recipe`, near the end, is the top level.
+
+The value types come from `recipe/values.py`.
+`Count` is an integer from 1, `Natural` an integer from 0, and `Rate` a float from 0.
+`Place` is a path or a hub id, and `Line` is one line of text.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -87,6 +92,7 @@ class Model(Section):
     )
 
 
+# What a column of the data can contain. These are the keys of `data.columns`.
 Role = Literal[
     "messages",
     "prompt",
@@ -264,6 +270,7 @@ class Lora(Section):
     )
 
 
+# How one part of an image-text model is trained: `adapted` is with LoRA, and `trained` is in full.
 Treatment = Literal["auto", "frozen", "adapted", "trained"]
 
 
@@ -654,6 +661,7 @@ def is_operational(key: str) -> bool:
 
 def fewest_ranks(parallel: ParallelAxes) -> int:
     """Return the fewest ranks that the layout runs on. Every other valid number of ranks is a multiple of it."""
+    # The experts are split over data and context ranks alike, so these two sizes need only a common multiple.
     return math.lcm(parallel.context, parallel.expert) * parallel.tensor * parallel.pipeline * parallel.replicas
 
 

@@ -1,4 +1,11 @@
-"""Building the trainer: from a job to a loaded, sharded and checked model that is ready for its first step."""
+"""Building the trainer: from a job to a loaded, sharded and checked model that is ready for its first step.
+
+A model is "split" if it uses tensor, pipeline, context or expert parallelism. FSDP2 alone does not split it.
+Three models appear here:
+- `spec.base` is the meta model without adapters.
+- `meta_model` has the adapters and never gets weights. The reference model is copied from it.
+- `model` also has the fused modules. It is sharded, loaded and trained.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Mapping
@@ -48,7 +55,7 @@ from truetune.training.prefetch import Prefetcher
 from truetune.verification.recording import check_training, record_outputs
 
 _TRIAL_TOKENS = 8  # the length of the sample in the trial pass
-_CHECKED_TOKENS = 128  # a split model is checked on the training sample whose length is closest to this
+_SPLIT_CHECK_TOKENS = 128  # a split model is checked on the training sample whose length is closest to this
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,7 @@ class Trainer:
 def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     """Build, shard, load and check the model, and create its optimizer. Every rank must call this.
 
-    The order of the stages matters, so it is all in this function.
+    The order of the five stages matters, so they are all in this one function.
     """
     spec = job.spec
     recipe = job.recipe
@@ -156,7 +163,10 @@ def _build_meta_models(spec: ModelSpec, device: torch.device, note: Callable[[st
 def _choose_memory_settings(
     recipe: Recipe, sizing: Sizing, mesh: Mesh, note: Callable[[str], None]
 ) -> footprint.MemorySettings:
-    """Return memory settings that fit the rank with the least memory, or warn. Every rank must call this."""
+    """Return memory settings that fit the rank with the least memory, and warn if none do.
+
+    Every rank must call this.
+    """
     available = min(mesh.all_gather_object(memory.available(mesh.device)))
     device_type = mesh.device.type
     memory_settings = mesh.on_rank_zero(
@@ -179,15 +189,15 @@ def _choose_memory_settings(
 def _max_lengths(job: Job, micro_batch_tokens: int) -> MaxLengths:
     """Return the longest sample and micro-batch of the run, which the start-up checks have to cover."""
     longest_sample = job.data.longest
-    largest_split = max(int(samples.lengths.sum()) for samples in (job.data.train, job.data.validation) if samples)
-    longest_batch = max(longest_sample, min(micro_batch_tokens, largest_split))
+    largest_set_tokens = max(int(samples.lengths.sum()) for samples in (job.data.train, job.data.validation) if samples)
+    longest_batch = max(longest_sample, min(micro_batch_tokens, largest_set_tokens))
     return MaxLengths(longest_sample, longest_batch, _image_examples(job.data.with_images))
 
 
 def _image_examples(samples: Samples | None) -> list[Sample]:
-    """Return the shortest sample with images, and the shortest whose images differ from its images, if there is one.
+    """Return up to two samples with images for the start-up checks: the shortest, and the shortest that is unlike it.
 
-    A difference in shape is preferred to one in the number of patches, and that to any other difference.
+    The second has images of another shape if possible, else another number of patches, else any other content.
     """
     if not samples:
         return []
@@ -298,6 +308,7 @@ def _start_engine(
     note: Callable[[str], None],
 ) -> Engine:
     """Create the engine, run a trial pass, and choose the attention kernels. Every rank must call this."""
+    # `Kernels` chooses among the attention kernels. Without it, the model keeps its own attention.
     kernels = placed.sharded_model.paths.kernel
     if isinstance(kernels, Kernels):
         attention.install(model)
@@ -320,12 +331,15 @@ def _learn_from_trial(
 ) -> None:
     """Run one forward and backward pass, to find out whether the model trains, mixes dtypes, or has dropout.
 
-    The fast-path checks cannot tell, since they only evaluate, and in fp32. Every rank must call this.
+    The findings set `engine.has_dropout` and `mixed.is_on`. Dropout also turns the sharing of prefixes off.
+    The fast-path checks cannot find these things, since they run in evaluation mode and in fp32.
+    Every rank must call this.
     """
     mesh = engine.mesh
     sharded_model = engine.sharded_model
     rng_before = _random_state(mesh.device)
     try:
+        # A pipeline schedule needs one micro-batch for each of its ranks.
         engine.forward_backward([sharded_model.collate([sample])] * mesh.pipeline.size, sample.targets)
     except RuntimeError as error:
         private_torch.reraise_if_fatal(error)
@@ -364,7 +378,7 @@ def _require_matches_reference(engine: Engine, reference_model: ReferenceModel, 
             raise RunFailed(f"Under {mesh.layout} the ranks' parts do not make up the checkpoint's {names}.")
 
     train = job.data.train
-    sample = train.select(abs(train.lengths - _CHECKED_TOKENS).argsort()[:1])
+    sample = train.select(abs(train.lengths - _SPLIT_CHECK_TOKENS).argsort()[:1])
     with reference_model.unchanged():
         check = check_training(record_outputs(engine, reference_model, sample), reference_model, spec.dtype)
     difference = f"its losses differ by {check.value:.1e} (tolerance {check.limit:.1e})"
@@ -375,7 +389,7 @@ def _require_matches_reference(engine: Engine, reference_model: ReferenceModel, 
 def _estimate_memory(
     sizing: Sizing, memory_settings: footprint.MemorySettings, mesh: Mesh
 ) -> tuple[Mapping[str, int], int | None]:
-    """Return the values of `Trainer.planned` and `Trainer.verifier_room`."""
+    """Return this rank's estimated bytes by use, and the bytes of weights that the verifier may keep on a GPU."""
     tokens = sizing.work.filled(mesh.layout, memory_settings)
     planned = footprint.footprint(sizing.memory_profile, mesh.layout, memory_settings, mesh.device.type, tokens)
     if mesh.device.type != "cuda":

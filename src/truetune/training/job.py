@@ -51,7 +51,7 @@ class Job:
     data: Dataset
     sampler: BatchSampler  # the number of steps, and the samples of each
     asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
-    predates_own_balance: bool  # see `RunInfo.predates_own_balance`
+    predates_own_balance: bool  # the run began when train.balancing_loss defaulted to 0, not to the model's own
 
     @property
     def recipe(self) -> Recipe:
@@ -60,20 +60,23 @@ class Job:
 
 
 def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
-    """Load the model's description and the data, and resolve every setting that affects the result."""
+    """Load the model's description and the data, and resolve every setting that affects the result.
+
+    `given` is the recipe as the user gave it, with its `auto` values and unset defaults.
+    """
     digests = DataDigests.of(given.data)
     output = given.output or folder.default_output(given, digests.digest)
     run = Run(Path(output).expanduser())
     folder.require_ours(run.path)
     run_info = _run_info_if_begun(run)
-    earlier = run_info.recipe if run_info else None
+    earlier = run_info.recipe if run_info else None  # the resolved recipe of the run that is being resumed
 
     # Describe the model, without its weights. A run that has begun keeps the hub revision that it began with.
     revision = None
     if run_info and run_info.identity.base == given.model.name:
         revision = run_info.identity.revision
     info = ModelInfo.of(locate(given.model.name, revision), given)
-    base = base_model(given, info, device, terminal.note)
+    base = base_model(given, info, device, terminal.note)  # on the meta device, without adapters
     require_full_model(given, info, base)
     check_layout(Layout.of(given.parallel, world()[1]), base)
 
@@ -119,10 +122,10 @@ def prepare_data_and_trainable(
     # A text model's choice does not depend on the data, so a wrong LoRA pattern is found before tokenising.
     trainable = None if info.vision_processor else TrainableParameters.choose(base, recipe, False, terminal.note)
     data, sampler = load_data(recipe, digests, info, terminal)
-    axes = [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]
-    if data.with_images and axes:
+    splitting_axes = [axis for axis in SPLITTING if getattr(recipe.parallel, axis) > 1]
+    if data.with_images and splitting_axes:
         raise LayoutRefused(
-            f"parallel.{axes[0]} does not work with images. Set it to 1: data parallelism, with or without "
+            f"parallel.{splitting_axes[0]} does not work with images. Set it to 1: data parallelism, with or without "
             "parallel.replicas, then shards the model over all ranks."
         )
     if trainable is None:
@@ -234,7 +237,7 @@ def _resolve_warmup(
 def _check_untrained_tokens(
     base: Model, weights: WeightMap, trainable: TrainableParameters, data: Dataset, tokenizer: Any, terminal: Terminal
 ) -> None:
-    """Refuse targets that the base model never trained, or only warn if the output layer is being trained.
+    """Refuse target tokens that the base model was never trained on, or only warn if the output layer is trained.
 
     Such tokens have identical rows in the output layer. While it is frozen, it cannot prefer one of them to another.
     """
@@ -246,10 +249,10 @@ def _check_untrained_tokens(
         return
     names = join_names(tokenizer.convert_ids_to_tokens(tokens))
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
-    is_trained = not trainable.layers  # without LoRA layers, everything is trained
-    if trainable.trained is not None:
-        is_trained = f"{head}.weight" in trainable.fully_trained_names(base)
-    if not is_trained and head not in trainable.layers:
+    is_head_trained_in_full = not trainable.layers  # a text model without LoRA layers is trained in full
+    if trainable.trained is not None:  # an image-text model lists the parameters that are trained in full
+        is_head_trained_in_full = f"{head}.weight" in trainable.fully_trained_names(base)
+    if not is_head_trained_in_full and head not in trainable.layers:
         raise BadInput(
             f"The base model never trained {names}: its output layer cannot tell them from other reserved tokens. "
             f"LoRA leaves that layer frozen, so the model could not learn to write them. Add LoRA to it too "

@@ -41,7 +41,8 @@ def train(
     def validation_metrics() -> dict[str, float]:
         return trainer.oom_recovery.run(lambda: validate(trainer.engine, trainer.objective, validation_sets))
 
-    # Validate before the first step. A run that resumes after its last step may have failed in its last validation.
+    # Validate before the first step, unless metrics.jsonl has that result already.
+    # Do the same when resuming after the last step, since the run may have failed in its final validation.
     if validation_sets and done in (0, steps):
         line = trainer.engine.mesh.on_rank_zero(lambda: _stored_line(job, done))
         if "validation_loss" not in line:
@@ -69,6 +70,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
     recipe = job.recipe
     started = time.perf_counter()
 
+    # This is a function so that `oom_recovery` can repeat it if the GPU runs out of memory.
     def forward_backward() -> tuple[Samples, RankBatches, Weighting, list[float]]:
         engine.mesh.activity.enter("data", step)
         samples, rank_batches = trainer.prefetcher.take(step)
@@ -105,21 +107,22 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
 def validate(engine: Engine, objective: Objective, sets: Mapping[str | None, Samples]) -> dict[str, float]:
     """Return the objective's loss and metrics over all sets, and in each named set. Every rank must call this."""
     totals: dict[str, list[float]] = {}
-    divisor = 0
+    total_divisor = 0
     by_set = {}
     for name, samples in sets.items():
         weighting = objective.weigh(samples, engine.logprobs)
+        # Work with sums instead of means, so that the sets can be pooled.
         if weighting.loss is None:
             sums = {"loss": _total_loss(engine, samples, weighting.weights)}
         else:
             sums = {"loss": weighting.loss * weighting.divisor}
         sums |= {key: mean * weighting.divisor for key, mean in weighting.metrics.items()}
-        divisor += weighting.divisor
+        total_divisor += weighting.divisor
         for key, value in sums.items():
             totals.setdefault(key, []).append(value)
             if name:
                 by_set[f"validation_{key}/{name}"] = value / weighting.divisor
-    overall = {f"validation_{key}": sum(values) / divisor for key, values in totals.items()}
+    overall = {f"validation_{key}": sum(values) / total_divisor for key, values in totals.items()}
     return overall | by_set
 
 

@@ -1,6 +1,6 @@
 """What one rank does in a run: prepare the job, train, export and verify.
 
-`run_rank` is the entry point. A rehearsal calls its two main phases, `prepare` and `train`, by itself.
+`run_rank` is the entry point. `truetune rehearse` calls two of its phases, `prepare` and `train`, directly.
 """
 
 import signal
@@ -36,7 +36,9 @@ from truetune.training.optimizer import allocate_state
 from truetune.training.resume import Start, find_start
 from truetune.training.saving import Checkpointer, require_same_model, restore, stopped_error
 
-_BACKSTOP_SECONDS = 600  # added to the collectives' timeout, which ends a native hang that stops every watchdog too
+# Added to the collectives' timeout, so that the watchdog reports a hang first.
+# That timeout is the last resort for a hang in native code, which can stop every rank's watchdog too.
+_BACKSTOP_SECONDS = 600
 
 
 def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
@@ -46,9 +48,9 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
     device = rank_device()
     memory.tune_for_loading(device)
     job = prepare_job(recipe, device, terminal)
-    gpu_room = None
+    gpu_room = None  # the bytes of weights that the verifier may keep on a GPU
     # The signal handlers are removed last, so that they stay in place while the watchdog diagnoses a failure.
-    with ExitStack() as handlers, ExitStack() as stack:
+    with ExitStack() as signal_handlers, ExitStack() as stack:
         with join(recipe.parallel, device) as mesh:
             require_same_job(job, mesh)
             mesh.on_rank_zero(lambda: stack.enter_context(folder.locked(job.run, terminal.note)))
@@ -68,8 +70,9 @@ def run_rank(recipe: Recipe, accept_changes: bool = False) -> Run:
                     memory.advise_on_oom(recipe, mesh.rank, job.data.longest),
                 ):
                     gpu_room = _train_and_export(
-                        job, mesh, start, accept_changes, stop_request, handlers, start_trackers, terminal
+                        job, mesh, start, accept_changes, stop_request, signal_handlers, start_trackers, terminal
                     )
+        # The other ranks are done. Rank 0 verifies alone, and still holds the run folder's lock.
         if mesh.is_rank_zero:
             mesh.activity.enter("verifying")
             with summary.suggest_how_to_finish(job, mesh):
@@ -85,7 +88,7 @@ def _train_and_export(
     start: Start,
     accept_changes: bool,
     stop_request: signals.StopRequest,
-    handlers: ExitStack,
+    signal_handlers: ExitStack,
     start_trackers: Callable[[], Record],
     terminal: Terminal,
 ) -> int | None:
@@ -94,10 +97,11 @@ def _train_and_export(
     Every rank must call this.
     """
     trainer = prepare(job, mesh, start, terminal)
-    if start.checkpoint and not start.accepted:
+    if start.checkpoint and not start.accepted:  # changes that --accept-changes allowed may alter the outputs
         require_same_model(job.spec, trainer, start.checkpoint, accept_changes, terminal.note)
     summary.print_run_summary(job, trainer, start, terminal)
-    handlers.enter_context(signals.handled(stop_request))  # from here on, a signal saves a checkpoint before stopping
+    # From here on, a signal saves a checkpoint before it stops the run.
+    signal_handlers.enter_context(signals.handled(stop_request))
     checkpointer = train(job, trainer, start, stop_request, terminal, start_trackers)
     memory.release()
 
@@ -111,7 +115,7 @@ def _train_and_export(
         save_error = error
         terminal.note(f"{error} The export is much smaller, so it is tried all the same.")
     if not save_error:
-        signal_name = mesh.first_error(stop_request.name)
+        signal_name = mesh.first_error(stop_request.name)  # a stop signal that any rank has received
         if signal_name:
             raise stopped_error(signal_name, job.sampler.steps)
 
@@ -147,12 +151,13 @@ def train(
     """Set up the run folder, and take every step that is left. Every rank must call this.
 
     With `saves_last`, the last step is saved without recorded outputs, and `Checkpointer.check_last` adds them later.
-    Rank 0 calls `start_trackers` once the folder is set up. It returns a function that accepts each line of metrics.
+    Rank 0 calls `start_trackers` once the folder is set up, and passes each line of metrics to the function it returns.
     """
     mesh = trainer.engine.mesh
     checkpointer = Checkpointer(job, trainer, stop_request, terminal, saves_last)
     mesh.on_rank_zero(lambda: _set_up_run_folder(job, trainer, start, terminal))
     track = _start_trackers_on_rank_zero(start_trackers, mesh)
+    # Some adapters need their own copy of the base model, in the run folder's `base/`.
     is_base_stale = job.recipe.model.init == "pretrained" and (start.accepted or not (job.run.path / BASE).is_dir())
     if job.spec.has_own_base and (is_base_stale or not start.checkpoint):
         finish.write_base(job, trainer, terminal)
@@ -227,7 +232,7 @@ def _start_trackers_on_rank_zero(start_trackers: Callable[[], Record] | None, me
 
 
 def _set_up_run_folder(job: Job, trainer: Trainer, start: Start, terminal: Terminal) -> None:
-    """Write run.json, recipe.yaml and data.json, and drop what the folder has of steps after the start."""
+    """Write run.json, recipe.yaml and data.json, and remove what the folder has from steps after `start.done`."""
     earlier = RunInfo.of(job.run)
     accepted = []
     if earlier:
@@ -263,7 +268,8 @@ def _track_finished_run(job: Job, stack: ExitStack, terminal: Terminal) -> None:
 def _trackers_and_report(job: Job, start: Start, terminal: Terminal) -> Iterator[Record]:
     """Yield a function that sends a line of metrics to the trackers and refreshes the HTML report.
 
-    So a killed run leaves a recent report, which does not show the verdict on an earlier export.
+    Refreshing it during training means that a killed run leaves a recent report.
+    An older report could still show the verdict on an earlier export.
     """
     refresh = page.refreshing(job.run, terminal.note)
     try:

@@ -62,11 +62,11 @@ class Checkpointer:
         self._mesh = trainer.engine.mesh
         self._stop_request = stop_request
         self._terminal = terminal
-        self._saves_last = saves_last
+        self._saves_last = saves_last  # if False, `save_last` saves nothing
         self._tokenizer_files = tokenizer_digests(job.spec.info.source, job.files)
         self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._last_save_time = time.monotonic()
-        self._is_saving_live_tensors = False
+        self._is_saving_live_tensors = False  # whether a save reads the model's own tensors instead of copies
         trainer.optimizer.register_step_pre_hook(self._before_update)
 
     def after(self, step: int) -> None:
@@ -96,11 +96,14 @@ class Checkpointer:
             self._save(step, recorded, copy_to_host=mesh.device.type != "cpu")
         if must_stop:
             self.saver.wait()
-            signal_name = mesh.first_error(self._stop_request.name)
+            signal_name = mesh.first_error(self._stop_request.name)  # the signal may have reached only another rank
             raise stopped_error(str(signal_name), step)
 
     def save_last(self, step: int) -> None:
-        """Save the last step, unchecked, and wait for the disk. If a save has failed, `saver.wait` says so later."""
+        """Save the last step, unchecked, and wait until it is written.
+
+        A failed save does not raise here, but in the next call of `saver.wait`.
+        """
         self.saver.join()
         if self._saves_last and not self.saver.has_failed:
             with self._mesh.activity.during("saving"):
@@ -190,7 +193,9 @@ def state(spec: ModelSpec, trainer: Trainer) -> dict[str, torch.Tensor]:
 def restore(spec: ModelSpec, trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Load the checkpoint into the live model and the optimizer. Every rank must call this."""
     allocate_state(trainer.optimizer, checkpoint.manifest.step)
-    if spec.recipe.lora and spec.recipe.model.init == "random":  # another device would draw other values
+    # A LoRA checkpoint lacks the base weights, and another device would draw other random ones.
+    # So they are loaded from the run folder's `base/`.
+    if spec.recipe.lora and spec.recipe.model.init == "random":
         base = locate(str(checkpoint.path.parents[1] / BASE))
         weights = WeightMap(spec.base, open_weights(base.weight_files()), base.name)
         load_pretrained(trainer.engine.sharded_model.model, weights)

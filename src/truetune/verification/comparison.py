@@ -1,6 +1,8 @@
 """Runs the standalone verifier on an export, and compares what it measures with the stored reference.
 
-Throughout, `expected` is the content of the reference's probes.json and `actual` that of the verifier's found.json.
+The reference is the folder of expected values that `reference.record` wrote during the export.
+Throughout, `expected` is the content of its probes.json, and `expected_arrays` that of its probes.safetensors.
+`actual` is the content of the verifier's found.json.
 """
 
 import json
@@ -17,7 +19,7 @@ from typing import Any
 import torch
 from safetensors.torch import load
 
-from truetune.checkpoint import run as layout
+from truetune.checkpoint import run as run_folder
 from truetune.errors import RunFailed, join_names
 from truetune.model.noise import NOISE_FACTOR
 from truetune.recipe.variables import LAUNCHER_VARIABLES
@@ -34,11 +36,12 @@ def compare_export(export: Path, probes: Path, trust_code: bool = False, gpu_roo
 
     `probes` is the folder that `reference.record` wrote. `gpu_room` limits the bytes of weights on each GPU.
     """
-    expected, recorded = reference.read(probes)
+    expected, expected_arrays = reference.read(probes)
     checks = [Check(**check) for check in expected["checks"]]
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        # `expected["code"]` has the digest of each file of remote code, if the model has any.
         untrusted = code.untrusted_files(export, expected["code"], trust_code) if expected["code"] else []
         if untrusted:
             detail = f"not run, since it is not what was trained: {join_names(untrusted)}"
@@ -48,22 +51,23 @@ def compare_export(export: Path, probes: Path, trust_code: bool = False, gpu_roo
             checks.append(Check("loads", 1, 0, f"stock transformers fails on it: {failure}"))
         else:
             actual = json.loads((scratch / "found.json").read_text())
-            checks += _model_checks(expected, actual, recorded, _read_log_probabilities(scratch))
+            checks += _model_checks(expected, actual, expected_arrays, _read_log_probabilities(scratch))
             checks += _text_checks(expected, actual)
             if all(check.passed for check in checks):
                 report["other_settings"] = diagnosis.differing_settings(actual, matters=False)
             else:
                 report["diagnosis"] = diagnosis.diagnose(expected, actual)
+    # `rounding` is the KL divergence at each position that rounding the weights to the export's dtype causes.
     largest = torch.finfo(torch.float32).max
-    rounding_kl = recorded["rounding"].nan_to_num(largest, posinf=largest)  # JSON has no NaN or infinity
+    rounding_kl = expected_arrays["rounding"].nan_to_num(largest, posinf=largest)  # JSON has no NaN or infinity
     return {
-        "format": layout.FORMAT,
+        "format": run_folder.FORMAT,
         "passed": all(check.passed for check in checks),
         "checks": [check.as_json() for check in checks],
         "rounding": {
             "mean_kl": rounding_kl.mean().item(),
             "max_kl": rounding_kl.max().item(),
-            "survives": expected["survives"],
+            "survives": expected["survives"],  # the fraction of training's effect that remains after rounding
         },
         **report,
     }
@@ -115,7 +119,8 @@ def _read_log_probabilities(scratch: Path) -> torch.Tensor:
 def _raise_if_inconclusive(failure: str, scratch: Path, base: str | None) -> None:
     """Raise RunFailed if the verifier's failure says nothing about the export.
 
-    The verifier leaves a file `base` while it loads an adapter's base model, and `offloading` if it offloads weights.
+    Two marker files in `scratch` show what the verifier was doing.
+    `base` exists while it loads an adapter's base model, and `offloading` exists if it offloads weights.
     """
     if (scratch / "base").exists() and (scratch / "base").read_text() == base:
         raise RunFailed(
@@ -130,14 +135,19 @@ def _raise_if_inconclusive(failure: str, scratch: Path, base: str | None) -> Non
 
 
 def _model_checks(
-    expected: dict[str, Any], actual: dict[str, Any], recorded: dict[str, torch.Tensor], log_probabilities: torch.Tensor
+    expected: dict[str, Any],
+    actual: dict[str, Any],
+    expected_arrays: dict[str, torch.Tensor],
+    log_probabilities: torch.Tensor,
 ) -> list[Check]:
     """Return the checks of the export's tensors, config and logits."""
-    checks = [_check_empty("loads", _loading_problems(expected, actual), "stock transformers loads every tensor", "{}")]
+    checks = [
+        _check_no_problems("loads", _loading_problems(expected, actual), "stock transformers loads every tensor", "{}")
+    ]
 
     differing = diagnosis.differing_tensors(expected, actual)
     all_equal = f"all {len(expected['tensors'])} equal the trained values, bit for bit"
-    checks.append(_check_empty("tensors", differing, all_equal, "these differ: {}"))
+    checks.append(_check_no_problems("tensors", differing, all_equal, "these differ: {}"))
 
     if expected["fp32"]:
         rounded = [name for name in expected["stored_fp32"] if actual["stored_types"].get(name, "F32") != "F32"]
@@ -145,18 +155,20 @@ def _model_checks(
             # An adapter's fp32 tensors are in its base model, where any dtype that preserves their values will do.
             rounded = [name for name in differing if name in expected["fp32"]]
         unrounded = f"all {len(expected['fp32'])} are unrounded"
-        checks.append(_check_empty("fp32 tensors", rounded, unrounded, "rounded or changed: {}"))
+        checks.append(_check_no_problems("fp32 tensors", rounded, unrounded, "rounded or changed: {}"))
 
     narrower = [actual["type"]] if diagnosis.declares_narrower_dtype(expected, actual) else []
     checks.append(
-        _check_empty("declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}")
+        _check_no_problems(
+            "declared type", narrower, "loading keeps the weights' values", "loading rounds the weights to {}"
+        )
     )
 
     settings = diagnosis.differing_settings(actual, matters=True)
-    checks.append(_check_empty("config", settings, "every field that the model reads is as in training", "{}"))
+    checks.append(_check_no_problems("config", settings, "every field that the model reads is as in training", "{}"))
 
-    kl = divergence(recorded["log_probabilities"], log_probabilities)
-    tolerances = NOISE_FACTOR**2 * recorded["noise"]  # KL grows with the square of an error
+    kl = divergence(expected_arrays["log_probabilities"], log_probabilities)
+    tolerances = NOISE_FACTOR**2 * expected_arrays["noise"]  # KL grows with the square of an error
     detail = f"KL from the trained model in nats, over {len(kl)} positions of real samples"
     checks.append(Check("logits (max KL)", kl.max().item(), tolerances.max().item(), f"largest {detail}"))
     checks.append(Check("logits (mean KL)", kl.mean().item(), tolerances.mean().item(), f"mean {detail}"))
@@ -176,16 +188,16 @@ def _loading_problems(expected: dict[str, Any], actual: dict[str, Any]) -> list[
 def _text_checks(expected: dict[str, Any], actual: dict[str, Any]) -> list[Check]:
     """Return the checks of the export's stop tokens, tokenizer, chat template and image processor."""
     problems = _stop_token_problems(expected, actual)
-    checks = [_check_empty("stop ids", problems, f"generation stops at {actual['stop_ids']}", "{}")]
+    checks = [_check_no_problems("stop ids", problems, f"generation stops at {actual['stop_ids']}", "{}")]
     if expected["tokenizer"]:
         aspects = {"tokenizer": ("vocabulary", "encodings"), "chat template": ("text", "special tokens")}
         for name, keys in aspects.items():
             differing = [key for key in keys if actual["tokenizer"][key] != expected["tokenizer"][key]]
-            checks.append(_check_empty(name, differing, "as in training", "differs from training in its {}"))
+            checks.append(_check_no_problems(name, differing, "as in training", "differs from training in its {}"))
     if expected["processor"]:
         problems = diagnosis.processor_problems(expected, actual)
         checks.append(
-            _check_empty("processor", problems, "it makes the same inputs of real images as in training", "{}")
+            _check_no_problems("processor", problems, "it makes the same inputs of real images as in training", "{}")
         )
     return checks
 
@@ -204,6 +216,6 @@ def _stop_token_problems(expected: dict[str, Any], actual: dict[str, Any]) -> li
     return problems
 
 
-def _check_empty(name: str, problems: list[Any], passed_detail: str, failed_detail: str) -> Check:
+def _check_no_problems(name: str, problems: list[Any], passed_detail: str, failed_detail: str) -> Check:
     """Return a check that passes if there are no problems. They fill the `{}` in `failed_detail`."""
     return Check(name, len(problems), 0, failed_detail.format(join_names(problems)) if problems else passed_detail)

@@ -1,6 +1,8 @@
 """Records the live model's outputs on a few real samples, and checks the fp32 reference model against them.
 
-Every checkpoint stores the recorded outputs, so recording has to be quick.
+The live model is the one in training, with its own layout, precision and fast paths.
+Checkpoints store the recorded outputs, so recording has to be quick.
+Their probes.json is not the export's file of that name, which `verification/reference.py` writes.
 """
 
 import base64
@@ -27,7 +29,7 @@ from truetune.standalone import measure
 from truetune.standalone.router_ties import RouterTies
 from truetune.verification.checks import Check, divergence
 
-POSITIONS = 32  # scored positions in each sample
+POSITIONS = 32  # the most positions in a sample at which the prediction of the next token is scored
 _PREFIX_TOKENS = 256  # the length of the prefix on which log-probabilities are recorded
 _TOP_TOKENS = 31  # the most likely tokens that are recorded at each position
 _MAX_IMAGE_BYTES = 4 << 20  # every checkpoint stores the images
@@ -39,7 +41,7 @@ class CheckSample(NamedTuple):
     input_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [positions]: where the prediction of the next token is scored
     images: dict[str, torch.Tensor]  # the processor's outputs other than the tokens, such as pixel_values
-    pictures: SampleImages | None
+    pictures: SampleImages | None  # the images themselves, from which `images` was computed
 
 
 Inputs = list[CheckSample]
@@ -54,7 +56,7 @@ class RecordedOutputs:
     # The next two come from the fp32 reference model, at the scored positions of the first sample's prefix.
     likeliest: list[list[int]]  # [positions, k]: the most likely tokens
     log_probabilities: list[list[float]]  # [positions, k + 1]: of those tokens, and of all others together
-    close_calls: list[Any]  # router ties and how they were broken, as in `RouterTies.seen`
+    close_calls: list[Any]  # near-ties between experts and how the router broke them, as in `RouterTies.seen`
     pictures: list[str | None]  # for a sample with images, its `SampleImages.record` in base64
     vision_processor: Annotated[InstanceOf[VisionProcessor] | None, Field(exclude=True)] = None
 
@@ -73,7 +75,7 @@ class RecordedOutputs:
             images = None
             if record and self.vision_processor:
                 images = SampleImages(self.vision_processor, base64.b64decode(record))
-            check_samples.append(_check_sample(ids, images))
+            check_samples.append(_make_check_sample(ids, images))
         return check_samples
 
     def as_json(self) -> dict[str, Any]:
@@ -105,8 +107,9 @@ def record_training_losses(engine: Engine, data: Samples) -> RecordedOutputs:
         ids = sample.input_ids if sample.pictures else sample.input_ids[:CHECKED_TOKENS]
         token_ids.append(ids.tolist())
     with RouterTies() as ties:
-        losses = engine.target_losses([_with_labels(sample) for sample in map(_check_sample, token_ids, images)])
-    # A rank may have routed only some of the tokens, or in only some layers. Other data ranks repeat the first's ties.
+        losses = engine.target_losses([_with_labels(sample) for sample in map(_make_check_sample, token_ids, images)])
+    # Gather the ties, since a rank may have routed only some of the tokens, or in only some layers.
+    # All data ranks ran the same samples, so only those of data rank 0 are kept.
     local_ties = ties.seen if engine.mesh.data_rank == 0 else []
     all_ties = list(chain.from_iterable(engine.mesh.all_gather_object(local_ties)))
     records = [base64.b64encode(sample_images.record).decode() if sample_images else None for sample_images in images]
@@ -178,7 +181,7 @@ def check_rebuilt(recorded: RecordedOutputs, reference_model: ReferenceModel, na
     return Check(
         name,
         divergence(rebuilt.new_tensor(recorded.log_probabilities), rebuilt).mean().item(),
-        NOISE_FACTOR**2 * noise.mean().item(),
+        NOISE_FACTOR**2 * noise.mean().item(),  # KL grows with the square of an error
         "mean KL in nats from what the live model computed when the checkpoint was saved",
     )
 
@@ -203,6 +206,7 @@ def _choose_samples(data: Samples) -> list[int]:
         longest = int(data.lengths.argmax())
         return [0] if longest == 0 else [longest, 0]
     relative_sizes = np.maximum(data.index["image_bytes"] / _MAX_IMAGE_BYTES, data.lengths / CHECKED_TOKENS)
+    # Samples within the limits score their length. The others score below zero, and the smallest of them best.
     preference = np.where(relative_sizes <= 1, data.lengths, -relative_sizes)
     best = preference[has_images].argmax()
     chosen = [int(np.flatnonzero(has_images)[best])]
@@ -211,8 +215,8 @@ def _choose_samples(data: Samples) -> list[int]:
     return chosen
 
 
-def _check_sample(ids: Sequence[int], pictures: SampleImages | None = None) -> CheckSample:
-    """Spread the scored positions evenly over a sample, or over the part after its last image."""
+def _make_check_sample(ids: Sequence[int], pictures: SampleImages | None = None) -> CheckSample:
+    """Build a `CheckSample`, with its positions spread evenly over the tokens, or over those after the last image."""
     tokens = np.array(ids)
     first = 0
     last = len(ids) - 2  # the last position that has a next token
@@ -227,7 +231,7 @@ def _check_sample(ids: Sequence[int], pictures: SampleImages | None = None) -> C
 
 def _first_sample_prefix(inputs: Inputs) -> Inputs:
     """Return only the first sample, truncated to a short prefix unless it has images."""
-    return inputs[:1] if inputs[0].pictures else [_check_sample(inputs[0].input_ids[:_PREFIX_TOKENS].tolist())]
+    return inputs[:1] if inputs[0].pictures else [_make_check_sample(inputs[0].input_ids[:_PREFIX_TOKENS].tolist())]
 
 
 def _with_labels(sample: CheckSample) -> Sample:

@@ -1,5 +1,6 @@
 """Collating samples into a micro-batch: the tensors of one forward pass.
 
+A row here is a row of `input_ids`, not a row of a data file.
 A packed micro-batch concatenates its samples in one row. A padded one gives each sample its own row. In both, a token
 index is a position in the flattened `input_ids`.
 
@@ -27,7 +28,8 @@ class Segments:
     prefix_lengths: tuple[int, ...]  # the tokens that each sample shares with the one before it
     bounds: torch.Tensor  # [samples + 1] in int32 on the device: cumulative `lengths`, a kernel's `cu_seqlens_q`
     key_bounds: torch.Tensor  # likewise for `key_lengths`: a kernel's `cu_seqlens_k`
-    keys: torch.Tensor | None  # [sum(key_lengths)]: all samples' token indices; None if no prefix is shared
+    # [sum(key_lengths)]: the token indices of the keys that each sample attends to. None if no prefix is shared.
+    keys: torch.Tensor | None
 
     @staticmethod
     def of(token_indices: Sequence[Indices], prefix_lengths: Sequence[int], device: torch.device) -> "Segments":
@@ -59,16 +61,18 @@ class Segments:
 class MicroBatch:
     """The inputs and targets of one forward pass, on the device.
 
-    When several ranks split a packed row, the tensors contain only this rank's part, and `scored` is relative to the
-    start of that part. `segments`, `token_indices` and `target_counts` always describe the full row.
+    Under context parallelism the tensors contain only this rank's part of the packed row.
+    `scored` is then relative to the start of that part.
+    `segments`, `token_indices` and `target_counts` always describe the full row.
     """
 
     input_ids: torch.Tensor  # [rows, tokens]
     position_ids: torch.Tensor  # [rows, tokens]: each token's position within its sample
-    scored: torch.Tensor  # [targets]: the token index that predicts each target; those of a shared prefix can repeat
+    # [targets]: the token index whose logits predict each target. An index in a shared prefix can occur several times.
+    scored: torch.Tensor
     targets: torch.Tensor  # [targets]: the token id to predict at each of those indices
     target_indices: torch.Tensor  # [targets]: each target's index among those of all samples, in sample order
-    segments: Segments  # includes the padding
+    segments: Segments  # the sample boundaries for attention, padding included
     token_indices: tuple[Indices, ...]  # the token indices of each sample, without padding
     target_counts: tuple[int, ...]  # the number of targets in each sample
     first_token_index: int = 0  # the token index at which this rank's part starts
@@ -120,7 +124,8 @@ def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat =
     token_indices = lay_out([len(sequence) for sequence in sequences], prefix_lengths)
     input_ids, position_ids = _flatten(sequences, prefix_lengths)
 
-    # The token at position i predicts label i + 1. The zips that are not strict skip a final sequence of padding.
+    # The token at position i predicts label i + 1.
+    # `_pad` may have added a sequence that is no sample. The zips with `strict=False` leave it out.
     predictors = [np.flatnonzero(sample.labels[1:] != IGNORE) for sample in samples]
     scored = np.concatenate([indices[positions] for indices, positions in zip(token_indices, predictors, strict=False)])
     targets = np.concatenate(
@@ -128,9 +133,9 @@ def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat =
     )
 
     # Keep this rank's part of the row, and the targets that its tokens predict.
-    part, parts = form.part
-    start = part * len(input_ids) // parts
-    end = (part + 1) * len(input_ids) // parts
+    part_index, part_count = form.part
+    start = part_index * len(input_ids) // part_count
+    end = (part_index + 1) * len(input_ids) // part_count
     local_targets = np.flatnonzero((start <= scored) & (scored < end))
 
     images = join(samples, sequences, is_packed, form.positions)

@@ -15,7 +15,7 @@ from truetune.recipe.schema import Recipe
 
 
 def derive_seed(*parts: object) -> int:
-    """Return a 63-bit seed for the use of randomness that `parts` identify, such as `(seed, "epoch", 3)`."""
+    """Hash `parts` into a 63-bit seed. They name one use of randomness, such as `(seed, "epoch", 3)`."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
 
 
@@ -39,25 +39,25 @@ class BatchSampler:
     def __init__(self, lengths: Indices, recipe: Recipe) -> None:
         self._lengths = lengths
         self._recipe = recipe
-        self._epoch = lru_cache(maxsize=1)(self._split_epoch)
+        self._order_and_bounds = lru_cache(maxsize=1)(self._split_epoch)
         self._epoch_ends = [0]  # entry n is the number of steps in the first n epochs; it grows on demand
         # With train.batch_tokens, the number of steps depends on the order, and so differs between epochs.
         self._steps_per_epoch: int | None = None
         if not recipe.train.batch_tokens:
-            _, bounds = self._epoch(0)
+            _, bounds = self._order_and_bounds(0)
             self._steps_per_epoch = len(bounds) - 1
         self.steps = recipe.train.steps or self._count_steps()
 
     def samples(self, step: int) -> Indices:
         """Return the indices of the samples in `step`, which counts from 1."""
         epoch, position = self._locate(step - 1)
-        order, bounds = self._epoch(epoch)
+        order, bounds = self._order_and_bounds(epoch)
         return order[bounds[position] : bounds[position + 1]]
 
     def coverage(self) -> tuple[int, Indices]:
-        """Return the number of epochs before the run's last one, and the indices of the samples used in the last."""
+        """Return how many epochs precede the last one, and the indices of the samples that the last epoch uses."""
         epoch, position = self._locate(self.steps - 1)
-        order, bounds = self._epoch(epoch)
+        order, bounds = self._order_and_bounds(epoch)
         return epoch, order[: bounds[position + 1]]
 
     def _count_steps(self) -> int:
@@ -82,7 +82,7 @@ class BatchSampler:
 
     def _count_next_epoch(self) -> None:
         """Extend `_epoch_ends` by one epoch."""
-        _, bounds = self._epoch(len(self._epoch_ends) - 1)
+        _, bounds = self._order_and_bounds(len(self._epoch_ends) - 1)
         self._epoch_ends.append(self._epoch_ends[-1] + len(bounds) - 1)
 
     def _split_epoch(self, epoch: int) -> tuple[Indices, list[int]]:
@@ -93,6 +93,7 @@ class BatchSampler:
         if recipe.train.batch_tokens is None:
             return order, [*range(0, size, recipe.train.batch_size or size), size]
 
+        # These packs only decide where a step ends. `packing.py` forms the micro-batches without regard to them.
         # Fill packs of at most `pack_tokens` tokens in order, then group a fixed number of packs into each step.
         pack_tokens = recipe.train.pack_tokens or recipe.train.batch_tokens
         tokens_before = np.concatenate([[0], np.cumsum(self._lengths[order])])

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+# How a micro-batch holds its samples: end to end in one row, padded with one in each row, or one sample alone.
 Batching = Literal["packed", "padded", "single"]
 BinsByRank = list[list[list[int]]]  # [rank][micro-batch] is a list of indices into the step's samples
 _MAX_PADDING = 0.15  # the largest fraction of a padded micro-batch that may be padding
@@ -48,10 +49,11 @@ def deal(largest_first: list[list[int]], ranks: int) -> BinsByRank:
 
 def _packed_bins(longest_first: Sequence[int], lengths: Sequence[int], ranks: int, budget: int) -> list[list[int]]:
     """Return evenly filled bins, largest first. Rounds are added until all samples fit."""
+    # A sample that is longer than the budget takes one bin, so it counts as one budget.
     tokens = sum(min(length, budget) for length in lengths)
     rounds = math.ceil(tokens / (budget * ranks))
-    while (bins := _balance(longest_first, lengths, rounds * ranks, budget)) is None:
-        rounds += max(1, rounds // 32)
+    while (bins := _fill_evenly(longest_first, lengths, rounds * ranks, budget)) is None:
+        rounds += max(1, rounds // 32)  # about 3% at a time, so that a large step needs few attempts
     return sorted(filter(None, bins), key=lambda members: -sum(lengths[index] for index in members))
 
 
@@ -74,9 +76,10 @@ def _padded_bins(longest_first: Sequence[int], lengths: Sequence[int], ranks: in
 def _group_by_length(longest_first: Sequence[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
     """Group consecutive samples into a bin for as long as it fits `budget` and needs little padding."""
     bins: list[list[int]] = []
-    tokens = 0
+    tokens = 0  # in the last bin, without padding
     for index in longest_first:
         tokens += lengths[index]
+        # The size of the last bin with this sample in it. A bin's first sample is its longest.
         padded_tokens = (len(bins[-1]) + 1) * lengths[bins[-1][0]] if bins else math.inf
         if padded_tokens > budget or tokens < (1 - _MAX_PADDING) * padded_tokens:
             bins.append([])
@@ -85,10 +88,13 @@ def _group_by_length(longest_first: Sequence[int], lengths: Sequence[int], budge
     return bins
 
 
-def _balance(
+def _fill_evenly(
     longest_first: Sequence[int], lengths: Sequence[int], bin_count: int, budget: int
 ) -> list[list[int]] | None:
-    """Put each sample into the bin that has the fewest tokens. Return None if a bin would exceed `budget`."""
+    """Put each sample into the bin that has the fewest tokens.
+
+    Return None if a bin of several samples would exceed `budget`.
+    """
     bins: list[list[int]] = [[] for _ in range(bin_count)]
     heap = [(0, bin_index) for bin_index in range(bin_count)]  # (tokens, bin), with the emptiest bin first
     for index in longest_first:

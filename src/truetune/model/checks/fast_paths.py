@@ -2,6 +2,11 @@
 
 The checks run on the fp32 reference model, mostly with random tokens. A check returns a description of the problem,
 or None if it passes. A fast path that fails is turned off, and the user gets a note that says why.
+A check may also raise NotImplementedError, whose message `LogitComparer.attempt` then returns as the problem.
+
+A baseline is a sample with its stock logits and their tolerance, `limit`.
+A sibling of a sample has the same prefix and another ending.
+A threshold is a length beyond which a model may behave differently, such as a sliding window.
 """
 
 import math
@@ -33,7 +38,7 @@ from truetune.model.noise import hooked
 
 SHARING_IS_OFF = "Sharing is off, so a prompt that samples have in common is computed for each"
 _SHORT = 12  # The length of a short sample, in tokens.
-# Config keys that contain a threshold: a length beyond which a model may behave differently, such as a sliding window.
+# Matches the config keys whose value may be a threshold.
 _THRESHOLD = re.compile("window|chunk|position|floor|topk|block_size|seq_len|length|budget|context")
 
 
@@ -56,7 +61,11 @@ class FastPathChecks:
         note: Callable[[str], None],
         can_recover: bool = False,
     ) -> None:
-        """Set up the checks. `note` shows a message to the user. See `LogitComparer` for the other arguments."""
+        """Set up the checks. `note` shows a message to the user.
+
+        `first_error` takes this rank's problem, and returns the first problem of any rank.
+        With `can_recover`, running out of GPU memory fails a check instead of ending the run.
+        """
         self.comparer = LogitComparer(reference_model, first_error, can_recover)
         self._reference_model = reference_model
         self._note = note
@@ -116,7 +125,7 @@ class FastPathChecks:
         return [*self._with_sibling(long, paths), *others]
 
     def _compute_baselines(self, sample: Sample, image_samples: Sequence[Sample]) -> Baseline:
-        """Return the stock logits of `sample`, and store those of `image_samples`. Note adapters that never ran."""
+        """Return the baseline of `sample`, and store those of `image_samples`. Warn of adapters that never ran."""
         adapters = lora.lora_modules(self._reference_model.model)
         called: set[nn.Module] = set()
         with hooked(lambda module, *_: called.add(module), adapters.values()):
@@ -204,7 +213,7 @@ class FastPathChecks:
         with self._reference_model.running() as model, ExitStack() as stack:
             stack.enter_context(hooked(lambda _, __, output: known.expand_as(output).clone(), [layer]))
             # Autograd reveals whether the logits also depend on something trained, such as the norm of a weight.
-            # No backward pass runs, so the other two hooks stop it from keeping any tensor.
+            # No backward pass runs, so the hooks on the blocks and on saved tensors stop it from keeping any tensor.
             stack.enter_context(hooked(lambda _, __, output: _without_history(output), structure.blocks(model)))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: known))

@@ -2,7 +2,7 @@
 
 The start-up checks and the export's verification need tight tolerances, whatever the parallel layout and the training
 precision. The reference model is a copy of the meta model. As each block runs, it fetches that block's weights from
-the live model, a checkpoint or random stand-ins, so no rank ever holds all weights.
+the model in training, a checkpoint or random stand-ins, so no rank ever holds all weights.
 """
 
 import copy
@@ -37,8 +37,9 @@ class ReferenceModel:
     ) -> None:
         """Copy the unsharded `meta_model`, and make the copy fetch its weights from `values`.
 
-        If `values` gathers sharded weights, every rank must make the same calls on this object. `prepare` is called
-        on the copy first, and any hooks that it registers see the fetched weights.
+        `values` is a function that returns the full tensor for a name.
+        If it gathers sharded weights, every rank must make the same calls on this object.
+        `prepare` is called on the copy first, and any hooks that it registers see the fetched weights.
         """
         self.model = copy.deepcopy(meta_model).eval()
         prepare(self.model)
@@ -54,7 +55,8 @@ class ReferenceModel:
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         persistent = self.model.state_dict().keys()
         self._persistent_buffers = {name: buffer.dtype for name, buffer in buffers.items() if name in persistent}
-        # Other buffers are set only once, because a model may grow them as it runs and record their size elsewhere.
+        # Persistent buffers are fetched for each pass. The others, such as rotary tables, are set only once.
+        # A model may grow those as it runs, and record their size elsewhere.
         for name in buffers.keys() - persistent:
             self._set_buffer(name, buffers[name].to(device))
 
@@ -81,7 +83,10 @@ class ReferenceModel:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Cache small tensors, each of which would cost a collective in every pass. No weight may change meanwhile."""
+        """Promise that no weight changes within this context, so that small tensors can be cached.
+
+        Each of them would otherwise cost a collective in every pass.
+        """
         self._cache = {}
         self._cache_free_bytes = _CACHE_BYTES
         try:

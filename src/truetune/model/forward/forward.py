@@ -32,8 +32,8 @@ class FastPaths:
     head: Head | None = None  # If set, the loss is computed in chunks, without the full logits.
     kernel: Kernel | None = None  # Replaces the model's own attention. Needs `attention.install`.
     packed: bool = False  # Samples lie end to end in one row. Needs `kernel`.
-    # Stops the model from inferring the samples' boundaries from the position ids. Its mask function then works on
-    # positions within a sample, and only our kernel keeps the samples apart. Needs `packed`.
+    # Whether the model's mask function is called with positions within a sample, instead of token indices in the row.
+    # The model then does not infer the samples' boundaries, and only `kernel` keeps them apart. Needs `packed`.
     by_position: bool = False
     shared: bool = False  # A prefix that several samples share is computed once. Needs `by_position`.
     pad: int | None = None  # The id of the padding token, if samples are padded instead of packed.
@@ -101,6 +101,7 @@ def recompute_blocks(model: Model) -> None:
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a block's `forward`, and recompute it in the backward pass instead of keeping its activations."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Some models fill a cache even with `use_cache=False`. The recomputation must see the cache as the first run did.
@@ -137,12 +138,12 @@ def call(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> A
     by_position = paths.by_position or paths.across is not None
     with ExitStack() as stack:
         if by_position:
-            # A mask of ones turns that inference off. It costs a host sync, and misreads a shared prefix or a row
-            # that is split over ranks.
+            # Inferring the boundaries costs a host sync, and misreads a shared prefix or a row split over ranks.
+            # A mask of ones stops transformers from doing it.
             mask = {"attention_mask": torch.ones_like(batch.input_ids)}
             if options.get("output_router_logits"):
-                # Only the base model gets the mask. The aux_loss of the outer model would apply it to this rank's
-                # router logits, which may cover fewer tokens.
+                # Only the inner transformer, `model.base_model`, gets the mask.
+                # The outer model's aux_loss would apply it to this rank's router logits, which may cover fewer tokens.
                 hook = model.base_model.register_forward_pre_hook(
                     lambda _, args, kwargs: (args, kwargs | mask), with_kwargs=True
                 )
@@ -150,6 +151,7 @@ def call(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> A
             else:
                 options |= mask
         if paths.kernel:
+            # An unpacked row has one sample, so its token indices are positions within that sample.
             row = attention.Row(batch.segments, paths.kernel, by_position or not paths.packed, paths.across)
             stack.enter_context(attention.packed_row(row))
         return model(input_ids=batch.input_ids, use_cache=False, return_dict=True, **options)

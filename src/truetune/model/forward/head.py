@@ -48,10 +48,11 @@ def cross_entropy(
     Return the sum of the losses times `target_weights` [targets], which default to ones, and the unweighted losses
     [targets], which have no gradient.
 
-    With `part`, every rank must call this. The sum then covers only the targets in this rank's shard, and the
-    gradients are this rank's share. All ranks must multiply their sums by the same factor.
+    `part` is given if the vocabulary is split, and every tensor rank must then call this.
+    The sum then covers only the targets in this rank's shard, and the gradients are this rank's share.
+    All ranks must multiply their sums by the same factor.
     """
-    with_gradients = torch.is_grad_enabled()
+    with_gradients = torch.is_grad_enabled()  # read here, because it is always off inside `Function.forward`
     return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, targets, target_weights, head, part, with_gradients)
 
 
@@ -95,17 +96,19 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = head.finish(products.linear(inputs, weight, bias).float())
             # The derivative of the soft cap is 1 - tanh(...)**2. The next line overwrites the logits that it needs.
             cap_slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(needs_grad) else None
-            losses[chunk], factor = _softmax_in_place(logits, columns, in_shard[chunk], part)
+            losses[chunk], row_scale = _softmax_in_place(logits, columns, in_shard[chunk], part)
             if not any(needs_grad):
                 continue
 
             # The gradient with respect to the logits is the softmax, minus 1 at the target.
-            factor = factor[:, None]
-            at_target = torch.expm1(-losses[chunk, None])
-            if target_weights is not None:  # Weighting these two columns saves another pass over the logits.
-                factor = factor * target_weights[chunk, None]
+            # `logits` now holds the unnormalized softmax, and `row_scale` normalizes it.
+            row_scale = row_scale[:, None]
+            at_target = torch.expm1(-losses[chunk, None])  # The target's probability minus 1.
+            if target_weights is not None:  # Weighting these two [chunk, 1] tensors saves a pass over the logits.
+                row_scale = row_scale * target_weights[chunk, None]
                 at_target = at_target * target_weights[chunk, None]
-            grad_logits = logits.mul_(factor)
+            grad_logits = logits.mul_(row_scale)
+            # A row whose target is in another rank's shard keeps its value.
             grad_logits.scatter_(1, columns, at_target.where(in_shard[chunk], grad_logits.gather(1, columns)))
             if cap_slope is not None:
                 grad_logits.mul_(cap_slope)
@@ -120,7 +123,7 @@ class _ChunkedLoss(torch.autograd.Function):
             del logits, grad_logits
 
         ctx.gradients = (grad_hidden, grad_weight, grad_bias)
-        ctx.scale = head.scale
+        ctx.scale = head.scale  # The gradients above lack this factor, which `backward` applies.
         ctx.dtype = weight.dtype
         ctx.mark_non_differentiable(losses)
         return weighted_sum(losses * in_shard[:, 0], target_weights), losses

@@ -1,4 +1,9 @@
-"""Data parallelism and mixed precision: FSDP2 or HSDP on several ranks, and the same casts without them on one."""
+"""Data parallelism and mixed precision.
+
+Several data ranks use FSDP2 or HSDP, which also casts the weights to the compute dtype.
+Without FSDP2, `mesh.weights` is None and `cast_in_forward` makes the same casts.
+A unit is a module that `fully_shard` is applied to, whose parameters are gathered together.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Set
 from functools import partial
@@ -75,14 +80,18 @@ def shard(
         # The loss is already divided by the step's targets over all ranks, so gradients are summed, not averaged.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        # Without this, ranks that use different parameters would add up gradients that do not belong together.
+        # Reduce a zero gradient for an unused parameter, so that every rank's buffer has the same layout.
+        # Otherwise ranks that use different parameters would add up gradients that do not belong together.
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         # Without resharding, the weights are gathered once in a step, and stay gathered until `release`.
         unit.set_reshard_after_backward(reshard, recurse=False)
 
 
 def unshardable(sharded_model: nn.Module, mesh: Mesh) -> set[nn.Parameter]:
-    """Return the parameters that are already sharded unevenly by rows, and whose columns FSDP2 cannot divide."""
+    """Return the parameters that FSDP2 cannot shard.
+
+    Another axis has already split their rows unevenly, and their columns do not divide among FSDP2's ranks.
+    """
     uneven = filter(_is_uneven, sharded_model.parameters())
     return {parameter for parameter in uneven if parameter.ndim < 2 or parameter.shape[1] % mesh.layout.shards}
 
@@ -130,7 +139,7 @@ def _block_placement(parameter: nn.Parameter) -> Shard:
 
 
 def _expert_placement(ranks: int, parameter: nn.Parameter) -> Shard:
-    """Return the first dimension that `ranks` divides, or else the first.
+    """Return the dimension for FSDP2 to shard: the first whose size is a multiple of `ranks`, or else dimension 0.
 
     A rank may have fewer experts than there are ranks to shard them over, and FSDP2 would then pad.
     """
