@@ -63,7 +63,7 @@ class Meter:
         places = {
             "start-up checks": [(runner, "prepare")],
             "validation": [(loop, "validate")],
-            "checkpoint": [(saving.Checkpointer, name) for name in ("after", "save_last", "check_last")],
+            "checkpoint": [(saving.Checkpointer, name) for name in ("after", "save_last", "record_last_outputs")],
             "export": [(writers, "write_adapter"), (writers, "write_model")],
             "fp32 reference pass": [
                 (dtype_choice, "choose"),

@@ -10,7 +10,7 @@ from truetune import BadInput, Recipe, Run
 from truetune.checkpoint import manifest
 from truetune.checkpoint.folder import RunInfo
 from truetune.checkpoint.identity import Identity
-from truetune.checkpoint.run import MARKER, sealed
+from truetune.checkpoint.run import RUN_INFO, sealed
 from truetune.verification.recording import RecordedOutputs
 
 RECIPE = Recipe(model={"name": "m"}, data={"train": "d", "date": "2026-01-31"}, export={"dtype": "source"})
@@ -41,7 +41,7 @@ def test_an_old_manifest_gets_the_fields_and_the_default_that_came_later(tmp_pat
     saved_manifest(run)
     rewrite(manifest.checkpoint_path(run, 1) / manifest.MANIFEST, without=("defaults", "habits", "tokenizer_files"))
     found = manifest.read(run, 1).manifest
-    assert (found.habits, found.tokenizer_files, found.recipe.export.dtype) == ({}, {}, "auto")
+    assert (found.prompt_stats, found.tokenizer_files, found.recipe.export.dtype) == ({}, {}, "auto")
 
 
 def test_an_old_marker_predates_the_models_own_balancing_loss(tmp_path):
@@ -49,13 +49,13 @@ def test_an_old_marker_predates_the_models_own_balancing_loss(tmp_path):
     written = RunInfo(RECIPE, IDENTITY, 2, False, [{"step": 1, "changes": ["seed"]}], "auto", False)
     written.write(run)
     assert RunInfo.of(run) == written
-    rewrite(tmp_path / MARKER, without=("asked_warmup", "predates_own_balance"))
+    rewrite(tmp_path / RUN_INFO, without=("asked_warmup", "predates_own_balance"))
     assert (RunInfo.of(run).asked_warmup, RunInfo.of(run).predates_own_balance) == (None, True)
 
 
 def test_a_marker_with_a_wrong_type_is_damaged(tmp_path):
     RunInfo(RECIPE, IDENTITY, 2, False, []).write(Run(tmp_path))
-    rewrite(tmp_path / MARKER, steps="many")
+    rewrite(tmp_path / RUN_INFO, steps="many")
     with pytest.raises(BadInput, match="is damaged"):
         RunInfo.of(Run(tmp_path))
 

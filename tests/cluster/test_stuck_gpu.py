@@ -34,7 +34,7 @@ def entry(state, number=1, name="nccl:all_reduce", group="world", p2p=0):
 
 def recorded(entries):
     timed = [{**own, "time_created_ns": position} for position, own in enumerate(entries)]
-    return mock.patch.multiple(recorder, _dumps=lambda *_: [{"entries": timed}], groups=lambda: GROUPS)
+    return mock.patch.multiple(recorder, _dumps=lambda *_, **__: [{"entries": timed}], groups=lambda: GROUPS)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from tests.support import live, tiny
 from tests.support.ranks import on_ranks
 from truetune.model import structure
-from truetune.model.checks.fast_paths import FastPathChecks, MaxLengths
+from truetune.model.checks.fast_paths import CheckInputs, FastPathChecks
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.parallel.mesh import join, rank_device
 from truetune.training import loop, runner
@@ -70,6 +70,6 @@ def test_the_probes_hold_no_earlier_blocks_weights():
         return value
 
     reference_model = ReferenceModel(model, gathered, torch.device("cpu"))
-    paths = FastPathChecks(reference_model, lambda fault: fault, pytest.fail).choose_paths(MaxLengths(12, 24), "auto")
+    paths = FastPathChecks(reference_model, lambda fault: fault, pytest.fail).choose_paths(CheckInputs(12, 24), "auto")
     assert paths.head is not None
     assert max(most) == 1

@@ -118,7 +118,7 @@ def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_p
     monkeypatch.setattr(verifier, "logits_at", counting)
     copy = shutil.copytree(run.export, tmp_path / "copy")
     edit_tensors(copy, lambda tensors: next(t for name, t in tensors.items() if "1.self_attn.v_proj" in name).mul_(2))
-    with live.verifier_in_process(room=comparison.LEAST_ROOM):
+    with live.verifier_in_process(room=comparison.OFFLOAD_ALL_BYTES):
         truetune.verify(run)
         with pytest.raises(truetune.CheckFailed, match=r"differs: model.layers.1.self_attn.v_proj"):
             truetune.verify(run, export=copy)

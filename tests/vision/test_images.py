@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from socketserver import BaseRequestHandler, TCPServer
+from types import SimpleNamespace
 from urllib.error import URLError
 
 import numpy as np
@@ -20,6 +21,8 @@ from tests.support import live, tiny, vision
 from truetune import BadInput, RunFailed
 from truetune.data.images import download, files
 from truetune.data.prepare import DataDigests
+from truetune.data.render import Renderer
+from truetune.data.samples import Sample
 from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
 from truetune.recipe.schema import updated
@@ -68,12 +71,12 @@ def test_every_form_gives_the_same_sample(load):
     found = [load(rows).train, load("rows.parquet").train]
     assert len({digest for samples in found for digest in samples.index["digest"]}) == 1
     for sample in (samples[n] for samples in found for n in range(len(samples))):
-        assert sample.pictures.images()[0].tobytes() == vision.image(0).tobytes()
+        assert sample.sample_images.images()[0].tobytes() == vision.image(0).tobytes()
 
 
 def test_a_template_of_text_alone_gets_the_processors_token(load):
     sample = load([marked("a.png")], data__chat_template=tiny.CHATML).train[0]
-    assert sample.pictures.text == "<|im_start|>user\n<image>what?<|im_end|>\n<|im_start|>assistant\n"
+    assert sample.sample_images.text == "<|im_start|>user\n<image>what?<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_images_are_seen_as_a_person_would():
@@ -134,7 +137,7 @@ def test_nothing_is_fetched_unless_the_recipe_allows_it(load):
         assert not asked
         samples = load(rows, vision__fetch=True).train
         server.shutdown()
-    assert samples[0].pictures.images()[0].tobytes() == vision.image(0).tobytes()
+    assert samples[0].sample_images.images()[0].tobytes() == vision.image(0).tobytes()
     assert asked == ["/a.png"]
 
 
@@ -183,6 +186,13 @@ def test_a_tls_handshake_that_breaks_is_tried_again(monkeypatch):
     assert len(greetings) == 3
 
 
+def test_an_image_token_with_the_id_zero_is_no_target_either():
+    ids = np.array([5, 0, 6], np.int32)
+    renderer = SimpleNamespace(vision_processor=SimpleNamespace(token=0))
+    (sample,) = Renderer._label_all_tokens(renderer, [Sample(ids, ids)], [Sample(ids, ids)])
+    assert sample.labels.tolist() == [5, -100, 6]
+
+
 def test_image_tokens_are_never_targets_and_never_cut(load):
     row = {**tiny.chat("<image>a", "it is", "<image>b", "it is the sum"), "images": ["a.png"] * 2}
     whole = load([row], data__train_on="all").train[0]
@@ -194,7 +204,7 @@ def test_image_tokens_are_never_targets_and_never_cut(load):
             [row, tiny.chat("a", "b")], data__max_length=max(limit, 15), data__overlong="truncate", data__invalid="drop"
         ).train
         sample = train[0]
-        counts.add(images := len(sample.pictures.files) if sample.pictures else 0)
+        counts.add(images := len(sample.sample_images.files) if sample.sample_images else 0)
         assert (sample.input_ids == 3).sum() == 16 * images
     assert counts == {0, 1, 2}
 
@@ -212,7 +222,7 @@ def test_a_chat_begins_as_the_processor_begins_it(load):
 def test_parts_take_the_images_at_their_indexes(load):
     vision.image(1).save("b.png")
     row = {**tiny.chat([{"type": "image", "index": n} for n in (1, 0)], "it"), "images": ["a.png", "../b.png"]}
-    assert [Path(file.path).name for file in load([row]).train[0].pictures.files] == ["b.png", "a.png"]
+    assert [Path(file.path).name for file in load([row]).train[0].sample_images.files] == ["b.png", "a.png"]
 
 
 def test_a_dropped_row_returns_with_its_image(load):
@@ -229,5 +239,5 @@ def test_the_cache_holds_no_file_and_notices_an_edit(load):
     assert before.records.nbytes < 300 < Path("b.png").stat().st_size
     vision.image(2).save("b.png")
     with pytest.raises(RunFailed, match="has changed since the run began"):
-        before[0].pictures.images()
-    assert load(path).train[0].pictures.images()[0].tobytes() == vision.image(2).tobytes()
+        before[0].sample_images.images()
+    assert load(path).train[0].sample_images.images()[0].tobytes() == vision.image(2).tobytes()

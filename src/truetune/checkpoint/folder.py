@@ -21,9 +21,9 @@ from truetune.checkpoint.run import (
     CHECKPOINTS,
     ENDING,
     FORMAT,
-    MARKER,
     METRICS,
     RECIPE,
+    RUN_INFO,
     SLURM,
     WATCH,
     Run,
@@ -40,7 +40,7 @@ from truetune.recipe.training_settings import chosen_training_settings
 
 LOCK = ".lock"
 # What a file system or our own interrupted start leaves in a folder that is otherwise empty.
-_NOT_CONTENT = {LOCK, f".{MARKER}.partial", "lost+found", ".DS_Store"}
+_NOT_CONTENT = {LOCK, f".{RUN_INFO}.partial", "lost+found", ".DS_Store"}
 # Folders that truetune may create before run.json, each with a pattern for the names in it.
 _EARLY_FOLDERS = {WATCH: r"\d{4,}", SLURM: r"job-.*"}
 
@@ -60,7 +60,7 @@ class RunInfo:
     @staticmethod
     def of(run: Run) -> "RunInfo | None":
         """Read the run's run.json, or return None if there is none. Raises BadInput if it is damaged."""
-        path = run.path / MARKER
+        path = run.path / RUN_INFO
         if not path.is_file():
             return None
         content = read_versioned(path, FORMAT)
@@ -72,7 +72,7 @@ class RunInfo:
     def write(self, run: Run) -> None:
         """Write run.json with its own checksum."""
         fields = TypeAdapter(RunInfo).dump_python(self)
-        write_json(run.path / MARKER, sealed({"format": FORMAT, **fields}))
+        write_json(run.path / RUN_INFO, sealed({"format": FORMAT, **fields}))
 
 
 def require_run(run: Run) -> RunInfo:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
 
 from truetune.checkpoint import upgrade
 from truetune.checkpoint.identity import Identity
@@ -31,7 +31,7 @@ class Damaged(Exception):
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Manifest:
-    """What a checkpoint records about its run. The field names are keys of manifest.json."""
+    """What a checkpoint records about its run. The field names, or their aliases, are keys of manifest.json."""
 
     step: int
     steps: int  # of the whole run, as planned then
@@ -40,7 +40,7 @@ class Manifest:
     identity: Identity
     template: str | None  # the chat template, if it is not the model's own
     stop_ids: list[int]  # the tokens that end what was trained
-    habits: dict[str, Any]  # prompt statistics: how the training prompts were written
+    prompt_stats: Annotated[dict[str, Any], Field(alias="habits")]  # how the training prompts were written
     tokenizer_files: dict[str, str]  # the digest of each file of `model.tokenizer`, if that is set
 
 
@@ -102,7 +102,7 @@ def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, An
 
 def write(folder: Path, manifest: Manifest, files: dict[str, dict[str, Any]]) -> None:
     """Write manifest.json with its own checksum. `files` is the result of `describe_files`."""
-    fields = TypeAdapter(Manifest).dump_python(manifest)
+    fields = TypeAdapter(Manifest).dump_python(manifest, by_alias=True)
     content = {"format": FORMAT, "defaults": upgrade.DEFAULTS_VERSION, **fields, "files": files}
     write_atomically(folder / MANIFEST, json.dumps(sealed(content), indent=2) + "\n")
 

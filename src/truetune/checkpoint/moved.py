@@ -6,7 +6,7 @@ An adapter names the run's copy of the base model by its absolute path, which is
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune.checkpoint.run import BASE, MARKER, run_around
+from truetune.checkpoint.run import BASE, RUN_INFO, run_around
 from truetune.errors import BadInput
 from truetune.model.loading.source import Source
 
@@ -37,6 +37,6 @@ def moved_base(folder: Path) -> MovedBase | None:
     named = Path(str(config.get("base_model_name_or_path")))
     if not named.is_absolute() or named.name != BASE or named.resolve() == base_copy.resolve():
         return None
-    if not named.is_dir() or named.with_name(MARKER).is_file():
+    if not named.is_dir() or named.with_name(RUN_INFO).is_file():
         return MovedBase(named, base_copy)
     return None

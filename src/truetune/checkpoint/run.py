@@ -13,8 +13,8 @@ from truetune.errors import BadInput
 from truetune.recipe import read
 from truetune.recipe.schema import Recipe
 
-FORMAT = 1  # of the folder as a whole, kept in MARKER
-MARKER = "run.json"
+FORMAT = 1  # of the folder as a whole, kept in RUN_INFO
+RUN_INFO = "run.json"
 RECIPE = "recipe.yaml"
 DATA = "data.json"
 METRICS = "metrics.jsonl"
@@ -81,7 +81,7 @@ class Run:
 def run_around(export: Path) -> Run | None:
     """Return the run whose `export/` that folder is, if any. The folder or the way to it may be a link."""
     for path in (export.absolute(), export.resolve()):
-        if path.name == EXPORT and path.with_name(MARKER).is_file():
+        if path.name == EXPORT and path.with_name(RUN_INFO).is_file():
             return Run(path.parent)
     return None
 

@@ -96,9 +96,9 @@ def _template_note(prompting: Prompting, template: PromptTemplate | None) -> str
 
 def _find_model(path: Path, stderr: Terminal) -> tuple[Path, Prompting]:
     """Return the model's folder and how to write its prompts. `path` is a run, a model or an adapter."""
-    run = Run(path)
-    run_info = RunInfo.of(run) if path.is_dir() else None
+    run_info = RunInfo.of(Run(path)) if path.is_dir() else None
     if run_info:
+        run = Run(path)
         if not run.export.is_dir():
             raise BadInput(f"{path} has no export yet. Run `truetune export` to export a checkpoint.")
         if not run_info.finished:

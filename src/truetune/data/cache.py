@@ -145,9 +145,11 @@ def _write(folder: Path, produce: Producer) -> None:
                 labels.write(sample.labels.astype("<i4", copy=False).tobytes())
                 record_start = records.tell()
                 record_end = record_start
-                if sample.pictures:
-                    record_end += records.write(sample.pictures.record)
-                    tokens += "".join(file.digest for file in sample.pictures.files).encode()  # for the sample's digest
+                if sample.sample_images:
+                    record_end += records.write(sample.sample_images.record)
+                    tokens += "".join(
+                        file.digest for file in sample.sample_images.files
+                    ).encode()  # for the sample's digest
                 values_end = record_end + records.write(sample.encoded_values())
                 offsets = (record_start, record_end, values_end)
                 entry = (

@@ -71,7 +71,7 @@ class Dataset:
     template: str | None  # the chat template, if it is not the model's own
     sources: list[dict[str, Any]]  # the SourceStats of each data file, with its name and purpose
     repeated: Samples | None  # the validation samples that also occur in the training data
-    habits: dict[str, Any]  # the prompt statistics of the training data, from `PromptStats.as_json`
+    prompt_stats: dict[str, Any]  # the prompt statistics of the training data, from `PromptStats.as_json`
 
     def as_json(self) -> dict[str, Any]:
         """Return the per-file statistics and the overlap of validation with training, for the run's data.json."""
@@ -193,7 +193,7 @@ def prepare(recipe: Recipe, contents: DataDigests, renderer: Renderer, vocabular
         template=template,
         sources=source_stats,
         repeated=repeated or None,
-        habits=train_summary["habits"],
+        prompt_stats=train_summary["habits"],
     )
 
 

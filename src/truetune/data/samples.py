@@ -44,7 +44,7 @@ class Sample:
 
     input_ids: Ids  # [tokens]
     labels: Ids  # [tokens]
-    pictures: SampleImages | None = None  # the sample's images, if it has any
+    sample_images: SampleImages | None = None  # the sample's images, if it has any
     # The sizes of those images, as tokenising found them. A sample from `Samples` has them only in `Samples.index`.
     seen: ImageSizes = field(default_factory=ImageSizes)
     # Fixed data for an objective, such as each target's `WEIGHT`.
@@ -71,9 +71,9 @@ class Sample:
 
     def image_inputs(self) -> Tensors:
         """Return the model's image inputs, such as `pixel_values`, for a batch that contains only this sample."""
-        if not self.pictures:
+        if not self.sample_images:
             return {}
-        per_token_inputs, other_inputs = self.pictures.inputs(self.input_ids)
+        per_token_inputs, other_inputs = self.sample_images.inputs(self.input_ids)
         return {key: value[None] for key, value in per_token_inputs.items()} | other_inputs
 
     def head(self, length: int) -> "Sample":

@@ -55,7 +55,7 @@ def set_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     """Put the verdict into the card, if there is one. Anything that the user has written around it stays."""
     if not (folder / CARD).is_file():
         return
-    passed = "Verified: a fresh process loaded this export with plain transformers, and it is the trained model."
+    passed = "Verified: a fresh process loaded this export with stock transformers, and it is the trained model."
     lines = [VERDICT_START, passed if report["passed"] else "**Failed: this export is NOT the trained model.**", ""]
     lines += ["| Check | Result |", "|---|---|"]
     lines += [f"| {check['name']} | {'pass' if check['passed'] else 'FAIL'} |" for check in report["checks"]]

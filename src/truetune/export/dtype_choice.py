@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truetune.export.tensor_files import Types, export_types, usual_type
+from truetune.export.tensor_files import TensorDtypes, export_types, usual_type
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.spec import ModelSpec
 from truetune.model.values import DTYPES
@@ -28,7 +28,7 @@ class ExportType:
     """The dtypes of an export, and what rounding to them costs."""
 
     name: str  # a value of `export.dtype` other than auto
-    types: Types  # of each tensor
+    types: TensorDtypes  # of each tensor
     rounding: Rounding
 
 
@@ -99,7 +99,7 @@ class _Outputs:
         self._trained = torch.empty(0)
         self._largest_activation = 0.0
 
-    def share_kept(self, types: Types) -> float:
+    def share_kept(self, types: TensorDtypes) -> float:
         """Return the fraction of the learned change that those dtypes keep. Every rank must call this."""
         if all(dtype == DTYPES["fp32"] for dtype in types.values()):
             return 1.0
@@ -127,7 +127,7 @@ class _Outputs:
             self._before = self._logits(base, {})
         self._mesh.barrier()
 
-    def _logits(self, reference_model: ReferenceModel, types: Types) -> torch.Tensor:
+    def _logits(self, reference_model: ReferenceModel, types: TensorDtypes) -> torch.Tensor:
         with reference_model.running(types) as model:
             return torch.cat(
                 [measure.logits_at(model, [sample], reference_model.device).cpu() for sample in self._inputs]

@@ -106,7 +106,7 @@ def rebuild(run: Run, checkpoint: Checkpoint, dtype: str | None = None, trust_co
         adapter_config=adapter_config,
         recorded=recorded,
         files=files,
-        prompting=Prompting.of(recipe, saved.habits),
+        prompting=Prompting.of(recipe, saved.prompt_stats),
         step=saved.step,
         total_steps=saved.steps,
     )

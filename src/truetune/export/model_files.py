@@ -72,7 +72,7 @@ def gather(source: Source, config: Any, tokenizer: Any, template: str | None, st
 
     `template` is the chat template of training, if it is not the model's own. `stop_ids` end the trained replies.
     """
-    files = source.companions(tokenizer)
+    files = source.auxiliary_files(tokenizer)
     sources = list(files)
     files |= code_files(source, elsewhere=False)  # also code that was not used, since the config names it
     raw_config = without_quantisation(source.read_json("config.json"))

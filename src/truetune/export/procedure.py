@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from truetune.export import writers
-from truetune.export.tensor_files import Types
+from truetune.export.tensor_files import TensorDtypes
 from truetune.export.trained import TrainedModel
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.parallel.mesh import Mesh
@@ -17,7 +17,7 @@ from truetune.verification.recording import check_rebuilt, check_training
 # Yields an empty folder on rank 0 and None on the others. The folder gets its final name when the block ends.
 Destination = AbstractContextManager[Path | None]
 # Returns the validation loss of a model whose tensors are rounded to those dtypes, or None without validation data.
-LossOf = Callable[[ReferenceModel, Types], float | None]
+LossOf = Callable[[ReferenceModel, TensorDtypes], float | None]
 
 
 def export_model(

@@ -24,7 +24,7 @@ from truetune.model.structure import Model
 from truetune.model.values import DTYPES, Values
 from truetune.private import transformers as private_transformers
 
-Types = Mapping[str, torch.dtype]  # the dtype of each tensor, by name
+TensorDtypes = Mapping[str, torch.dtype]  # the dtype of each tensor, by name
 
 
 def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[str]) -> dict[str, torch.dtype]:
@@ -45,7 +45,7 @@ def export_types(model: Model, weights: WeightMap, dtype: str, fp32: Collection[
     return types
 
 
-def usual_type(model: Model, types: Types) -> torch.dtype:
+def usual_type(model: Model, types: TensorDtypes) -> torch.dtype:
     """Return the dtype that most of the model's values have."""
     sizes = Counter[torch.dtype]()
     for name, parameter in model.named_parameters():
@@ -54,7 +54,12 @@ def usual_type(model: Model, types: Types) -> torch.dtype:
 
 
 def write_weights(
-    folder: Path | None, model: Model, values: Values, weights: WeightMap, dtypes: Types, added: Collection[str] = ()
+    folder: Path | None,
+    model: Model,
+    values: Values,
+    weights: WeightMap,
+    dtypes: TensorDtypes,
+    added: Collection[str] = (),
 ) -> None:
     """Write the weights as safetensors shards, under the source's names. Every rank must call this.
 

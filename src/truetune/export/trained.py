@@ -45,6 +45,6 @@ class TrainedModel:
 def adapter_base(run: Run, spec: ModelSpec) -> tuple[str, str | None]:
     """Return the name and the revision of the model that an adapter of this run refers to."""
     base_copy = run.path / BASE
-    if spec.has_own_base and base_copy.is_dir():
+    if spec.has_own_base and (base_copy.is_dir() or not spec.loads_with_stock_transformers):
         return str(base_copy), None
     return spec.info.source.name, spec.info.source.revision

@@ -29,8 +29,9 @@ def write_adapter(folder: Path | None, model: TrainedModel, mesh: Mesh) -> Expor
     """Write the model's LoRA weights as a PEFT adapter in fp32. Every rank must call this."""
     spec = model.spec
     base, revision = mesh.on_rank_zero(lambda: adapter_base(model.run, spec))
-    if base == spec.info.source.name and not spec.loads_with_stock_transformers:
-        raise BadInput(f"{model.run.path / BASE} is gone, and the adapter needs it. Add --merge.")
+    base_copy = model.run.path / BASE
+    if not spec.loads_with_stock_transformers and not mesh.on_rank_zero(base_copy.is_dir):
+        raise BadInput(f"{base_copy} is gone, and the adapter needs it. Use `truetune export --merge`.")
     tensor_files.write_adapter(
         folder, model.reference_model.model, model.reference_model.values, model.adapter_config, base, revision
     )

@@ -113,15 +113,20 @@ class ModelSpec:
 def load_model(recipe: Recipe, source: Source, device: torch.device, note: Note = lambda _: None) -> ModelSpec:
     """Return the model of a resolved recipe. Its weights stay on the disk.
 
-    A new run takes the same three steps, and prepares its data between them, since its recipe depends on the data.
+    A new run prepares its data between `load_meta_model` and the rest, since its recipe depends on the data.
     """
-    info = ModelInfo.of(source, recipe)
-    base = base_model(recipe, info, device, note)
+    info, base = load_meta_model(recipe, source, device, note)
     trainable = TrainableParameters.choose(base, recipe, bool(info.vision_processor), note)
     return ModelSpec.of(recipe, info, base, trainable, note)
 
 
-def base_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note) -> Model:
+def load_meta_model(recipe: Recipe, source: Source, device: torch.device, note: Note) -> tuple[ModelInfo, Model]:
+    """Return a model's description and its meta model. This is the first stage of loading, and fetches no weights."""
+    info = ModelInfo.of(source, recipe)
+    return info, _build_meta_model(recipe, info, device, note)
+
+
+def _build_meta_model(recipe: Recipe, info: ModelInfo, device: torch.device, note: Note) -> Model:
     """Build the meta model without adapters, and check that stock transformers would load it as truetune does."""
     base = info.meta_model()
     code = info.code

@@ -113,8 +113,8 @@ def decoded(sample: Sample, tokenizer: Any) -> str:
     """Return a sample's text. Repeated image tokens are counted, and a long text is shortened in the middle."""
     ids = sample.input_ids.tolist()
     text = " ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids)
-    if sample.pictures:
-        text = _collapse_image_tokens(text, sample.pictures.vision_processor.token, tokenizer)
+    if sample.sample_images:
+        text = _collapse_image_tokens(text, sample.sample_images.vision_processor.token, tokenizer)
     hidden = len(text) - _SHOWN_CHARACTERS
     if hidden > 100:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {hidden:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"

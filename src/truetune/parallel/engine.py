@@ -83,7 +83,7 @@ class Engine:
         """Yield consecutive slices of the samples with this rank's micro-batches, to collate only few at a time."""
         if not samples:
             return
-        has_images = any(sample.pictures for sample in samples)
+        has_images = any(sample.sample_images for sample in samples)
         chunk_size = _IMAGE_CHUNK * self.mesh.size if has_images else _CHUNK
         for indices in np.array_split(np.arange(len(samples)), math.ceil(len(samples) / chunk_size)):
             chunk = slice(indices[0], indices[-1] + 1)

@@ -15,7 +15,7 @@ import torch
 from truetune.data.samples import Sample
 from truetune.errors import BadInput, join_names
 from truetune.model import structure
-from truetune.model.checks.fast_paths import FastPathChecks, MaxLengths
+from truetune.model.checks.fast_paths import CheckInputs, FastPathChecks
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.forward.balance import Balance
 from truetune.model.forward.forward import FastPaths, Losses
@@ -103,7 +103,7 @@ class PlanCheck:
         self._returns: dict[torch.nn.Module, int | None] = {}
 
     def plan(
-        self, paths: FastPaths, max_lengths: MaxLengths, target_share: float, note: Callable[[str], None]
+        self, paths: FastPaths, check_inputs: CheckInputs, target_share: float, note: Callable[[str], None]
     ) -> ParallelPlan:
         """Return a checked plan, or raise LayoutRefused. Every rank must call this.
 
@@ -116,13 +116,13 @@ class PlanCheck:
         if layout.sequence and paths.batching == "single":
             raise self._refusal("sequence", "its samples can be neither packed nor padded")
         limit = context_length(self._base.config)
-        padded = max_lengths.sample + -max_lengths.sample % layout.tensor  # rounded up to a multiple
+        padded = check_inputs.sample + -check_inputs.sample % layout.tensor  # rounded up to a multiple
         if layout.sequence and not paths.packed and limit and padded > limit:
             raise self._refusal("sequence", f"it pads a sample to {padded} tokens, past the model's context")
         # Rounding may make a router choose another expert. A wrong plan fails on any tokens, so it has to fail twice.
         trial_count = 2 if structure.expert_stacks(self._base) else 1
         for _ in range(trial_count):
-            samples = self._fast_path_checks.samples_past_thresholds(max_lengths, paths)
+            samples = self._fast_path_checks.samples_past_thresholds(check_inputs, paths)
             self._trials.append(self._make_trial(paths, samples))
         plan = first_plan(self._base, self._model, self._mesh, paths, target_share)
         plan = replace(plan, returns=list(self._returns.values()))

@@ -271,23 +271,23 @@ class Lora(Section):
 
 
 # How one part of an image-text model is trained: `adapted` is with LoRA, and `trained` is in full.
-Treatment = Literal["auto", "frozen", "adapted", "trained"]
+TrainingMode = Literal["auto", "frozen", "adapted", "trained"]
 
 
 class Vision(Section):
     """How each part of an image-text model is trained, and how images are loaded."""
 
-    tower: Treatment = Field(
+    tower: TrainingMode = Field(
         default="frozen",
         description="How the vision encoder is trained. `adapted` is with LoRA, and `trained` is in full. `auto` is "
         "`adapted` if there is a `lora` section, and otherwise `trained`.",
     )
-    projector: Treatment = Field(
+    projector: TrainingMode = Field(
         default="auto",
         description="How the projector is trained, with the values of `vision.tower`. `auto` leaves it frozen if the "
         "data has no images, or if `lora.targets` matches none of its layers.",
     )
-    language: Treatment = Field(
+    language: TrainingMode = Field(
         default="auto", description="How the language model is trained, with the values of `vision.tower`"
     )
     processor: dict[str, JsonValue] = Field(

@@ -30,7 +30,7 @@ def load(
     With an `adapter_config`, add these LoRA weights.
     """
     with without_progress_bars():
-        model = pretrained(folder, trust_remote_code, sees=takes_images)
+        model = pretrained(folder, trust_remote_code, takes_images=takes_images)
     if adapter_config:
         with warnings.catch_warnings(action="ignore"):
             model = get_peft_model(model, copy.deepcopy(adapter_config)).get_base_model()

@@ -157,7 +157,7 @@ def _train_and_export(job: Job, mesh: Mesh, scratch: Path, terminal: Terminal) -
     if job.recipe.model.init == "pretrained":
         _record_loaded_model(job, trainer, mesh, scratch / "loaded")
     checkpointer = runner.train(job, trainer, Start(), StopRequest(), terminal)
-    recorded = checkpointer.check_last(STEPS)
+    recorded = checkpointer.record_last_outputs(STEPS)
     checkpointer.saver.wait()
     digests = live_digests(job, trainer)
     finish.export_and_record(job, trainer, recorded, terminal)

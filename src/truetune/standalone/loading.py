@@ -50,8 +50,8 @@ def input_device(model: Any) -> torch.device:
     return min((device for device in devices if device.type == "cuda"), key=str, default=torch.device("cpu"))
 
 
-def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = False, **options: Any) -> Any:
-    """Call `from_pretrained`, by default in fp32. `sees` selects the class for models that accept images.
+def pretrained(name: Any, trust: bool, revision: str = "main", takes_images: bool = False, **options: Any) -> Any:
+    """Call `from_pretrained`, by default in fp32. `takes_images` selects the class for models that accept images.
 
     A quantised model is dequantised, which on a GPU would not happen by itself.
     """
@@ -62,7 +62,7 @@ def pretrained(name: Any, trust: bool, revision: str = "main", sees: bool = Fals
     if isinstance(quantization, dict):
         quantization["dequantize"] = True
         options["config"] = config
-    auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    auto_class = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
     with without_hub_kernels():
         loaded = auto_class.from_pretrained(name, **{"dtype": torch.float32} | options)
     keep_soft_cap(loaded[0] if options.get("output_loading_info") else loaded)
@@ -134,13 +134,13 @@ def stored_types(export: Path) -> dict[str, str]:
 
 
 def load(
-    export: Path, trust: bool, sees: bool, placement_options: dict[str, Any], out: Path
+    export: Path, trust: bool, takes_images: bool, placement_options: dict[str, Any], out: Path
 ) -> tuple[Any, dict[str, Any], Any]:
     """Return the model in fp32, a report on the loading for found.json, and the adapter's config or None.
 
     While an adapter's base model loads, the file `base` in `out` names it, so that a failure can be attributed to it.
     """
-    options = {"output_loading_info": True, "sees": sees, **placement_options}
+    options = {"output_loading_info": True, "takes_images": takes_images, **placement_options}
     if (export / "adapter_config.json").exists():
         return _load_adapter(export, trust, options, out)
     config = AutoConfig.from_pretrained(export, trust_remote_code=trust)  # the model may keep only a part of it

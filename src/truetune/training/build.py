@@ -24,7 +24,7 @@ from truetune.estimate.flops import Flops
 from truetune.estimate.sizing import Sizing
 from truetune.model.checks.block_usage import blocks_that_text_skips
 from truetune.model.checks.dummy_weights import stand_in_values
-from truetune.model.checks.fast_paths import SHARING_IS_OFF, FastPathChecks, MaxLengths
+from truetune.model.checks.fast_paths import SHARING_IS_OFF, CheckInputs, FastPathChecks
 from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.forward import attention
 from truetune.model.forward.compiled import Compiled
@@ -95,12 +95,12 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     model, meta_model, adapter_config = _build_meta_models(spec, mesh.device, note)
     sizing = Sizing.of(model, spec.dtype, job.data, job.sampler)
     memory_settings = _choose_memory_settings(recipe, sizing, mesh, note)
-    max_lengths = _max_lengths(job, memory_settings.tokens)
+    check_inputs = _max_lengths(job, memory_settings.tokens)
     compiled = Compiled() if _should_try_compiling(recipe, sizing, mesh) else None
 
     # 2. Shard it. How a model is split depends on its fast paths, so a split model chooses them before it has weights.
-    plan = _choose_parallel_plan(job, meta_model, max_lengths, mesh, note) if is_split else ParallelPlan()
-    image_blocks = blocks_that_text_skips(copy.deepcopy(spec.base), mesh.device) if max_lengths.images else []
+    plan = _choose_parallel_plan(job, meta_model, check_inputs, mesh, note) if is_split else ParallelPlan()
+    image_blocks = blocks_that_text_skips(copy.deepcopy(spec.base), mesh.device) if check_inputs.images else []
     placed = place_model(spec, memory_settings, model, plan, mesh, compiled, image_blocks)
     sharded_model = placed.sharded_model
 
@@ -108,11 +108,11 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     _load_weights(model, spec, mesh)
     reference_model = ReferenceModel(meta_model, live_values(model, mesh), mesh.device)
     if not is_split:
-        check_fast_paths = partial(_check_fast_paths, spec, max_lengths, mesh, note)
+        check_fast_paths = partial(_check_fast_paths, spec, check_inputs, mesh, note)
         sharded_model.paths = memory.with_cpu_fallback(check_fast_paths, reference_model, mesh, note)
 
     # 4. Run the model for the first time, check its results, and try compiling it.
-    engine = _start_engine(job, model, placed, mesh, memory_settings.tokens, max_lengths, note)
+    engine = _start_engine(job, model, placed, mesh, memory_settings.tokens, check_inputs, note)
     if is_split:
         _require_matches_reference(engine, reference_model, job)
     if compiled:
@@ -186,12 +186,12 @@ def _choose_memory_settings(
     return memory_settings
 
 
-def _max_lengths(job: Job, micro_batch_tokens: int) -> MaxLengths:
+def _max_lengths(job: Job, micro_batch_tokens: int) -> CheckInputs:
     """Return the longest sample and micro-batch of the run, which the start-up checks have to cover."""
     longest_sample = job.data.longest
     largest_set_tokens = max(int(samples.lengths.sum()) for samples in (job.data.train, job.data.validation) if samples)
     longest_batch = max(longest_sample, min(micro_batch_tokens, largest_set_tokens))
-    return MaxLengths(longest_sample, longest_batch, _image_examples(job.data.with_images))
+    return CheckInputs(longest_sample, longest_batch, _image_examples(job.data.with_images))
 
 
 def _image_examples(samples: Samples | None) -> list[Sample]:
@@ -216,16 +216,16 @@ def _should_try_compiling(recipe: Recipe, sizing: Sizing, mesh: Mesh) -> bool:
 
 
 def _choose_parallel_plan(
-    job: Job, meta_model: Model, max_lengths: MaxLengths, mesh: Mesh, note: Callable[[str], None]
+    job: Job, meta_model: Model, check_inputs: CheckInputs, mesh: Mesh, note: Callable[[str], None]
 ) -> ParallelPlan:
     """Return the fast paths and the way to split the model, checked with made-up weights. Every rank must call this."""
     reference_model = ReferenceModel(meta_model, stand_in_values(meta_model, mesh.device), mesh.device)
     reference_model.model.requires_grad_()  # so that no fast path treats a made-up weight as a constant
     checks = FastPathChecks(reference_model, mesh.first_error, note)
-    paths = _choose_paths(job.spec, checks, max_lengths)
+    paths = _choose_paths(job.spec, checks, check_inputs)
     plan_check = PlanCheck(job.spec.base, reference_model, meta_model, job.spec.balance, mesh, checks)
     target_fraction = job.data.train.targets.sum() / job.data.train.lengths.sum()
-    return plan_check.plan(paths, max_lengths, target_fraction, note)
+    return plan_check.plan(paths, check_inputs, target_fraction, note)
 
 
 def place_model(
@@ -283,18 +283,18 @@ def _load_weights(model: Model, spec: ModelSpec, mesh: Mesh) -> None:
 
 
 def _check_fast_paths(
-    spec: ModelSpec, max_lengths: MaxLengths, mesh: Mesh, note: Callable[[str], None], reference_model: ReferenceModel
+    spec: ModelSpec, check_inputs: CheckInputs, mesh: Mesh, note: Callable[[str], None], reference_model: ReferenceModel
 ) -> FastPaths:
     """Return the fast paths that reproduce the reference model's results. Every rank must call this."""
     with reference_model.unchanged():
         checks = FastPathChecks(reference_model, mesh.first_error, note, memory.can_recover(mesh))
-        return _choose_paths(spec, checks, max_lengths)
+        return _choose_paths(spec, checks, check_inputs)
 
 
-def _choose_paths(spec: ModelSpec, checks: FastPathChecks, max_lengths: MaxLengths) -> FastPaths:
-    paths = checks.choose_paths(max_lengths, spec.recipe.data.packing)
+def _choose_paths(spec: ModelSpec, checks: FastPathChecks, check_inputs: CheckInputs) -> FastPaths:
+    paths = checks.choose_paths(check_inputs, spec.recipe.data.packing)
     if spec.balance:
-        checks.check_balancing_loss(paths, spec.balance, max_lengths)
+        checks.check_balancing_loss(paths, spec.balance, check_inputs)
     return paths
 
 
@@ -304,7 +304,7 @@ def _start_engine(
     placed: ParallelizedModel,
     mesh: Mesh,
     micro_batch_tokens: int,
-    max_lengths: MaxLengths,
+    check_inputs: CheckInputs,
     note: Callable[[str], None],
 ) -> Engine:
     """Create the engine, run a trial pass, and choose the attention kernels. Every rank must call this."""
@@ -315,7 +315,7 @@ def _start_engine(
         kernels.forget_layers()
 
     token_ids = job.data.train[0].input_ids[:_TRIAL_TOKENS]
-    trial_sample = max_lengths.images[0] if max_lengths.images else Sample(token_ids, token_ids)
+    trial_sample = check_inputs.images[0] if check_inputs.images else Sample(token_ids, token_ids)
     engine = Engine(placed, mesh, micro_batch_tokens, trial_sample)
     _learn_from_trial(engine, placed.mixed, job.spec, trial_sample, note)
 

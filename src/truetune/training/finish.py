@@ -21,7 +21,7 @@ from truetune.data.samples import Samples
 from truetune.export import tensor_files
 from truetune.export.procedure import export_model
 from truetune.export.prompting import Prompting
-from truetune.export.tensor_files import Types
+from truetune.export.tensor_files import TensorDtypes
 from truetune.export.trained import TrainedModel
 from truetune.files.durable import published, writing
 from truetune.model.checks.reference_model import ReferenceModel
@@ -49,7 +49,7 @@ def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, ter
     `recorded` has the trained model's outputs, which the verifier later compares with those of the export.
     """
     mesh = trainer.engine.mesh
-    prompting = Prompting.of(job.recipe, job.data.habits)
+    prompting = Prompting.of(job.recipe, job.data.prompt_stats)
     is_adapter = exports_an_adapter(job.recipe)
 
     @contextmanager
@@ -79,10 +79,10 @@ def export_and_record(job: Job, trainer: Trainer, recorded: RecordedOutputs, ter
         loss_of = partial(export_loss, job, trainer.engine)
         export_model(model, mesh, export_folder(), probes_folder, merge, loss_of=loss_of)
 
-    mesh.activity.enter("exporting")
-    memory.with_cpu_fallback(export_with, trainer.reference_model, mesh, terminal.note)
     if is_adapter and lora.lora_expert_modules(trainer.reference_model.model):
         terminal.note("Servers may skip adapters on routed experts. For those, use `truetune export --merge`.")
+    mesh.activity.enter("exporting")
+    memory.with_cpu_fallback(export_with, trainer.reference_model, mesh, terminal.note)
     mesh.on_rank_zero(lambda: replace(require_run(job.run), finished=True).write(job.run))
 
 
@@ -94,7 +94,7 @@ def _remove_earlier_results(run: Run, terminal: Terminal) -> None:
         owned.remove_probes(run.path / PROBES, terminal.note)
 
 
-def export_loss(job: Job, engine: Engine, reference_model: ReferenceModel, dtypes: Types) -> float | None:
+def export_loss(job: Job, engine: Engine, reference_model: ReferenceModel, dtypes: TensorDtypes) -> float | None:
     """Return the export's mean loss on the validation data, or None without any. Every rank must call this.
 
     `dtypes` has the dtype in which each tensor of a full model is exported. It is empty for an adapter.
@@ -109,7 +109,7 @@ def export_loss(job: Job, engine: Engine, reference_model: ReferenceModel, dtype
     return _total_loss(validation, engine, reference_model, dtypes) / int(validation.targets.sum())
 
 
-def _matches_training_weights(job: Job, dtypes: Types) -> bool:
+def _matches_training_weights(job: Job, dtypes: TensorDtypes) -> bool:
     """Return whether the last validation used exactly the export's weights, so that its loss is the export's.
 
     In bf16, training rounds the weights for each pass, just as an export in bf16 does.
@@ -120,7 +120,7 @@ def _matches_training_weights(job: Job, dtypes: Types) -> bool:
     return all(dtype == job.spec.dtype for name, dtype in dtypes.items() if name not in job.spec.fp32)
 
 
-def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceModel, dtypes: Types) -> float:
+def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceModel, dtypes: TensorDtypes) -> float:
     """Return the summed cross-entropy with the weights rounded to `dtypes`. Every rank must call this."""
     mesh = engine.mesh
     paths = engine.sharded_model.plan.paths

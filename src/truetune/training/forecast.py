@@ -17,16 +17,15 @@ from truetune.estimate.devices import DEVICES, peak_of
 from truetune.estimate.sizing import Sizing
 from truetune.model import structure
 from truetune.model.forward.fused import fusion
-from truetune.model.loading.info import ModelInfo
 from truetune.model.loading.source import locate
-from truetune.model.spec import base_model, require_full_model
+from truetune.model.spec import load_meta_model, require_full_model
 from truetune.model.values import DTYPES
 from truetune.monitor.terminal import Terminal
 from truetune.parallel import gpus
 from truetune.parallel.layout import Layout, check_layout, possible_layouts
 from truetune.recipe.schema import Recipe, updated
 from truetune.training import memory
-from truetune.training.job import compute_precision, data_settings, method_defaults, prepare_data_and_trainable
+from truetune.training.job import compute_precision, data_settings, lr_and_alpha, prepare_data_and_trainable
 
 _CPU = torch.device("cpu")
 _MAX_LISTED_LAYOUTS = 8
@@ -92,14 +91,13 @@ def forecast(recipe: Recipe, world: int | None, device: str | None, terminal: Te
     layout = Layout.of(recipe.parallel, world)
     hardware = Hardware.of(device, layout.ranks, recipe)
     digests = DataDigests.of(recipe.data)
-    info = ModelInfo.of(locate(recipe.model.name), recipe)
-    model = base_model(recipe, info, _CPU, terminal.note)
+    info, model = load_meta_model(recipe, locate(recipe.model.name), _CPU, terminal.note)
     require_full_model(recipe, info, model)
     check_layout(layout, model)
     layouts = possible_layouts(layout.ranks, model, _RANKS_PER_NODE)
     parameters = model.num_parameters()
 
-    recipe = updated(recipe, data_settings(recipe, info.config) | method_defaults(recipe))
+    recipe = updated(recipe, data_settings(recipe, info.config) | lr_and_alpha(recipe))
     recipe, trainable, data, sampler = prepare_data_and_trainable(recipe, digests, info, model, terminal)
     layouts = [other for other in layouts if not (data.with_images and other.splits_the_model)]
     trainable.apply(model, recipe)

@@ -28,7 +28,7 @@ from truetune.model.loading.untrained import untrained_tokens
 from truetune.model.loading.weights import WeightMap
 from truetune.model.lora.targets import accepted_patterns
 from truetune.model.lora.trainable import TrainableParameters, vision_modes
-from truetune.model.spec import ModelSpec, base_model, require_full_model
+from truetune.model.spec import ModelSpec, load_meta_model, require_full_model
 from truetune.model.structure import Model, returns_router_logits
 from truetune.monitor.terminal import Terminal
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
@@ -75,8 +75,7 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
     revision = None
     if run_info and run_info.identity.base == given.model.name:
         revision = run_info.identity.revision
-    info = ModelInfo.of(locate(given.model.name, revision), given)
-    base = base_model(given, info, device, terminal.note)  # on the meta device, without adapters
+    info, base = load_meta_model(given, locate(given.model.name, revision), device, terminal.note)
     require_full_model(given, info, base)
     check_layout(Layout.of(given.parallel, world()[1]), base)
 
@@ -88,7 +87,7 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
         "model.precision": compute_precision(given, earlier, device),
         **accepted_patterns(given, earlier),
         **data_settings(given, info.config, earlier),
-        **method_defaults(given),
+        **lr_and_alpha(given),
     }
     recipe = updated(given, settings)
     recipe, trainable, data, sampler = prepare_data_and_trainable(recipe, digests, info, base, terminal)
@@ -172,7 +171,7 @@ def data_settings(recipe: Recipe, config: Any, earlier: Recipe | None = None) ->
     }
 
 
-def method_defaults(recipe: Recipe) -> dict[str, float]:
+def lr_and_alpha(recipe: Recipe) -> dict[str, float]:
     """Return the learning rate and LoRA's alpha, whose defaults depend on what is trained."""
     is_lora_only = recipe.lora and "trained" not in (recipe.vision.tower, recipe.vision.language)
     default_lr = DEFAULT_LR["lora" if is_lora_only else "full"]

@@ -105,7 +105,7 @@ def _train_and_export(
     checkpointer = train(job, trainer, start, stop_request, terminal, start_trackers)
     memory.release()
 
-    recorded = checkpointer.check_last(job.sampler.steps)
+    recorded = checkpointer.record_last_outputs(job.sampler.steps)
     save_error = None
     try:
         checkpointer.saver.wait()

@@ -38,10 +38,10 @@ from truetune.training.job import Job
 from truetune.training.optimizer import allocate_state, optimizer_state
 from truetune.verification.recording import (
     RecordedOutputs,
+    add_reference_outputs,
     check_rebuilt,
     read_recorded_outputs,
     record_training_losses,
-    with_reference,
 )
 
 EVERY_SECONDS = 600  # between saves, if checkpoint.every is not set
@@ -111,7 +111,7 @@ class Checkpointer:
                 self.saver.join()
                 self._mesh.barrier()
 
-    def check_last(self, step: int) -> RecordedOutputs:
+    def record_last_outputs(self, step: int) -> RecordedOutputs:
         """Record the model's outputs, add them to the last step's checkpoint, and return them."""
         recorded = self._record_outputs(step)
         self.saver.add_recorded_outputs(step, recorded.as_json())
@@ -137,7 +137,7 @@ class Checkpointer:
                 f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
             )
         return memory.with_cpu_fallback(
-            partial(with_reference, live), trainer.reference_model, self._mesh, self._terminal.note
+            partial(add_reference_outputs, live), trainer.reference_model, self._mesh, self._terminal.note
         )
 
     def _save(self, step: int, recorded: RecordedOutputs | None, copy_to_host: bool) -> None:
@@ -152,7 +152,7 @@ class Checkpointer:
             identity=job.identity,
             template=job.data.template,
             stop_ids=list(job.data.stop_ids),
-            habits=job.data.habits,
+            prompt_stats=job.data.prompt_stats,
             tokenizer_files=self._tokenizer_files,
         )
         tensors = state(job.spec, trainer)

@@ -28,7 +28,7 @@ from truetune.verification.checks import Check, divergence
 
 _RESOURCE_ERROR = re.compile("MemoryError|out of memory|allocate memory|ALLOC_FAILED|No space left|CUDA error")
 VERIFIER = Path(__file__).parents[1] / "standalone/__main__.py"
-LEAST_ROOM = 1  # a memory limit in bytes, so low that every weight stays on the disk until it is used
+OFFLOAD_ALL_BYTES = 1  # a memory limit in bytes, so low that every weight stays on the disk until it is used
 
 
 def compare_export(export: Path, probes: Path, trust_code: bool = False, gpu_room: int | None = None) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def run_verifier(export: Path, probes: Path, out: Path, gpu_room: int | None = N
     environment |= {"HF_MODULES_CACHE": str(out / "modules"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     # -P keeps the script's own folder off the import path.
     command = [sys.executable, "-P", str(VERIFIER), str(export.absolute()), str(probes.absolute()), str(out)]
-    for limits in ({"gpu_room": gpu_room}, {"room": LEAST_ROOM}):
+    for limits in ({"gpu_room": gpu_room}, {"room": OFFLOAD_ALL_BYTES}):
         process = subprocess.run(
             [*command, json.dumps(limits)],
             env=environment,

@@ -41,7 +41,7 @@ class CheckSample(NamedTuple):
     input_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [positions]: where the prediction of the next token is scored
     images: dict[str, torch.Tensor]  # the processor's outputs other than the tokens, such as pixel_values
-    pictures: SampleImages | None  # the images themselves, from which `images` was computed
+    sample_images: SampleImages | None  # the images themselves, from which `images` was computed
 
 
 Inputs = list[CheckSample]
@@ -54,10 +54,10 @@ class RecordedOutputs:
     samples: list[list[int]]  # the token ids of each sample
     losses: list[float]  # the cross-entropy at each scored position, from the training forward pass
     # The next two come from the fp32 reference model, at the scored positions of the first sample's prefix.
-    likeliest: list[list[int]]  # [positions, k]: the most likely tokens
+    top_tokens: Annotated[list[list[int]], Field(alias="likeliest")]  # [positions, k]: the most likely tokens
     log_probabilities: list[list[float]]  # [positions, k + 1]: of those tokens, and of all others together
-    close_calls: list[Any]  # near-ties between experts and how the router broke them, as in `RouterTies.seen`
-    pictures: list[str | None]  # for a sample with images, its `SampleImages.record` in base64
+    router_ties: Annotated[list[Any], Field(alias="close_calls")]  # how each was broken, as in `RouterTies.seen`
+    sample_images: Annotated[list[str | None], Field(alias="pictures")]  # each `SampleImages.record` in base64
     vision_processor: Annotated[InstanceOf[VisionProcessor] | None, Field(exclude=True)] = None
 
     @staticmethod
@@ -71,7 +71,7 @@ class RecordedOutputs:
     def inputs(self) -> Inputs:
         """Return the samples as inputs for a forward pass."""
         check_samples = []
-        for ids, record in zip(self.samples, self.pictures, strict=True):
+        for ids, record in zip(self.samples, self.sample_images, strict=True):
             images = None
             if record and self.vision_processor:
                 images = SampleImages(self.vision_processor, base64.b64decode(record))
@@ -80,7 +80,8 @@ class RecordedOutputs:
 
     def as_json(self) -> dict[str, Any]:
         """Return the content of a checkpoint's probes.json."""
-        return TypeAdapter(RecordedOutputs).dump_python(self)  # JSON mode could turn an infinite value into null
+        # JSON mode could turn an infinite value into null.
+        return TypeAdapter(RecordedOutputs).dump_python(self, by_alias=True)
 
 
 def read_recorded_outputs(checkpoint: Checkpoint, vision_processor: VisionProcessor | None) -> RecordedOutputs | None:
@@ -92,7 +93,7 @@ def read_recorded_outputs(checkpoint: Checkpoint, vision_processor: VisionProces
 
 def record_outputs(engine: Engine, reference_model: ReferenceModel, data: Samples) -> RecordedOutputs:
     """Record the outputs of the live model and of the fp32 reference model. Every rank must call this."""
-    return with_reference(record_training_losses(engine, data), reference_model)
+    return add_reference_outputs(record_training_losses(engine, data), reference_model)
 
 
 def record_training_losses(engine: Engine, data: Samples) -> RecordedOutputs:
@@ -101,10 +102,10 @@ def record_training_losses(engine: Engine, data: Samples) -> RecordedOutputs:
     Every rank must call this.
     """
     chosen = [data[index] for index in _choose_samples(data)]
-    images = [sample.pictures.self_contained() if sample.pictures else None for sample in chosen]
+    images = [sample.sample_images.self_contained() if sample.sample_images else None for sample in chosen]
     token_ids = []
     for sample in chosen:
-        ids = sample.input_ids if sample.pictures else sample.input_ids[:CHECKED_TOKENS]
+        ids = sample.input_ids if sample.sample_images else sample.input_ids[:CHECKED_TOKENS]
         token_ids.append(ids.tolist())
     with RouterTies() as ties:
         losses = engine.target_losses([_with_labels(sample) for sample in map(_make_check_sample, token_ids, images)])
@@ -116,24 +117,24 @@ def record_training_losses(engine: Engine, data: Samples) -> RecordedOutputs:
     return RecordedOutputs(
         samples=token_ids,
         losses=losses.tolist(),
-        likeliest=[],
+        top_tokens=[],
         log_probabilities=[],
-        close_calls=all_ties,
-        pictures=records,
+        router_ties=all_ties,
+        sample_images=records,
         vision_processor=data.vision_processor,
     )
 
 
-def with_reference(live: RecordedOutputs, reference_model: ReferenceModel) -> RecordedOutputs:
+def add_reference_outputs(live: RecordedOutputs, reference_model: ReferenceModel) -> RecordedOutputs:
     """Add the reference model's log-probabilities on the first sample's prefix. Every rank must call this."""
-    with RouterTies(live.close_calls) as ties:
+    with RouterTies(live.router_ties) as ties:
         logits = logits_of(reference_model, _first_sample_prefix(live.inputs))
     top_tokens = logits.topk(min(_TOP_TOKENS, logits.shape[-1] - 1)).indices.cpu()
     return replace(
         live,
-        likeliest=top_tokens.tolist(),
+        top_tokens=top_tokens.tolist(),
         log_probabilities=measure.describe_logits(logits, top_tokens).tolist(),
-        close_calls=live.close_calls + ties.seen,
+        router_ties=live.router_ties + ties.seen,
     )
 
 
@@ -148,7 +149,7 @@ def check_training(recorded: RecordedOutputs, reference_model: ReferenceModel, d
     def losses(logits: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(logits, targets, reduction="none").double().cpu()
 
-    with RouterTies(recorded.close_calls) as ties:
+    with RouterTies(recorded.router_ties) as ties:
         logits = logits_of(reference_model, inputs)
     with RouterTies(ties.seen), reference_model.noisy(dtype):
         noisy_logits = logits_of(reference_model, inputs)
@@ -168,11 +169,11 @@ def check_rebuilt(recorded: RecordedOutputs, reference_model: ReferenceModel, na
 
     `name` is the name of the check. Every rank must call this.
     """
-    top_tokens = torch.tensor(recorded.likeliest)
+    top_tokens = torch.tensor(recorded.top_tokens)
     prefix = _first_sample_prefix(recorded.inputs)
 
     def log_probabilities() -> torch.Tensor:
-        with RouterTies(recorded.close_calls):
+        with RouterTies(recorded.router_ties):
             return measure.describe_logits(logits_of(reference_model, prefix), top_tokens)
 
     rebuilt = log_probabilities()
@@ -215,23 +216,25 @@ def _choose_samples(data: Samples) -> list[int]:
     return chosen
 
 
-def _make_check_sample(ids: Sequence[int], pictures: SampleImages | None = None) -> CheckSample:
+def _make_check_sample(ids: Sequence[int], sample_images: SampleImages | None = None) -> CheckSample:
     """Build a `CheckSample`, with its positions spread evenly over the tokens, or over those after the last image."""
     tokens = np.array(ids)
     first = 0
     last = len(ids) - 2  # the last position that has a next token
     images = {}
-    if pictures:
-        last_image_token = int(np.flatnonzero(tokens == pictures.vision_processor.token).max(initial=0))
+    if sample_images:
+        last_image_token = int(np.flatnonzero(tokens == sample_images.vision_processor.token).max(initial=0))
         first = min(last_image_token, last)
-        images = Sample(tokens, tokens, pictures).image_inputs()
+        images = Sample(tokens, tokens, sample_images).image_inputs()
     positions = np.unique(np.linspace(first, last, POSITIONS).round().astype(np.int64))
-    return CheckSample(torch.tensor(ids), torch.from_numpy(positions), images, pictures)
+    return CheckSample(torch.tensor(ids), torch.from_numpy(positions), images, sample_images)
 
 
 def _first_sample_prefix(inputs: Inputs) -> Inputs:
     """Return only the first sample, truncated to a short prefix unless it has images."""
-    return inputs[:1] if inputs[0].pictures else [_make_check_sample(inputs[0].input_ids[:_PREFIX_TOKENS].tolist())]
+    return (
+        inputs[:1] if inputs[0].sample_images else [_make_check_sample(inputs[0].input_ids[:_PREFIX_TOKENS].tolist())]
+    )
 
 
 def _with_labels(sample: CheckSample) -> Sample:
@@ -239,4 +242,4 @@ def _with_labels(sample: CheckSample) -> Sample:
     ids = sample.input_ids
     positions = sample.positions
     labels = torch.full_like(ids, IGNORE).index_copy(0, positions + 1, ids[positions + 1])
-    return Sample(ids.int().numpy(), labels.int().numpy(), sample.pictures)
+    return Sample(ids.int().numpy(), labels.int().numpy(), sample.sample_images)

@@ -151,8 +151,8 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
 def _sample_arrays(number: int, sample: CheckSample) -> dict[str, torch.Tensor]:
     """Return the entries of probes.safetensors for one sample: its tokens, scored positions and images."""
     arrays = {f"input_ids.{number}": sample.input_ids, f"positions.{number}": sample.positions}
-    if sample.pictures:
-        for index, image in enumerate(sample.pictures.images()):
+    if sample.sample_images:
+        for index, image in enumerate(sample.sample_images.images()):
             arrays[f"image.{number}.{index}"] = _as_png(image)
     return arrays
 
@@ -166,14 +166,14 @@ def _as_png(image: Any) -> torch.Tensor:
 
 def _describe_processor(inputs: Inputs, exported: Exported) -> dict[str, Any] | None:
     """Return what the verifier needs to repeat and check the image processing, or None without images."""
-    if not (exported.vision_processor and any(sample.pictures for sample in inputs)):
+    if not (exported.vision_processor and any(sample.sample_images for sample in inputs)):
         return None
     processor = exported.vision_processor.processor
     prompts = {}
     image_inputs = {}
     for number, sample in enumerate(inputs):
-        if sample.pictures:
-            prompts[str(number)] = [sample.pictures.text, len(sample.pictures.files)]
+        if sample.sample_images:
+            prompts[str(number)] = [sample.sample_images.text, len(sample.sample_images.files)]
             image_inputs[str(number)] = measure.describe_image_inputs(sample.images)
     return {
         "folder": None if exported.has_processor else str(exported.vision_processor.folder),

@@ -110,17 +110,17 @@ class BatchFormat:
         return sharing.shared_prefix_lengths(sequences) if self.shares else [0] * len(sequences)
 
 
-def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat = BatchFormat()) -> MicroBatch:
+def collate(samples: Sequence[Sample], device: torch.device, batch_format: BatchFormat = BatchFormat()) -> MicroBatch:
     """Lay the samples out as one micro-batch on `device`, with their weights if any sample has them.
 
     With no samples, the result is a dummy batch without targets. Its rank joins the collectives and adds no gradient.
     """
     if not samples:
         samples = [Sample(np.zeros(2, np.int32), np.full(2, IGNORE, np.int32))]
-    is_packed = form.pad is None
-    sequences = [form.inputs(sample) for sample in samples]
+    is_packed = batch_format.pad is None
+    sequences = [batch_format.inputs(sample) for sample in samples]
     unpadded_lengths = [len(sequence) for sequence in sequences]
-    sequences, prefix_lengths = _pad(sequences, form.prefix_lengths(sequences), form)
+    sequences, prefix_lengths = _pad(sequences, batch_format.prefix_lengths(sequences), batch_format)
     token_indices = lay_out([len(sequence) for sequence in sequences], prefix_lengths)
     input_ids, position_ids = _flatten(sequences, prefix_lengths)
 
@@ -133,12 +133,12 @@ def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat =
     )
 
     # Keep this rank's part of the row, and the targets that its tokens predict.
-    part_index, part_count = form.part
+    part_index, part_count = batch_format.part
     start = part_index * len(input_ids) // part_count
     end = (part_index + 1) * len(input_ids) // part_count
     local_targets = np.flatnonzero((start <= scored) & (scored < end))
 
-    images = join(samples, sequences, is_packed, form.positions)
+    images = join(samples, sequences, is_packed, batch_format.positions)
     shape = (1 if is_packed else len(samples), -1)
     batch = MicroBatch(
         input_ids=send(input_ids[start:end].reshape(shape), device),
@@ -157,18 +157,20 @@ def collate(samples: Sequence[Sample], device: torch.device, form: BatchFormat =
     return batch
 
 
-def _pad(sequences: list[Ids], prefix_lengths: list[int], form: BatchFormat) -> tuple[list[Ids], list[int]]:
-    """Return the sequences and their prefix lengths, padded so that a row's length is a multiple of `form.multiple`.
+def _pad(sequences: list[Ids], prefix_lengths: list[int], batch_format: BatchFormat) -> tuple[list[Ids], list[int]]:
+    """Return the sequences and their prefix lengths, with rows padded to a multiple of `batch_format.multiple`.
 
     A padded batch extends every sequence to the same width. A packed row gets one more sequence, of zeros, if needed.
     """
     lengths = [len(sequence) for sequence in sequences]
-    if form.pad is not None:
-        width = math.ceil(max(lengths) / form.multiple) * form.multiple
-        padded = [np.pad(sequence, (0, width - len(sequence)), constant_values=form.pad) for sequence in sequences]
+    if batch_format.pad is not None:
+        width = math.ceil(max(lengths) / batch_format.multiple) * batch_format.multiple
+        padded = [
+            np.pad(sequence, (0, width - len(sequence)), constant_values=batch_format.pad) for sequence in sequences
+        ]
         return padded, prefix_lengths
     row_length = sum(lengths) - sum(prefix_lengths)
-    if padding := -row_length % form.multiple:
+    if padding := -row_length % batch_format.multiple:
         return [*sequences, np.zeros(padding, np.int32)], [*prefix_lengths, 0]
     return sequences, prefix_lengths
 

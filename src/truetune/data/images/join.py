@@ -24,8 +24,8 @@ def join(samples: Sequence[Sample], rows: Sequence[Ids], is_packed: bool, positi
     per_token: dict[int, Tensors] = {}
     per_image: dict[int, Tensors] = {}
     for index, sample in enumerate(samples):
-        if sample.pictures is not None:
-            per_token[index], per_image[index] = sample.pictures.inputs(rows[index][: len(sample)])
+        if sample.sample_images is not None:
+            per_token[index], per_image[index] = sample.sample_images.inputs(rows[index][: len(sample)])
     if not per_token:
         return {}
 

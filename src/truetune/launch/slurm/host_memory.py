@@ -9,7 +9,7 @@ from truetune.model.lora.trainable import TrainableParameters, vision_modes
 from truetune.monitor.terminal import Terminal
 from truetune.recipe.schema import Recipe, updated
 from truetune.training.forecast import forecast
-from truetune.training.job import method_defaults
+from truetune.training.job import lr_and_alpha
 
 # Bytes of a process before it allocates any tensor. The figure for CUDA's and NCCL's libraries is an allowance.
 _RUNTIME_ON_A_CPU = 1e9
@@ -33,7 +33,7 @@ class Parameters:
         """Count the parameters of a meta model. An image-text model is assumed to train on images."""
         info = ModelInfo.of(locate(recipe.model.name), recipe)
         model = info.meta_model()
-        recipe = updated(recipe, method_defaults(recipe))
+        recipe = updated(recipe, lr_and_alpha(recipe))
         if info.vision_processor:
             recipe = updated(recipe, vision_modes(model, recipe, has_images=True))
         TrainableParameters.choose(model, recipe, takes_images=bool(info.vision_processor)).apply(model, recipe)

@@ -43,7 +43,7 @@ _THRESHOLD = re.compile("window|chunk|position|floor|topk|block_size|seq_len|len
 
 
 @dataclass(frozen=True)
-class MaxLengths:
+class CheckInputs:
     """The largest inputs that training will see, which the checks have to cover."""
 
     sample: int  # Tokens in the longest sample.
@@ -71,21 +71,21 @@ class FastPathChecks:
         self._note = note
         self._image_baselines: list[Baseline] = []
 
-    def choose_paths(self, max_lengths: MaxLengths, packing: str | bool) -> FastPaths:
+    def choose_paths(self, check_inputs: CheckInputs, packing: str | bool) -> FastPaths:
         """Return the fastest paths that reproduce the stock logits. `packing` is the recipe's `data.packing`.
 
         Raise BadInput if the model cannot be trained on any path, or if packing is required and fails its check.
         """
-        sample = self.comparer.sample(min(_SHORT, max_lengths.sample))
-        baseline = self._compute_baselines(sample, max_lengths.images)
+        sample = self.comparer.sample(min(_SHORT, check_inputs.sample))
+        baseline = self._compute_baselines(sample, check_inputs.images)
         paths = self._choose_loss(baseline)
-        paths = self._choose_batching(paths, max_lengths, packing, sample, baseline.limit)
+        paths = self._choose_batching(paths, check_inputs, packing, sample, baseline.limit)
         baselines.require_unchanged(self.comparer, baseline)
         return paths
 
-    def check_balancing_loss(self, paths: FastPaths, balance: Balance, max_lengths: MaxLengths) -> None:
+    def check_balancing_loss(self, paths: FastPaths, balance: Balance, check_inputs: CheckInputs) -> None:
         """Raise BadInput unless our balancing loss equals the model's own, for a sample alone and in a batch."""
-        samples = [self.comparer.sample(min(length, max_lengths.sample)) for length in (_SHORT, _SHORT - 1)]
+        samples = [self.comparer.sample(min(length, check_inputs.sample)) for length in (_SHORT, _SHORT - 1)]
         sibling = self.comparer.sibling(samples[-1])
         if paths.shared:
             samples.append(sibling)
@@ -116,12 +116,12 @@ class FastPathChecks:
                 "Set train.balancing_loss to 0 to train without it."
             )
 
-    def samples_past_thresholds(self, max_lengths: MaxLengths, paths: FastPaths) -> list[Sample]:
+    def samples_past_thresholds(self, check_inputs: CheckInputs, paths: FastPaths) -> list[Sample]:
         """Return random samples for one micro-batch. The first is longer than every threshold that the data crosses."""
-        long = self.comparer.sample(self._length_past_thresholds(max_lengths.sample))
+        long = self.comparer.sample(self._length_past_thresholds(check_inputs.sample))
         others = []
         if paths.batching != "single":
-            others.append(self.comparer.sample(min(_SHORT - 1, max_lengths.sample)))
+            others.append(self.comparer.sample(min(_SHORT - 1, check_inputs.sample)))
         return [*self._with_sibling(long, paths), *others]
 
     def _compute_baselines(self, sample: Sample, image_samples: Sequence[Sample]) -> Baseline:
@@ -154,7 +154,7 @@ class FastPathChecks:
         return paths
 
     def _choose_batching(
-        self, paths: FastPaths, max_lengths: MaxLengths, packing: str | bool, short: Sample, tolerance: float
+        self, paths: FastPaths, check_inputs: CheckInputs, packing: str | bool, short: Sample, tolerance: float
     ) -> FastPaths:
         """Add the best batching that passes its check to `paths`.
 
@@ -162,18 +162,18 @@ class FastPathChecks:
         """
 
         def check(candidate: FastPaths) -> str | None:
-            return self.comparer.attempt(lambda: self._check_batching(candidate, max_lengths, short, tolerance))
+            return self.comparer.attempt(lambda: self._check_batching(candidate, check_inputs, short, tolerance))
 
         packed = replace(paths, kernel=Kernels(), packed=True)
         padded = replace(paths, pad=pad_token(self._reference_model.model.config))
         shared = replace(packed, by_position=True, shared=True)
-        if max_lengths.images:
+        if check_inputs.images:
             packed = replace(packed, by_position=True, positions=vision.positions(self._reference_model.model))
 
         packing_problem = None
         if packing is not False:
             sharing_problem = None
-            if not max_lengths.images:  # Equal image tokens may stand for different images, so they cannot be shared.
+            if not check_inputs.images:  # Equal image tokens may stand for different images, so they cannot be shared.
                 sharing_problem = check(shared)
                 if not sharing_problem:
                     return shared
@@ -226,17 +226,19 @@ class FastPathChecks:
             raise NotImplementedError("it does more to its logits than scale and cap them")
         return head
 
-    def _check_batching(self, paths: FastPaths, max_lengths: MaxLengths, short: Sample, tolerance: float) -> str | None:
+    def _check_batching(
+        self, paths: FastPaths, check_inputs: CheckInputs, short: Sample, tolerance: float
+    ) -> str | None:
         """Check that samples get the same logits in a batch as alone.
 
         The batch contains a long sample and a short one, and crosses every threshold that training will cross.
         """
-        long = self.comparer.sample(self._length_past_thresholds(max_lengths.sample))
+        long = self.comparer.sample(self._length_past_thresholds(check_inputs.sample))
         if len(short) >= len(long):  # The short sample is padded only if the other one is longer.
             short = self.comparer.sample(max(2, len(long) // 2))
         fillers = []  # Samples without targets, which extend a packed row past its thresholds.
         if paths.packed:
-            missing = max(0, self._length_past_thresholds(max_lengths.row) - len(long))
+            missing = max(0, self._length_past_thresholds(check_inputs.row) - len(long))
             fillers = [self.comparer.sample(len(short), scored=0) for _ in range(math.ceil(missing / len(short)))]
 
         if self._leaks_into_next_sample(paths, short):

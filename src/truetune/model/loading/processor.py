@@ -51,7 +51,7 @@ def with_vision_processor(
 
 def _stage_files(source: Source, tokenizer: Any) -> Path:
     """Return a cache folder with copies of all files that the processor reads."""
-    files = source.companions(tokenizer) | {"config.json": source.file("config.json")}
+    files = source.auxiliary_files(tokenizer) | {"config.json": source.file("config.json")}
     return stage({name: path.read_bytes() for name, path in files.items() if path}).folder
 
 

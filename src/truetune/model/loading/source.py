@@ -110,7 +110,7 @@ class Source:
             raise BadInput(f"The auto_map in {path} must map class names to module.Class.")
         return content
 
-    def companions(self, tokenizer: Any) -> dict[str, Path]:
+    def auxiliary_files(self, tokenizer: Any) -> dict[str, Path]:
         """Return the paths of the tokenizer, processor and generation files that the model has, by name."""
         names = list(_AUXILIARY_FILES)
         if tokenizer is not None:

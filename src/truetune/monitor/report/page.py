@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from truetune.checkpoint import owned, seal
-from truetune.checkpoint.run import ENDING, FORMAT, MARKER, REPORT, Run
+from truetune.checkpoint.run import ENDING, FORMAT, REPORT, RUN_INFO, Run
 from truetune.errors import BadInput, RunFailed, Stopped, TruetuneError, join_names, one_line
 from truetune.files.durable import write_atomically, write_json
 from truetune.monitor.report import plots
@@ -96,7 +96,7 @@ def record_ending(run: Run, error: BaseException, note: Callable[[str], None]) -
 
     Rank 0 may record its own error while another rank records the diagnosis, which quotes that error.
     """
-    if not (run.path / MARKER).is_file():  # the run had not started
+    if not (run.path / RUN_INFO).is_file():  # the run had not started
         return
     state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broken"
     ending = {"format": FORMAT, "state": state, "message": printable(_message(error))}

@@ -28,9 +28,9 @@ def unknown(files: Mapping[str, Path]) -> list[str]:
     return [name for name, digest in digests(files).items() if not (_trusted_folder() / digest).exists()]
 
 
-def require(files: Mapping[str, Path], origin: str, consent: bool) -> None:
+def require(files: Mapping[str, Path], origin: str, is_permitted: bool) -> None:
     """Refuse code that is not trusted yet. With `consent`, which is --trust-remote-code, trust it from now on."""
-    if consent:
+    if is_permitted:
         remember(files)
     elif names := unknown(files):
         raise BadInput(

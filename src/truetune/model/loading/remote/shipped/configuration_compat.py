@@ -11,7 +11,7 @@ DEFAULTS = {
 
 
 class AsInVersion4:
-    """A mixin that restores transformers 4's behaviour. It must precede the old config class among the bases."""
+    """Comes before the old class among the bases."""
 
     rope_scaling = None  # stays as written: transformers 5 would turn null into a dictionary that old code misreads
 
@@ -31,11 +31,11 @@ class AsInVersion4:
                     setattr(self, key, value)
 
     def __post_init__(self, **kwargs: Any) -> None:
-        """Hide custom `layer_types`, which transformers validates next. `__init__` restores them."""
+        """transformers checks the names in `layer_types` right after this. It sees a stand-in of the same length."""
         kinds = kwargs.get("layer_types", getattr(self, "layer_types", None))
         super().__post_init__(**kwargs)  # type: ignore[misc]
         if isinstance(kinds, list | tuple):
             self._own_layer_types, self.layer_types = kinds, ["full_attention"] * len(kinds)
 
     def validate(self) -> None:
-        """Skip validation on saving. The same checks ran when this config was created."""
+        """Called on saving. The same checks ran when this config was made."""

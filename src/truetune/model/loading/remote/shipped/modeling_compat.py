@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 
 class AsInVersion4:
-    """A mixin that restores transformers 4's loading. It must precede the old model class among the bases."""
+    """Comes before the old class among the bases."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         is_loading = torch.empty(0).is_meta
@@ -37,11 +37,10 @@ class AsInVersion4:
             vars(module).pop("_is_hf_initialized", None)
 
     def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
-        """Return the ties that `__init__` found, as {tied name: source name}."""
         return dict(vars(self).get("_tied_weights_keys") or {})
 
     def initialize_weights(self: Any) -> None:
-        """Restore the buffers that `__init__` computed, which transformers blanks while loading."""
+        """Called after loading, when the buffers that no file holds are blank."""
         for name, computed in vars(self).pop("_computed", {}).items():
             owner, _, attribute = name.rpartition(".")
             restored = computed.to(self.get_buffer(name).device)
@@ -51,7 +50,7 @@ class AsInVersion4:
 
 
 def mend_old_classes(package: str) -> None:
-    """Patch every model class in `package`, inner models included. Nothing in transformers is changed."""
+    """What the inner models need too. Touches the model's own modules, and nothing of transformers."""
     for module in [module for name, module in sys.modules.items() if name.startswith(f"{package}.")]:
         if isinstance(formulas := vars(module).get("ROPE_INIT_FUNCTIONS"), dict):
             vars(module)["ROPE_INIT_FUNCTIONS"] = {"default": _plain_rotary, **formulas}
@@ -61,7 +60,6 @@ def mend_old_classes(package: str) -> None:
 
 
 def _mend(cls: Any) -> None:
-    """Adapt an old model class's declarations of ties and of attention to transformers 5."""
     cls.all_tied_weights_keys = {}
     cls.get_correct_attn_implementation = _own_or_known_attention
     if not isinstance(cls._tied_weights_keys, dict):
@@ -78,14 +76,13 @@ def _own_or_known_attention(self: Any, requested_attention: str | None, *args: A
 
 
 def _plain_rotary(config: Any, device: Any = None, **_: Any) -> tuple[torch.Tensor, float]:
-    """Return the unscaled rotary frequencies, [head_dim / 2], and an attention factor of 1."""
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     size = int(size * getattr(config, "partial_rotary_factor", 1.0))
     return 1.0 / config.rope_theta ** (torch.arange(0, size, 2, device=device).float() / size), 1.0
 
 
 def _tie(model: Any) -> dict[str, str]:
-    """Tie weights as transformers 4 did. Return a map from each tied name to the name of its source."""
+    """Ties as transformers 4 did. Returns each repeated name with the first name of its parameter."""
     for module in model.modules():
         if hasattr(module, "_tie_weights"):
             module._tie_weights()
@@ -107,7 +104,7 @@ def _tie(model: Any) -> dict[str, str]:
 
 @contextmanager
 def weightless() -> Iterator[None]:
-    """Run a constructor as on the CPU, but move each weight matrix to the meta device as soon as it is registered."""
+    """A constructor runs as on the CPU, but each weight matrix goes to the meta device as soon as it is made."""
     made = WeakIdKeyDictionary()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
@@ -120,7 +117,7 @@ def weightless() -> Iterator[None]:
 
 
 def drop_weights(model: nn.Module) -> None:
-    """Move the remaining parameters to the meta device. `weightless` keeps vectors real for constructors to read."""
+    """Those that `weightless` leaves, since a constructor may read them."""
     made: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -134,7 +131,7 @@ def _meta(parameter: nn.Parameter) -> nn.Parameter:
 
 
 class _Unmoved(TorchFunctionMode):
-    """Keeps meta tensors on the meta device, and keeps other tensors from being created on or moved to it."""
+    """A meta tensor stays one, wherever it is sent. A tensor that is made or sent beside one is real."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
