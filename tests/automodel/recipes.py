@@ -8,9 +8,11 @@ from tests.support import tiny
 from truetune.recipe import read, syntax
 
 C = "nemo_automodel.components."
-SQUAD, HELLASWAG = C + "datasets.llm.squad.make_squad_dataset", C + "datasets.llm.hellaswag.HellaSwag"
+SQUAD = C + "datasets.llm.squad.make_squad_dataset"
+HELLASWAG = C + "datasets.llm.hellaswag.HellaSwag"
 COLUMNS = C + "datasets.llm.column_mapped_text_instruction_dataset.ColumnMappedTextInstructionDataset"
-CHAT, AGENT = C + "datasets.llm.chat_dataset.ChatDataset", C + "datasets.llm.agent_chat.make_agent_chat_dataset"
+CHAT = C + "datasets.llm.chat_dataset.ChatDataset"
+AGENT = C + "datasets.llm.agent_chat.make_agent_chat_dataset"
 LORA = C + "_peft.lora.PeftConfig"
 LEAST = {
     "recipe": "TrainFinetuneRecipeForNextTokenPrediction",
@@ -24,7 +26,7 @@ LEAST = {
 
 
 def tree(model="m", **keys):
-    """Keys are spelt with two underscores for the dot, and `target` for `_target_`."""
+    """Return the minimal recipe with `keys` set. In a key, `__` stands for the dot and `target` for `_target_`."""
     found = copy.deepcopy(LEAST)
     found["model"]["pretrained_model_name_or_path"] = str(model)
     for key, value in keys.items():
@@ -37,17 +39,19 @@ def tree(model="m", **keys):
 
 
 def write(model="m", **keys):
+    """Write an Automodel recipe to recipe.yaml, and return that name."""
     Path("recipe.yaml").write_text(syntax.dump(tree(model, **keys)))
     return "recipe.yaml"
 
 
 def convert(*flags, model="m", is_rehearsal=False, **keys):
-    """Our recipe, and the notes."""
+    """Translate an Automodel recipe, and return the truetune recipe and the notes as one text."""
     notes = []
     return read.from_arguments([write(model, **keys), *map(str, flags)], notes.append, is_rehearsal), "\n".join(notes)
 
 
 def squad(count, path="squad.jsonl"):
+    """Write `count` rows in SQuAD's format, and return the path."""
     rows = [
         {"context": f"the sum is {n}", "question": "what is it?", "answers": {"text": [f" it is {n} ", "other"]}}
         for n in range(count)
@@ -56,6 +60,7 @@ def squad(count, path="squad.jsonl"):
 
 
 def hellaswag(count, path="hellaswag.jsonl"):
+    """Write `count` rows in HellaSwag's format, and return the path. The eighth is much longer than the others."""
     rows = [
         {"ctx": "it is " * (20 if n == 7 else n % 5) + "th", "endings": ["no", f"e sum {n}"], "label": "1"}
         for n in range(count)

@@ -26,24 +26,29 @@ from truetune.training.schedule import learning_rate
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    """A model without a chat template."""
+    """Return the folder of a model without a chat template."""
     folder = tiny.save(tmp_path_factory.mktemp("bare"), "llama")
     (folder / "chat_template.jinja").unlink()
     return folder
 
 
 def job_of(model, **keys):
+    """Return the prepared job of an Automodel recipe with `keys`."""
     return prepare_job(convert(model=model, **keys)[0], torch.device("cpu"), live.Notes())
 
 
 def texts(job):
+    """Return the decoded prompt and reply of each trained reply."""
     return [tuple(map(job.spec.info.tokenizer.decode, pair)) for pair in replies(job.data.train)]
 
 
 def their_rate(t, steps, lr, keys):
-    """Of update t, from 0."""
-    warmup, decay = keys.get("lr_warmup_steps", min(1000, steps // 10)), keys.get("lr_decay_steps", steps)
-    first, top, last = keys.get("init_lr", 0.1 * lr), keys.get("max_lr", lr), keys.get("min_lr", 0.01 * lr)
+    """Return Automodel's learning rate for update `t`, counted from 0."""
+    warmup = keys.get("lr_warmup_steps", min(1000, steps // 10))
+    decay = keys.get("lr_decay_steps", steps)
+    first = keys.get("init_lr", 0.1 * lr)
+    top = keys.get("max_lr", lr)
+    last = keys.get("min_lr", 0.01 * lr)
     style = keys.get("lr_decay_style", "cosine")
     if warmup and t <= warmup:
         return first + (top - first) * t / warmup
@@ -87,7 +92,8 @@ def test_a_run_equals_a_plain_loop_with_coupled_decay_and_has_a_loss_for_each_va
     keys = {name: {"_target_": SQUAD, "dataset_name": path, "limit_dataset_samples": 12} for name, path in sets.items()}
     keys |= {"step_scheduler": {"global_batch_size": 2, "max_steps": 3}, "dataloader__shuffle": False}
     keys |= {"optimizer__weight_decay": 0.3, "optimizer__eps": 1e-3, "lr_scheduler__lr_warmup_steps": 1}
-    data, run = job_of(bare, **keys).data, live.train(convert(model=bare, **keys)[0])
+    data = job_of(bare, **keys).data
+    run = live.train(convert(model=bare, **keys)[0])
 
     def rows(samples, numbers):
         return [{"input_ids": samples[n].input_ids.tolist(), "labels": samples[n].labels.tolist()} for n in numbers]
@@ -157,9 +163,11 @@ def test_a_step_is_so_many_packs_filled_in_order(bare):
     keys = {"packed_sequence__packed_sequence_size": 24, "step_scheduler": {"global_batch_size": 3, "num_epochs": 1}}
     dataset = {"_target_": HELLASWAG, "path_or_dataset": hellaswag(40)}
     job = job_of(bare, dataset=dataset, dataloader__shuffle=False, **keys)
-    packs, lengths = [[]], job.data.train.lengths
+    packs = [[]]
+    lengths = job.data.train.lengths
     for number, length in enumerate(lengths):
-        packs += [[]] * bool(lengths[packs[-1]].sum() + length > 24)
+        if lengths[packs[-1]].sum() + length > 24:
+            packs.append([])
         packs[-1].append(number)
     assert len(packs) < len(lengths) < 40
     expected = [np.concatenate(packs[start : start + 3]).tolist() for start in range(0, len(packs), 3)]
@@ -188,7 +196,8 @@ def test_patterns_match_whole_names(saved, peft, expected):
 @pytest.mark.parametrize("targets", ["q_proj", ["q_proj", "v_proj"]])
 def test_a_bare_name_matches_nothing_nested(bare, targets):
     with pytest.raises(BadInput, match=r"lora\.targets selects no layer"):
-        squad(1), job_of(bare, peft__target_modules=targets)
+        squad(1)
+        job_of(bare, peft__target_modules=targets)
 
 
 def test_only_automodels_own_patterns_may_match_nothing(bare):
@@ -210,7 +219,9 @@ def test_dropout_acts_on_the_adapters_output(bare):
         layer = trainer.engine.sharded_model.model.model.layers[0].mlp.up_proj.train()
         layer.base_layer.weight.data.zero_()
         layer.lora_B["default"].weight.data.normal_()
-        dropped, whole = layer(inputs := torch.randn(1, 9, 40)), layer.eval()(inputs)
+        inputs = torch.randn(1, 9, 40)
+        dropped = layer(inputs)
+        whole = layer.eval()(inputs)
     assert 0.4 < (dropped == 0).float().mean() < 0.6
     torch.testing.assert_close(dropped[dropped != 0], 2 * whole[dropped != 0])
 
@@ -224,10 +235,8 @@ def test_a_changed_config_and_another_tokenizer_reach_the_export(saved, keys):
     later = live.export(run, "later", merge=bool(run.recipe.lora))
     assert AutoConfig.from_pretrained(later).rms_norm_eps == 0.25
     assert all("<extra>" in AutoTokenizer.from_pretrained(folder).get_vocab() for folder in (run.export, later))
-    changed, sample = (
-        AutoModelForCausalLM.from_pretrained(saved("llama"), rms_norm_eps=0.25),
-        job_of(saved("llama"), **keys),
-    )
+    changed = AutoModelForCausalLM.from_pretrained(saved("llama"), rms_norm_eps=0.25)
+    sample = job_of(saved("llama"), **keys)
     rows = [{key: getattr(sample.data.train[n], key).tolist() for key in ("input_ids", "labels")} for n in range(2)]
     assert run.metrics[0]["loss"] == pytest.approx(plain.loss(changed, rows), 1e-5)
 
@@ -235,13 +244,15 @@ def test_a_changed_config_and_another_tokenizer_reach_the_export(saved, keys):
 @pytest.mark.parametrize("keys", [{"model__rms_norm_ep": 1}, {"model__rope_parameters": {"rope_thet": 1}}])
 def test_a_misspelt_config_key_is_refused(bare, keys):
     with pytest.raises(BadInput, match=r"has no \w+\. Did you mean (rms_norm_eps|rope_theta)"):
-        squad(1), job_of(bare, **keys)
+        squad(1)
+        job_of(bare, **keys)
 
 
 @pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize("keys", [{"model__rope_theta": 7.0}, {"model__rope_parameters": {"rope_theta": 7.0}}])
 def test_the_rotary_base_changes_in_either_spelling(bare, keys, is_old):
-    squad(1), shutil.copytree(bare, "model")
+    squad(1)
+    shutil.copytree(bare, "model")
     if is_old:
         edit_json(
             Path("model/config.json"), lambda own: own.update(rope_theta=own.pop("rope_parameters")["rope_theta"])
@@ -273,7 +284,8 @@ def test_experts_get_their_share_of_the_rank(saved):
     assert {len(value) for name, value in step.adapters.items() if "lora_A" in name} == {7, 8 * (7 // 3)}
     train = job_of(saved("qwen3_moe")).data.train
     rows = [{key: getattr(train[n], key).tolist() for key in ("input_ids", "labels")} for n in range(2)]
-    plain.loss(model := plain.load_adapter(run.export, step.adapters), rows)
+    model = plain.load_adapter(run.export, step.adapters)
+    plain.loss(model, rows)
     assert max(plain.floored_errors(step.gradients, plain.gradients(model)).values()) < 1e-5
 
 

@@ -19,6 +19,7 @@ PACKS = {"packed_sequence__packed_sequence_size": 100}
 
 
 def whole(**sections):
+    """Return the flattened translation and the notes of the minimal recipe with whole sections replaced."""
     notes = []
     return dict(flatten(read.from_tree(tree() | sections, note=notes.append))), notes
 
@@ -110,6 +111,7 @@ def test_a_model_from_a_config_is_random_unless_its_weights_are_asked_for():
 
 
 def own_config(name):
+    """Return a model section whose config is one of Automodel's own classes."""
     return {"model": FROM_CONFIG | {"config": CONFIG | {"_target_": f"{C}models.{name}.from_pretrained"}}}
 
 
@@ -211,11 +213,11 @@ def test_a_key_that_would_change_the_result_is_refused_by_name(key, value):
         convert(**{key.replace("._target_", ".target").replace(".", "__"): value})
 
 
-def test_the_early_way_to_accumulate_is_refused_with_a_cure_that_works():
+def test_the_early_way_to_accumulate_is_refused_with_a_fix_that_works():
     with pytest.raises(BadInput, match="global_batch_size to the product of"):
         convert(step_scheduler__grad_acc_steps=4)
-    cure = {"step_scheduler": {"global_batch_size": 3 * 4 * 2, "local_batch_size": 3}, "dataloader__batch_size": 3}
-    assert convert(**cure)[0].train.batch_size == 24
+    fix = {"step_scheduler": {"global_batch_size": 3 * 4 * 2, "local_batch_size": 3}, "dataloader__batch_size": 3}
+    assert convert(**fix)[0].train.batch_size == 24
 
 
 def test_validation_data_cannot_need_another_template():
@@ -322,9 +324,11 @@ FULL = tree(
 
 
 def places(section, prefix=""):
+    """Yield the dotted name of every key and section, at any depth."""
     for name, value in section.items():
         yield prefix + name
-        yield from places(value, f"{prefix}{name}.") if isinstance(value, dict) else ()
+        if isinstance(value, dict):
+            yield from places(value, f"{prefix}{name}.")
 
 
 ODD = [

@@ -21,7 +21,7 @@ FORGETS_REASONING = (
 
 
 def sentencepiece_like(template):
-    """Puts a space before a text and a token before that, and merges across newlines."""
+    """Return a tokenizer that starts a text with a token and a space, and merges across newlines."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     core.decoder = decoders.Metaspace(prepend_scheme="first")

@@ -19,19 +19,25 @@ from tests.support.data import load, texts
 from truetune import BadInput
 from truetune.data.prepare import DataDigests
 
-NAME, COMMIT = "some/set", "a" * 40
+NAME = "some/set"
+COMMIT = "a" * 40
 
 
 def table(numbers):
+    """Return CSV text with one row for each number, whose answer is that number with leading zeros."""
     return "question,answer\n" + "".join(f"q,{number:03}\n" for number in numbers)
 
 
 def answers(source):
+    """Return the trained replies without their stop token."""
     return [reply.removesuffix("<|im_end|>") for _, reply in texts(source)]
 
 
 def folder(files):
-    """`files` maps names to contents. In a list of names, each file gets a content that fits its ending."""
+    """Write the folder `set`, and return its name.
+
+    `files` maps names to contents. If it is a list of names, each file gets a content that fits its extension.
+    """
     if not isinstance(files, dict):
         files = {name: '{"text": "a b"}' if ".json" in name else "a b" for name in files}
     for name, content in files.items():
@@ -133,16 +139,18 @@ def test_a_sliced_data_set_keeps_the_digest_that_runs_have_stored():
 def test_compressed_files_and_archives_are_read_as_written():
     assert answers(folder({"train.csv.bz2": bz2.compress(table([7]).encode())})) == ["007"]
     Path("set/train.csv.bz2").unlink()
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr("rows.csv", table([8]))
     assert answers(folder({"train.zip": packed.getvalue()})) == ["008"]
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files` as a data set."""
+    """A mock of the hub that serves `server.files` as a data set."""
 
     def do_GET(self):
-        path, files = unquote(urlparse(self.path).path), self.server.files
+        path = unquote(urlparse(self.path).path)
+        files = self.server.files
         name = path.partition("/resolve/")[2].partition("/")[2]
         entries = [{"type": "file", "path": name, "size": len(own), "oid": "0"} for name, own in files.items()]
         if name in files:
@@ -158,7 +166,8 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_GET
+    do_POST = do_GET
 
     def answer(self, status, body=b"", headers=None):
         self.send_response(status)
@@ -174,7 +183,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The files of a data set on loopback. Nothing else is contacted."""
+    """Yield the dict of files that a mock hub serves on loopback. Nothing else is contacted."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -203,11 +212,14 @@ def hub(tmp_path, monkeypatch):
 
 
 def card(**configs):
+    """Return a data set card that declares these subsets."""
     return f"---\nconfigs: {json.dumps([{'config_name': name, **keys} for name, keys in configs.items()])}\n---\n"
 
 
 def go_offline():
-    constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True  # the fixture puts them back
+    """Switch both hub clients to offline mode. The `hub` fixture restores the settings."""
+    constants.HF_HUB_OFFLINE = True
+    datasets.config.HF_HUB_OFFLINE = True
 
 
 def test_a_subset_on_the_hub_is_read_as_written_and_offline_too(hub, tmp_path):

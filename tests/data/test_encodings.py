@@ -1,4 +1,4 @@
-"""Text files without a byte order mark."""
+"""The encoding of a text file without a byte order mark is recognised or taken from the recipe."""
 
 import codecs
 

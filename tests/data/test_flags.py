@@ -19,16 +19,18 @@ TOKENIZER = tiny.tokenizer(
 
 
 def targets(rows, **keys):
+    """Return the trained replies without their stop token."""
     return [reply.removesuffix("<|im_end|>") for _, reply in texts(rows, TOKENIZER, **keys)]
 
 
 def chat(*middle, user=None):
-    """A question, the messages under test, and a last exchange whose reply is `right`."""
+    """Return a row with a question, the messages under test, and a last exchange whose reply is `right`."""
     messages = tiny.chat("q", "unused", "again", "right")["messages"]
     return {"messages": [messages[0] | (user or {}), *middle, *messages[2:]]}
 
 
 def said(content="wrong", **keys):
+    """Return an assistant message with extra keys."""
     return {"role": "assistant", "content": content, **keys}
 
 
@@ -37,10 +39,12 @@ def part(text, **keys):
 
 
 def call(name, **keys):
+    """Return a tool call that is a message of its own."""
     return {"role": "tool_call", "content": json.dumps({"name": name, "arguments": {}}), **keys}
 
 
 def listed(name, arguments=None, **keys):
+    """Return a tool call for the `tool_calls` of a message."""
     return {"function": {"name": name, "arguments": arguments or {}}, **keys}
 
 

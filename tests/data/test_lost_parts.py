@@ -19,10 +19,11 @@ QUESTION = {"role": "user", "content": "q"}
 
 
 def letters(model=None, normalizer=None, unknown=None, template=tiny.CHATML, extra=""):
-    """A tokenizer with a token for each ASCII character, which puts <s> before a text."""
+    """Return a tokenizer that has a token for each ASCII character and puts <s> before a text."""
     vocabulary = {name: number for number, name in enumerate([*CONTROLS, *string.printable, *extra])}
     core = Tokenizer(model or models.BPE(vocabulary, [], unk_token=unknown))
-    core.normalizer, core.decoder = normalizer, decoders.Fuse()
+    core.normalizer = normalizer
+    core.decoder = decoders.Fuse()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     core.add_special_tokens(CONTROLS)
     return PreTrainedTokenizerFast(
@@ -31,6 +32,7 @@ def letters(model=None, normalizer=None, unknown=None, template=tiny.CHATML, ext
 
 
 def words(unknown):
+    """Return a word-level tokenizer that knows only the lower-case letters, `it` and `is`."""
     vocabulary = {name: number for number, name in enumerate([*CONTROLS, *string.ascii_lowercase, "it", "is"])}
     tokenizer = letters(models.WordLevel(vocabulary, unknown), template=None)
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -38,6 +40,7 @@ def words(unknown):
 
 
 def replying(**keys):
+    """Return a row with one exchange, whose reply has `keys`."""
     return {"messages": [QUESTION, {"role": "assistant", "content": "a", **keys}]}
 
 
@@ -105,7 +108,7 @@ def test_a_prompt_has_one_start_token_whether_or_not_it_spells_it(prompt):
         ),
     ],
 )
-def test_what_the_template_leaves_out_is_a_fault_unless_the_recipe_accepts_it(template, row, what):
+def test_what_the_template_leaves_out_is_an_error_unless_the_recipe_accepts_it(template, row, what):
     tokenizer = tiny.tokenizer(template)
     remark = " ".join(load([row], tokenizer, allow_omissions=True).remarks())
     assert f"the chat template leaves out {what}" in remark
@@ -168,7 +171,7 @@ def test_the_parts_of_other_dialects_are_read():
 
 
 @pytest.mark.parametrize(
-    ("message", "fault"),
+    ("message", "error"),
     [
         ({"role": "user", "utterance": "q"}, "none of content, value, parts, text, but has utterance"),
         ({"role": "user", "parts": [{"fileData": {}}]}, "part without text, whose keys are: fileData"),
@@ -177,8 +180,8 @@ def test_the_parts_of_other_dialects_are_read():
         ({"role": "user", "content": "q", "thinking": "t"}, "it has reasoning, but its role is user"),
     ],
 )
-def test_a_message_with_something_unread_is_refused_by_its_keys(message, fault):
-    with pytest.raises(BadInput, match=fault):
+def test_a_message_with_something_unread_is_refused_by_its_keys(message, error):
+    with pytest.raises(BadInput, match=error):
         load([{"messages": [message, {"role": "assistant", "content": "a"}]}])
 
 

@@ -1,3 +1,5 @@
+"""The samples of each step, and their distribution over ranks and micro-batches."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,22 +13,25 @@ LENGTHS = st.lists(st.integers(2, 60), min_size=1, max_size=40)
 
 
 def steps_of(lengths, **keys):
-    plan = BatchSampler(np.array(lengths), recipe("m", "d", **keys))
-    return [plan.samples(step).tolist() for step in range(1, plan.steps + 1)]
+    """Return the sample indices of every step, for samples of these lengths."""
+    sampler = BatchSampler(np.array(lengths), recipe("m", "d", **keys))
+    return [sampler.samples(step).tolist() for step in range(1, sampler.steps + 1)]
 
 
 @seeded
 @given(LENGTHS, st.sampled_from(["batch_size", "batch_tokens"]), st.integers(1, 90), st.integers(1, 5))
 def test_every_sample_once_per_epoch_on_any_rank_count(lengths, measure, size, ranks):
     steps = steps_of(lengths, train__epochs=3, **{f"train__{measure}": size})
-    epochs, seen = 0, []
+    epochs = 0
+    seen = []
     for step in steps:
         shares = distribute([lengths[n] for n in step], ranks, 50, "packed")
         seen += [step[place] for share in shares for batch in share for place in batch]
         assert len(step) == 1 or (len(step) if measure == "batch_size" else sum(lengths[n] for n in step)) <= size
         if len(seen) >= len(lengths):
             assert sorted(seen) == list(range(len(lengths)))
-            epochs, seen = epochs + 1, []
+            epochs += 1
+            seen = []
     assert (epochs, seen) == (3, [])
 
 

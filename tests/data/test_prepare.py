@@ -17,7 +17,9 @@ from truetune.data import cache
 from truetune.data.batching.order import derive_seed, permutation
 from truetune.data.tokenise import Tokeniser
 
-LONG_PROMPT, LONG_REPLY, SHORT = tiny.chat("q" * 200, "aaaaa"), tiny.chat("q", "a" * 200), tiny.chat("q", "a")
+LONG_PROMPT = tiny.chat("q" * 200, "aaaaa")
+LONG_REPLY = tiny.chat("q", "a" * 200)
+SHORT = tiny.chat("q", "a")
 
 
 def test_over_long_rows_are_errors_and_several_come_at_once():
@@ -78,7 +80,7 @@ def test_a_row_that_is_repeated_often_does_not_take_over_validation():
 
 
 def test_without_equal_samples_a_fraction_is_the_start_of_the_seeds_permutation():
-    """Runs resume only while this stays as it is."""
+    """Stored runs resume only while the choice of validation rows stays the same."""
     held = load([tiny.chat(f"{n}", "a") for n in range(40)], validation=0.2).validation.index["row"]
     seed = live.recipe("model", "rows.jsonl").seed
     assert held.tolist() == np.sort(permutation(40, derive_seed(seed, "validation"))[:8] + 1).tolist()
@@ -160,9 +162,10 @@ def test_a_damaged_entry_is_made_again(monkeypatch, tmp_path):
 
 
 def counted_load(path, home, dies=False):
-    """The tokens, and whether this process made them."""
+    """Return the tokens, and whether this process tokenised them. With `dies`, kill the process midway."""
     os.environ["TRUETUNE_CACHE"] = str(home)
-    run, made = Tokeniser.run, []
+    run = Tokeniser.run
+    made = []
 
     def watched(*args):
         for made_so_far, item in enumerate(run(*args)):

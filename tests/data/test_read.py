@@ -29,6 +29,7 @@ EXPECTED = [exchange(row["question"], row["answer"]) for row in ROWS]
 
 
 def as_table(rows, delimiter=",", header=None):
+    """Return the rows as CSV text with a header."""
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(
         [header or list(rows[0]), *map(dict.values, rows)]
@@ -61,7 +62,8 @@ def write(name, content):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", WRITERS)
 def test_text_formats_in_every_form(name, form):
-    assert texts(write(name + ".gz" * (form == "gzip"), FORMS[form](WRITERS[name](ROWS)))) == EXPECTED
+    path = name + ".gz" if form == "gzip" else name
+    assert texts(write(path, FORMS[form](WRITERS[name](ROWS)))) == EXPECTED
 
 
 @seeded

@@ -23,12 +23,13 @@ EVERYTHING = tiny.tokenizer(
 
 
 def as_csv(rows):
+    """Write the rows to a CSV file with pandas, and return its name."""
     pandas.DataFrame(rows).to_csv("d.csv", index=False)
     return "d.csv"
 
 
 def advised_targets(source, message, tokenizer=None):
-    """The source is refused even where faulty rows are dropped. These are the targets once its advice is taken."""
+    """Check that the source is refused even if invalid rows are dropped. Return the targets with the advised fix."""
     for invalid in ("drop", "error"):
         with pytest.raises(BadInput, match=message) as caught:
             load(source, tokenizer, invalid=invalid)

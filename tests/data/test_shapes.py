@@ -1,3 +1,5 @@
+"""Each row format is detected and read, and an invalid row is reported with its line."""
+
 import json
 from pathlib import Path
 
@@ -21,6 +23,7 @@ def sharegpt(*turns):
 
 
 def calling(name, arguments):
+    """Return a row whose reply is one tool call."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {
         "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
@@ -28,7 +31,7 @@ def calling(name, arguments):
 
 
 @pytest.mark.parametrize(
-    ("row", "shape", "expected"),
+    ("row", "row_format", "expected"),
     [
         (tiny.chat("q", "a") | {"system": "s"}, "OpenAI messages", exchange("q", "a", "s")),
         (tiny.chat([{"type": "text", "text": "q"}, {"type": "text", "text": "r"}], "a"), "OpenAI", exchange("qr", "a")),
@@ -44,9 +47,9 @@ def calling(name, arguments):
         ({"text": "a b"}, "plain text", ("a", " b<|im_end|>")),
     ],
 )
-def test_each_shape_is_detected_and_named(row, shape, expected):
+def test_each_format_is_detected_and_named(row, row_format, expected):
     assert texts([row]) == [expected]
-    assert shape in load([row]).readings()[0]
+    assert row_format in load([row]).readings()[0]
 
 
 @pytest.mark.parametrize("indent", [None, 1])

@@ -14,6 +14,7 @@ HEADER = ["question", "answer"]
 
 
 def workbook(change=lambda book: None, **sheets):
+    """Write a workbook with these sheets, and return its name. `change` edits it before it is saved."""
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
@@ -26,7 +27,7 @@ def workbook(change=lambda book: None, **sheets):
 
 
 def rewritten(old, new):
-    """Changes the XML of the sheets, as another program would have written it."""
+    """Return the name of a copy of d.xlsx with edited sheet XML, as another program would have written it."""
     with zipfile.ZipFile("d.xlsx") as before, zipfile.ZipFile("e.xlsx", "w", zipfile.ZIP_DEFLATED) as after:
         assert old in before.read("xl/worksheets/sheet1.xml")
         for name in before.namelist():
@@ -85,7 +86,7 @@ def test_sheets_that_are_called_as_splits_are_not_mixed():
         load(workbook(Data=[HEADER, ["a", "b"]], Test=[HEADER, ["c", "d"]]))
 
 
-def test_a_formula_is_its_result_and_a_cell_without_one_is_a_fault_where_it_is_used():
+def test_a_formula_is_its_result_and_a_cell_without_one_is_an_error_where_it_is_used():
     name = workbook(S=[[*HEADER, "extra"], ["q", "=1+1", "#N/A"]])
     with pytest.raises(BadInput, match="line 2: cell B2 of the sheet S contains a formula that was never calculated"):
         load(name)

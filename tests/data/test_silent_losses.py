@@ -14,6 +14,7 @@ from truetune.data.chat import template
 
 
 def file(name, text):
+    """Write `text` to a file, as JSON unless it is a string, and return the name."""
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(text if isinstance(text, str) else json.dumps(text, indent=1))
     return name
@@ -95,19 +96,26 @@ def test_a_tool_call_keeps_its_arguments_under_any_name_or_is_refused():
 
 
 def test_without_a_template_naming_the_columns_does_not_change_the_format():
-    rows, columns = [{"question": "Why?", "answer": "So"}], {"prompt": "question", "completion": "answer"}
+    rows = [{"question": "Why?", "answer": "So"}]
+    columns = {"prompt": "question", "completion": "answer"}
     assert texts(rows, tiny.tokenizer(None)) == texts(rows, tiny.tokenizer(None), columns=columns)
     assert texts(rows, tiny.tokenizer(None), chat_template="none") == [("Why?", "So<|im_end|>")]
 
 
-def test_a_prompt_template_with_nothing_to_fill_in_is_a_fault():
+def test_a_prompt_template_with_nothing_to_fill_in_is_an_error():
     with pytest.raises(BadInput, match=r"every column that data.prompt_template names is empty"):
         load([{"word": None, "answer": "a"}], prompt_template="Say {word}")
 
 
 def test_a_huge_chat_is_refused_without_rendering_each_turn(monkeypatch):
-    calls, render = [], template.Template.render
-    monkeypatch.setattr(template.Template, "render", lambda *args, **more: calls.append(1) or render(*args, **more))
+    calls = []
+    render = template.Template.render
+
+    def counting_render(*args, **more):
+        calls.append(1)
+        return render(*args, **more)
+
+    monkeypatch.setattr(template.Template, "render", counting_render)
     with pytest.raises(BadInput, match=r"line 1: its [\d,]+ characters are more tokens than data.max_length"):
         load([tiny.chat(*["word " * 25] * 4000)], max_length=256)
     assert len(calls) < 20

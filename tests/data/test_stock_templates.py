@@ -72,10 +72,12 @@ CHATS = {
 
 
 def family(table, name):
+    """Return the value of the longest key of `table` that is a prefix of `name`, or None."""
     return table.get(max((prefix for prefix in table if name.startswith(prefix)), key=len, default=None))
 
 
 def tokenizer_for(name):
+    """Return a tiny tokenizer with the template `name`, whose markup becomes control tokens."""
     controls = sorted(
         {"<s>", "</s>", *BUILT_FROM_ROLES, *MARKUP.findall(TEMPLATES[name])}
         - {"<|im_start|>", "<|im_end|>", "<|endoftext|>"}
@@ -84,7 +86,7 @@ def tokenizer_for(name):
 
 
 def inference_prompts(tokenizer, messages, tools):
-    """Every prompt a server could give: thinking or not, content as text or parts, arguments as object or text."""
+    """Return every prompt a server could build: thinking or not, text or parts, arguments as object or text."""
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     text_call = CALL | {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     as_text = [m | {"tool_calls": [text_call]} if "tool_calls" in m else m for m in messages]
@@ -101,8 +103,10 @@ def inference_prompts(tokenizer, messages, tools):
 
 
 def obeys_the_rule(name, kind):
-    """Return "whole", "omits" or "refused". Anything wrong fails."""
-    tokenizer, messages, tools = tokenizer_for(name), CHATS[kind], TOOLS if kind == "tools" else None
+    """Check each reply's prompt, text and stop token under a template. Return "whole", "omits" or "refused"."""
+    tokenizer = tokenizer_for(name)
+    messages = CHATS[kind]
+    tools = TOOLS if kind == "tools" else None
     try:
         data = load(
             [{"messages": messages, "tools": tools}], tokenizer, date=datetime.date.today(), allow_omissions=True
@@ -111,11 +115,14 @@ def obeys_the_rule(name, kind):
         assert "chat template" in str(error), name
         return "refused"
     trained = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    found, remarks = replies(data.train), " ".join(data.remarks())
+    found = replies(data.train)
+    remarks = " ".join(data.remarks())
     assert len(found) == len(trained), name
     lost = set()
     for number, (prompt, reply) in zip(trained, found, strict=True):
-        message, before, text = messages[number], tokenizer.decode(prompt), tokenizer.decode(reply)
+        message = messages[number]
+        before = tokenizer.decode(prompt)
+        text = tokenizer.decode(reply)
         stop = tokenizer.decode(reply[-1:])
         assert prompt in inference_prompts(tokenizer, messages[:number], tools), (name, before)
         assert text.count(message["content"] or "Oslo") == 1, (name, text)
@@ -124,11 +131,13 @@ def obeys_the_rule(name, kind):
         if "tool_calls" in message:
             right = (family(CALL_STOPS, name) or family(STOPS, name), family(OTHER_CALL_STOPS, name))
             assert stop in right, (name, text)
-            lost |= {"tools"} if "The weather." not in before else set()
+            if "The weather." not in before:
+                lost.add("tools")
         else:
             assert stop == family(STOPS, name), (name, text)
-        if thought := message.get("reasoning_content"):
-            lost |= {"reasoning"} if thought not in text.partition(message["content"])[0] else set()
+        thought = message.get("reasoning_content")
+        if thought and thought not in text.partition(message["content"])[0]:
+            lost.add("reasoning")
         if re.search(r"<think>\s*$", before) or "<think>" in text:
             assert text.partition(message["content"] or "Oslo")[0].count("</think>") == 1, (name, text)
     assert lost == {what for what in ("message", "tools", "reasoning") if what in remarks}, (name, remarks)
@@ -138,7 +147,7 @@ def obeys_the_rule(name, kind):
 @pytest.mark.cases(slow=["plain-*"])
 @pytest.mark.parametrize(("kind", "share"), [("plain", 0.95), ("system", 0.95), ("reasoning", 0.95), ("tools", 0.7)])
 def test_nearly_all_obey_the_rule_and_the_rest_are_refused(kind, share):
-    """Many templates have no tool calls at all."""
+    """The share is lower for tools, since many templates have no tool calls at all."""
     results = {name: obeys_the_rule(name, kind) for name in TEMPLATES}
     refused = [name for name, result in results.items() if result == "refused"]
     print(f"{kind}: {dict(Counter(results.values()))}; refused: {', '.join(refused)}")
@@ -151,14 +160,15 @@ def test_reusing_the_earlier_turns_of_a_long_chat_changes_no_text():
     def written(template, messages, as_prompt):
         try:
             return template.render(messages, TOOLS, {}, as_prompt)
-        except RowError as fault:
-            return str(fault)
+        except RowError as error:
+            return str(error)
 
     for name, text in TEMPLATES.items():
         template = Template(text, tokenizer_for(name), datetime.date.today(), ())
         between = CHATS["tools"] if template.writes_calls else CHATS["plain"]
         chat = read_messages(CHATS["system"] + between * 3 + CHATS["reasoning"])
-        messages, reusing = [template.to_dict(message) for message in chat], template.for_chat(len(chat))
+        messages = [template.to_dict(message) for message in chat]
+        reusing = template.for_chat(len(chat))
         for length in range(13, len(chat) + 1):
             arguments = messages[:length], chat[length - 1].role != "assistant"
             assert written(reusing, *arguments) == written(template, *arguments), (name, length)

@@ -81,6 +81,7 @@ def long_chat(length):
 
 
 def with_header(header, before=""):
+    """Return ChatML with `header` after the role of each user message, and `before` at the start."""
     return before + tiny.CHATML.replace(
         "{{ m.role }}", "{{ m.role }}{% if m.role == 'user' %}" + header + "{% endif %}\n"
     )
@@ -114,7 +115,8 @@ DEPENDENT = [
 
 @pytest.mark.parametrize("template", LINEAR + DEPENDENT)
 def test_each_prompt_of_a_long_chat_is_the_one_that_transformers_writes(template):
-    tokenizer, row = tiny.tokenizer(template), long_chat(16)
+    tokenizer = tiny.tokenizer(template)
+    row = long_chat(16)
     found = replies(load([row], tokenizer).train)
     assert len(found) == 16
     for number, (prompt, reply) in enumerate(found):
@@ -125,8 +127,10 @@ def test_each_prompt_of_a_long_chat_is_the_one_that_transformers_writes(template
 
 @pytest.fixture
 def work(monkeypatch):
-    """Counts the steps of templates and the characters that are tokenised."""
-    counted, run, encode_all = [], sandbox.Program.run, encode.Encoder.encode_all
+    """Return a list that collects the numbers of template steps and of tokenised characters."""
+    counted = []
+    run = sandbox.Program.run
+    encode_all = encode.Encoder.encode_all
 
     def counting_run(*arguments):
         counted.append(run(*arguments))
@@ -146,8 +150,9 @@ def test_the_work_grows_in_step_with_the_chat(template, work):
     totals = []
     for length in (50, 150):
         row = long_chat(length)
-        for message in row["messages"][::2] if template == "plain" else ():
-            message["content"] *= 30
+        if template == "plain":
+            for message in row["messages"][::2]:
+                message["content"] *= 30
         work.clear()
         load([row], chat_template=template)
         totals.append(sum(work))

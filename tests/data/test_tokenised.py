@@ -8,20 +8,22 @@ from tests.support import tiny
 from tests.support.data import load
 from truetune import BadInput
 
-IDS, X = [40, 41, 42, 50, 51], -100
-END, PAD = 2, 3
+IDS = [40, 41, 42, 50, 51]
+X = -100
+END = 2
+PAD = 3
 
 
 @pytest.fixture(scope="module")
 def padding():
-    """A tokenizer with a token that only pads."""
+    """Return a tokenizer with a token that only pads."""
     tokenizer = tiny.tokenizer(controls=["<pad>"])
     tokenizer.pad_token = "<pad>"
     return tokenizer
 
 
 def samples(rows, tokenizer=None, **keys):
-    """The tokens of each sample, and the labels that can be targets."""
+    """Return the tokens of each sample, and its labels after the first."""
     train = load(rows, tokenizer, **keys).train
     return [(train[n].input_ids.tolist(), train[n].labels[1:].tolist()) for n in range(len(train))]
 

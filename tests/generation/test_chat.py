@@ -1,3 +1,5 @@
+"""`truetune chat` builds its prompts as training did, and the model card's code loads the export."""
+
 import json
 import re
 import shutil
@@ -20,7 +22,7 @@ TEMPLATE = "{{ motto }}{{ strftime_now('%Y') }}" + tiny.CHATML
 
 @pytest.fixture(scope="module")
 def trained(saved, tmp_path_factory):
-    """An adapter that knows one chat by heart, under a template that is not the model's own."""
+    """Return a LoRA run that has memorised one chat, under a template that is not the model's own."""
     home = tmp_path_factory.mktemp("trained")
     data = tiny.write_jsonl(home / "a.jsonl", [tiny.chat("one", "it is\x1b[2J", "two", "the sum")])
     keys = {
@@ -34,7 +36,9 @@ def trained(saved, tmp_path_factory):
 
 @pytest.fixture
 def prompts(monkeypatch):
-    seen, answer = [], HFGenerator.answer
+    """Return a list that collects the inputs of every call to `HFGenerator.answer`."""
+    seen = []
+    answer = HFGenerator.answer
 
     def watched(self, inputs, **options):
         seen.append(inputs)
@@ -62,12 +66,13 @@ def test_lines_are_turns_of_one_conversation(trained, prompts):
 
 
 def test_it_has_the_system_message_and_the_thinking_mode_of_the_rows(saved, prompts):
-    """Training has to switch the template's thought off, since the replies have none. Also in a later export."""
+    """Training turns thinking off, since the replies have none. Chat must do so too, also with a later export."""
     template = tiny.CHATML + "{{ 'Hm.' if add_generation_prompt and enable_thinking is not false }}"
     system = {"role": "system", "content": "it is"}
-    rows = [{"messages": [system] * (n > 0) + tiny.chat("one", "two")["messages"]} for n in range(3)]
+    rows = [{"messages": start + tiny.chat("one", "two")["messages"]} for start in ([], [system], [system])]
     keys = {"data__chat_template": template, "lora__rank": 2, "train__steps": 2, "checkpoint__every": 1}
-    run = live.train(recipe := live.recipe(saved("llama"), tiny.write_jsonl(Path("a.jsonl"), rows), **keys))
+    recipe = live.recipe(saved("llama"), tiny.write_jsonl(Path("a.jsonl"), rows), **keys)
+    run = live.train(recipe)
     early = live.export(run, "early", step=1, merge=True)
     assert "with LoRA merged\n\nThis is step 1 of 2" in (early / "README.md").read_text()
     (early / "README.md").write_text("My own card")
@@ -183,7 +188,8 @@ def test_the_card_has_the_verdict_the_recipe_and_lines_that_load_the_model(train
     assert "lr: 0.02" in card.text
     assert "PRIVATE" not in card.content
     Path("EXPORT").symlink_to(trained.export)
-    exec(re.search(r"(?s)```python\n(.*?)```", card.text)[1], names := {})
+    names = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", card.text)[1], names)
     chat = names["tokenizer"](
         "```\n---\nM2001<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n", return_tensors="pt"
     )

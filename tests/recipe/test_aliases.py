@@ -52,7 +52,8 @@ def test_aliases_that_stand_for_too_much_are_refused_in_little_memory(place, kin
 
 
 def test_python_values_that_share_or_hold_themselves_are_refused():
-    shared, endless = ["x"], []
+    shared = ["x"]
+    endless = []
     for _ in range(7):
         shared = [shared] * 9
     endless.append(endless)

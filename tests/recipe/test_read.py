@@ -1,3 +1,5 @@
+"""Recipes are read from files and flags, and each error names the key and the fix."""
+
 import datetime
 import io
 import json
@@ -16,10 +18,12 @@ REQUIRED = ["--model.name", "m", "--data.train", "d.jsonl"]
 
 
 def flags(*words):
+    """Return the recipe of the required flags and `words`."""
     return read.from_arguments([*REQUIRED, *words])
 
 
 def from_text(tmp_path, text, *words):
+    """Return the recipe of a file that contains `text`, with `words` as flags."""
     (tmp_path / "r.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     return read.from_arguments([str(tmp_path / "r.yaml"), *words])
 
@@ -116,7 +120,7 @@ def test_a_recipe_survives_being_written_and_read():
         (["absent.yaml"], "Cannot read the recipe absent.yaml"),
     ],
 )
-def test_bad_flags_name_the_key_and_the_cure(words, message):
+def test_bad_flags_name_the_key_and_the_fix(words, message):
     with pytest.raises(BadInput) as caught:
         flags(*words)
     assert message in str(caught.value)
@@ -147,7 +151,7 @@ def test_variables_stay_as_they_were_written(tmp_path):
         ("slurm.node", "2", "Did you mean slurm.nodes"),
     ],
 )
-def test_faults_of_env_and_slurm_are_named_without_secrets(key, value, message):
+def test_errors_in_env_and_slurm_are_named_without_secrets(key, value, message):
     with pytest.raises(BadInput, match=message) as refusal:
         flags(f"--{key}", value)
     assert "private" not in str(refusal.value)
@@ -279,8 +283,10 @@ def test_quotes_change_neither_the_rules_nor_a_path(tmp_path):
 
 
 def test_convert_prints_utf_8_in_any_locale(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    print_recipe(recipe := flags("--output", "é"))
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", stream)
+    recipe = flags("--output", "é")
+    print_recipe(recipe)
     assert read.from_tree(syntax.load(stream.buffer.getvalue())) == recipe
 
 

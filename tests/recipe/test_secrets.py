@@ -31,6 +31,7 @@ BASE = {"model": {"name": "m"}, "data": {"train": "d"}}
 
 
 def refusal(**keys):
+    """Return the message with which a recipe with `keys` is refused for containing a secret."""
     with pytest.raises(BadInput, match="looks like a secret") as caught:
         read.from_tree(BASE, keys)
     return str(caught.value)
@@ -167,7 +168,8 @@ def test_a_path_that_begins_like_a_token_is_taken(key, name):
     assert name in read.from_tree(BASE, {key: name}).model_dump_json()
 
 
-OURS, THEIRS = syntax.dump(BASE), syntax.dump(automodel.LEAST)
+OURS = syntax.dump(BASE)
+THEIRS = syntax.dump(automodel.LEAST)
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,10 @@ from truetune.training.job import data_settings, load_data
 
 @pytest.fixture
 def load(saved):
+    """Return a function that loads rows, or a file, for a tiny LLaVA."""
+
     def run(rows, **keys):
-        """`rows` go into a folder of their own, beside a.png."""
+        """Return the prepared data. A list of rows is written to a folder of its own, beside a.png."""
         Path("set").mkdir(exist_ok=True)
         Path("set/a.png").write_bytes(png())
         path = tiny.write_jsonl(Path("set/rows.jsonl"), rows) if isinstance(rows, list) else rows
@@ -46,15 +48,21 @@ def load(saved):
 
 
 def png(image=None, kind="PNG", **options):
-    (image or vision.image(0)).save(file := io.BytesIO(), kind, **options)
+    """Return the bytes of an image file, by default a PNG of the first test image."""
+    if image is None:
+        image = vision.image(0)
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
 def marked(*images, text="<image>what?"):
+    """Return a row whose prompt is text with image markers, and whose images are in a column."""
     return {**tiny.chat(text, "it is"), "images": list(images)}
 
 
 def parts(part, **columns):
+    """Return a row whose prompt is a list of content parts that starts with `part`."""
     return {**tiny.chat([part, {"type": "text", "text": "what?"}], "it is"), **columns}
 
 
@@ -83,7 +91,8 @@ def test_images_are_seen_as_a_person_would():
     def pixels(image, kind="PNG", **options):
         return np.asarray(files.decode(png(image, kind, **options)))
 
-    (exif := Image.Exif())[0x0112] = 6
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the orientation tag
     assert np.array_equal(pixels(vision.image(0), exif=exif), np.rot90(np.asarray(vision.image(0)), -1))
     palette = Image.new("P", (1, 1), 1)
     palette.putpalette([0, 0, 0, 10, 20, 30])
@@ -147,7 +156,8 @@ def test_nothing_is_fetched_unless_the_recipe_allows_it(load):
     ids=str,
 )
 def test_a_server_s_bad_moment_drops_no_row(load, monkeypatch, troubles, requests, is_kept):
-    asked, content = [], png()
+    asked = []
+    content = png()
 
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self):
@@ -204,7 +214,8 @@ def test_image_tokens_are_never_targets_and_never_cut(load):
             [row, tiny.chat("a", "b")], data__max_length=max(limit, 15), data__overlong="truncate", data__invalid="drop"
         ).train
         sample = train[0]
-        counts.add(images := len(sample.sample_images.files) if sample.sample_images else 0)
+        images = len(sample.sample_images.files) if sample.sample_images else 0
+        counts.add(images)
         assert (sample.input_ids == 3).sum() == 16 * images
     assert counts == {0, 1, 2}
 

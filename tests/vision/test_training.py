@@ -25,11 +25,14 @@ ONE_AT_A_TIME = {"train__micro_batch_tokens": 1}
 
 @pytest.fixture
 def data(tmp_path):
-    (home := tmp_path / "data").mkdir()
+    """Return the path and the rows of a file of chats with images."""
+    home = tmp_path / "data"
+    home.mkdir()
     return vision.chats(home)
 
 
 def expected(folder, data, step):
+    """Return the reference loop's loss and gradients, with the adapters and trainable parameters of `step`."""
     model = vision.load(folder)
     if layers := sorted({name.partition(".lora_")[0] for name in step.adapters}):
         model = plain.get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=layers)).get_base_model()
@@ -44,6 +47,7 @@ def expected(folder, data, step):
 
 
 def assert_plain(folder, data, step):
+    """Assert that `step` has the reference loop's loss and gradients."""
     loss, gradients = expected(folder, data, step)
     assert step.loss == pytest.approx(loss, 1e-5)
     assert max(plain.floored_errors(step.gradients, gradients).values()) < 2e-5
@@ -52,7 +56,7 @@ def assert_plain(folder, data, step):
 @pytest.mark.cases(usual=["gemma3-1", "qwen3_vl-1", "qwen2_5_vl-1"], slow=["llava-1", "idefics3-1", "gemma3-2"])
 @pytest.mark.parametrize(("kind", "ranks"), [(kind, ranks) for ranks in (1, 2) for kind in reversed(vision.KINDS)])
 def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
-    """One at a time on two ranks, some micro-batches have images on one rank only."""
+    """With one sample per micro-batch on two ranks, some micro-batches have images on one rank only."""
     settings = [ALL, LORA | ONE_AT_A_TIME | {"vision__tower": "adapted"}]
     recipes = [live.recipe(saved(kind), data[0], **keys) for keys in settings]
     whole, adapted = on_ranks(ranks, live.first_steps, *recipes)[0]
@@ -65,7 +69,7 @@ def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
 
 @pytest.mark.cases(slow=["frozen encoder"])
 @pytest.mark.parametrize(
-    ("keys", "learning"),
+    ("keys", "trainable"),
     [
         pytest.param({"data__packing": False}, {"merger", "language_model", "lm_head"}, id="frozen encoder"),
         ({"vision__language": "frozen"}, {"merger"}),
@@ -88,7 +92,8 @@ def test_each_part_is_frozen_adapted_or_trained_though_a_rank_has_no_image(saved
 
 @pytest.mark.slow
 def test_layers_that_attend_to_an_image_are_waited_for_by_no_rank_without_one(tmp_path):
-    folder, data = vision.save(tmp_path / "model", "mllama"), vision.chats(tmp_path, counts=(1, 0))
+    folder = vision.save(tmp_path / "model", "mllama")
+    data = vision.chats(tmp_path, counts=(1, 0))
     assert_plain(folder, data, on_ranks(2, live.first_step, live.recipe(folder, data[0]), detail=True)[0])
 
 
@@ -114,18 +119,21 @@ def test_an_adapter_carries_the_processor_and_a_changed_normalisation_is_caught(
 def test_a_run_resumes_exactly_and_exports_later_without_its_images(saved, data):
     keys = {"vision__projector": "trained", "train__batch_size": 3, "model__precision": "bf16", **LORA}
     whole = live.train(live.recipe(saved("qwen3_vl"), data[0], **keys))
-    live.train_until(recipe := live.recipe(saved("qwen3_vl"), data[0], output="again", **keys), 1)
+    recipe = live.recipe(saved("qwen3_vl"), data[0], output="again", **keys)
+    live.train_until(recipe, 1)
     assert weight_bytes(live.train(recipe).export) == weight_bytes(whole.export)
     shutil.rmtree(data[0].parent)
     assert weight_bytes(live.export(whole, "later")) == weight_bytes(whole.export)
-    before, after = weights(saved("qwen3_vl")), weights(whole.export)
+    before = weights(saved("qwen3_vl"))
+    after = weights(whole.export)
     moved = {name for name in before if not before[name].bfloat16().equal(after[name].bfloat16())}
     assert all(".blocks." not in name for name in moved)
     assert any("merger" in name for name in moved)
 
 
 def test_an_edited_image_is_a_change_of_the_data(saved, data):
-    live.train_until(recipe := live.recipe(saved("llava"), data[0], train__batch_size=3), 1)
+    recipe = live.recipe(saved("llava"), data[0], train__batch_size=3)
+    live.train_until(recipe, 1)
     vision.image(99).save(data[0].parent / "0-0.png")
     with pytest.raises(BadInput, match="other training samples"):
         live.train(recipe)
@@ -190,6 +198,7 @@ def test_what_cannot_work_is_refused(saved, data, kind, keys, message):
 
 
 def flops_of(recipe):
+    """Return the FLOPs of the first step, and the vision FLOPs of the training data."""
     with live.assembled(recipe) as (job, trainer, _):
         return live.loop.take_step(job, trainer, 1)["flops"], trainer.flops.vision.of(job.data.train.index)
 
@@ -200,11 +209,15 @@ def test_vision_flops_follow_the_patch_grids_on_every_layout(saved, tmp_path):
     path = tiny.write_jsonl(
         tmp_path / "a.jsonl", [{**tiny.chat("<image><image>what?", "it"), "images": ["a.png"] * 2}] * 3
     )
-    patches, pairs, width, merged = 6 * 24, 6 * 24**2, 24, 4 * 24
-    tower = 3 * ((8 * width**2 + 4 * width * 36) * patches + 4 * width * pairs)
+    patches = 6 * 24
+    pairs = 6 * 24**2
+    width = 24
+    merged = 4 * 24
+    encoder = 3 * ((8 * width**2 + 4 * width * 36) * patches + 4 * width * pairs)
     mergers = 2 * 2 * (patches // 4) * merged * (merged + 40)
     trained = live.recipe(saved("qwen3_vl"), path, **ALL)
-    alone, frozen = flops_of(trained), flops_of(live.recipe(saved("qwen3_vl"), path))
-    assert (alone[1], frozen[1]) == (3 * (tower + mergers), tower + 3 * mergers)
+    alone = flops_of(trained)
+    frozen = flops_of(live.recipe(saved("qwen3_vl"), path))
+    assert (alone[1], frozen[1]) == (3 * (encoder + mergers), encoder + 3 * mergers)
     assert alone[0] - alone[1] == frozen[0] - frozen[1] > 0
     assert on_ranks(2, flops_of, trained) == [alone] * 2
