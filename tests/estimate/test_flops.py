@@ -1,4 +1,4 @@
-"""FLOPs against published values, against torch's counter on the plain loop, and across layouts."""
+"""FLOPs against published values, against torch's counter on the reference loop, and across layouts."""
 
 import copy
 
@@ -27,12 +27,13 @@ MAMBA |= {"head_dim": 64, "vocab_size": 32000}
 
 
 def counted(kind, **sizes):
+    """Return the FLOP counts of a meta model of this type and size."""
     model = meta_model(AutoConfig.for_model(kind, **sizes))
     return count_flops(model, trace_shapes(model, torch.bfloat16, 32).used)
 
 
 def as_published(flops, lengths):
-    """Megatron-Bridge scores every token, and has s * s / 2 pairs where there are s * (s + 1) / 2."""
+    """Return the FLOPs as Megatron-Bridge counts: every token scored, and s * s / 2 pairs, not s * (s + 1) / 2."""
     diagonal = flops.per_pair[Span()] * sum(lengths) // 2
     assert not flops.without_formula
     return flops.of(np.array(lengths), sum(lengths)) - diagonal
@@ -68,23 +69,28 @@ def test_gated_deltanet():
     sizes = {"hidden_size": 64, "linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_conv_kernel_dim": 4}
     sizes |= {"linear_num_value_heads": 6, "linear_value_head_dim": 16, "intermediate_size": 80, "vocab_size": 99}
     layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "mlp_only_layers": [0]}
-    flops, keys, values = counted("qwen3_next", **sizes, **layers), 16, 96
+    flops = counted("qwen3_next", **sizes, **layers)
+    keys = 16
+    values = 96
     mixer = 64 * (2 * keys + 2 * values + 2 * 6) + 4 * (2 * keys + values) + 4 * 6 * 16**2 + 64 * values
     assert (flops.per_token, flops.without_formula) == (6 * (mixer + 3 * 64 * 80), [])
 
 
 def first_line(recipe):
+    """Return the metrics of step 1."""
     with live.assembled(recipe) as (job, trainer, _):
         return loop.take_step(job, trainer, 1)
 
 
 @pytest.mark.parametrize("targets", [None, "all-linear", "layers.1.mlp.up_proj", "layers.1.self_attn.o_proj"])
-def test_against_torchs_counter_on_the_plain_loop(saved, tmp_path, targets):
-    (row,), keys = tiny.token_rows([23]), {"lora__rank": 4, "lora__targets": targets} if targets else {}
+def test_against_torchs_counter_on_the_reference_loop(saved, tmp_path, targets):
+    (row,) = tiny.token_rows([23])
+    keys = {"lora__rank": 4, "lora__targets": targets} if targets else {}
     row["labels"] = row["input_ids"]
     recipe = live.recipe(saved("llama"), tiny.write_jsonl(tmp_path / "d.jsonl", [row]), **keys)
     with live.assembled(recipe) as (job, trainer, _):
-        line, model = loop.take_step(job, trainer, 1), plain.load(saved("llama"))
+        line = loop.take_step(job, trainer, 1)
+        model = plain.load(saved("llama"))
     if targets:
         model = plain.get_peft_model(model, copy.deepcopy(trainer.adapter_config))
     with FlopCounterMode(display=False) as counter:
@@ -103,7 +109,8 @@ def test_shared_positions_count_once(saved, tmp_path):
     def flops(*rows):
         return first_line(live.recipe(saved("mistral"), tiny.write_jsonl(tmp_path / "d.jsonl", rows)))["flops"]
 
-    prompt, head = list(range(3, 33)), 6 * 40 * tiny.VOCABULARY
+    prompt = list(range(3, 33))
+    head = 6 * 40 * tiny.VOCABULARY
     first, second = ({"input_ids": prompt + tail, "labels": [-100] * 30 + tail} for tail in ([50, 51], [60, 61, 62]))
     assert flops(first, second) == flops(first) + flops(second) - (flops({"input_ids": prompt}) - 29 * head)
 
@@ -132,7 +139,8 @@ def test_an_unknown_kind_of_layer_makes_it_an_estimate(saved, tokens, capsys):
 
 def test_experts_that_are_modules_count_for_the_chosen_ones():
     model = meta_model(AutoConfig.for_model("llama", num_experts_per_tok=2, **DENSE | {"num_hidden_layers": 1}))
-    dense, layer = count_flops(model, None).per_token, model.model.layers[0]
+    dense = count_flops(model, None).per_token
+    layer = model.model.layers[0]
     layer.mlp = torch.nn.ModuleDict({"experts": torch.nn.ModuleList(copy.deepcopy(layer.mlp) for _ in range(8))})
     assert count_flops(model, None).per_token == dense + 6 * 3 * 4096 * 14336
 

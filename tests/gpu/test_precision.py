@@ -18,12 +18,14 @@ SETTINGS = {
 
 
 def settings():
+    """Return torch's current fp32 precision settings."""
     backends = torch.backends
     return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision, backends.cudnn.enabled
 
 
 @pytest.fixture(autouse=True)
 def _restored():
+    """Restore torch's precision settings after each test."""
     before = settings()
     yield
     torch.set_float32_matmul_precision("highest")
@@ -31,7 +33,7 @@ def _restored():
 
 
 def errors():
-    """Of a product and of a convolution."""
+    """Return the relative errors of a matrix product and of a convolution on the GPU."""
     images, kernels = torch.randn(2, 64, 64, 8, 8, generator=torch.Generator().manual_seed(0)).double()
     operations = (lambda a, b: a.flatten(1) @ b.flatten(1).T, torch.nn.functional.conv2d)
     found = [(own(images.float().cuda(), kernels.float().cuda()).cpu(), own(images, kernels)) for own in operations]

@@ -36,7 +36,8 @@ def test_the_reference_pass_builds_no_matrix_of_scores(saved, tmp_path, monkeypa
     folder = saved(kind, max_position_embeddings=1024, num_attention_heads=20, intermediate_size=8)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([1000]))
     with live.assembled(live.recipe(folder, data)) as (job, trainer, _):
-        seen, checks = recording.record_outputs(trainer.engine, trainer.reference_model, job.data.train), []
+        seen = recording.record_outputs(trainer.engine, trainer.reference_model, job.data.train)
+        checks = []
         peak = peak_during(
             lambda: checks.append(recording.check_training(seen, trainer.reference_model, torch.float32))
         )
@@ -68,9 +69,9 @@ def test_a_shortage_in_the_check_before_compiling_switches_only_that_off(saved, 
     assert_plain(step, saved("llama"), rows)
 
 
-def test_a_shortage_in_a_probe_switches_only_its_path_off(saved, tokens, rows, monkeypatch):
-    fault = FastPathChecks._check_batching
-    monkeypatch.setattr(FastPathChecks, "_check_batching", lambda *args: run_out() if args[1].packed else fault(*args))
+def test_a_shortage_in_a_fast_path_check_switches_only_its_path_off(saved, tokens, rows, monkeypatch):
+    check = FastPathChecks._check_batching
+    monkeypatch.setattr(FastPathChecks, "_check_batching", lambda *args: run_out() if args[1].packed else check(*args))
     step = live.first_step(live.recipe(saved("llama"), tokens))
     assert (step.paths.batching, step.notes[0].endswith("the GPU has no room to check it.")) == ("padded", True)
     assert_plain(step, saved("llama"), rows)
@@ -86,7 +87,8 @@ def recipe(saved, tokens):
 
 
 def test_a_step_that_runs_out_is_repeated_in_smaller_pieces(recipe, monkeypatch, capsys):
-    roomy, run = live.train(recipe("roomy")), Engine._run_in_turn
+    roomy = live.train(recipe("roomy"))
+    run = Engine._run_in_turn
 
     def tight(engine, batches, goal):
         found = run(engine, batches, goal)  # so that there are gradients to forget
@@ -114,7 +116,8 @@ def test_settings_that_the_user_chose_are_kept_and_the_failure_says_what_to_try(
 
 
 def test_reference_passes_without_room_run_on_the_cpu_and_the_run_ends_verified(recipe, monkeypatch, capsys):
-    take_step, running = loop.take_step, ReferenceModel.running
+    take_step = loop.take_step
+    running = ReferenceModel.running
 
     def tight(*args):
         monkeypatch.setattr(
@@ -157,7 +160,8 @@ def test_evaluation_copies_no_expert_for_each_token(saved, tokens):
 
 
 def test_plans_count_only_the_memory_that_is_free(simulator):
-    whole, most = memory.available(GPU), truncated_model.room(GPU)
+    whole = memory.available(GPU)
+    most = truncated_model.room(GPU)
     simulator.capacity -= whole - 10**9
     assert memory.available(GPU) == 10**9
     assert truncated_model.room(GPU) < min(most, 10**9 / 12)
@@ -165,7 +169,8 @@ def test_plans_count_only_the_memory_that_is_free(simulator):
 
 @pytest.mark.parametrize("room", [0, 100_000])
 def test_the_verifier_keeps_to_the_room_that_training_had(recipe, monkeypatch, room):
-    placement, chosen = loading.placement, []
+    placement = loading.placement
+    chosen = []
     monkeypatch.setattr("truetune.estimate.footprint.verifier_room", lambda *_: room)
     monkeypatch.setattr("truetune.standalone.verifier.placement", lambda *a: chosen.append(placement(*a)) or chosen[-1])
     live.train(recipe(lora__rank=4))
@@ -176,7 +181,8 @@ def test_the_verifier_keeps_to_the_room_that_training_had(recipe, monkeypatch, r
 
 @pytest.mark.parametrize(("own", "expected"), [(None, ["expandable_segments:True"]), ("max_split_size_mb:512", [])])
 def test_segments_expand_unless_the_user_has_set_the_allocator(monkeypatch, own, expected):
-    applied, configure = [], private_torch.configure_allocator
+    applied = []
+    configure = private_torch.configure_allocator
     monkeypatch.setattr(private_torch, "configure_allocator", lambda text: applied.append(text) or configure(text))
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         monkeypatch.delenv(name, raising=False)

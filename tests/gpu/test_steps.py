@@ -1,4 +1,4 @@
-"""A step on a GPU takes the kernel that it should, and gives the plain loop's gradients."""
+"""A step on a GPU takes the kernel that it should, and gives the reference loop's gradients."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def rows():
         ("mixtral", "full"),
     ],
 )
-def test_fp32_gradients_with_shared_prompts_are_the_plain_loops(saved, tokens, rows, kind, method):
+def test_fp32_gradients_with_shared_prompts_are_the_reference_loops(saved, tokens, rows, kind, method):
     step = live.first_step(live.recipe(saved(kind), tokens, **METHODS[method]))
     assert (step.kernels, step.notes, step.borrowed > 0) == ({FLEX}, [], True)
     assert_plain(step, saved(kind), rows)
@@ -71,7 +71,7 @@ def test_chunks_take_flex_attention_only_where_the_data_reaches_them(saved, tmp_
     assert live.first_step(live.recipe(saved("llama4_text"), data, model__precision="bf16")).kernels == kernels
 
 
-def test_adapters_on_experts_get_the_plain_loops_gradients(saved, tokens, rows):
+def test_adapters_on_experts_get_the_reference_loops_gradients(saved, tokens, rows):
     with live.assembled(live.recipe(saved("gpt_oss"), tokens, lora__rank=4)) as (job, trainer, notes):
         step = live.step_of(job, trainer, notes)
     model = plain.adapted(plain.load(saved("gpt_oss")), trainer.adapter_config, step.adapters)
@@ -132,7 +132,8 @@ def test_compiled_blocks_serve_every_length(saved, tokens, rows, kind, keys):
     folder = saved(kind, num_experts_per_tok=3) if kind == "gpt_oss" else saved(kind)  # so that no routing can tip
     torch.compiler.reset()
     with live.assembled(live.recipe(folder, tokens, **keys)) as (job, trainer, notes):
-        step, engine = live.step_of(job, trainer, notes), trainer.engine
+        step = live.step_of(job, trainer, notes)
+        engine = trainer.engine
         with torch.compiler.set_stance("fail_on_recompile"):
             for engine.micro_batch_tokens in (21, 200):
                 engine.forward_backward(engine.rank_batches(job.data.train).batches, 1)

@@ -36,10 +36,11 @@ MODELS = {
 
 
 def killed_in_step_3(words, environment):
-    """For a forked process, from which the fork server has hidden the GPU."""
+    """Run the command and kill it in step 3. `environment` restores the GPU, which the fork server has hidden."""
     os.environ.clear()
     os.environ.update(environment)
-    take_step, after = loop.take_step, saving.Checkpointer.after
+    take_step = loop.take_step
+    after = saving.Checkpointer.after
 
     def saved_at_once(checkpointer, step):
         after(checkpointer, step)
@@ -56,6 +57,7 @@ def killed_in_step_3(words, environment):
 
 
 def in_a_new_process(*words):
+    """Run a truetune command in a subprocess, and return its exit code and output."""
     done = subprocess.run([sys.executable, "-m", "truetune", *map(str, words)], capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
 
@@ -112,7 +114,8 @@ def test_attention_dropout_is_repeated_by_a_resumed_run_that_recomputes(saved, c
         return live.recipe(saved("gpt2", attn_pdrop=0.1), chats, output=output, **keys)
 
     live.train_until(recipe("resumed", True), 1)
-    resumed, whole = live.train(recipe("resumed", True)), live.train(recipe("whole", False))
+    resumed = live.train(recipe("resumed", True))
+    whole = live.train(recipe("whole", False))
     assert figures(resumed) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
     without = live.train(live.recipe(saved("gpt2"), chats, output="without", train__steps=1))
     assert without.metrics[0]["loss"] != pytest.approx(whole.metrics[0]["loss"], rel=1e-4)

@@ -1,0 +1,1 @@
+"""Tests that compare combinations of parallel axes with the reference loop."""

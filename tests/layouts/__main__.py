@@ -1,4 +1,4 @@
-"""Every layout of the matrix against the plain loop, or the cases whose names hold all of the given words.
+"""Compare every layout with the reference loop, or only the cases whose names contain all the given words.
 
 python -m tests.layouts [--seed N] [WORD]...
 """

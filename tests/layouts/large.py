@@ -27,8 +27,10 @@ _DENSE = {"vocab_size": 128256, "hidden_size": 8192, "num_attention_heads": 64, 
 
 
 def assemble(example, rank, folder):
-    """The number of parameters in the model, and on that rank. Call it in a process of its own."""
-    ranks, cpu, model = RANKS[example], torch.device("cpu"), folder / "model"
+    """Return the number of parameters in the model and on that rank. Call this in a process of its own."""
+    ranks = RANKS[example]
+    cpu = torch.device("cpu")
+    model = folder / "model"
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     if example == "dense_49b":
@@ -38,9 +40,9 @@ def assemble(example, rank, folder):
     data = tiny.write_jsonl(folder / "rows.jsonl", tiny.token_rows([9, 5]))
     keys = {"model.name": str(model), "model.init": "random", "data.train": str(data), "output": str(folder / "run")}
     job = prepare_job(read.from_file(EXAMPLES / f"{example}.yaml", keys), cpu, live.Notes())
-    mesh, (meta_model, _) = arrange(Layout.of(job.recipe.parallel, ranks), cpu), job.spec.build()
-    plan = first_plan(
-        job.spec.base, meta_model, mesh, FastPaths(Head()), target_share=0.5
-    )  # fake collectives prove nothing
+    mesh = arrange(Layout.of(job.recipe.parallel, ranks), cpu)
+    meta_model, _ = job.spec.build()
+    # Fake collectives cannot check a plan, so take the first one.
+    plan = first_plan(job.spec.base, meta_model, mesh, FastPaths(Head()), target_share=0.5)
     placed = place_model(job.spec, MemorySettings(tokens=1, recompute=True, reshard=True), meta_model, plan, mesh)
     return job.spec.base.num_parameters(), sum(local(p).numel() for p in placed.sharded_model.parameters())

@@ -1,4 +1,4 @@
-"""Layouts against the plain loop: the loss, the validation loss, the norm and every clipped gradient."""
+"""Layouts against the reference loop: the loss, the validation loss, the norm and every clipped gradient."""
 
 import math
 import random
@@ -86,40 +86,45 @@ class Case:
     def recipe(self, model, data, **others):
         keys = {"train__micro_batch_tokens": 48, "data__shuffle": False, **layout_keys(self.layout)}
         keys |= {"train__activation_checkpointing": self.recompute, "parallel__reshard_after_forward": self.reshard}
-        keys |= {"lora__rank": 4} if self.lora else {}
+        if self.lora:
+            keys["lora__rank"] = 4
         return live.recipe(model, data, train__balancing_loss=self.balance, **keys | others)
 
 
 def layout_keys(text):
+    """Return the recipe keys for a layout such as "tensor=2 sequence=1"."""
     pairs = (word.split("=") for word in text.split())
     return {f"parallel__{key}": bool(value) if key == "sequence" else int(value) for key, value in pairs}
 
 
 def cases(seed=0):
-    """Each layout twice: in full and with LoRA. The seed deals out the models and the other settings."""
-    rng, found = random.Random(seed), []
+    """Return two cases for each layout, full and LoRA. The seed picks the models and the other settings."""
+    rng = random.Random(seed)
+    found = []
     for line in LAYOUTS.strip().splitlines():
         ranks, layout = line.split(maxsplit=1)
         kinds = rng.sample(MIXTURES, 2) if "expert" in layout else [rng.choice(DENSE), rng.choice(MIXTURES)]
         for kind, lora in zip(kinds, rng.sample([False, True], 2), strict=True):
             recompute, reshard, balance = (rng.random() < 0.5 for _ in range(3))
-            found.append(Case(int(ranks), layout, kind, lora, recompute, reshard, 0.5 * (balance and kind in MIXTURES)))
+            weight = 0.5 if balance and kind in MIXTURES else 0.0
+            found.append(Case(int(ranks), layout, kind, lora, recompute, reshard, weight))
     return found
 
 
 def check(case, folder):
-    """Assert that the case matches the plain loop, and return the worst relative error of a gradient."""
+    """Assert that the case matches the reference loop, and return the worst relative error of a gradient."""
     model = tiny.save(folder / "model", case.kind, **SIZES.get(case.kind, _DEEP))
     rows = tiny.related_rows(LENGTHS)
     return compare(case.recipe(model, tiny.write_jsonl(folder / "rows.jsonl", rows)), case.ranks, rows)[0]
 
 
 def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
-    """Assert that a step matches the plain loop. Return the worst relative gradient error and rank 0's step."""
+    """Assert that a step matches the reference loop. Return the worst relative gradient error and rank 0's step."""
     results = on_ranks(ranks, _step, recipe, clip, detail=True)
     step, validation, adapter_config = results[0]
     assert all((other.loss, other.norm, loss) == (step.loss, step.norm, validation) for other, loss, _ in results)
-    model, balance = load(recipe.model.name), recipe.train.balancing_loss or 0.0
+    model = load(recipe.model.name)
+    balance = recipe.train.balancing_loss or 0.0
     if adapter_config:
         model = plain.adapted(model, adapter_config, step.adapters)
     with torch.no_grad():
@@ -129,11 +134,13 @@ def compare(recipe, ranks, rows, load=plain.load, clip=CLIP):
     assert norm > 2 * clip
     assert math.isclose(step.norm, norm, rel_tol=LIMIT)
     errors = plain.floored_errors(step.gradients, plain.gradients(model))
-    assert not (wrong := {name: error for name, error in errors.items() if not error <= LIMIT}), wrong
+    wrong = {name: error for name, error in errors.items() if not error <= LIMIT}
+    assert not wrong, wrong
     return max(errors.values()), step
 
 
 def _step(recipe, clip):
+    """Return this rank's first step, the validation loss and the adapter config."""
     with warnings.catch_warnings(action="ignore"), live.assembled(recipe) as (job, trainer, notes):
         step = live.step_of(job, trainer, notes, clip)
         validation = validate(trainer.engine, trainer.objective, {None: job.data.train})

@@ -1,3 +1,5 @@
+"""Each rank of the large example recipes holds its share of the parameters."""
+
 import pytest
 
 from tests.layouts import large

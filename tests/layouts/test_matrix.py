@@ -26,12 +26,13 @@ CASES = [
     slow=["4 tensor=2 sequence=1 context=2 mixtral balance", "2 pipeline=2 virtual_stages=3 granite lora recompute"],
 )
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_gradients_are_the_plain_loops(case, tmp_path):
+def test_the_gradients_are_the_reference_loops(case, tmp_path):
     matrix.check(case, tmp_path)
 
 
 def test_the_matrix_has_every_pair_of_axes_and_every_model():
-    cases, axes = matrix.cases(), ["tensor", "sequence", "pipeline", "virtual", "context", "expert"]
+    cases = matrix.cases()
+    axes = ["tensor", "sequence", "pipeline", "virtual", "context", "expert"]
     assert len({(case.ranks, case.layout) for case in cases}) >= 30
     assert {case.kind for case in cases} == {*matrix.DENSE, *matrix.MIXTURES}
     for together in (*combinations(axes, 2), ("tensor", "pipeline", "context")):

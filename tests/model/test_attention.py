@@ -45,10 +45,13 @@ def test_what_is_kept_for_the_backward_pass_is_linear_in_the_length(monkeypatch,
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
 def test_eager_attention_in_blocks_is_the_models_own(saved, rows, monkeypatch, kind):
-    whole, in_blocks, entries = plain.load(saved(kind)), plain.load(saved(kind)), dict(ALL_ATTENTION_FUNCTIONS)
+    whole = plain.load(saved(kind))
+    in_blocks = plain.load(saved(kind))
+    entries = dict(ALL_ATTENTION_FUNCTIONS)
     expected = plain.loss(whole, rows)
     monkeypatch.setattr(stock_attention, "MAX_SCORES", 4 * 47 * 5)
-    widths, softmax = [], torch.nn.functional.softmax
+    widths = []
+    softmax = torch.nn.functional.softmax
     monkeypatch.setattr(torch.nn.functional, "softmax", lambda x, **k: widths.append(x.numel()) or softmax(x, **k))
     with stock_attention.bounded_attention(in_blocks):
         assert plain.loss(in_blocks, rows) == pytest.approx(expected, rel=1e-6)
@@ -59,7 +62,9 @@ def test_eager_attention_in_blocks_is_the_models_own(saved, rows, monkeypatch, k
 
 def test_a_narrow_matrix_acts_as_the_fp32_one_in_every_use(monkeypatch):
     monkeypatch.setattr(lazy_upcast, "PART_ELEMENTS", 30)
-    stored, inputs, bias = torch.randn(23, 7).bfloat16(), torch.randn(2, 7), torch.randn(23)
+    stored = torch.randn(23, 7).bfloat16()
+    inputs = torch.randn(2, 7)
+    bias = torch.randn(23)
     uses = [
         lambda weight: torch.nn.functional.embedding(torch.tensor([[22, 0]]), weight),
         lambda weight: torch.nn.functional.linear(inputs, weight, bias),

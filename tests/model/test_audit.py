@@ -29,15 +29,18 @@ def break_the_tie(model):
 
 
 def failures(recipe, faults):
-    load_pretrained, messages = load.load_pretrained, []
+    """Plant each fault on rank 1 after loading, and return the error messages of this rank."""
+    load_pretrained = load.load_pretrained
+    messages = []
     for fault in faults:
 
-        def faulty(model, weights, fault=fault):
+        def load_with_fault(model, weights, fault=fault):
             load_pretrained(model, weights)
             with torch.no_grad():
-                fault(model) if os.environ["RANK"] == "1" else None
+                if os.environ["RANK"] == "1":
+                    fault(model)
 
-        with mock.patch.object(load, "load_pretrained", faulty), pytest.raises(TruetuneError) as caught:
+        with mock.patch.object(load, "load_pretrained", load_with_fault), pytest.raises(TruetuneError) as caught:
             live.first_step(recipe)
         messages.append(str(caught.value))
     return messages

@@ -22,7 +22,7 @@ SWITCHED_ON = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_on_any_layout_it_equals_the_plain_loops(saved, tokens, rows, ranks):
+def test_on_any_layout_it_equals_the_reference_loops(saved, tokens, rows, ranks):
     layouts = [
         {"train__micro_batch_tokens": 200},
         {"train__micro_batch_tokens": 30, "train__activation_checkpointing": True},
@@ -33,7 +33,8 @@ def test_on_any_layout_it_equals_the_plain_loops(saved, tokens, rows, ranks):
     alone = plain.loss(model, rows)
     without = plain.gradients(model)["model.layers.0.mlp.gate.weight"].clone()
     model.zero_grad()
-    total, expected = plain.loss(model, rows, 0.7), plain.gradients(model)
+    total = plain.loss(model, rows, 0.7)
+    expected = plain.gradients(model)
     assert (expected["model.layers.0.mlp.gate.weight"] - without).norm() > 0.01 * without.norm()
     for step in on_ranks(ranks, live.first_steps, *recipes)[0]:
         assert (step.loss, step.loss + 0.7 * step.balancing) == pytest.approx((alone, total), rel=1e-5)
@@ -58,7 +59,7 @@ def test_it_is_refused_for_a_dense_model_and_for_another_formula(saved, tokens, 
 
 
 def own_gradients(folder, rows):
-    """Of the loss that the model itself returns for each sample, weighted by the sample's targets."""
+    """Return the gradients of the model's own loss for each sample, weighted by the sample's targets."""
     model = plain.load(folder).train()
     counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
     for row, count in zip(rows, counts, strict=True):
@@ -69,8 +70,10 @@ def own_gradients(folder, rows):
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_the_config_s_own_is_trained_unless_the_recipe_says_0(saved, tokens, rows, on_gpu):
-    on, off = saved("mixtral", **SWITCHED_ON), saved("mixtral")
-    with_it, without = own_gradients(on, rows), own_gradients(off, rows)
+    on = saved("mixtral", **SWITCHED_ON)
+    off = saved("mixtral")
+    with_it = own_gradients(on, rows)
+    without = own_gradients(off, rows)
     assert max(plain.relative_errors(with_it, without).values()) > 0.01
     for keys, expected in (({}, with_it), ({"train__balancing_loss": 0}, without)):
         step = live.first_step(live.recipe(on, tokens, **keys))
@@ -79,10 +82,12 @@ def test_the_config_s_own_is_trained_unless_the_recipe_says_0(saved, tokens, row
 
 @pytest.mark.long
 def test_a_config_that_switches_it_on_trains_on_split_layouts(saved, tokens, rows):
-    on, off = saved("mixtral", **SWITCHED_ON), saved("mixtral")
+    on = saved("mixtral", **SWITCHED_ON)
+    off = saved("mixtral")
     layouts = [{"parallel__context": 2}, {"parallel__pipeline": 2}, {"parallel__tensor": 2, "parallel__sequence": True}]
     for keys, reference in (({}, on), ({"train__balancing_loss": 0}, off)):
-        recipes, expected = [live.recipe(on, tokens, **keys, **own) for own in layouts], own_gradients(reference, rows)
+        recipes = [live.recipe(on, tokens, **keys, **own) for own in layouts]
+        expected = own_gradients(reference, rows)
         for step in on_ranks(2, live.first_steps, *recipes)[0]:
             assert max(plain.relative_errors(step.gradients, expected).values()) < 1e-4
 

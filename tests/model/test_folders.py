@@ -30,7 +30,7 @@ def edit(path, **changes):
 
 
 def qwen2(folder):
-    """For this type, transformers overrules the tokenizer_class."""
+    """Save a Qwen2 model and return its folder. For this type, transformers overrules the tokenizer_class."""
     config = AutoConfig.for_model("qwen2", vocab_size=tiny.VOCABULARY, **tiny.CONFIGS["qwen3"])
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
@@ -76,10 +76,12 @@ def test_a_tokenizer_that_needs_no_file_is_accepted(folder):
 
 
 def with_sentencepiece(folder):
+    """Replace the folder's tokenizer.json with a SentencePiece model."""
     from sentencepiece import sentencepiece_model_pb2
 
     proto = sentencepiece_model_pb2.ModelProto()
-    proto.trainer_spec.model_type, proto.trainer_spec.byte_fallback = 2, True
+    proto.trainer_spec.model_type = 2
+    proto.trainer_spec.byte_fallback = True
     proto.normalizer_spec.name = "identity"
     pieces = [("<unk>", 2), ("<|im_start|>", 3), ("<|im_end|>", 3), *((f"<0x{n:02X}>", 6) for n in range(256))]
     for piece, kind in [*pieces, *((letter, 1) for letter in "\u2581" + string.ascii_letters)]:
@@ -107,7 +109,8 @@ def test_an_unreadable_sentencepiece_model_is_not_taken_for_tiktoken_s(folder, m
 @pytest.mark.parametrize("is_beside", [True, False])
 def test_an_adapter_is_refused_with_code_that_merges_it(folder, tokens, rows, is_beside):
     adapted = get_peft_model(plain.load(folder), LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False))
-    adapted.save_pretrained(named := folder if is_beside else "it's alone")
+    named = folder if is_beside else "it's alone"
+    adapted.save_pretrained(named)
     with pytest.raises(BadInput, match="contains an adapter") as refusal:
         live.first_step(live.recipe(named, tokens))
     Path("adapter").mkdir()
@@ -122,12 +125,14 @@ def test_an_adapter_is_refused_with_code_that_merges_it(folder, tokens, rows, is
 @pytest.mark.slow
 def test_an_image_text_model_without_its_processor(tmp_path, chats):
     whole = AutoModelForImageTextToText.from_config(models.tiny_config("qwen3_5"))
-    whole.save_pretrained(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    whole.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     with pytest.raises(BadInput, match=r"no layer of the Qwen3_5ForConditionalGeneration.*preprocessor_config\.json"):
         live.train(live.recipe(folder, chats, lora__rank=2))
     run = live.train(live.recipe(folder, chats, optimizer__lr=0.01))
-    served, ids = type(whole).from_pretrained(run.export), torch.arange(3, 12)[None]
+    served = type(whole).from_pretrained(run.export)
+    ids = torch.arange(3, 12)[None]
     torch.testing.assert_close(served(ids).logits, AutoModelForCausalLM.from_pretrained(run.export)(ids).logits)
 
 
@@ -142,7 +147,7 @@ def test_an_adapter_names_the_tokenizer_class_of_training(chats, named):
     assert (merged / "tokenizer_config.json").read_bytes() == (folder / "tokenizer_config.json").read_bytes()
 
 
-def test_a_borrowed_tokenizer_that_the_export_would_misread_is_refused(folder, chats):
+def test_another_model_s_tokenizer_that_the_export_would_misread_is_refused(folder, chats):
     with_sentencepiece(folder)
     AutoTokenizer.from_pretrained(folder).save_pretrained("words")
     qwen2("qwen")

@@ -29,7 +29,7 @@ ROTARY = {"qwen3_next", "deepseek_v3"}
 
 
 def in_bf16(model, folder, wide=()):
-    """The tensors whose names end in `wide` are stored unrounded."""
+    """Save the model in bf16 and return the folder. The tensors whose names end in `wide` stay unrounded."""
     model.save_pretrained(folder)
     edit_tensors(folder, lambda t: t.update({n: v if n.endswith(wide) else v.bfloat16() for n, v in t.items()}))
     model.config.dtype = torch.bfloat16
@@ -38,6 +38,8 @@ def in_bf16(model, folder, wide=()):
 
 
 class Products(TorchFunctionMode):
+    """Records the dtype of the weight in each call of `linear`."""
+
     def __init__(self):
         super().__init__()
         self.types = []
@@ -50,7 +52,7 @@ class Products(TorchFunctionMode):
 
 
 def seen_in_forward(recipe):
-    """What each module finds in the place of its tensors, and the types of the linear layers' weights."""
+    """Return the tensors that the modules see (None for a shard), and the dtypes of the linear layers' weights."""
     seen = {}
     with live.assembled(recipe) as (job, trainer, _), ExitStack() as stack:
         engine = trainer.engine
@@ -74,9 +76,11 @@ def look_and_train(*recipes):
 @pytest.mark.cases(slow=["mamba2", "deepseek_v3"])
 @pytest.mark.parametrize("kind", KEPT)
 def test_whole_and_unrounded_in_bf16_on_two_ranks(tmp_path, tokens, kind):
-    model, endings = models.build(kind), KEPT[kind]
+    model = models.build(kind)
+    endings = KEPT[kind]
     for name, buffer in model.named_buffers():
-        buffer.uniform_(0, 0.1) if name.endswith(endings) else None
+        if name.endswith(endings):
+            buffer.uniform_(0, 0.1)
     folder = in_bf16(model, tmp_path / kind, endings)
     keys = {"model__precision": "bf16", "output": str(tmp_path / "run"), "optimizer__lr": 1e-5}
     recipes = [
@@ -92,7 +96,9 @@ def test_whole_and_unrounded_in_bf16_on_two_ranks(tmp_path, tokens, kind):
         torch.testing.assert_close({name: seen[name] for name in unrounded}, unrounded, rtol=0, atol=0)
         assert products.count(torch.bfloat16) > 0.8 * len(products)
 
-    source, exported, saved = weights(folder), weights(run.export), Reader(manifest.read(run, 1))
+    source = weights(folder)
+    exported = weights(run.export)
+    saved = Reader(manifest.read(run, 1))
     assert {name: t.dtype for name, t in exported.items()} == {name: t.dtype for name, t in source.items()}
     assert all(saved.headers[f"model.{name}"].dtype == torch.float32 for name in kept)
     # An update that bf16 would swallow. Routers' biases are not trained.
@@ -120,7 +126,7 @@ def test_a_kept_linear_layer_multiplies_in_fp32_and_its_neighbours_do_not(saved,
     assert products[:7] == [torch.float32 if number == 2 else torch.bfloat16 for number in range(7)]
 
 
-def test_they_are_listed_exported_in_any_type_and_audited(tmp_path, tokens, capsys):
+def test_they_are_listed_exported_in_any_dtype_and_audited(tmp_path, tokens, capsys):
     folder = in_bf16(tiny.build("gpt_oss"), tmp_path / "model", ("model.norm.weight",))
     run = live.train(live.recipe(folder, tokens, model__precision="bf16", export__dtype="fp16", optimizer__lr=0))
     listed = "model.layers.*.self_attn.sinks, model.layers.*.mlp.router.bias, model.norm.weight"

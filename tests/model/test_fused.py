@@ -14,12 +14,14 @@ from truetune.private import torch as private_torch
 
 
 def functions(recipe):
-    """How often each of our autograd functions is in the graph of a forward pass."""
+    """Return how often each of truetune's autograd functions is in the graph of a forward pass."""
     with live.assembled(recipe) as (job, trainer, _):
         sharded_model = trainer.engine.sharded_model.train()
-        seen, nodes = set(), [sharded_model(sharded_model.collate([job.data.train[0]])).total.grad_fn]
+        seen = set()
+        nodes = [sharded_model(sharded_model.collate([job.data.train[0]])).total.grad_fn]
     while nodes:
-        if (node := nodes.pop()) and node not in seen:
+        node = nodes.pop()
+        if node and node not in seen:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
     names = (type(node).__name__ for node in seen)
@@ -39,7 +41,8 @@ def test_each_adapted_layer_is_one_function(saved, tokens):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "phi"])
 def test_products_through_onednn(saved, tokens, rows, kind, method, monkeypatch):
-    calls, product = [], private_torch.onednn_linear
+    calls = []
+    product = private_torch.onednn_linear
     monkeypatch.setattr(products, "SMALLEST", 1)
     monkeypatch.setattr(products, "is_amd", lambda: True)
     monkeypatch.setattr(private_torch, "onednn_linear", lambda *args: calls.append(1) or product(*args))

@@ -1,3 +1,5 @@
+"""The chunked loss never builds the full logits, and stays accurate over a large vocabulary."""
+
 import math
 
 import pytest
@@ -9,7 +11,7 @@ from truetune.model.forward import head
 
 
 class LargestOverVocabulary(TorchDispatchMode):
-    """The most rows that any tensor as wide as the vocabulary has had."""
+    """Records the largest number of rows of any tensor that is as wide as the vocabulary."""
 
     rows = 0
 

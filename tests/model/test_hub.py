@@ -19,16 +19,18 @@ from truetune.export import model_files
 from truetune.model.loading.remote.files import code_files
 from truetune.model.loading.source import Source, locate
 
-NAME, COMMIT = "some/model", "a" * 40
+NAME = "some/model"
+COMMIT = "a" * 40
 TEMPLATE = "chat_template.jinja"
 CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files`. A mirror has no API, and its 404 has none of the hub's headers."""
+    """Serves `server.files`. A hub mirror has no API, and its 404 has none of the hub's headers."""
 
     def do_GET(self):
-        path, files = urlparse(self.path).path, self.server.files
+        path = urlparse(self.path).path
+        files = self.server.files
         name = path.partition("/resolve/")[2].partition("/")[2]
         if self.server.is_down:
             self.answer(503)
@@ -61,9 +63,11 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(saved, tmp_path, monkeypatch):
+    """Serve a tiny Llama on loopback, and point the hub client at it with an empty cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in saved("llama").iterdir()}
-        server.is_down = server.is_mirror = False
+        server.is_down = False
+        server.is_mirror = False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -94,7 +98,7 @@ def download(*names):
 
 
 def files_of_a_run():
-    """Ask for all that a run asks for."""
+    """Request every file that a run needs, and return the source and the names of the files found."""
     source = locate(NAME)
     config = source.config()
     found = model_files.gather(source, config, source.tokenizer(config), None, [])
@@ -129,7 +133,7 @@ def test_the_hub_s_answer_serves_in_an_outage_and_offline(hub):
 
 
 def test_transformers_gets_no_chance_to_go_without_a_template(hub, monkeypatch):
-    """It takes a failed download for a missing file, so here it sees only the cache."""
+    """transformers takes a failed download for a missing file, so here it sees only the cache."""
     hub.files["additional_chat_templates/tool_use.jinja"] = b"tools"
     source = locate(NAME)
     monkeypatch.setattr(Source, "_load_tokenizer", lambda *_: AutoTokenizer.from_pretrained(source.folder))
@@ -138,7 +142,7 @@ def test_transformers_gets_no_chance_to_go_without_a_template(hub, monkeypatch):
 
 
 def test_offline_the_cache_that_from_pretrained_leaves_is_enough(hub):
-    """It records the files that it has asked for in vain, and never asks for a processor's."""
+    """`from_pretrained` records the files that it has asked for in vain, and never asks for a processor's."""
     del hub.files[TEMPLATE], hub.files["generation_config.json"]
     download(*hub.files)
     for name in (TEMPLATE, "generation_config.json", "special_tokens_map.json"):

@@ -1,3 +1,5 @@
+"""Each rank loads its own slices of the weights, and an unusable model is refused."""
+
 import json
 import shutil
 from unittest import mock
@@ -15,6 +17,7 @@ from truetune.model.values import whole
 
 
 def edited(source, tmp_path, edit):
+    """Return a copy of the model folder whose tensors `edit` has changed."""
     folder = shutil.copytree(source, tmp_path / "model")
     tensors = load_file(source / "model.safetensors")
     edit(tensors)
@@ -23,18 +26,18 @@ def edited(source, tmp_path, edit):
 
 
 def loaded(recipe):
-    """The whole of every tensor, and how many values this rank read from disk."""
+    """Return every tensor unsharded, and how many values this rank read from disk."""
     sizes = []
     read = Stored.read
 
     def counting(stored, part=()):
-        sizes.append((tensor := read(stored, part)).numel())
+        tensor = read(stored, part)
+        sizes.append(tensor.numel())
         return tensor
 
     with mock.patch.object(Stored, "read", counting), live.assembled(recipe) as (_, trainer, _):
-        return {
-            name: whole(t).clone() for name, t in structure.tensors(trainer.engine.sharded_model.model).items()
-        }, sum(sizes)
+        tensors = structure.tensors(trainer.engine.sharded_model.model)
+        return {name: whole(t).clone() for name, t in tensors.items()}, sum(sizes)
 
 
 @pytest.mark.cases(usual=["llama"])

@@ -1,3 +1,5 @@
+"""LoRA selects the right layers, applies dropout and adapts routed experts."""
+
 from dataclasses import replace
 
 import pytest
@@ -15,6 +17,7 @@ from truetune.recipe.schema import Lora, updated
 
 
 def chosen(**keys):
+    """Return the layers of a tiny Llama that these LoRA keys select."""
     return [name.removeprefix("model.layers.") for name in choose_layers(tiny.build("llama"), Lora(**keys))]
 
 
@@ -82,7 +85,9 @@ def test_dropout_acts_in_training_only_and_follows_the_seed(saved, tokens):
         keys = {"lora__dropout": dropout, "train__steps": 2, "optimizer__lr": 0.05, "data__validation": str(tokens)}
         return live.train(live.recipe(saved("llama"), tokens, output=output, **keys)).metrics
 
-    first, again, without = run("a", 0.5), run("b", 0.5), run("c", 0.0)
+    first = run("a", 0.5)
+    again = run("b", 0.5)
+    without = run("c", 0.0)
     assert first[2]["loss"] == again[2]["loss"] != without[2]["loss"]
     assert first[0] == pytest.approx(without[0], rel=1e-6)  # without dropout, rows are packed in another order
 
@@ -106,7 +111,8 @@ def test_adapters_on_routed_experts_bind_in_plain_peft_and_get_its_gradients(
 ):
     keys = {"lora": {}, "output": str(tmp_path / "run"), "train__micro_batch_tokens": 50}
     recipe = live.recipe(saved(kind), tokens, train__activation_checkpointing=ranks > 1, **keys)
-    step, run = on_ranks(ranks, live.first_step, recipe)[0], on_ranks(ranks, live.train, recipe)[0]
+    step = on_ranks(ranks, live.first_step, recipe)[0]
+    run = on_ranks(ranks, live.train, recipe)[0]
     model = AutoPeftModelForCausalLM.from_pretrained(run.export, is_trainable=True, attn_implementation="eager")
     assert sum(".experts." in name for name in plain.trained(model)) in (4, 8)
     with torch.no_grad():

@@ -42,7 +42,9 @@ def test_declared_fp32_tensors_and_the_attention_in_use_are_visible():
 
 
 def test_onednn_multiplies_as_a_linear_layer_does():
-    inputs, weight, bias = torch.randn(5, 7), torch.randn(7, 3).T, torch.randn(3)
+    inputs = torch.randn(5, 7)
+    weight = torch.randn(7, 3).T
+    bias = torch.randn(3)
     torch.testing.assert_close(private_torch.onednn_linear(inputs, weight, bias), inputs @ weight.T + bias)
 
 

@@ -1,4 +1,4 @@
-"""A fast path that would change the result is switched off with one line, and the result is the plain loop's."""
+"""A fast path that would change the result is switched off with one line, and the result is the reference loop's."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from truetune.model.forward import attention
 
 
 def step_with(folder, tmp_path, lengths, **keys):
+    """Return the first step on samples of these lengths, after comparing it with the reference loop."""
     rows = tiny.token_rows(lengths)
     step = live.first_step(live.recipe(folder, tiny.write_jsonl(tmp_path / "d.jsonl", rows), **keys))
     assert_plain(step, folder, rows)

@@ -17,6 +17,8 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96}
 
 
 def mxfp4(folder):
+    """Save a tiny gpt-oss in MXFP4, and return the config with which transformers dequantises it."""
+
     def pack(tensors):
         generator = torch.Generator().manual_seed(0)
         for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
@@ -31,6 +33,8 @@ def mxfp4(folder):
 
 
 def fp8(folder, block=(16, 32)):
+    """Save a tiny Mixtral in FP8, and return the config with which transformers dequantises it."""
+
     def pack(tensors):
         generator = torch.Generator().manual_seed(0)
         for name in [name for name in tensors if "_proj." in name or ".experts." in name]:
@@ -45,13 +49,15 @@ def fp8(folder, block=(16, 32)):
 
 
 def theirs(folder, settings, dtype):
+    """Return the weights as transformers dequantises them."""
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, dtype=dtype).state_dict()
 
 
 @pytest.mark.cases(usual=["mxfp4"])
 @pytest.mark.parametrize("make", [mxfp4, fp8])
 def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
-    expected = theirs(folder := tmp_path / "model", make(folder), torch.float32)
+    folder = tmp_path / "model"
+    expected = theirs(folder, make(folder), torch.float32)
     results = on_ranks(3, loaded, live.recipe(folder, tokens))
     torch.testing.assert_close({name: results[0][0][name] for name in expected}, expected, rtol=0, atol=0)
     assert max(read for _, read in results) < 0.45 * loaded(live.recipe(folder, tokens))[1]
@@ -60,7 +66,8 @@ def test_each_rank_decodes_its_part_bit_for_bit(tmp_path, tokens, make):
 @pytest.mark.long
 @pytest.mark.parametrize("make", [mxfp4, fp8])
 def test_exports_are_plain(tmp_path, tokens, make):
-    expected = theirs(folder := tmp_path / "model", make(folder), torch.bfloat16)
+    folder = tmp_path / "model"
+    expected = theirs(folder, make(folder), torch.bfloat16)
     full = live.train(live.recipe(folder, tokens, optimizer__lr=0)).export
     adapted = live.train(live.recipe(folder, tokens, optimizer__lr=0, lora__rank=2, model__precision="bf16"))
     for export in (full, live.export(adapted, "merged", merge=True)):
@@ -70,8 +77,10 @@ def test_exports_are_plain(tmp_path, tokens, make):
 
 
 def test_short_last_blocks_follow_the_config_and_an_adapter_gets_a_decoded_base(tmp_path, tokens):
-    fp8(folder := tmp_path / "model", block=(24, 40))
-    name, stored = "model.layers.0.self_attn.q_proj.weight", weights(folder)
+    folder = tmp_path / "model"
+    fp8(folder, block=(24, 40))
+    name = "model.layers.0.self_attn.q_proj.weight"
+    stored = weights(folder)
     scales = torch.kron(stored[f"{name}_scale_inv"], torch.ones(24, 40))[:32, :64]
     run = live.train(live.recipe(folder, tokens, lora__rank=2))
     assert weights(run.path / "base")[name].equal((stored[name].float() * scales).bfloat16())
@@ -80,7 +89,8 @@ def test_short_last_blocks_follow_the_config_and_an_adapter_gets_a_decoded_base(
 
 @pytest.mark.parametrize(("make", "ending"), [(mxfp4, "down_proj_scales"), (fp8, "q_proj.weight_scale_inv")])
 def test_packed_tensors_without_their_config_or_scales_are_refused(tmp_path, tokens, make, ending):
-    make(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    make(folder)
     bare = shutil.copytree(folder, tmp_path / "bare")
     edit_json(bare / "config.json", lambda config: config.pop("quantization_config"))
     with pytest.raises(BadInput, match=f"contains {make.__name__} tensors.*has no quantization_config"):

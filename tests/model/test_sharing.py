@@ -1,4 +1,4 @@
-"""Samples that begin alike are computed once for that length, with the plain loop's gradients."""
+"""Samples that begin alike are computed once for that length, with the reference loop's gradients."""
 
 import random
 
@@ -19,6 +19,7 @@ def rows():
 
 
 def prompts(groups, members, common, own, seed=0):
+    """Return shuffled samples in groups, each with `common` tokens of its group's prefix and `own` tokens after it."""
     rng = np.random.default_rng(seed)
     starts = [rng.integers(1000, size=common) for _ in range(groups)]
     rows = [np.r_[start, 1000 + n, rng.integers(1000, size=own - 1)] for start in starts for n in range(members)]
@@ -26,6 +27,7 @@ def prompts(groups, members, common, own, seed=0):
 
 
 def computed(rows, members):
+    """Return how many tokens a micro-batch of these members computes, with shared prefixes counted once."""
     return sum(len(rows[number]) for number in members) - sum(
         sharing.shared_prefix_lengths([rows[number] for number in members])
     )
@@ -97,8 +99,11 @@ def test_the_questions_on_one_document_stay_together():
 @pytest.mark.parametrize("seed", range(20))
 def test_every_sample_is_dealt_once_and_within_the_budget(seed):
     rng = random.Random(seed)
-    lengths, ranks, budget = [rng.randint(2, 90) for _ in range(rng.randint(1, 30))], rng.randint(1, 5), 1 + 9 * seed
-    rows = [np.array([7] * 10 * (seed % 2) + row["input_ids"], np.int32) for row in tiny.related_rows(lengths, seed)]
+    lengths = [rng.randint(2, 90) for _ in range(rng.randint(1, 30))]
+    ranks = rng.randint(1, 5)
+    budget = 1 + 9 * seed
+    prefix = [7] * 10 if seed % 2 else []
+    rows = [np.array(prefix + row["input_ids"], np.int32) for row in tiny.related_rows(lengths, seed)]
     shares = sharing.distribute(rows, ranks, budget)
     batches = [batch for share in shares for batch in share]
     assert sorted(number for batch in batches for number in batch) == list(range(len(rows)))

@@ -49,7 +49,7 @@ def gathered(trainer, tensors):
 
 
 def randomise_adapters(trainer):
-    """Return the adapters' values. A new adapter changes nothing, so switching it off could not be told."""
+    """Randomise the adapters and return their values. A new adapter changes nothing, whether it is on or off."""
     adapters = {name: parameter for name, parameter in trained_parameters(trainer).items() if "lora_" in name}
     for name, parameter in adapters.items():
         generator = torch.Generator().manual_seed(sum(name.encode()))
@@ -87,6 +87,7 @@ class Outcome:
 
 
 def run_weighted(*recipes):
+    """Return each recipe's log-probabilities, and its loss and gradients under random signed weights."""
     outcomes = []
     for recipe in recipes:
         with live.assembled(recipe) as (job, trainer, _):
@@ -166,6 +167,7 @@ def test_signed_weights_and_logprobs_on_a_gpu(saved, tokens, rows):
 
 
 def through_the_cache(name, samples):
+    """Return the samples after writing them to the token cache and reading them back."""
     arrays, _ = cache.cached(cache.key(name), lambda _: ((0, row, sample) for row, sample in enumerate(samples, 1)))
     return Samples(**arrays, sources=(name,))
 
@@ -208,6 +210,8 @@ def dpo_margins(policy, reference):
 
 
 class Dpo:
+    """The DPO objective serves as an example of one that needs two passes."""
+
     allows_dropout = False
 
     def weigh(self, samples, logprobs):
@@ -219,6 +223,7 @@ class Dpo:
 
 
 def run_dpo(recipe):
+    """Validate and take one DPO step. Return the metrics, the gradients, the adapters and their config."""
     with live.assembled(recipe) as (job, supervised, _):
         trainer = replace(supervised, objective=Dpo())
         adapters = randomise_adapters(trainer)

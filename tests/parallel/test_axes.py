@@ -26,7 +26,7 @@ def recipe(model, data, layout, **keys):
 
 
 def adjoint_gaps():
-    """<f(x), y> - <x, f*(y)>, summed over the ranks."""
+    """Return <f(x), y> - <x, f*(y)> for each collective f, summed over the ranks. Every rank must call this."""
     axis = Axis.of(dist.init_device_mesh("cpu", (3,)))
     torch.manual_seed(axis.rank)
     sent = [[4, 0, 2], [1, 5, 0], [3, 3, 0]]
@@ -34,7 +34,8 @@ def adjoint_gaps():
     operations.append(lambda x: axis.exchange(x, sent[axis.rank], [row[axis.rank] for row in sent]))
     gaps = []
     for operation in operations:
-        result = operation(x := torch.randn(6, 3, 9, dtype=torch.float64, requires_grad=True))
+        x = torch.randn(6, 3, 9, dtype=torch.float64, requires_grad=True)
+        result = operation(x)
         product = (result * torch.randn_like(result)).sum()
         gaps.append(axis.sum(product - (x * torch.autograd.grad(product, x)[0]).sum()).item())
     return gaps
@@ -79,11 +80,13 @@ def test_a_vocabulary_and_a_width_that_nothing_divides(saved, tokens, rows):
 
 
 def widest_gathered(recipe):
+    """Return this rank's rows of the output layer, and how many numbers it gathers for each target."""
     with (
         live.assembled(recipe) as parts,
         mock.patch.object(dist, "all_gather_single", wraps=dist.all_gather_single) as spy,
     ):
-        engine, samples = parts[1].engine, parts[0].data.train
+        engine = parts[1].engine
+        samples = parts[0].data.train
         engine.forward_backward(engine.rank_batches(samples).batches, 1)
         rows = len(local(engine.sharded_model.model.lm_head.weight))
         return rows, sum(call.args[1].numel() for call in spy.call_args_list) / samples.targets.sum()
@@ -108,12 +111,15 @@ def test_a_stage_may_train_nothing(saved, tokens, rows, ranks, layer):
 
 @pytest.mark.long
 def test_one_short_sample_on_a_large_layout(saved, tmp_path):
-    data = tiny.write_jsonl(tmp_path / "one.jsonl", rows := tiny.token_rows([3]))
+    rows = tiny.token_rows([3])
+    data = tiny.write_jsonl(tmp_path / "one.jsonl", rows)
     assert compare(recipe(saved("qwen3_moe"), data, "pipeline=2 context=2 expert=2"), 4, rows)[1].micro_batches == 2
 
 
 def rows_routed(recipe):
-    seen, compute = [], expert._Dispatch._compute
+    """Return how many rows this rank's experts compute in a step."""
+    seen = []
+    compute = expert._Dispatch._compute
     with live.assembled(recipe) as parts:
         with mock.patch.object(expert._Dispatch, "_compute", lambda *a: seen.append(len(a[1])) or compute(*a)):
             live.step_of(*parts)
@@ -130,8 +136,10 @@ def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
         for name in [name for name in tensors if name.endswith("router.bias")]:
             tensors[name][:2] += 50
 
-    edit_tensors(model := tiny.save(tmp_path / "model", "gpt_oss", num_local_experts=4), lopsided)
-    compare(own := recipe(model, tokens, "expert=2", **keys), 2, rows)
+    model = tiny.save(tmp_path / "model", "gpt_oss", num_local_experts=4)
+    edit_tensors(model, lopsided)
+    own = recipe(model, tokens, "expert=2", **keys)
+    compare(own, 2, rows)
     first, second = on_ranks(2, rows_routed, own)
     assert first > 0
     assert second == 0
@@ -140,7 +148,8 @@ def test_a_rank_that_gets_no_token(tmp_path, tokens, rows, keys):
 @pytest.mark.long
 @pytest.mark.parametrize(("make", "layout"), [(mxfp4, "expert=3"), (fp8, "tensor=2")])
 def test_quantised_sources(tmp_path, tokens, rows, make, layout):
-    values = theirs(folder := tmp_path / "model", make(folder), torch.float32)
+    folder = tmp_path / "model"
+    values = theirs(folder, make(folder), torch.float32)
     model = tiny.build("gpt_oss" if make is mxfp4 else "mixtral", **SIZES)
     model.load_state_dict(values)
     model.set_attn_implementation("eager")
@@ -156,7 +165,7 @@ def test_quantised_sources(tmp_path, tokens, rows, make, layout):
     ],
 )
 def test_bf16_with_fp32_tensors(saved, tokens, rows, kind, layout, keys):
-    """The yardstick is bf16's own error on one rank."""
+    """The tolerance comes from bf16's own error on one rank."""
     keys |= {"model__precision": "bf16"}
     found = on_ranks(4, live.first_step, recipe(saved(kind), tokens, layout, **keys))[0]
     alone = live.first_step(recipe(saved(kind), tokens, "", **keys))
@@ -169,14 +178,15 @@ def test_bf16_with_fp32_tensors(saved, tokens, rows, kind, layout, keys):
 
 
 def failure_with(fault, recipe):
-    """Faults that the proof cannot see, since it has its own weights."""
-    part, piece = load.private_torch.local_part, ShardSpec.piece
+    """Return the error for a planted fault that the plan check cannot see, since it has its own weights."""
+    part = load.private_torch.local_part
+    piece = ShardSpec.piece
     faults = {
         "slices": mock.patch.object(
             load.private_torch, "local_part", lambda t: tuple(slice(s.stop - s.start) for s in part(t))
         ),
         "results": mock.patch.object(
-            ShardSpec, "piece", lambda cut, t: piece(cut, t) * (1.01 if isinstance(t, DTensor) else 1)
+            ShardSpec, "piece", lambda spec, t: piece(spec, t) * (1.01 if isinstance(t, DTensor) else 1)
         ),
     }
     with faults[fault], pytest.raises(RunFailed) as failure:
@@ -204,7 +214,8 @@ def test_blocks_outside_the_layers_train_under_a_sharded_pipeline(tmp_path, toke
 
 
 def test_a_step_of_several_schedules(saved, tmp_path):
-    data = tiny.write_jsonl(tmp_path / "many.jsonl", rows := tiny.token_rows([40, 31] * 9))
+    rows = tiny.token_rows([40, 31] * 9)
+    data = tiny.write_jsonl(tmp_path / "many.jsonl", rows)
     assert compare(recipe(saved("llama"), data, "pipeline=2", train__batch_size=18), 2, rows)[1].micro_batches == 18
 
 

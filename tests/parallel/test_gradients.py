@@ -1,4 +1,4 @@
-"""Every layout and every fast path gives the plain loop's loss, gradient norm and per-parameter gradients."""
+"""Every layout and every fast path gives the reference loop's loss, gradient norm and per-parameter gradients."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ METHODS = {"full": {}, "lora": {"lora__rank": 4}}
 
 
 def assert_plain(step, folder, rows, limit=LIMIT):
+    """Assert that the step has the reference loop's loss, gradient norm and gradients."""
     model = plain.load(folder, step.adapters)
     assert step.loss == pytest.approx(plain.loss(model, rows), rel=limit)
     expected = plain.gradients(model)
@@ -113,13 +114,15 @@ def test_bf16_compute_agrees_to_its_own_rounding(saved, tokens, rows, ranks):
 
 
 def gathers():
+    """Return the number of all-gathers in the flight recorder."""
     return sum(recorder.operation(entry) == "all_gather" for entry in recorder.entries(torch.device("cpu")))
 
 
 def gathers_in_two_steps(recipe):
-    """The all-gathers of a step with one micro-batch, and of the same step in several."""
+    """Return the numbers of micro-batches and all-gathers of a step, in one micro-batch and then in several."""
     with live.assembled(recipe) as (job, trainer, _):
-        engine, found = trainer.engine, []
+        engine = trainer.engine
+        found = []
         for engine.micro_batch_tokens in (200, 10):
             batches = engine.rank_batches(job.data.train).batches
             before = gathers()

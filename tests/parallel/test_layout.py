@@ -31,7 +31,8 @@ from truetune.recipe import read, syntax
 )
 def test_what_does_not_divide_is_named_and_every_suggestion_works(kind, layout, cause):
     with pytest.raises(BadInput, match=cause) as refusal:
-        check_layout(layout, model := tiny.build(kind))
+        model = tiny.build(kind)
+        check_layout(layout, model)
     suggestions = re.findall(r"^  (--.*)  \(", str(refusal.value), re.MULTILINE)
     assert suggestions
     given = {key: value for key, value in vars(layout).items() if key != "ranks"}
@@ -56,6 +57,7 @@ def test_keys_that_need_another_are_refused(keys):
 
 
 def refusal_without_loading(recipe):
+    """Return the message that refuses the recipe, and fail if weights are allocated first."""
     with mock.patch.object(load, "allocate", side_effect=AssertionError), pytest.raises(BadInput) as refusal:
         live.first_step(recipe)
     return str(refusal.value)
@@ -68,7 +70,7 @@ def refusal_without_loading(recipe):
         ("gemma4_text", {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 331}, "pipeline", "between"),
     ],
 )
-def test_a_model_that_fails_the_proof_is_refused(saved, tokens, kind, changes, axis, cause):
+def test_a_model_that_fails_the_plan_check_is_refused(saved, tokens, kind, changes, axis, cause):
     recipe = live.recipe(saved(kind, **changes), tokens, **layout_keys(f"{axis}=2"))
     first, second = on_ranks(2, refusal_without_loading, recipe)
     assert first == second
@@ -83,7 +85,7 @@ def test_stages_are_balanced_with_the_output_layers_cost():
 
 
 def test_a_plan_that_fails_on_one_rank_strands_no_other(tmp_path, tokens):
-    """Its layers take the rows second, so that a rank's part of the "tokens" may be empty."""
+    """This model's layers have the rows in their second dimension, so a rank's part of the "tokens" may be empty."""
     code = uneven.CODE.replace("x = layer(x)[0]", "x = layer(x[None])[0][0]")
     code = code.replace(
         "        if self.has_attention:",

@@ -61,7 +61,8 @@ def test_each_step_on_another_layout(saved, tokens, tmp_path, kind, keys, chain)
 
 @pytest.mark.long
 def test_dropout_replays_exactly_on_the_same_layout(saved, tokens, tmp_path):
-    model, keys = saved("gpt2", resid_pdrop=0.2, attn_pdrop=0.2), {"train__steps": 2, "checkpoint__every": 1}
+    model = saved("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)
+    keys = {"train__steps": 2, "checkpoint__every": 1}
     own = recipe(model, tokens, str(tmp_path / "run"), "tensor=2 pipeline=2", **keys)
     run = on_ranks(4, live.train, own)[0]
     continuous = weights(shutil.move(run.export, tmp_path / "continuous"))

@@ -1,4 +1,4 @@
-"""Trains a tiny model of every type, or of the given ones, and writes the support table once all have a result.
+"""Train a tiny model of every type, or of the given ones, and write the support table once all have a result.
 
 python -m tests.zoo [--only training|axes] [TYPE]...
 """
@@ -35,7 +35,8 @@ def main(kinds, parts):
                 cells = "  ".join(f"{column}: {cell}" for column, cell in result.cells.items())
                 reasons = (f"{column}: {reason}" for column, reason in result.reasons.items())
                 print(f"{result.kind:<28}{cells}", *reasons, sep="\n    ", flush=True)
-                if parts != PARTS and (earlier := stored(result.kind)):
+                earlier = stored(result.kind) if parts != PARTS else None
+                if earlier:
                     earlier.take(result)
                     result = earlier
                 (RESULTS / f"{result.kind}.json").write_text(json.dumps(dataclasses.asdict(result)))
@@ -48,6 +49,7 @@ def main(kinds, parts):
 
 
 def stored(kind):
+    """Return the saved result of this type, or None."""
     path = RESULTS / f"{kind}.json"
     return Result(**json.loads(path.read_text())) if path.exists() else None
 

@@ -1,4 +1,4 @@
-"""One type against the plain loop: gradients, then training, the export and its verdict."""
+"""One type against the reference loop: gradients, then training, the export and its verdict."""
 
 import contextlib
 import io
@@ -28,7 +28,10 @@ AXES = {
     "expert": {"parallel__expert": 2},
 }
 PARTS = ("training", "axes")
-PASS, IN_PART, REFUSED, FAILED = "yes", "in part", "refused", "FAILED"
+PASS = "yes"
+IN_PART = "in part"
+REFUSED = "refused"
+FAILED = "FAILED"
 
 
 @dataclass
@@ -39,13 +42,16 @@ class Result:
     errors: dict = field(default_factory=dict)
 
     def take(self, later):
+        """Overwrite the columns that a later result has."""
         for column in later.cells:
             self.reasons.pop(column, None)
-        self.cells, self.reasons = self.cells | later.cells, self.reasons | later.reasons
+        self.cells = self.cells | later.cells
+        self.reasons = self.reasons | later.reasons
         self.errors = self.errors | later.errors
 
 
 def check_apart(kind, parts):
+    """Check the type in a temporary folder, and return any exception as a failed result."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             return check(kind, Path(folder), parts)
@@ -54,7 +60,7 @@ def check_apart(kind, parts):
 
 
 def check(kind, folder, parts=PARTS, is_brief=False):
-    """`is_brief` keeps only the comparison on two ranks of the full fine-tune, and runs bf16 on one."""
+    """Return the type's result. `is_brief` compares the full fine-tune only on two ranks, and runs bf16 on one."""
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         trial = _Trial(kind, folder)
         if "training" in parts:
@@ -66,17 +72,21 @@ def check(kind, folder, parts=PARTS, is_brief=False):
 
 class _Trial:
     def __init__(self, kind, folder):
-        self.result, self._folder, self._rows = Result(kind), folder, tiny.related_rows(LENGTHS)
+        self.result = Result(kind)
+        self._folder = folder
+        self._rows = tiny.related_rows(LENGTHS)
         self._is_mixture = models.save(kind, folder / kind)
         tiny.write_jsonl(folder / "rows.jsonl", self._rows)
 
     def training(self, is_brief):
         alone = {"full": {}, "LoRA": {"lora__rank": 4}}
         shared = {"FSDP2": {"train__activation_checkpointing": True, "parallel__reshard_after_forward": True}}
-        (alone if is_brief else shared)["bf16"] = {"model__precision": "bf16"}
+        with_bf16 = alone if is_brief else shared
+        with_bf16["bf16"] = {"model__precision": "bf16"}
         if self._is_mixture and not is_brief:
             shared["balancing"] = {"lora__rank": 4, "train__balancing_loss": BALANCE}
-        for column in list(alone)[is_brief:]:
+        first = 1 if is_brief else 0
+        for column in list(alone)[first:]:
             self._columns(1, live.first_step_and_run, {column: alone[column]})
         if PASS in self.result.cells.values():
             self._columns(2, live.first_step_and_run, shared)
@@ -90,7 +100,8 @@ class _Trial:
     def _columns(self, ranks, work, columns):
         common = {"train__micro_batch_tokens": 48, "train__steps": 2, "optimizer__lr": 1e-3, "data__shuffle": False}
         common["parallel__timeout_seconds"] = 60
-        model, data = self._folder / self.result.kind, self._folder / "rows.jsonl"
+        model = self._folder / self.result.kind
+        data = self._folder / "rows.jsonl"
         recipes = [live.recipe(model, data, output=str(self._folder / c), **common, **columns[c]) for c in columns]
         try:
             outcomes = on_ranks(ranks, _outcomes, work, recipes)[0]
@@ -104,7 +115,8 @@ class _Trial:
                 self.result.cells[column] = REFUSED
                 self.result.reasons[column] = reason.replace(str(model), self.result.kind)
             except Exception:
-                self.result.cells[column], self.result.reasons[column] = FAILED, traceback.format_exc()
+                self.result.cells[column] = FAILED
+                self.result.reasons[column] = traceback.format_exc()
 
     def _compare(self, column, recipe, outcome):
         if isinstance(outcome, Exception):
@@ -122,6 +134,7 @@ def _first_step(recipe):
 
 
 def _outcomes(work, recipes):
+    """Return the result of `work` for each recipe, or the `BadInput` that it raised."""
     outcomes = []
     for recipe in recipes:
         try:
@@ -133,7 +146,7 @@ def _outcomes(work, recipes):
 
 
 def _against_plain(step, run, recipe, rows):
-    """Returns the worst error."""
+    """Assert that the step matches the reference loop, and return the worst relative gradient error."""
     model = plain.load_adapter(run.export, step.adapters) if recipe.lora else plain.load(recipe.model.name)
     if not recipe.lora:  # loading unfreezes what a constructor froze
         with torch.device("meta"):
@@ -144,5 +157,6 @@ def _against_plain(step, run, recipe, rows):
     loss = plain.loss(model.train(), rows, balance)
     assert math.isclose(step.loss + balance * step.balancing, loss, rel_tol=1e-5)
     errors = plain.floored_errors(step.gradients, plain.gradients(model))
-    assert not (wrong := {name: error for name, error in errors.items() if not error <= LIMIT}), wrong
+    wrong = {name: error for name, error in errors.items() if not error <= LIMIT}
+    assert not wrong, wrong
     return max(errors.values())

@@ -103,7 +103,7 @@ def _needed_sub_configs(cls):
 
 
 def _shrink(cls, vocab_size, overrides):
-    """Constructor arguments for a small instance of the config class `cls`."""
+    """Return the constructor arguments for a small instance of the config class `cls`."""
     defaults = {f.name: f.default for f in dataclasses.fields(cls)}
     kwargs = {k: SIZES[k] for k, v in defaults.items() if k in SIZES and (v or k in ALWAYS)}
     for name, default in defaults.items():
@@ -127,7 +127,9 @@ def _shrink(cls, vocab_size, overrides):
         kwargs[name] = _shrink(sub, vocab_size, sub_overrides)
     full = cls() if any(name in defaults and name not in overrides for name in PATTERNS) else None
     for name in PATTERNS:  # keep every kind of layer that the full-size model has
-        if name in defaults and (kinds := list(dict.fromkeys(getattr(full, name, None) or []))):
+        if name not in defaults:
+            continue
+        if kinds := list(dict.fromkeys(getattr(full, name, None) or [])):
             kwargs[name] = (
                 (kinds * LAYERS)[:LAYERS] if name != "mlp_layer_types" else (kinds + kinds[-1:] * LAYERS)[:LAYERS]
             )
@@ -142,7 +144,7 @@ def tiny_config(kind):
 
 
 def build(kind):
-    """In fp32. Every parameter is disturbed, so that no zero or one hides a wrong gradient."""
+    """Return a tiny fp32 model. Every parameter is perturbed, so that no zero or one hides a wrong gradient."""
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(tiny_config(kind)).num_parameters()
     assert size <= MAX_PARAMETERS, f"{kind} still has {size:,} parameters"
@@ -155,7 +157,7 @@ def build(kind):
 
 
 def save(kind, folder):
-    """Returns whether it is a mixture of experts. Of one that transformers cannot build, the config is saved."""
+    """Save a tiny model, or only its config if it cannot be built. Return whether it is a mixture of experts."""
     try:
         model = build(kind)
     except (ImportError, AttributeError):

@@ -1,4 +1,4 @@
-"""The support table."""
+"""Write the support table, docs/support.md, from the zoo's results."""
 
 import re
 import textwrap

@@ -36,7 +36,7 @@ REFUSALS = {"cpmant": "not causal", "xlnet": "not causal", "youtu": "overwrites 
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=pytest.mark.slow if k in IN_CI else pytest.mark.long) for k in TRAINED]
 )
-def test_it_trains_as_the_plain_loop_does(kind, tmp_path):
+def test_it_trains_as_the_reference_loop_does(kind, tmp_path):
     result = check(kind, tmp_path, ["training"], is_brief=True)
     assert result.reasons == {}
     assert [result.cells[column] for column in ("LoRA", "FSDP2", "bf16")] == [PASS] * 3

@@ -31,7 +31,8 @@ def test_a_config_that_points_to_another_is_not_followed(tmp_path, tokens):
 
 @pytest.mark.parametrize("value", ["x.Y", None])
 def test_an_auto_map_of_another_type_is_refused(tmp_path, tokens, value):
-    remote.save(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    remote.save(folder)
     edit_json(folder / "config.json", lambda config: config.update(auto_map=value))
     with pytest.raises(BadInput, match="must map class names"):
         live.first_step(trusted(folder, tokens))
@@ -44,7 +45,8 @@ def test_a_constant_that_shares_the_memory_of_a_vector_is_refused(tmp_path, toke
 
 
 def test_no_class_of_the_export_loads_unrepaired(tmp_path, tokens):
-    remote.save(folder := tmp_path / "model", "rotary buffer")
+    folder = tmp_path / "model"
+    remote.save(folder, "rotary buffer")
     others = {"AutoModel": "modeling_old.OldForCausalLM", "AutoModelForMaskedLM": "modeling_old.OldModel"}
     edit_json(folder / "config.json", lambda config: config["auto_map"].update(others))
     named = json.loads((live.train(trusted(folder, tokens)).export / "config.json").read_text())["auto_map"]
@@ -79,7 +81,8 @@ def test_a_kept_weight_stays_wide_after_another_operation():
 
 
 def test_decoded_experts_are_no_fp32_tensors(tmp_path, tokens):
-    mxfp4(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    mxfp4(folder)
     edit_json(folder / "config.json", lambda config: config.update(dtype="float32"))
     with live.assembled(live.recipe(folder, tokens)) as (job, _, _):
         assert {name.rpartition(".")[2] for name in job.spec.fp32} == {"sinks", "bias"}

@@ -32,6 +32,7 @@ def load(folder):
 
 
 def loads_as(folder, reference):
+    """Return whether stock transformers loads the folder, saves it again and computes the reference's logits."""
     try:
         model = load(folder)
         model.save_pretrained(folder.with_name("saved again"))
@@ -64,7 +65,8 @@ def assert_gradients(step, reference, rows):
 )
 @pytest.mark.parametrize("quirk", remote.QUIRKS)
 def test_each_quirk_is_repaired_and_needs_its_repair(tmp_path, tokens, rows, capsys, quirk):
-    reference = remote.save(folder := tmp_path / "model", quirk)
+    folder = tmp_path / "model"
+    reference = remote.save(folder, quirk)
     is_fine_as_it_is = loads_as(folder, reference)
     assert is_fine_as_it_is == (quirk == "transitive imports")
     step, run = live.first_step_and_run(recipe(folder, tokens))
@@ -82,7 +84,8 @@ def test_each_quirk_is_repaired_and_needs_its_repair(tmp_path, tokens, rows, cap
 
 @pytest.mark.slow
 def test_all_together_on_two_ranks_and_in_a_fresh_process(tmp_path, tokens, rows):
-    reference = remote.save(folder := tmp_path / "model", *TOGETHER)
+    folder = tmp_path / "model"
+    reference = remote.save(folder, *TOGETHER)
     step, run = on_ranks(2, live.first_step_and_run, recipe(folder, tokens))[0]
     assert_gradients(step, reference, rows)
     shutil.rmtree(folder)
@@ -102,7 +105,8 @@ def test_all_together_on_two_ranks_and_in_a_fresh_process(tmp_path, tokens, rows
 
 
 def test_an_adapter_gets_a_base_that_loads_with_the_source_gone(tmp_path, tokens, rows):
-    reference = remote.save(folder := tmp_path / "model", *TOGETHER)
+    folder = tmp_path / "model"
+    reference = remote.save(folder, *TOGETHER)
     step, run = live.first_step_and_run(recipe(folder, tokens, lora__rank=4, model__precision="bf16"))
     shutil.rmtree(folder)
     adapted = AutoPeftModelForCausalLM.from_pretrained(run.export, trust_remote_code=True)
@@ -162,14 +166,16 @@ def test_a_forward_pass_that_reads_weights_directly_under_fsdp(tmp_path, tokens,
     ],
 )  # fmt: skip
 def test_what_cannot_be_repaired_is_refused_with_its_place(tmp_path, tokens, quirk, message):
-    remote.save(folder := tmp_path / "model", quirk)
+    folder = tmp_path / "model"
+    remote.save(folder, quirk)
     with pytest.raises(BadInput, match=message):
         live.train(recipe(folder, tokens))
 
 
 def test_code_from_another_repository_and_a_tokenizers_own_come_along(tmp_path, chats):
     remote.save(tmp_path / "library", "transitive imports")
-    shutil.copytree(tmp_path / "library", folder := tmp_path / "model", ignore=shutil.ignore_patterns("*.py"))
+    folder = tmp_path / "model"
+    shutil.copytree(tmp_path / "library", folder, ignore=shutil.ignore_patterns("*.py"))
     edit_json(
         folder / "config.json",
         lambda config: config.update(auto_map={k: f"{tmp_path}/library--{v}" for k, v in config["auto_map"].items()}),

@@ -1,4 +1,4 @@
-"""No file of a model's is run without consent."""
+"""No file of a model is run without the user's permission."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,8 @@ from tests.support import live, remote
 from truetune import BadInput, CheckFailed
 from truetune.cli.data import show_data
 
-RECORDED_OUTPUTS = "\nopen('ran', 'w').close()\n"
+# Code that leaves a file behind if it is run.
+TRIPWIRE = "\nopen('ran', 'w').close()\n"
 
 
 def append(path, text):
@@ -18,9 +19,10 @@ def append(path, text):
 
 
 def test_without_the_key_nothing_runs(tmp_path, tokens):
-    remote.save(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    remote.save(folder)
     for path in folder.glob("*.py"):
-        append(path, RECORDED_OUTPUTS)
+        append(path, TRIPWIRE)
     for command in (live.train, lambda recipe: show_data(recipe, 1, None)):
         with pytest.raises(BadInput, match=r"needs the model's own code.*model\.trust_remote_code"):
             command(live.recipe(folder, tokens))
@@ -46,7 +48,8 @@ def test_a_run_from_another_machine_needs_permission_again(tmp_path, tokens, mon
 
 
 def test_changed_code_fails_in_a_copy_without_running_and_stops_a_resume(tmp_path, tokens):
-    remote.save(folder := tmp_path / "model")
+    folder = tmp_path / "model"
+    remote.save(folder)
     recipe = live.recipe(folder, tokens, model__trust_remote_code=True, output="run", train__steps=2)
     live.train_until(recipe, 1)
     before = (folder / "modeling_old.py").read_text()
@@ -55,7 +58,7 @@ def test_changed_code_fails_in_a_copy_without_running_and_stops_a_resume(tmp_pat
         live.train(recipe)
     (folder / "modeling_old.py").write_text(before)
     copy = shutil.copytree(live.train(recipe).export, tmp_path / "copy")
-    append(copy / "modeling_old.py", RECORDED_OUTPUTS * 2)
+    append(copy / "modeling_old.py", TRIPWIRE * 2)
     with live.verifier_in_process(), pytest.raises(CheckFailed, match=r"code: not run.*modeling_old\.py"):
         truetune.verify("run", export=copy)
     assert not Path("ran").exists()
