@@ -1,3 +1,5 @@
+"""The run folder: its default name, its lock, and folders that must not be changed."""
+
 import pytest
 
 from tests.support import live, tiny

@@ -23,8 +23,10 @@ KILLED = 137
 
 
 def die_at(count, victim, home, work, *args):
-    """Dies just before its operation number `count` under `home`, if it is the victim and gets that far."""
-    operations, unsynced, fsync = itertools.count(), {}, os.fsync
+    """Run `work`. Rank `victim` dies just before its file operation `count` under `home`, if it gets that far."""
+    operations = itertools.count()
+    unsynced = {}
+    fsync = os.fsync
     is_watching = int(os.environ["RANK"]) == victim
 
     def operation():
@@ -87,7 +89,7 @@ def remains(before, strides, tmp_path, work, *args):
 
 
 def train(recipe, until=None):
-    """Without the checks at start-up, which write nothing and would take most of the time."""
+    """Train without the start-up checks, which write nothing and would take most of the time."""
     with (
         mock.patch.object(FastPathChecks, "choose_paths", lambda *_: FastPaths()),
         mock.patch.object(runner, "require_same_model"),

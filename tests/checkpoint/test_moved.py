@@ -15,7 +15,7 @@ from truetune.generation.generator import HFGenerator
 
 @pytest.fixture
 def train(saved):
-    """Each seed puts other weights in run/base."""
+    """Return a function that trains an adapter. Each seed puts different weights in run/base."""
     data = tiny.write_jsonl(Path("a.jsonl"), [tiny.chat("one", "two")])
     keys = {"model__init": "random", "lora__rank": 2, "train__steps": 1, "output": "run"}
     return lambda seed: live.train(live.recipe(saved("llama"), data, seed=seed, **keys))
@@ -67,6 +67,7 @@ def test_other_bases_are_taken_as_they_are_named(train):
 
 
 def test_a_damaged_adapter_config_still_fails_verification(train):
-    ((run := train(0)).export / "adapter_config.json").write_text("{")
+    run = train(0)
+    (run.export / "adapter_config.json").write_text("{")
     with live.verifier_in_process(), pytest.raises(CheckFailed, match="NOT the trained model"):
         truetune.verify(run)

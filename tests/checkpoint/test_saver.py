@@ -1,3 +1,5 @@
+"""Saving checkpoints: in the background, on a full disk, and in a format that runs no code when read."""
+
 import errno
 import os
 import pickle
@@ -41,10 +43,14 @@ def test_plain_torch_reads_a_checkpoint_that_holds_only_what_is_trained(recipe, 
 
 @pytest.mark.parametrize("on_a_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, on_a_gpu):
-    """Up to the next update on a CPU, where the tensors are not copied first."""
+    """On a CPU the tensors are not copied first, so training goes on only up to the next update."""
     two_steps = live.train(recipe("short", train__steps=2, optimizer__schedule="constant"))
-    updated, write, overlapped = threading.Event(), tensors.Writer.write_data, []
-    at_update, take_step, rate = threading.Event(), loop.take_step, loop.learning_rate
+    updated = threading.Event()
+    write = tensors.Writer.write_data
+    overlapped = []
+    at_update = threading.Event()
+    take_step = loop.take_step
+    rate = loop.learning_rate
 
     def slow(*args):
         assert at_update.wait(60)
@@ -68,13 +74,15 @@ def test_training_goes_on_while_a_checkpoint_is_written(recipe, monkeypatch, on_
     run = live.train(recipe(checkpoint__keep=3, optimizer__schedule="constant"))
     assert overlapped[0] == on_a_gpu
     # Two runs on a real GPU differ by rounding. One more update would move a weight by 0.01.
-    found, expected = weights(live.export(run, "two", step=2)), weights(two_steps.export)
+    found = weights(live.export(run, "two", step=2))
+    expected = weights(two_steps.export)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 if on_a_gpu else 0)
 
 
 def on_a_disk_that_fills(recipe, step):
-    """The last rank runs out of room in the middle of its file."""
-    opened, is_last = Path.open, int(os.environ.get("RANK", 0)) + 1 == int(os.environ.get("WORLD_SIZE", 1))
+    """Return the message of a run whose last rank fills the disk in the middle of saving `step`."""
+    opened = Path.open
+    is_last = int(os.environ.get("RANK", 0)) + 1 == int(os.environ.get("WORLD_SIZE", 1))
 
     def open_small(path, mode="r", *args, **kwargs):
         file = opened(path, mode, *args, **kwargs)
@@ -87,7 +95,8 @@ def on_a_disk_that_fills(recipe, step):
             return file.write(data)
 
         small = mock.MagicMock(wraps=file, write=write)
-        small.__enter__, small.__exit__ = lambda _: small, lambda *_: file.close()
+        small.__enter__ = lambda _: small
+        small.__exit__ = lambda *_: file.close()
         return small
 
     with mock.patch.object(Path, "open", open_small), pytest.raises(RunFailed) as caught:
@@ -120,6 +129,8 @@ def test_room_is_checked_first(recipe, monkeypatch):
 
 
 class Planted:
+    """Creates a folder when it is unpickled."""
+
     def __reduce__(self):
         return os.mkdir, ("planted code ran",)
 
@@ -139,7 +150,8 @@ def with_code_for_a_tensor(folder):
     metadata = pickle.loads((folder / ".metadata").read_bytes())
     torch.save(Planted(), folder / "__0_0.distcp")
     for place in metadata.storage_data.values():
-        place.offset, place.length = 0, (folder / "__0_0.distcp").stat().st_size
+        place.offset = 0
+        place.length = (folder / "__0_0.distcp").stat().st_size
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 

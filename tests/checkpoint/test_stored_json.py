@@ -19,6 +19,7 @@ IDENTITY = Identity([["d", "0"]], "1", "m", None, {"config.json": "2"})
 
 
 def rewrite(path, without=(), **changes):
+    """Remove and change keys of a JSON file, and seal it again."""
     content = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
     path.write_text(json.dumps(sealed(content | changes)))
 
@@ -44,7 +45,7 @@ def test_an_old_manifest_gets_the_fields_and_the_default_that_came_later(tmp_pat
     assert (found.prompt_stats, found.tokenizer_files, found.recipe.export.dtype) == ({}, {}, "auto")
 
 
-def test_an_old_marker_predates_the_models_own_balancing_loss(tmp_path):
+def test_an_old_run_info_predates_the_models_own_balancing_loss(tmp_path):
     run = Run(tmp_path)
     written = RunInfo(RECIPE, IDENTITY, 2, False, [{"step": 1, "changes": ["seed"]}], "auto", False)
     written.write(run)
@@ -53,7 +54,7 @@ def test_an_old_marker_predates_the_models_own_balancing_loss(tmp_path):
     assert (RunInfo.of(run).asked_warmup, RunInfo.of(run).predates_own_balance) == (None, True)
 
 
-def test_a_marker_with_a_wrong_type_is_damaged(tmp_path):
+def test_a_run_info_with_a_wrong_type_is_damaged(tmp_path):
     RunInfo(RECIPE, IDENTITY, 2, False, []).write(Run(tmp_path))
     rewrite(tmp_path / RUN_INFO, steps="many")
     with pytest.raises(BadInput, match="is damaged"):

@@ -34,7 +34,8 @@ def test_a_run_resumes_exactly_from_several_files_for_each_rank(saved, tokens, t
     on_ranks(2, train_until_in_small_files, recipe("split"), 2)
     checkpoint = manifest.read(Run("split"), 2)
     assert sum(name.endswith(".distcp") for name in checkpoint.files) == 2 * manifest.THREADS
-    resumed, whole = on_ranks(2, live.train, recipe("split"))[0], on_ranks(2, live.train, recipe("whole"))[0]
+    resumed = on_ranks(2, live.train, recipe("split"))[0]
+    whole = on_ranks(2, live.train, recipe("whole"))[0]
     assert weight_bytes(resumed.export) == weight_bytes(whole.export)
     assert not list(Path("split/checkpoints").glob("damaged-*"))
 
@@ -70,7 +71,8 @@ def test_files_are_hashed_and_checked_at_the_same_time(tmp_path, monkeypatch):
     contents = {"a": b"one", "b": b"two", "c": b"three"}
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
-    all_have_begun, describe = threading.Barrier(3, timeout=10), manifest.describe_file
+    all_have_begun = threading.Barrier(3, timeout=10)
+    describe = manifest.describe_file
 
     def describe_together(path):
         all_have_begun.wait()

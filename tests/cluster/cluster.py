@@ -8,11 +8,13 @@ from tests.support import live
 
 
 def until(condition, seconds=240):
+    """Wait until `condition` returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        if found := condition():
+            return found
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.1)
-    return found
 
 
 def steps_of(run):
@@ -33,7 +35,7 @@ class Cluster:
         return re.search(rf"\b{name}=(.*?)( \S+=|$)", self.run("scontrol", "show", "job", job), re.MULTILINE)[1].strip()
 
     def end_of(self, job, seconds=400):
-        """Its state, exit code and number of requeues."""
+        """Wait for the job to end, and return its state, exit code and number of requeues."""
         until(lambda: job not in self.jobs() or time.sleep(0.4), seconds)
         return self.field(job, "JobState"), self.field(job, "ExitCode"), int(self.field(job, "Restarts"))
 

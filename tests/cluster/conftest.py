@@ -1,3 +1,5 @@
+"""Fixtures that start a private Slurm on this machine."""
+
 import os
 import shutil
 import subprocess
@@ -15,9 +17,11 @@ SCRIPT = Path(__file__).with_name("slurm.sh")
 def _slurm_folder():
     path = f"{os.environ['PATH']}:/usr/sbin"
     if missing := [name for name in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(name, path=path)]:
-        (pytest.fail if os.environ.get("TRUETUNE_REQUIRE_SLURM") else pytest.skip)(f"needs Slurm's {missing[0]}")
+        stop = pytest.fail if os.environ.get("TRUETUNE_REQUIRE_SLURM") else pytest.skip
+        stop(f"needs Slurm's {missing[0]}")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short, since it holds a socket
-        with (log := Path(folder, "script.txt")).open("w") as file:  # a pipe would stay open in the daemons
+        log = Path(folder, "script.txt")
+        with log.open("w") as file:  # a pipe would stay open in the daemons
             done = subprocess.run([SCRIPT, "start", folder], stdout=file, stderr=file)
         assert done.returncode == 0, log.read_text()
         yield Path(folder)
@@ -26,7 +30,8 @@ def _slurm_folder():
 
 @pytest.fixture
 def cluster(_slurm_folder, monkeypatch):
-    """A private Slurm. Its commands reach no other."""
+    """Yield a private Slurm cluster. Slurm's commands reach no other during the test."""
     monkeypatch.setenv("SLURM_CONF", str(_slurm_folder / "slurm.conf"))
-    yield (own := Cluster())
+    own = Cluster()
+    yield own
     own.clear()

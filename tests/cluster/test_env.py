@@ -16,7 +16,10 @@ import os, sys
 
 class Spy:
     def find_spec(self, name, *_):
-        if name == "torch" and "RANK" in os.environ and not os.path.exists(path := "seen-" + os.environ["RANK"]):
+        if name != "torch" or "RANK" not in os.environ:
+            return None
+        path = "seen-" + os.environ["RANK"]
+        if not os.path.exists(path):
             with open(path, "w") as file:
                 file.write(" ".join(os.environ.get(name, "unset") for name in ("A_TOKEN", "GROWN", "GONE")))
 
@@ -28,6 +31,7 @@ TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rd
 
 @pytest.fixture
 def seen(tmp_path, monkeypatch):
+    """Return a function that lists the variables that each rank had when it imported torch."""
     (tmp_path / "spy").mkdir()
     (tmp_path / "spy/sitecustomize.py").write_text(SPY)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "spy"), prepend=os.pathsep)

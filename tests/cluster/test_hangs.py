@@ -47,6 +47,8 @@ class Ending:
 
 
 def in_backward(act):
+    """Return a fault that calls `act` in the culprit's backward pass."""
+
     def plant(trainer, is_culprit):
         if is_culprit:
             layer = trainer.engine.sharded_model.model.model.layers[-1]
@@ -56,6 +58,8 @@ def in_backward(act):
 
 
 def with_one_more_collective(call):
+    """Return a fault that calls `call` on every rank after each update."""
+
     def plant(trainer, is_culprit):
         trainer.optimizer.register_step_post_hook(lambda *_: call(trainer.engine.mesh, is_culprit))
 
@@ -109,7 +113,8 @@ FAULTS = {
 
 def train_with(fault, culprit, recipe, folder, machines):
     os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    take_step, own = loop.take_step, Process.own()
+    take_step = loop.take_step
+    own = Process.own()
     process = Process(own.host, f"machine {dist.get_rank() % machines}", own.pid, own.started)
 
     def planted(job, trainer, step):
@@ -128,6 +133,8 @@ def train_with(fault, culprit, recipe, folder, machines):
 
 @pytest.fixture
 def end_of(saved, tokens, tmp_path):
+    """Return a function that trains with a fault on one rank, and returns how the job ended."""
+
     def run(fault, ranks=3, culprit=2, machines=1, **keys):
         keys |= {"output": str(tmp_path / "run"), "parallel__timeout_seconds": TIMEOUT, "train__steps": 20}
         recipe = live.recipe(saved("llama"), tokens, **keys)
@@ -211,7 +218,7 @@ def test_a_rank_that_walks_out_is_named(end_of, fault, words):
 
 
 def train_with_an_early_sigterm(phase, recipe, folder):
-    """Rank 1 is killed, and torchrun's signal to the survivors comes before they have reported."""
+    """Train and kill rank 1. The survivors get torchrun's signal before they have reported."""
     os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     report = snapshot.report
 
@@ -240,8 +247,8 @@ def test_survivors_report_although_their_launcher_tells_them_to_end(saved, token
 def test_ranks_that_a_far_launcher_ended_are_not_blamed_with_the_killed_one(tmp_path):
     evidence = Evidence.begin(Run(tmp_path))
     for number, words in enumerate([b"Current thread 0x1 (most recent call first):", b""]):
-        pulse = Heartbeat(Process("far", "far", 1, 0), 0, "loading", 1, True)
-        evidence.heartbeat_path(number).write_bytes(heartbeat_line(pulse) + words)
+        heartbeat = Heartbeat(Process("far", "far", 1, 0), 0, "loading", 1, True)
+        evidence.heartbeat_path(number).write_bytes(heartbeat_line(heartbeat) + words)
     assert diagnose(evidence, {0: "silent", 1: "silent"}).startswith("rank 1 stopped in loading")
 
 
@@ -270,10 +277,11 @@ def test_unequal_sizes_are_named_with_the_calling_line(end_of):
 
 
 def notes_with_a_delay(recipe, seconds):
-    take_step, notes = loop.take_step, []
+    take_step = loop.take_step
+    notes = []
 
     def delayed(job, trainer, step):
-        time.sleep(seconds * (dist.get_rank() == 1))
+        time.sleep(seconds if dist.get_rank() == 1 else 0)
         return take_step(job, trainer, step)
 
     with mock.patch.object(loop, "take_step", delayed), mock.patch.object(Terminal, "note", notes.append):
@@ -291,13 +299,13 @@ def test_a_slow_rank_is_reported_once_and_ends_nothing(saved, tokens, tmp_path):
 
 
 def train_with_slow_work(recipe):
-    """Each piece takes one rank much longer than the timeout, while the other waits."""
+    """Train while each stage takes one rank much longer than the timeout, and the other waits."""
 
     def slowly(module, name, slow_rank):
         function = getattr(module, name)
 
         def slow(*args, **keys):
-            time.sleep(4 * (dist.get_rank() == slow_rank))
+            time.sleep(4 if dist.get_rank() == slow_rank else 0)
             return function(*args, **keys)
 
         return mock.patch.object(module, name, slow)
@@ -319,11 +327,11 @@ def test_slow_but_healthy_work_trips_nothing(saved, tokens, tmp_path):
 
 
 def train_with_the_lock_held(recipe):
-    assemble = runner.build_trainer
+    build_trainer = runner.build_trainer
 
     def slow(*args):
         ctypes.PyDLL(None).sleep(14 * dist.get_rank())
-        return assemble(*args)
+        return build_trainer(*args)
 
     with mock.patch.object(runner, "build_trainer", slow):
         return live.train(recipe)

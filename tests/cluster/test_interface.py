@@ -26,6 +26,7 @@ NODES = [
 
 
 def network(interfaces, routes):
+    """Return a patch that makes up the network interfaces and the routes."""
     entries = {
         name: [SimpleNamespace(family=socket.AF_INET, address=address) for address in addresses]
         for name, addresses in interfaces.items()

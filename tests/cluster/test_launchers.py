@@ -21,7 +21,7 @@ TIMEOUT = 5
 
 
 def after_a_signal(launchers, rank, number):
-    """What each launcher said. None of their processes may be left."""
+    """Signal a rank, assert that every process ends, and return each launcher's stderr."""
     until(lambda: steps_of(Path("run")) > 1 or any(launcher.poll() is not None for launcher in launchers))
     processes = [child for launcher in launchers for child in psutil.Process(launcher.pid).children(recursive=True)]
     try:

@@ -20,13 +20,14 @@ EMBEDDING = 128_256 * 4096
 
 @pytest.fixture
 def llama_8b(tmp_path):
-    """A config alone."""
+    """Return a model folder that contains only a config."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
     LlamaConfig(vocab_size=128_256, **sizes).save_pretrained(tmp_path / "model")
     return tmp_path / "model"
 
 
 def dry_run(model, tokens, *words):
+    """Return the memory directives of the job script, and stderr."""
     words = ["submit", "--dry-run", "--model.name", model, "--data.train", tokens, *words]
     done = CliRunner().invoke(main.app, list(map(str, words)))
     assert done.exit_code == 0, done.output

@@ -21,7 +21,7 @@ HOSTILE = "it's $(touch hit) `touch hit` \"; touch hit #%j ${HOME}"
 
 @pytest.fixture
 def job_of(cluster, saved, tokens, tmp_path):
-    """Submits a real run of two ranks. Also returns a function that checks its end against an undisturbed one."""
+    """Return a function that submits a two-rank run and returns its job and a check against an undisturbed run."""
 
     def submit(steps=120, **keys):
         training_settings = {"train__steps": steps, "train__batch_size": 4, "optimizer__lr": 1e-3}
@@ -32,8 +32,9 @@ def job_of(cluster, saved, tokens, tmp_path):
         assert steps_of(tmp_path / "run"), log_of(job)
 
         def check():
-            calm = live.recipe(saved("llama"), tokens, output=str(tmp_path / "calm"), **training_settings)
-            calm, run = on_ranks(2, live.train, calm)[0], Run(tmp_path / "run")
+            calm_recipe = live.recipe(saved("llama"), tokens, output=str(tmp_path / "calm"), **training_settings)
+            calm = on_ranks(2, live.train, calm_recipe)[0]
+            run = Run(tmp_path / "run")
             assert weight_bytes(run.export) == weight_bytes(calm.export) != []
             assert figures(run) == figures(calm)
             assert run.verification["passed"]
@@ -152,9 +153,10 @@ def test_more_memory_than_a_node_has_becomes_all_of_it(
 
 
 def stand_in(folder, *codes):
-    """An interpreter whose tries end with those codes, and with the last from then on."""
+    """Return arguments for a fake interpreter that exits with `codes` in turn, and then repeats the last."""
     (folder / "codes").write_text("".join(f"{code}\n" for code in [*codes, *[codes[-1]] * 9]))
-    (path := folder / "python").write_text(
+    path = folder / "python"
+    path.write_text(
         "#!/bin/bash\necho >> tries\ncode=$(sed -n $(wc -l < tries)p codes)\n"
         '[ $code = 0 ] || { echo $code >> "$TRUETUNE_EXIT_FILE"; exit 1; }\n'
     )
@@ -173,7 +175,8 @@ def test_restarts_are_bounded_and_only_follow_failures(cluster, tokens, tmp_path
 
 
 def test_recipe_values_stay_text(cluster, tokens, tmp_path, monkeypatch):
-    (place := tmp_path / HOSTILE).mkdir()
+    place = tmp_path / HOSTILE
+    place.mkdir()
     monkeypatch.chdir(place)
     text = f"{HOSTILE.replace('$', '$$')}\nRECIPE\ntouch hit"
     tree = {"output": HOSTILE, "env": {"TEXT": text}, "slurm": {"job_name": HOSTILE, "setup": ["touch set-up"]}}

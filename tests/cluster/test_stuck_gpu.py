@@ -33,12 +33,15 @@ def entry(state, number=1, name="nccl:all_reduce", group="world", p2p=0):
 
 
 def recorded(entries):
+    """Return a patch under which the flight recorder contains these entries."""
     timed = [{**own, "time_created_ns": position} for position, own in enumerate(entries)]
     return mock.patch.multiple(recorder, _dumps=lambda *_, **__: [{"entries": timed}], groups=lambda: GROUPS)
 
 
 @pytest.fixture
 def diagnosis_of(tmp_path):
+    """Return a function that diagnoses a hang from each rank's flight recorder entries."""
+
     def run(*of_ranks):
         evidence = Evidence(tmp_path)
         for rank, entries in enumerate(of_ranks):

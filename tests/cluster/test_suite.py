@@ -17,11 +17,13 @@ from truetune.suite.results import Result, as_junit
 
 
 def suite_of(text):
-    (path := Path("suite.yaml")).write_text(text)
+    path = Path("suite.yaml")
+    path.write_text(text)
     return read_suite(path)
 
 
 def cases(path="report.xml"):
+    """Return the failure types of each test case in a JUnit report."""
     found = ElementTree.parse(path).iter("testcase")
     return {case.get("name"): [child.get("type") for child in case if child.tag != "system-out"] for case in found}
 
@@ -81,13 +83,15 @@ def test_any_output_gives_legal_xml():
 def test_an_entry_passes_only_if_its_checks_came_to_an_end(code, log, outcome):
     (entry,) = suite_of("recipes: [{name: a, recipe: r}]")
     Path("a.log").write_text(log + "\n")
-    Path("report.xml").write_text(as_junit("s", [result := Result.of(entry, code, 1, Path("a.log"))]))
-    assert (result.outcome, cases()["a"]) == (outcome, [outcome] * (outcome != "pass"))
+    result = Result.of(entry, code, 1, Path("a.log"))
+    Path("report.xml").write_text(as_junit("s", [result]))
+    failures = [] if outcome == "pass" else [outcome]
+    assert (result.outcome, cases()["a"]) == (outcome, failures)
 
 
 @pytest.fixture
 def mixed(saved, tokens):
-    """Writes a suite of a hang, two kinds of bad input and a sound recipe."""
+    """Write a suite of a hang, two kinds of bad input and a valid recipe."""
     Path("r.yaml").write_text(syntax.dump({"model": {"name": str(saved("llama"))}, "data": {"train": str(tokens)}}))
     Path("hang").mkdir()
     Path("hang/sitecustomize.py").write_text(

@@ -1,3 +1,5 @@
+"""A run's export: its tensor names, dtypes, shards, config and tokenizer."""
+
 import json
 import shutil
 
@@ -14,12 +16,13 @@ from truetune.export import shards
 
 
 def headers(folder):
+    """Return the shape and dtype of each tensor in the folder's safetensors files."""
     return {name: (t.shape, t.dtype) for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
 
 
 @pytest.mark.cases(usual=["llama-1", "gemma2-2"])
 @pytest.mark.parametrize(("kind", "ranks"), [("llama", 1), ("gemma2", 2), ("mixtral", 2)])
-def test_names_and_types_are_the_sources(saved, chats, tmp_path, kind, ranks):
+def test_names_and_dtypes_are_the_sources(saved, chats, tmp_path, kind, ranks):
     source = saved(kind, torch.bfloat16)
     run = on_ranks(ranks, live.train, live.recipe(source, chats, output=str(tmp_path / "run"), optimizer__lr=0.01))[0]
     assert headers(run.export) == headers(source)
@@ -58,7 +61,8 @@ def test_the_export_stops_where_the_template_ends_a_turn(tmp_path):
     tiny.tokenizer(eos="<|endoftext|>").save_pretrained(tmp_path / "base")
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [tiny.chat("what?", "it is")])
     run = live.train(live.recipe(tmp_path / "base", data, train__steps=40, optimizer__lr=0.01))
-    tokenizer, model = AutoTokenizer.from_pretrained(run.export), AutoModelForCausalLM.from_pretrained(run.export)
+    tokenizer = AutoTokenizer.from_pretrained(run.export)
+    model = AutoModelForCausalLM.from_pretrained(run.export)
     prompt = tokenizer.apply_chat_template(
         tiny.chat("what?")["messages"], add_generation_prompt=True, return_tensors="pt"
     )
@@ -93,7 +97,8 @@ def test_a_model_without_a_tokenizer_trains_from_random_weights(tokens, tmp_path
 
 
 def test_a_config_that_would_round_the_weights_is_corrected_and_named_code_comes_along(saved, tokens, tmp_path):
-    source, auto_map = shutil.copytree(saved("llama"), tmp_path / "source"), {"AutoConfig": "own.Config"}
+    source = shutil.copytree(saved("llama"), tmp_path / "source")
+    auto_map = {"AutoConfig": "own.Config"}
     edit_json(source / "config.json", lambda config: config.update(dtype="bfloat16", auto_map=auto_map))
     for name, code in {"own": "from .inner import x", "inner": "raise SystemExit", "stray": ""}.items():
         (source / f"{name}.py").write_text(code)

@@ -14,21 +14,28 @@ from truetune.checkpoint.run import sealed
 from truetune.export.dtype_choice import share_kept
 from truetune.monitor.rounding import describe
 
-TINY, SMALL, LARGE = 1e-6, 2.4e-4, 0.02  # learning rates
+# Learning rates.
+TINY = 1e-6
+SMALL = 2.4e-4
+LARGE = 0.02
 
 
-def stored_type(folder):
+def stored_dtype(folder):
+    """Return the one dtype of the folder's weights, and assert that transformers loads them in it."""
     (dtype,) = {tensor.dtype for tensor in weights(folder).values()}
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == dtype  # what the config makes a loader use
     return dtype
 
 
 def plain_loss(folder, rows):
+    """Return the stock model's mean loss over the targets of `rows`, in fp32."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    total = targets = 0
+    total = 0
+    targets = 0
     with torch.no_grad():
         for row in rows:
-            logits, labels = model(torch.tensor([row["input_ids"]])).logits[0, :-1], torch.tensor(row["labels"][1:])
+            logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+            labels = torch.tensor(row["labels"][1:])
             total += functional.cross_entropy(logits.double(), labels, reduction="sum").item()
             targets += int((labels != -100).sum())
     return total / targets
@@ -44,10 +51,10 @@ def recipe(saved, tokens):
 
 
 @pytest.mark.parametrize(("lr", "dtype"), [(TINY, torch.float32), (SMALL, torch.float16), (LARGE, torch.bfloat16)])
-def test_the_default_is_the_narrowest_type_that_keeps_the_training(recipe, rows, capsys, lr, dtype):
+def test_the_default_is_the_narrowest_dtype_that_keeps_the_training(recipe, rows, capsys, lr, dtype):
     run = live.train(recipe(lr))
     output = capsys.readouterr().out
-    assert stored_type(run.export) == dtype
+    assert stored_dtype(run.export) == dtype
 
     before, after = (line["validation_loss"] for line in run.metrics if "validation_loss" in line)
     own = plain_loss(run.export, rows)
@@ -61,19 +68,19 @@ def test_the_default_is_the_narrowest_type_that_keeps_the_training(recipe, rows,
 
 
 @pytest.mark.parametrize("asked", ["source", "bf16"])
-def test_a_type_that_the_user_chose_is_kept_and_its_cost_is_told(recipe, rows, capsys, asked):
+def test_a_dtype_that_the_user_chose_is_kept_and_its_cost_is_told(recipe, rows, capsys, asked):
     run = live.train(recipe(TINY, export__dtype=asked))
-    assert stored_type(run.export) == stored_type(live.export(run, "again")) == torch.bfloat16
+    assert stored_dtype(run.export) == stored_dtype(live.export(run, "again")) == torch.bfloat16
     assert "Rounding loses much of what was learned" in capsys.readouterr().out
     assert run.verification["validation_loss"] == pytest.approx(plain_loss(run.export, rows), abs=2e-6)
-    assert stored_type(live.export(run, "auto", dtype="auto")) == torch.float32
+    assert stored_dtype(live.export(run, "auto", dtype="auto")) == torch.float32
 
 
 @pytest.mark.parametrize(("lr", "dtype"), [(TINY, torch.float32), (LARGE, torch.bfloat16)])
-def test_a_merged_adapter_gets_its_type_in_the_same_way(recipe, lr, dtype):
+def test_a_merged_adapter_gets_its_dtype_in_the_same_way(recipe, lr, dtype):
     run = live.train(recipe(lr, lora__rank=4))
     assert run.verification["validation_loss"] == run.metrics[-1]["validation_loss"]
-    assert stored_type(live.export(run, "merged", merge=True)) == dtype
+    assert stored_dtype(live.export(run, "merged", merge=True)) == dtype
     assert live.invoke("verify", run.path, "--export", "merged")[0] == 0
 
 
@@ -88,7 +95,7 @@ def test_fp16_is_passed_over_if_the_activations_would_overflow_it(recipe, saved,
     edit_tensors(source, scale_a_neuron_that_nothing_reads)
     run = live.train(recipe(4e-4, source, lora__rank=4, lora__targets=["v_proj"]))
     merged = live.export(run, "merged", merge=True)
-    assert stored_type(merged) == dtype
+    assert stored_dtype(merged) == dtype
     assert list(json.loads((merged / "verification.json").read_text())["rounding"]["rejected"]) == ["bfloat16"]
 
 
@@ -99,8 +106,8 @@ def test_a_tensor_that_loaders_widen_beside_fp16_is_not_rounded_to_the_sources_b
     assert stored["model.norm.weight"].dtype == torch.float32
 
 
-def test_an_unchanged_model_keeps_the_source_type(recipe):
-    assert stored_type(live.train(recipe(0.0)).export) == torch.bfloat16
+def test_an_unchanged_model_keeps_the_source_dtype(recipe):
+    assert stored_dtype(live.train(recipe(0.0)).export) == torch.bfloat16
 
 
 def test_the_share_falls_with_a_change_that_is_undone_and_with_one_that_is_buried():
@@ -117,7 +124,7 @@ def test_a_checkpoint_from_when_source_was_the_default_exports_with_auto(recipe,
     run = live.train(recipe(TINY, export__dtype="source", output="run"))
     path = run.path / "checkpoints/step-000002/manifest.json"
     path.write_text(json.dumps(sealed(edit_json(path, lambda content: content.pop("defaults")))))
-    assert stored_type(live.export(run, "out")) == torch.float32
+    assert stored_dtype(live.export(run, "out")) == torch.float32
     capsys.readouterr()
     live.train(recipe(TINY, output="run"))  # its own command still finds it finished
     assert "Rounding loses much of what was learned" in capsys.readouterr().out
@@ -130,15 +137,15 @@ def test_a_share_just_below_the_limit_is_not_shown_as_the_limit():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("axis", [{}, {"parallel__tensor": 2}, {"parallel__pipeline": 2}])
-def test_several_ranks_choose_the_same_type_and_measure_the_same_loss(recipe, rows, axis):
+def test_several_ranks_choose_the_same_dtype_and_measure_the_same_loss(recipe, rows, axis):
     run = ranks.on_ranks(2, live.train, recipe(SMALL, train__micro_batch_tokens=50, **axis))[0]
-    assert stored_type(run.export) == torch.float16
+    assert stored_dtype(run.export) == torch.float16
     assert run.verification["validation_loss"] == pytest.approx(plain_loss(run.export, rows), abs=2e-6)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("lr", "dtype"), [(TINY, torch.float32), (SMALL, torch.float16)])
-def test_a_gpu_chooses_the_same_type(recipe, rows, lr, dtype):
+def test_a_gpu_chooses_the_same_dtype(recipe, rows, lr, dtype):
     run = live.train(recipe(lr, model__precision="auto"))
-    assert stored_type(run.export) == dtype
+    assert stored_dtype(run.export) == dtype
     assert run.verification["validation_loss"] == pytest.approx(plain_loss(run.export, rows), abs=1e-5)

@@ -1,3 +1,5 @@
+"""`truetune export`: earlier steps, merged adapters and requests that are refused."""
+
 import json
 import shutil
 import weakref
@@ -40,7 +42,8 @@ def test_any_step_is_the_run_that_ended_there_and_needs_no_data(saved, chats, tm
         own = {"train__steps": steps, "output": str(tmp_path / str(steps)), "data__chat_template": "plain"}
         return live.recipe(saved("mixtral", torch.bfloat16), chats, checkpoint__every=2, **LEARN | keys | own)
 
-    short, long = on_ranks(2, live.train, recipe(2))[0], on_ranks(2, live.train, recipe(3))[0]
+    short = on_ranks(2, live.train, recipe(2))[0]
+    long = on_ranks(2, live.train, recipe(3))[0]
     chats.unlink()
     out = live.export(long, "out", step=2)
     assert weight_bytes(out) == weight_bytes(short.export)
@@ -105,10 +108,13 @@ def test_a_model_that_is_rebuilt_differently_fails_against_the_checkpoints_probe
 @pytest.mark.long
 def test_one_layer_is_in_memory_at_a_time(saved, tokens, monkeypatch):
     run = live.train(live.recipe(saved("qwen3", num_hidden_layers=6), tokens))
-    alive, most, read = weakref.WeakValueDictionary(), [], tensors.Reader.read
+    alive = weakref.WeakValueDictionary()
+    most = []
+    read = tensors.Reader.read
 
     def counting(reader, name):
-        alive[name] = tensor = read(reader, name)
+        tensor = read(reader, name)
+        alive[name] = tensor
         most.append(len({name.split(".")[3] for name in alive if ".layers." in name}))
         return tensor
 
@@ -156,7 +162,8 @@ def test_a_model_without_a_tokenizer_exports(tokens, tmp_path):
 
 
 def test_a_file_that_appears_in_the_folder_meanwhile_is_not_deleted(saved, tokens, monkeypatch):
-    run, write = live.train(live.recipe(saved("llama"), tokens)), writers.write_model
+    run = live.train(live.recipe(saved("llama"), tokens))
+    write = writers.write_model
     Path("out").mkdir()
     monkeypatch.setattr(writers, "write_model", lambda *args: Path("out/mine").touch() or write(*args))
     with pytest.raises(truetune.RunFailed, match="not empty"):

@@ -38,7 +38,8 @@ def test_an_export_holds_nothing_private_and_the_run_still_chats_as_trained(save
 
     for path in (*run.export.iterdir(), *later.iterdir()):
         assert b"secret" not in path.read_bytes(), path
-    own, public = Prompting.read(run.export), Prompting.read(later)
+    own = Prompting.read(run.export)
+    public = Prompting.read(later)
     assert (own.system, own.common_template) == ("secret system", "secret form {secret_in}")
     assert (own.template_args, public.template_args) == (keys["data__template_args"], {"loud": False})
     capsys.readouterr()

@@ -29,13 +29,15 @@ def card_code(export):
 
 
 def run_card(export):
-    exec(card_code(export).replace("'EXPORT'", repr(str(export))), names := {})
+    """Run the model card's code and return the names that it defines."""
+    names = {}
+    exec(card_code(export).replace("'EXPORT'", repr(str(export))), names)
     return names
 
 
 @torch.no_grad()
 def assert_verified(names, probes):
-    """Hold the loaded model to the verifier's own limit."""
+    """Assert that the loaded model matches the reference outputs within the verifier's own tolerance."""
     expected, recorded = reference.read(probes)
     logits = []
     for number in range(expected["samples"]):
@@ -43,7 +45,8 @@ def assert_verified(names, probes):
         if text := (expected["processor"] or {"samples": {}})["samples"].get(str(number)):
             Path("probe.png").write_bytes(recorded[f"image.{number}.0"].numpy().tobytes())
             seen = dict(names["processor"](text=[text[0]], images=[[Image.open("probe.png")]], return_tensors="pt"))
-            ids, prompt = inputs["input_ids"], seen.pop("input_ids")
+            ids = inputs["input_ids"]
+            prompt = seen.pop("input_ids")
             assert ids[:, : prompt.shape[1]].equal(prompt)
             del seen["attention_mask"]
             if "mm_token_type_ids" in seen:  # the reply that follows is text
@@ -96,7 +99,8 @@ def test_an_adapter_s_quantised_base_is_decoded(tmp_path, tokens, make, precisio
 
 @pytest.mark.parametrize("keys", [LORA, pytest.param({}, marks=pytest.mark.slow)])
 def test_own_code_without_a_tokenizer_or_a_stop_token(tmp_path, tokens, keys):
-    remote.save(folder := tmp_path / "model", "plain tensor", {"config": {"eos_token_id": None}})
+    folder = tmp_path / "model"
+    remote.save(folder, "plain tensor", {"config": {"eos_token_id": None}})
     for path in (*folder.glob("tokenizer*"), *folder.glob("*.jinja")):
         path.unlink()
     run = live.train(live.recipe(folder, tokens, optimizer__lr=0.01, model__trust_remote_code=True, **keys))
@@ -121,12 +125,14 @@ def test_a_base_on_the_hub_and_a_merged_export(hub, tokens):  # noqa: F811
 
 
 def test_the_summary_s_code_runs_with_quotes_in_the_paths(tmp_path, chats):
-    source, output = tiny.save(tmp_path / 'it\'s "a" model', "llama", BF16), tmp_path / 'Jo\'s "run" \\n'
+    source = tiny.save(tmp_path / 'it\'s "a" model', "llama", BF16)
+    output = tmp_path / 'Jo\'s "run" \\n'
     keys = ["--data.train", chats, "--output", output, "--lora.rank", 2, "--optimizer.lr", 0.01, "--report.answers", 0]
     status, printed = live.invoke("train", "--model.name", source, *keys)
     assert status == 0
     lines = printed[printed.index("    from peft") :].splitlines()
-    exec(textwrap.dedent("\n".join(line for line in lines if line.startswith("    "))), names := {})
+    names = {}
+    exec(textwrap.dedent("\n".join(line for line in lines if line.startswith("    "))), names)
     assert_verified(names, output / "probes")
 
 

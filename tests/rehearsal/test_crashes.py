@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def findings(saved, tmp_path_factory):
-    """Of a rehearsal whose plain loop crashes."""
+    """Return the findings of a rehearsal whose plain loop crashes."""
     folder = tmp_path_factory.mktemp("rehearsal")
     recipe = live.recipe(saved("llama"), tiny.write_jsonl(folder / "rows.jsonl", tiny.token_rows([9, 14, 5])))
     with (
@@ -48,6 +48,7 @@ def test_an_exit_with_0_is_no_pass(saved, tokens, tmp_path, monkeypatch):
 
 
 def other_layout(findings, launch):
+    """Return the result of the reload on another layout, with `launch` as the side effect of starting its ranks."""
     with mock.patch.object(reloads, "launch", side_effect=launch):
         return reloads.check_other_layouts(findings.run, findings.checkpoint, findings.digests, findings.recorded)[0]
 

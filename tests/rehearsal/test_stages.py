@@ -17,6 +17,7 @@ from truetune.training import loop, runner
 
 
 def averaged_over_ranks():
+    """Return a patch that divides the first layer's gradients by 1.001."""
     shard = data_parallel.shard
 
     def wrong(sharded_model, *rest):
@@ -27,18 +28,19 @@ def averaged_over_ranks():
 
 
 def garbage_buffer():
-    """After the load audit, which would find it."""
+    """Return a patch that changes a buffer after the load audit, which would otherwise find it."""
     problem_after_loading = audit.problem_after_loading
 
     def wrong(model, *rest):
-        fault = problem_after_loading(model, *rest)
+        problem = problem_after_loading(model, *rest)
         model.model.rotary_emb.inv_freq.mul_(1.01)
-        return fault
+        return problem
 
     return mock.patch.object(audit, "problem_after_loading", wrong)
 
 
 def after_restoring(spoil):
+    """Return a patch that applies `spoil` to each parameter's optimizer state after a restore."""
     restore = runner.restore
 
     def wrong(spec, trainer, checkpoint):
@@ -58,7 +60,9 @@ def lost_step_count():
 
 
 def unsteady_kernels():
-    take_step, generator = loop.take_step, torch.Generator().manual_seed(0)
+    """Return a patch that perturbs the weights before each step, to imitate non-deterministic kernels."""
+    take_step = loop.take_step
+    generator = torch.Generator().manual_seed(0)
 
     def unsteady(job, trainer, step):
         with torch.no_grad():
@@ -84,6 +88,8 @@ def on_each_rank(recipe, scratch, conditions):
 
 @pytest.fixture
 def rehearse(saved, tokens, tmp_path):
+    """Return a function that rehearses on two ranks under up to two patches, and returns the checks by name."""
+
     def run(*conditions, model=None, **keys):
         recipe = live.recipe(model or saved("llama"), tokens, optimizer__lr=0.01, train__batch_size=3, **keys)
         findings = on_ranks(2, on_each_rank, recipe, tmp_path / "scratch", conditions or [nullcontext])[0]

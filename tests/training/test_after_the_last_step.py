@@ -36,8 +36,9 @@ def recipe(saved, tokens):
 
 
 def failing_at_the_end(recipe, place):
-    """The message of a run that fails there, once the last step is taken."""
-    take_step, patch = loop.take_step, mock.patch.object(*PLACES[place], side_effect=ValueError("planted"))
+    """Return the message of a run that fails at `place` after its last step."""
+    take_step = loop.take_step
+    patch = mock.patch.object(*PLACES[place], side_effect=ValueError("planted"))
 
     def step(job, trainer, number):
         if number == job.sampler.steps:
@@ -56,7 +57,8 @@ def failing_at_the_end(recipe, place):
     "place", [*PLACES, *(pytest.param(place, marks=pytest.mark.gpu, id=f"{place}-gpu") for place in ["validation"])]
 )
 def test_each_command_in_the_message_gives_the_trained_model(recipe, monkeypatch, place):
-    whole, message = live.train(recipe("whole")), failing_at_the_end(recipe(), place)
+    whole = live.train(recipe("whole"))
+    message = failing_at_the_end(recipe(), place)
     assert "ValueError: planted" in message
     assert "The training is saved in" in message
     commands = [shlex.split(line)[1:] for line in message.splitlines() if line.startswith("  truetune ")]

@@ -1,3 +1,5 @@
+"""Building the trainer: slow disks, unusual models and models that are refused."""
+
 import os
 import time
 from unittest import mock
@@ -14,11 +16,13 @@ from truetune.model.loading import info, load
 
 
 def with_a_slow_disk(recipe):
+    """Train while rank 1 loads slowly and rank 0 writes slowly."""
+
     def slowed(module, name, rank):
         function = getattr(module, name)
 
         def slow(*args):
-            time.sleep(4 * (os.environ["RANK"] == rank))
+            time.sleep(4 if os.environ["RANK"] == rank else 0)
             return function(*args)
 
         return mock.patch.object(module, name, slow)
@@ -58,7 +62,8 @@ def test_a_weight_that_the_model_freezes_is_exported_unrounded(saved, tokens, mo
     meta_model = info.meta_model
 
     def with_a_frozen_norm(config, _):
-        (model := meta_model(config)).model.norm.weight.requires_grad = False
+        model = meta_model(config)
+        model.model.norm.weight.requires_grad = False
         return model
 
     monkeypatch.setattr(info, "meta_model", with_a_frozen_norm)

@@ -40,7 +40,7 @@ def process_state():
 
 
 def meddle():
-    """What a model's own code or a tracker's client may do."""
+    """Change the process's state, as a model's own code or a tracker's client may, and then fail."""
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
@@ -52,7 +52,8 @@ def meddle():
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore", BytesWarning)
     os.chdir("..")
-    sys.excepthook = sys.exit = print
+    sys.excepthook = print
+    sys.exit = print
     csv.field_size_limit(7)
     raise truetune.RunFailed("on purpose")
 
@@ -77,7 +78,8 @@ def test_a_run_neither_changes_nor_depends_on_the_callers_state(saved, tokens, _
 
 def test_a_failed_run_restores_what_other_code_has_changed(saved, tokens, monkeypatch):
     monkeypatch.setattr(loop, "take_step", lambda *_: meddle())
-    recipe, before = live.recipe(saved("llama"), tokens), process_state()
+    recipe = live.recipe(saved("llama"), tokens)
+    before = process_state()
     with pytest.raises(truetune.RunFailed, match="on purpose"):
         truetune.train(recipe)
     assert process_state() == before

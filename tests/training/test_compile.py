@@ -16,7 +16,7 @@ from truetune.training import compiling, loop
 
 
 class Backend:
-    """In place of torch's. `change` spoils a backward graph's results."""
+    """Replaces torch's compiler backend and counts graphs. `change` alters a backward graph's results."""
 
     def __init__(self, monkeypatch, change=lambda results: results):
         self.graphs = 0
@@ -28,7 +28,8 @@ class Backend:
         def backward(graph, _):
             return make_boxed_func(lambda *inputs: change(graph(*inputs)))
 
-        compile_, traced = torch.compile, aot_autograd(fw_compiler=forward, bw_compiler=backward)
+        compile_ = torch.compile
+        traced = aot_autograd(fw_compiler=forward, bw_compiler=backward)
         monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=traced, **options))
         torch.compiler.reset()
 
@@ -42,17 +43,21 @@ class Backend:
     ],
 )
 def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tokens, rows, monkeypatch, kind, keys):
-    folder, backend = saved(kind, num_hidden_layers=4), Backend(monkeypatch)
+    folder = saved(kind, num_hidden_layers=4)
+    backend = Backend(monkeypatch)
     recipe = live.recipe(folder, tokens, train__compile=True, train__micro_batch_tokens=30, **keys)
     with live.assembled(recipe) as (job, trainer, notes):
-        step, graphs = live.step_of(job, trainer, notes), backend.graphs
-        for trainer.engine.micro_batch_tokens in (21, 200):
+        step = live.step_of(job, trainer, notes)
+        graphs = backend.graphs
+        for budget in (21, 200):
+            trainer.engine.micro_batch_tokens = budget
             trainer.engine.forward_backward(trainer.engine.rank_batches(job.data.train).batches, 1)
         loop.validate(trainer.engine, trainer.objective, {None: job.data.train})
     assert (trainer.recipe.train.compile, notes, step.micro_batches > 3) == (True, [], True)
     assert 1 < graphs == backend.graphs < 1 + 4 * 3  # one tries the compiler, and a block has four
     model = plain.load(folder)
-    model = plain.adapted(model, copy.deepcopy(trainer.adapter_config), step.adapters) if recipe.lora else model
+    if recipe.lora:
+        model = plain.adapted(model, copy.deepcopy(trainer.adapter_config), step.adapters)
     plain.loss(model, rows)
     assert max(plain.relative_errors(step.gradients, plain.gradients(model)).values()) < LIMIT
 
@@ -85,7 +90,8 @@ def step_with_a_compiler_that_fails(recipe, ranks, on_small_graphs):
 @pytest.mark.long
 @pytest.mark.parametrize(("size", "on_small_graphs"), [(1, False), (2, True)])
 def test_a_failure_on_the_last_rank_leaves_the_plain_step(saved, tokens, rows, size, on_small_graphs):
-    recipe = live.recipe(folder := saved("gpt2", num_hidden_layers=1), tokens, train__compile=True)
+    folder = saved("gpt2", num_hidden_layers=1)
+    recipe = live.recipe(folder, tokens, train__compile=True)
     step = on_ranks(size, step_with_a_compiler_that_fails, recipe, {size - 1}, on_small_graphs)[0]
     assert "Compilation is off: it fails with RuntimeError: no kernel." in step.notes
     assert_plain(step, folder, rows)
@@ -99,5 +105,6 @@ def test_a_failure_within_a_sharded_pass_ends_the_run(saved, tokens):
 
 
 def test_auto_compiles_only_long_runs_on_a_gpu():
-    gpu, cpu = Mesh(torch.device("cuda")), Mesh(torch.device("cpu"))
+    gpu = Mesh(torch.device("cuda"))
+    cpu = Mesh(torch.device("cpu"))
     assert [compiling.may_pay(10**n, mesh) for n, mesh in ((19, gpu), (15, gpu), (19, cpu))] == [True, False, False]

@@ -20,15 +20,19 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512}  # so that the files' own 
 
 
 def free(size):
+    """Return a patch under which every disk has `size` bytes free."""
     return mock.patch.object(shutil, "disk_usage", lambda _: mock.Mock(free=size))
 
 
 def used():
+    """Return the size of the run folder in bytes."""
     return sum(path.stat().st_size for path in Path("run").rglob("*") if path.is_file())
 
 
 def notes_with(size, recipe, done=0):
-    job, notes = prepare_job(recipe, CPU, live.Notes()), []
+    """Return the notes of the disk check with `size` bytes free, after `done` steps."""
+    job = prepare_job(recipe, CPU, live.Notes())
+    notes = []
     job.run.path.mkdir(exist_ok=True)
     with free(size):
         disk.require_room(job, done, Mesh(CPU), notes.append)
@@ -65,9 +69,13 @@ def test_the_need_is_what_the_run_then_writes(saved, tokens, tmp_path, monkeypat
     keys = {"output": "run", "optimizer__schedule": "constant", "optimizer__warmup_steps": 0, **keys}
     if done:  # it is extended, so it has an export already
         live.train(live.recipe(saved("llama", **WIDE), tokens, train__steps=done, **keys))
-    shutil.copytree("run", tmp_path / "before") if done else (tmp_path / "before").mkdir()
-    recipe, before = live.recipe(saved("llama", **WIDE), tokens, train__steps=5, **keys), used()
-    sizes, sync = [], durable.sync
+        shutil.copytree("run", tmp_path / "before")
+    else:
+        (tmp_path / "before").mkdir()
+    recipe = live.recipe(saved("llama", **WIDE), tokens, train__steps=5, **keys)
+    before = used()
+    sizes = []
+    sync = durable.sync
 
     def measure(path):
         if path.name.endswith(".partial") and path.is_dir():  # a folder is complete, and nothing has made way for it

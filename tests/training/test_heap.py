@@ -21,7 +21,7 @@ from truetune.training.resume import Start
 
 
 class HeapUse(ctypes.Structure):
-    """glibc's mallinfo2. Its first field is the size of the heap, without the blocks that are mapped by themselves."""
+    """Matches glibc's mallinfo2, whose first field is the size of the heap without separately mapped blocks."""
 
     _fields_ = (("heap", ctypes.c_size_t), ("others", ctypes.c_size_t * 9))
 
@@ -60,16 +60,18 @@ def test_two_cpu_ranks_are_each_planned_less_than_one(tmp_path, tokens, vocabula
 
 
 def test_the_probes_hold_no_earlier_blocks_weights():
-    model, lent, most = tiny.build("llama", num_hidden_layers=4), weakref.WeakSet(), []
+    model = tiny.build("llama", num_hidden_layers=4)
+    alive = weakref.WeakSet()
+    most = []
 
     def gathered(name):
         value = structure.tensors(model)[name].detach().clone()
         if name.endswith("up_proj.weight"):
-            lent.add(value.untyped_storage())
-            most.append(len(lent))
+            alive.add(value.untyped_storage())
+            most.append(len(alive))
         return value
 
     reference_model = ReferenceModel(model, gathered, torch.device("cpu"))
-    paths = FastPathChecks(reference_model, lambda fault: fault, pytest.fail).choose_paths(CheckInputs(12, 24), "auto")
+    paths = FastPathChecks(reference_model, lambda error: error, pytest.fail).choose_paths(CheckInputs(12, 24), "auto")
     assert paths.head is not None
     assert max(most) == 1

@@ -1,3 +1,5 @@
+"""The training loop: its updates, metrics, schedules and non-finite steps."""
+
 import math
 
 import pytest
@@ -52,7 +54,8 @@ def test_a_whole_run_equals_a_plain_adamw_loop(saved, tokens, rows, tmp_path, ra
 
     found = [{key: value for key, value in line.items() if key != "flops"} for line in figures(run)]
     assert found == [pytest.approx(line, rel=1e-4) for line in expected]
-    start, end = load_file(saved("llama") / "model.safetensors"), load_file(run.export / "model.safetensors")
+    start = load_file(saved("llama") / "model.safetensors")
+    end = load_file(run.export / "model.safetensors")
     moved = plain.relative_errors(
         {name: end[name] - start[name] for name in start},
         {name: model.get_parameter(name).detach() - start[name] for name in start},
@@ -61,6 +64,7 @@ def test_a_whole_run_equals_a_plain_adamw_loop(saved, tokens, rows, tmp_path, ra
 
 
 def memory_with_ballast(recipe, size):
+    """Return how much the reported memory grows after each rank allocates `size` bytes times its rank."""
     with live.assembled(recipe) as (job, trainer, _):
         before = loop.take_step(job, trainer, 1)["memory_bytes"]
         torch.ones(size * trainer.engine.mesh.rank, dtype=torch.uint8)
@@ -74,6 +78,7 @@ def test_the_memory_of_a_step_is_that_of_the_fullest_rank(saved, tokens):
 
 
 def poisoned_run(recipe, where):
+    """Make the last rank's step 2 non-finite. Return the error message and whether the weights are unchanged."""
     with live.assembled(recipe) as (job, trainer, _):
         loop.take_step(job, trainer, 1)
         before = [parameter.detach().clone() for parameter in trainer.engine.parameters]
@@ -111,11 +116,8 @@ def test_master_weights_keep_updates_that_bf16_would_round_away(saved, tokens):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_activation_checkpointing_runs_each_block_again(saved, tokens, recompute):
-    with live.assembled(live.recipe(saved("llama"), tokens, train__activation_checkpointing=recompute)) as (
-        job,
-        trainer,
-        _,
-    ):
+    recipe = live.recipe(saved("llama"), tokens, train__activation_checkpointing=recompute)
+    with live.assembled(recipe) as (job, trainer, _):
         calls = []
         trainer.engine.sharded_model.model.model.layers[1].self_attn.register_forward_hook(lambda *_: calls.append(1))
         loop.take_step(job, trainer, 1)

@@ -1,3 +1,5 @@
+"""A resumed run equals an uninterrupted one. Changes and damaged checkpoints are detected."""
+
 import errno
 import json
 import shutil
@@ -21,7 +23,7 @@ from truetune.training import saving
 
 @pytest.fixture
 def recipe(saved, tokens, tmp_path):
-    """Three steps to an epoch, so that step 4 is in the middle of the second shuffle."""
+    """Return a recipe factory. An epoch has three steps, so step 4 lies within the second shuffle."""
 
     def make(output="out", model=None, **keys):
         keys = {"train__steps": 7, "train__batch_size": 3, "optimizer__lr": 0.01, "optimizer__eps": 1e-4, **keys}
@@ -35,6 +37,7 @@ def saved_steps(run):
 
 
 def interrupted_and_not(broken, whole):
+    """Return the message of the second interruption, the resumed run and the uninterrupted run."""
     live.train_until(broken, 1, signal.SIGUSR1)
     message = live.train_until(broken, 4, signal.SIGINT)
     return message, live.train(broken), live.train(whole)
@@ -64,7 +67,8 @@ def test_a_run_resumes_on_any_layout(recipe, lora):
     on_ranks(3, live.train_until, recipe(lora=lora), 1)
     on_ranks(4, live.train_until, recipe(lora=lora, parallel__replicas=2), 2)
     live.train_until(recipe(lora=lora, data__packing=False), 4)
-    resumed, whole = on_ranks(2, live.train, recipe(lora=lora))[0], live.train(recipe("whole", lora=lora))
+    resumed = on_ranks(2, live.train, recipe(lora=lora))[0]
+    whole = live.train(recipe("whole", lora=lora))
     assert figures(resumed) == [pytest.approx(line, rel=1e-4) for line in figures(whole)]
     assert max(plain.relative_errors(weights(resumed.export), weights(whole.export)).values()) < 1e-4
 
@@ -88,7 +92,8 @@ def test_a_signal_in_the_last_step_leaves_only_the_export_to_do(recipe):
 def test_more_steps_extend_a_finished_run_where_no_past_rate_changes(recipe):
     keys = {"optimizer__schedule": "constant"}
     live.train(recipe(train__steps=3, **keys))
-    longer, whole = live.train(recipe(train__steps=21, **keys)), recipe("b", train__steps=21, **keys)
+    longer = live.train(recipe(train__steps=21, **keys))
+    whole = recipe("b", train__steps=21, **keys)
     whole = live.train(updated(whole, {"optimizer.warmup_steps": 0}))  # as the shorter run had resolved it
     assert weight_bytes(longer.export) == weight_bytes(whole.export)
     assert figures(longer) == figures(whole)
@@ -199,7 +204,8 @@ def test_a_run_stays_on_its_revision_of_a_hub_model_and_needs_no_network(recipe,
 
 def test_a_read_error_that_may_pass_demotes_no_checkpoint(recipe, tmp_path):
     live.train_until(recipe(), 3)
-    before, stale = contents(tmp_path / "out"), OSError(errno.ESTALE, "Stale file handle")
+    before = contents(tmp_path / "out")
+    stale = OSError(errno.ESTALE, "Stale file handle")
     with mock.patch.object(manifest, "describe_file", side_effect=stale), pytest.raises(RunFailed, match="Stale file"):
         live.train(recipe())
     assert contents(tmp_path / "out") == before

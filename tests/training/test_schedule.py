@@ -1,4 +1,4 @@
-"""A schedule fits its run, and changes only with consent."""
+"""A schedule fits its run, and changes only with `--accept-changes`."""
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ def recipe(saved, tokens, steps, **keys):
 
 
 def planned(recipe):
+    """Return the recipe's resolved optimizer settings."""
     return prepare_job(recipe, torch.device("cpu"), live.Notes()).recipe.optimizer
 
 

@@ -31,19 +31,22 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
 def trained(saved, tmp_path_factory):
     @functools.cache
     def train(setup):
-        (kind, changes, keys), home = SETUPS[setup], tmp_path_factory.mktemp(setup)
+        kind, changes, keys = SETUPS[setup]
+        home = tmp_path_factory.mktemp(setup)
         data = tiny.write_jsonl(home / "rows.jsonl", tiny.token_rows([12, 9]))
-        data = vision.chats(home, (0, 0))[0] if kind in vision.KINDS else data
+        if kind in vision.KINDS:
+            data = vision.chats(home, (0, 0))[0]
         return live.train(live.recipe(saved(kind, **changes), data, output=str(home / "run"), **keys))
 
     return train
 
 
 def verdict(run, changes):
-    """Judge a copy with these changes, by dotted keys. Those that an adapter's config lacks go to its base."""
+    """Return the verdict on a copy with these dotted keys changed. Keys that an adapter lacks go to its base."""
     copy = Path(shutil.copytree(run.export, "copy"))
     path = copy / "config.json"
-    if (adapter := copy / "adapter_config.json").exists():
+    adapter = copy / "adapter_config.json"
+    if adapter.exists():
         own = json.loads(adapter.read_text())
         base = Path(shutil.copytree(own["base_model_name_or_path"], "base")).resolve()
         edit_json(adapter, lambda content: content.update(base_model_name_or_path=str(base)))
@@ -119,7 +122,8 @@ def test_a_field_that_own_code_reads_only_for_long_inputs_fails(tmp_path, tokens
 
 
 def test_an_adapter_on_a_base_whose_weights_contradict_its_tie_passes(saved, tokens):
-    edit_tensors(source := Path(shutil.copytree(saved("llama"), "model")), with_its_own_head)
+    source = Path(shutil.copytree(saved("llama"), "model"))
+    edit_tensors(source, with_its_own_head)
     live.train(live.recipe(source, tokens, lora={}))
 
 

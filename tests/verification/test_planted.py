@@ -22,7 +22,8 @@ KINDS = {"dense": "llama", "MoE": "mixtral", "hybrid": "lfm2_moe"}
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 SETUPS = list(itertools.product(KINDS, TYPES, ("full", "LoRA")))
 ATTENTION = "model.layers.1.self_attn"
-V, K = f"{ATTENTION}.v_proj.weight", f"{ATTENTION}.k_proj.weight"
+V = f"{ATTENTION}.v_proj.weight"
+K = f"{ATTENTION}.k_proj.weight"
 B = f"base_model.model.{ATTENTION}.v_proj.lora_B.weight"
 
 
@@ -34,7 +35,7 @@ class Fault:
     part: str
     plant: Callable
     cause: str  # the kind that the diagnosis gives first, or the check that fails
-    module: str | None  # a pattern for the first whose output differs
+    module: str | None  # a pattern for the first module whose output differs
     only: tuple[str, ...] = ()
 
 
@@ -47,6 +48,8 @@ def setting(file, **changes):
 
 
 def scaled(key, factor):
+    """Return a function that multiplies the config fields whose names end with `key` by `factor`."""
+
     def edit(config):
         for section in (config, config["rope_parameters"]):
             section.update({name: factor * value for name, value in section.items() if name.endswith(key)})
@@ -55,6 +58,7 @@ def scaled(key, factor):
 
 
 def one_step_up(values):
+    """Add 1 to the bit pattern of one weight."""
     values[V].view(torch.int16 if values[V].dtype == torch.bfloat16 else torch.int32)[0, 0] += 1
 
 
@@ -150,11 +154,13 @@ FAULTS = [
 
 
 def applies(fault, kind, precision, method):
+    """Return whether the setup has every trait that the fault needs."""
     traits = {kind, precision, method, "tied" if kind != "MoE" else "", "sparse" if kind != "dense" else ""}
     return set(fault.only) <= traits | ({"wide"} if precision == "fp32" or method == "LoRA" else set())
 
 
 def train(saved, home, kind, precision, method, seed=0):
+    """Return the source model and a run trained from it."""
     data = tiny.write_jsonl(home / "rows.jsonl", tiny.token_rows([200, 31, 9], seed))
     keys = {"model__precision": precision, "optimizer__lr": 1e-3, "lora": {} if method == "LoRA" else None}
     source = saved(KINDS[kind], TYPES[precision], seed=seed)
@@ -180,12 +186,14 @@ def trained(saved, tmp_path_factory):
     [pytest.param(s, f, id=f"{' '.join(s)}: {f.name}") for s in SETUPS for f in FAULTS if applies(f, *s)],
 )
 def test_a_fault_is_caught_and_located(trained, tmp_path, setup, fault):
-    (source, run), is_adapter = trained(*setup), setup[2] == "LoRA"
+    source, run = trained(*setup)
+    is_adapter = setup[2] == "LoRA"
     copy = shutil.copytree(run.export, tmp_path / "copy")
     if fault.part == "untrained":
         edit_tensors(copy, lambda t: t[B].zero_() if is_adapter else t.update({V: weights(source)[V]}))
     elif fault.part == "model" and is_adapter:
-        fault.plant(base := shutil.copytree(source, tmp_path / "base"))
+        base = shutil.copytree(source, tmp_path / "base")
+        fault.plant(base)
         setting("adapter_config.json", base_model_name_or_path=str(base))(copy)
     else:
         fault.plant(copy)
@@ -206,7 +214,8 @@ def test_no_false_alarm_though_the_verifier_uses_other_kernels(saved, tmp_path, 
     monkeypatch.setattr(verifier, "logits_at", sdpa_kernel(SDPBackend.MATH)(verifier.logits_at))
     distances = []
     for seed in range(seeds):
-        (home := tmp_path / str(seed)).mkdir()
+        home = tmp_path / str(seed)
+        home.mkdir()
         report = train(saved, home, *setup, seed)[1].verification
         distances += [check["value"] for check in report["checks"] if "KL" in check["name"]]
         assert max(check["limit"] for check in report["checks"] if "KL" in check["name"]) < 1e-8

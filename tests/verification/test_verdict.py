@@ -1,3 +1,5 @@
+"""Verification passes harmless copies, fails wrong models, and works with little memory."""
+
 import json
 import math
 import shutil
@@ -22,7 +24,7 @@ from truetune.verification.checks import Check, divergence
 
 @pytest.fixture(scope="module")
 def runs(saved, tmp_path_factory):
-    """A full and a LoRA run on a bf16 model, at the default learning rate."""
+    """Return a full run and a LoRA run on a bf16 model."""
     home = tmp_path_factory.mktemp("runs")
     data = tiny.write_jsonl(home / "chats.jsonl", tiny.sums(12))
     source = saved("llama", torch.bfloat16)
@@ -40,7 +42,7 @@ def test_a_harmless_re_save_passes(runs, tmp_path):
         truetune.verify(runs["full"].path, export=tmp_path / "copy")
 
 
-def test_a_re_save_in_a_wider_type_passes_whatever_else_was_exported(saved, tokens):
+def test_a_re_save_in_a_wider_dtype_passes_whatever_else_was_exported(saved, tokens):
     run = live.train(live.recipe(saved("llama", torch.bfloat16), tokens, optimizer__lr=1e-3))
     live.export(run, "exact", dtype="fp32")
     AutoModelForCausalLM.from_pretrained(run.export, dtype=torch.float32).save_pretrained("wide")
@@ -109,7 +111,8 @@ def test_a_setting_without_effect_passes_with_a_note(runs, tmp_path, capsys):
 )
 def test_a_model_that_does_not_fit_is_verified_from_the_disk(saved, chats, tmp_path, monkeypatch, kind, dtype, keys):
     run = live.train(live.recipe(saved(kind, dtype), chats, optimizer__lr=0.01, **keys))
-    resident, logits_at = [], verifier.logits_at
+    resident = []
+    logits_at = verifier.logits_at
 
     def counting(model, *rest):
         resident.extend(name for name, p in model.named_parameters() if not p.is_meta and "lora_" not in name)
@@ -179,6 +182,7 @@ def break_tie(model):
 
 
 def spoiling(monkeypatch, spoil):
+    """Apply `spoil` to the live model after every step."""
     take_step = loop.take_step
 
     def step(job, trainer, number):
