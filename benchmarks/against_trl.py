@@ -1,4 +1,4 @@
-"""truetune and TRL's SFTTrainer, side by side on the same tokens in the same order, with the same optimizer.
+"""Compares truetune with TRL's SFTTrainer on the same tokens in the same order, with the same optimizer.
 
     python -m benchmarks.against_trl DATA [--cases gsm8k-full xquad-lora]
 
@@ -26,7 +26,7 @@ CASES = [f"{name}-{method}" for name in workloads.WORKLOADS for method in ("full
 
 
 def product_peak() -> float:
-    """FLOP/s of the faster of torch's two libraries, at the best of a few sizes."""
+    """Return the peak FLOP/s of a matrix product, over torch's two libraries and a few sizes."""
     best = 0.0
     for size in (1024, 2048, 3072):
         matrix = torch.randn(size, size)
@@ -38,6 +38,7 @@ def product_peak() -> float:
 
 
 def fastest_settings(case: str, task: Task) -> str:
+    """Return the name of the entry of TRL_SETTINGS that is fastest on a short form of the task."""
     short = replace(task, rows=task.rows[: 2 * SWEEP_BATCH], batch=SWEEP_BATCH)
     speeds = {name: measure("trl", replace(short, keys=keys)).tokens_per_second for name, keys in TRL_SETTINGS.items()}
     print(
@@ -47,7 +48,7 @@ def fastest_settings(case: str, task: Task) -> str:
 
 
 def compare(case: str, task: Task, settings: str, rounds: int) -> float:
-    """Returns how far the losses are apart."""
+    """Print the case's row of the table, and return the largest relative difference between the losses."""
     peer = replace(task, keys=TRL_SETTINGS[settings])
     ours, theirs = zip(*((measure("truetune", task), measure("trl", peer)) for _ in range(rounds)), strict=True)
     speeds = [median(run.tokens_per_second for run in runs) for runs in (ours, theirs)]
@@ -71,7 +72,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="the first is warm-up")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trl", choices=list(TRL_SETTINGS), help="this batch instead of the sweep's best")
-    options, gaps = parser.parse_args(), []
+    options = parser.parse_args()
+    gaps = []
     if options.steps < 2:
         parser.error("--steps must be at least 2")
     starts = ("Start, s", "TRL's start, s")

@@ -1,4 +1,4 @@
-"""How fast data is prepared: against TRL on the same file, at ten times the rows, and on a second start.
+"""Times data preparation: against TRL on the same file, at ten times the rows, and on a second start.
 
     python benchmarks/data_preparation.py gsm8k-test.jsonl
 
@@ -21,6 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def prepare_truetune(path: str) -> float:
+    """Return the seconds that truetune takes to prepare the file."""
     from truetune import Recipe
     from truetune.data.prepare import DataDigests
     from truetune.model.loading.info import ModelInfo
@@ -38,11 +39,13 @@ def prepare_truetune(path: str) -> float:
 
 
 def prepare_trl(path: str, processes: int | None) -> float:
+    """Return the seconds that TRL takes to prepare the file."""
     from datasets import load_dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     config = SFTConfig(
         f"{path}.run", assistant_only_loss=True, dataset_num_proc=processes, use_cpu=True, report_to="none"
     )
@@ -54,6 +57,7 @@ def prepare_trl(path: str, processes: int | None) -> float:
 
 
 def measure(who: str, path: Path, cache: Path) -> float:
+    """Prepare the file in a new process, print its time and peak memory, and return the seconds."""
     environment = {**os.environ, "TRUETUNE_CACHE": str(cache), "HF_DATASETS_CACHE": str(cache)}
     command = [sys.executable, __file__, str(path), "--one", who]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -82,7 +86,8 @@ def main() -> None:
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if who := options.one:
-        path, processes = str(options.data), os.cpu_count() if "all cores" in who else None
+        path = str(options.data)
+        processes = os.cpu_count() if "all cores" in who else None
         seconds = prepare_trl(path, processes) if who.startswith("TRL") else prepare_truetune(path)
         print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9]))
         return

@@ -1,4 +1,4 @@
-"""Whether cost stays linear at ten times the batch, and at ten times the steps.
+"""Measures whether cost stays linear at ten times the batch, and at ten times the steps.
 
     python -m benchmarks.growth DATA
 
@@ -11,7 +11,9 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.runs import MODEL, Task, measure, table
 
-BATCH, STEPS, TOKENS = 4, 2, 1024
+BATCH = 4
+STEPS = 2
+TOKENS = 1024
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Time and memory to assemble the two large example recipes on torch's fake process group, each in a new process.
+"""Measures the time and memory to build two large example recipes on a fake process group, each in a new process.
 
 python -m benchmarks.large_models
 """

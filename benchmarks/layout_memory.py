@@ -1,4 +1,4 @@
-"""What the fullest rank holds under each axis, in MB. Linux only.
+"""Measures the memory of the fullest rank under each parallel axis, in MB. Linux only.
 
 python -m benchmarks.layout_memory
 
@@ -54,11 +54,13 @@ LAYOUTS = [
 
 
 def own_memory() -> int:
+    """Return this process's anonymous resident memory in bytes."""
     return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @contextmanager
 def peak(found: dict[str, int], name: str, baseline: int) -> Iterator[None]:
+    """Record in `found[name]` the most memory above `baseline` that the process uses inside the block."""
     done = threading.Event()
 
     def watch() -> None:
@@ -66,19 +68,24 @@ def peak(found: dict[str, int], name: str, baseline: int) -> Iterator[None]:
             found[name] = max(found.get(name, 0), own_memory() - baseline)
             time.sleep(0.002)
 
-    (thread := threading.Thread(target=watch)).start()
+    thread = threading.Thread(target=watch)
+    thread.start()
     yield
     done.set()
     thread.join()
 
 
 def kept_for_backward(engine: Engine, sample: Sample, tokens: int) -> int:
-    holders, sizes, most = Counter(), {}, 0
+    """Return the peak bytes of the tensors saved for the backward pass, for micro-batches of `tokens` tokens."""
+    holders = Counter()
+    sizes = {}
+    most = 0
 
     class Kept:
         def __init__(self, tensor: torch.Tensor) -> None:
             nonlocal most
-            self.tensor, storage = tensor.detach(), local(tensor).untyped_storage()
+            self.tensor = tensor.detach()
+            storage = local(tensor).untyped_storage()
             holders[storage.data_ptr()] += 1
             sizes[storage.data_ptr()] = storage.nbytes()
             weakref.finalize(self, holders.subtract, [storage.data_ptr()])
@@ -91,9 +98,12 @@ def kept_for_backward(engine: Engine, sample: Sample, tokens: int) -> int:
 
 
 def measure(recipe: Recipe, out: Path) -> list[int]:
-    found, baseline = {}, own_memory()
+    """Return this rank's bytes for parameters, optimizer state, activations, loading and exporting."""
+    found = {}
+    baseline = own_memory()
     with peak(found, "loading", baseline):
-        job, trainer, _ = (assembled := live.assembled(recipe)).__enter__()
+        assembled = live.assembled(recipe)
+        job, trainer, _ = assembled.__enter__()
     engine = trainer.engine
     with peak(found, "exporting", baseline):
         folder = Path(tempfile.mkdtemp(dir=out)) if engine.mesh.is_rank_zero else None

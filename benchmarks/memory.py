@@ -1,4 +1,4 @@
-"""Peak resident memory: against TRL on the same work, and against what `truetune plan` said.
+"""Compares peak resident memory with TRL's on the same work, and with the prediction of `truetune plan`.
 
     python -m benchmarks.memory DATA
 
@@ -18,13 +18,16 @@ from benchmarks.runs import MODEL, Task, measure, table, truetune_command
 
 
 def planned(task: Task) -> int:
+    """Return the peak bytes that `truetune plan` predicts for the task."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [*truetune_command("plan", task.recipe(Path(scratch))), "--json"]
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["memory"]["total"]
 
 
 def row(name: str, task: Task, theirs: int | None = None) -> None:
-    ours, plan = measure("truetune", task, to_the_end=True).peak, planned(task)
+    """Measure the task and print its row of the table. `theirs` is TRL's peak in bytes."""
+    ours = measure("truetune", task, to_the_end=True).peak
+    plan = planned(task)
     compared = (f"{theirs / 1e9:.2f}", f"{ours / theirs:.2f}") if theirs else ("", "")
     table(name, f"{ours / 1e9:.2f}", f"{plan / 1e9:.2f}", f"{plan / ours - 1:+.0%}", *compared)
 

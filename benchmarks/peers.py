@@ -14,6 +14,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Clock(TrainerCallback):
+    """A callback that writes each step's loss and seconds to metrics.jsonl."""
+
     def __init__(self, keys: dict[str, Any]) -> None:
         self._path = Path(keys["output"], "metrics.jsonl")
         self._path.parent.mkdir(exist_ok=True)
@@ -33,11 +35,13 @@ def rows(keys: dict[str, Any]) -> list[dict[str, list[int]]]:
 
 def adapters(keys: dict[str, Any]) -> LoraConfig | None:
     rank = keys.get("lora.rank")
-    return rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    if not rank:
+        return None
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
 def trl(keys: dict[str, Any]) -> None:
-    """Activation checkpointing, which TRL has on by default, is off: it only ever costs time."""
+    """Train with TRL's SFTTrainer. Its default activation checkpointing is off, since that only costs time."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -59,10 +63,8 @@ def trl(keys: dict[str, Any]) -> None:
         save_strategy="no",
         report_to="none",
     )
-    model, data = (
-        AutoModelForCausalLM.from_pretrained(keys["model.name"], dtype=torch.float32),
-        Dataset.from_list(rows(keys)),
-    )
+    model = AutoModelForCausalLM.from_pretrained(keys["model.name"], dtype=torch.float32)
+    data = Dataset.from_list(rows(keys))
     trainer = SFTTrainer(model, config, train_dataset=data, peft_config=adapters(keys), callbacks=[Clock(keys)])
     for name, parameter in trainer.model.named_parameters():
         if ".lora_A." in name:  # the same starting point, so that later losses can be compared too

@@ -1,4 +1,4 @@
-"""Peak resident memory of the fullest CPU rank, on one rank and on two, against `truetune plan`. Linux only.
+"""Compares the fullest CPU rank's peak resident memory with `truetune plan`, on one rank and on two. Linux only.
 
     python -m benchmarks.rank_memory [CASE]...
 
@@ -26,7 +26,8 @@ from benchmarks.runs import table, truetune_command
 
 _DEEP = {"num_hidden_layers": 12, "intermediate_size": 3072, "vocab_size": 512}
 _WORDY = {"num_hidden_layers": 10, "intermediate_size": 2048, "vocab_size": 32_000, "num_key_value_heads": 4}
-_STEPS, _BATCH = 3, 8
+_STEPS = 3
+_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def write_inputs(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def planned(keys: dict[str, Any], ranks: int) -> int:
+    """Return the peak bytes of a rank that `truetune plan` predicts."""
     command = [*truetune_command("plan", keys), "--json", f"--world={ranks}"]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["memory"]["total"]
 
@@ -66,7 +68,7 @@ def planned(keys: dict[str, Any], ranks: int) -> int:
 def measured(keys: dict[str, Any], ranks: int) -> int:
     """Return the highest mark that the kernel has recorded for any rank's resident memory."""
     peak = 0
-    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as output:
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as output:
         command = [*truetune_command("train", keys | {"output": f"{scratch}/run"}), f"--nproc={ranks}"]
         process = psutil.Popen(command, stdout=output, stderr=output)
         while process.poll() is None:
@@ -76,7 +78,7 @@ def measured(keys: dict[str, Any], ranks: int) -> int:
                     peak = max(peak, 1024 * int(mark[1]) if mark else 0)
             time.sleep(0.2)
         if process.returncode:
-            sys.exit(f"The run failed:\n{log.read_text()[-3000:]}")
+            sys.exit(f"The run failed:\n{Path(output.name).read_text()[-3000:]}")
     return peak
 
 
@@ -90,7 +92,8 @@ def main() -> None:
             os.environ.update(TRUETUNE_CACHE=f"{scratch}/cache", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
             keys = write_inputs(case, Path(scratch))
             for ranks in (1, 2):
-                peak, plan = measured(keys, ranks), planned(keys, ranks)
+                peak = measured(keys, ranks)
+                plan = planned(keys, ranks)
                 table(case.title, ranks, f"{peak >> 20:,}", f"{plan >> 20:,}", f"{plan / peak - 1:+.0%}")
 
 

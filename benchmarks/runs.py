@@ -1,4 +1,4 @@
-"""One measured run of a trainer, in a fresh process that is watched from outside. Linux only."""
+"""Measures one run of a trainer, in a fresh process that is watched from outside. Linux only."""
 
 import json
 import os
@@ -26,8 +26,9 @@ class Task:
     keys: dict[str, Any] = field(default_factory=dict)  # of truetune's recipe, or a peer's settings
 
     def recipe(self, folder: Path) -> dict[str, Any]:
-        """As flat keys. Writes the data into `folder`."""
-        (data := folder / "tokens.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        """Write the data into `folder`, and return the recipe as flat keys."""
+        data = folder / "tokens.jsonl"
+        data.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         keys = {"output": str(folder / "run"), "model.name": self.model, "model.precision": self.precision}
         keys |= {"data.train": str(data), "data.shuffle": False, "train.batch_size": self.batch}
         keys |= {"train.steps": len(self.rows) // self.batch, "optimizer.lr": 2e-4 if self.lora else 2e-5}
@@ -37,7 +38,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Result:
-    """Rates leave out the first step, which is warm-up."""
+    """The measurements of one run. Rates leave out the first step, which is warm-up."""
 
     lines: list[dict[str, Any]]
     tokens_per_second: float
@@ -55,18 +56,22 @@ def truetune_command(name: str, keys: dict[str, Any]) -> list[str]:
 
 
 def measure(trainer: str, task: Task, to_the_end: bool = False) -> Result:
-    """Unless `to_the_end`, the process is ended after its last step, before any checkpoint, export and verification."""
-    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as output:
-        keys, metrics = task.recipe(Path(scratch)), Path(scratch, "run/metrics.jsonl")
+    """Run a trainer and return its measurements. Unless `to_the_end`, kill it after its last step, before it saves."""
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as output:
+        log = Path(output.name)
+        keys = task.recipe(Path(scratch))
+        metrics = Path(scratch, "run/metrics.jsonl")
         peer = [sys.executable, "-m", "benchmarks.peers", trainer, json.dumps(keys)]
         command = [*truetune_command("train", keys), "--nproc=1"] if trainer == "truetune" else peer
-        launched, first = time.perf_counter(), None
+        launched = time.perf_counter()
+        first = None
         environment = os.environ | {"TRUETUNE_CACHE": f"{scratch}/cache"}
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
         while True:
             pid, status, usage = os.wait4(process.pid, os.WNOHANG)
             lines = [json.loads(line) for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
-            first = first or (time.perf_counter() if lines else None)
+            if first is None and lines:
+                first = time.perf_counter()
             if pid:
                 break
             if len(lines) == keys["train.steps"] and not to_the_end:
@@ -82,4 +87,7 @@ def measure(trainer: str, task: Task, to_the_end: bool = False) -> Result:
 
 
 def table(*cells: object, is_header: bool = False) -> None:
-    print(f"| {' | '.join(map(str, cells))} |" + f"\n|---|{'--:|' * (len(cells) - 1)}" * is_header, flush=True)
+    """Print one row of a Markdown table."""
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    if is_header:
+        print(f"|---|{'--:|' * (len(cells) - 1)}", flush=True)

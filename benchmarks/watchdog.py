@@ -1,4 +1,4 @@
-"""What the watchdog and the search for slow ranks add to a step, on two CPU ranks. Linux only.
+"""Measures what the watchdog and the search for slow ranks add to a step, on two CPU ranks. Linux only.
 
 python -m benchmarks.watchdog
 
@@ -26,11 +26,13 @@ from truetune.training.build import Trainer
 from truetune.training.job import Job
 from truetune.training.loop import take_step
 
-PAIRS, STEPS = 15, 8
+PAIRS = 15
+STEPS = 8
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "max_position_embeddings": 256}
 
 
 def stretch(job: Job, trainer: Trainer, after_step: Callable[[int], None]) -> float:
+    """Take STEPS steps, and return their seconds."""
     started = time.perf_counter()
     for step in range(1, STEPS + 1):
         take_step(job, trainer, step)
@@ -39,8 +41,9 @@ def stretch(job: Job, trainer: Trainer, after_step: Callable[[int], None]) -> fl
 
 
 def watched_stretch(job: Job, trainer: Trainer) -> tuple[float, float]:
-    """Its seconds, and those of the watching."""
-    mesh, spent = trainer.engine.mesh, []
+    """Take STEPS steps under the watchdog. Return their seconds, and the CPU seconds of the monitoring."""
+    mesh = trainer.engine.mesh
+    spent = []
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
         def call(*args: Any) -> None:

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, list[int]]
-SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 400, 20, 40
+SYSTEM_TOKENS = 400
+QUESTION_TOKENS = 20
+ANSWER_TOKENS = 40
 
 
 def gsm8k(folder: Path, tokenizer: Any) -> Iterator[Row]:
@@ -23,7 +25,7 @@ def xquad(folder: Path, tokenizer: Any) -> Iterator[Row]:
 
 
 def shared(folder: Path, tokenizer: Any) -> Iterator[Row]:
-    """Prose for a system prompt, then the beginnings of a problem and of its solution."""
+    """Yield samples that share a system prompt of prose, followed by the start of a problem and of its solution."""
     system = tokenizer.encode(" ".join(paragraph["context"] for paragraph in _paragraphs(folder)[:8]))[:SYSTEM_TOKENS]
     for record in _shuffled(_problems(folder)):
         question, answer = (tokenizer.encode(record[key]) for key in ("question", "answer"))

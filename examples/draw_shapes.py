@@ -13,7 +13,9 @@ SIDE = 256
 
 
 def draw(folder: Path, name: str, rng: random.Random) -> dict[str, object]:
-    colour, shape = rng.choice(list(COLOURS)), rng.choice(list(CORNERS))
+    """Save an image of a random shape as `folder / name`, and return the chat about it."""
+    colour = rng.choice(list(COLOURS))
+    shape = rng.choice(list(CORNERS))
     radius = rng.randint(40, 80)
     centre = [rng.randint(radius, SIDE - radius) for _ in range(2)]
     image = Image.new("RGB", (SIDE, SIDE), "white")
@@ -24,7 +26,8 @@ def draw(folder: Path, name: str, rng: random.Random) -> dict[str, object]:
 
 
 def main() -> None:
-    folder, rng = Path(sys.argv[1] if sys.argv[1:] else "runs/shapes-data"), random.Random(0)
+    folder = Path(sys.argv[1] if sys.argv[1:] else "runs/shapes-data")
+    rng = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in (("train", 48), ("validation", 8)):
         rows = [draw(folder, f"{split}-{number}.png", rng) for number in range(count)]

@@ -1,3 +1,5 @@
+"""The environment and the fixtures that all tests share."""
+
 import functools
 import gc
 import importlib
@@ -38,7 +40,7 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def _device_and_folder(request, monkeypatch, tmp_path):
-    """Only tests marked `gpu` see a GPU, and none writes into the checkout."""
+    """Hide the GPU from tests that are not marked `gpu`, and run each test in its own temporary folder."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
@@ -49,20 +51,20 @@ def _device_and_folder(request, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_caches(tmp_path_factory):
-    """Set before the fork server starts, so that ranks inherit it."""
+    """Move the caches to temporary folders before the fork server starts, so that ranks inherit them."""
     os.environ["TRUETUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_collections():
-    """Each run collects garbage before it verifies, and would go through all that the imports made."""
+    """Exempt the imports' objects from garbage collection, which each run does before it verifies."""
     gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """`saved(kind)` is the folder of a tiny model. Tests share it, so they leave it unchanged."""
+    """Return a function that gives the folder of a tiny model. Tests share the folder, so they must not change it."""
 
     @functools.cache
     def save(kind, dtype=torch.float32, **changes):
@@ -75,7 +77,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def simulator():
-    """The simulated card's counters and capacity, for what a real one does not tell."""
+    """Yield the simulated card's counters and capacity, which a real card does not expose."""
     if not cards.simulated():
         pytest.skip("needs the simulated GPU's counters")
     state = importlib.import_module("simulated_cuda").state

@@ -16,6 +16,8 @@ def test_it(kind):
 
 @pytest.fixture
 def collect(pytester, monkeypatch):
+    """Return a function that collects SOURCE under some markers, and returns each case's tier and the errors."""
+
     def run(markers, selection=""):
         pytester.makeini("[pytest]\nmarkers =\n  cases\n  slow\n  long")
         path = pytester.makepyfile(SOURCE.format(markers=markers))

@@ -31,7 +31,7 @@ class Findings:
         self.add("failure" if leaves_the_tuned_path(text) else "result", f"truetune said: {text}")
 
     def read(self) -> list[Finding]:
-        """Return those whose lines are complete."""
+        """Return the findings whose lines are complete."""
         if not self._path.exists():
             return []
         return [Finding(**json.loads(line)) for line in self._path.read_text().split("\n")[:-1]]
@@ -42,4 +42,5 @@ class Findings:
 
 
 def leaves_the_tuned_path(note: str) -> bool:
+    """Return whether a note says that a fast path is off or that memory ran short."""
     return any(words in note for words in (" is off", " are off", "ran out of memory", "has no room"))

@@ -1,4 +1,4 @@
-"""Each phase's peak memory beside the plan and the card, at real sizes, on the simulated GPU. Downloads nothing.
+"""Compares each phase's peak memory with the plan and the card, at real sizes on the simulated GPU, offline.
 
     python -m benchmarks.simulate [CASE ...] [--longest TOKENS] [--set KEY=VALUE]
 
@@ -46,14 +46,15 @@ def report(found: dict[str, Any]) -> tuple[list[str], list[str]]:
 
     # The simulator counts tensors alone, so the plan's share for CUDA's own use is taken off both limits.
     runtime = found["planned"]["runtime"]
-    plan, card = sum(found["planned"].values()) - runtime, found["card"] - runtime
+    plan = sum(found["planned"].values()) - runtime
+    card = found["card"] - runtime
     settings = [found["precision"], f"micro-batches of up to {found['micro_batch_tokens']:,} tokens", *found["kernels"]]
     if found["recomputes"]:
         settings.append("activation checkpointing")
     lines = [f"  {', '.join(settings)}", f"  {'Phase':<25}{'Peak':>9}{'Plan':>10}{'Card':>10}"]
-    faults = [note for note in found["notes"] if leaves_the_tuned_path(note)]
+    problems = [note for note in found["notes"] if leaves_the_tuned_path(note)]
     if plan + runtime > (1 - MARGIN["cuda"]) * found["card"]:
-        faults.append(f"The plan leaves less than its margin of {MARGIN['cuda']:.0%} of the card.")
+        problems.append(f"The plan leaves less than its margin of {MARGIN['cuda']:.0%} of the card.")
     for name, phase in found["phases"].items():
         line = f"  {name:<25}" + " ".join(f"{size / 1e9:6.1f} GB" for size in (phase["peak"], plan, card))
         if "tokens" in phase:
@@ -65,10 +66,10 @@ def report(found: dict[str, Any]) -> tuple[list[str], list[str]]:
         lines.append(line)
         for limit, size in {"plan": plan, "card": card}.items():
             if phase["peak"] > size:
-                faults.append(f"{name} needs {(phase['peak'] - size) / 1e9:.2f} GB more than the {limit}.")
+                problems.append(f"{name} needs {(phase['peak'] - size) / 1e9:.2f} GB more than the {limit}.")
     if "generation fails" in found["answers"]:
-        faults.append(f"Answers for the report: {found['answers']}")
-    return lines, faults
+        problems.append(f"Answers for the report: {found['answers']}")
+    return lines, problems
 
 
 def main() -> None:
@@ -88,10 +89,10 @@ def main() -> None:
     with ThreadPoolExecutor(min(_MOST_WORKERS, os.cpu_count() or 1)) as pool:
         results = pool.map(partial(simulate, longest=arguments.longest, keys=arguments.set), names)
         for name, found in zip(names, results, strict=True):
-            lines, faults = ([], [f"The run failed:\n{found}"]) if isinstance(found, str) else report(found)
+            lines, problems = ([], [f"The run failed:\n{found}"]) if isinstance(found, str) else report(found)
             print(f"\n{CASES[name].title}, samples of up to {arguments.longest:,} tokens, simulated {CASES[name].card}")
-            print(*lines, *(f"  FAIL: {fault}" for fault in faults), sep="\n", flush=True)
-            if faults:
+            print(*lines, *(f"  FAIL: {problem}" for problem in problems), sep="\n", flush=True)
+            if problems:
                 failed.append(name)
     if failed:
         sys.exit(f"\nFailed: {', '.join(failed)}")

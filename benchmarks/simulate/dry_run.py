@@ -1,4 +1,4 @@
-"""One case through `run_rank`, in a process that has a dry simulated GPU. Writes what it measured as JSON.
+"""Runs one case through `run_rank`, in a process that has a dry simulated GPU, and writes its measurements as JSON.
 
     python -m benchmarks.simulate.dry_run CASE LONGEST OUT [KEY=VALUE ...]
 
@@ -49,9 +49,10 @@ class Meter:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[dict[str, int]]:
-        """A phase within another does not count towards that one's peak."""
+        """Measure the block as the phase `name`. A phase within another does not count towards the outer peak."""
         entry = self.found["phases"].setdefault(name, {"peak": 0})
-        outer_peak, state.peak = state.peak, state.allocated
+        outer_peak = state.peak
+        state.peak = state.allocated
         before = {counter: getattr(state, counter) for counter in _COUNTERS}
         yield entry
         entry["peak"] = max(entry["peak"], state.peak)
@@ -107,7 +108,8 @@ class Meter:
             return line
 
         def step(job: Any, trainer: Any, number: int) -> dict[str, Any]:
-            kernel, train = trainer.engine.sharded_model.paths.kernel, trainer.recipe.train
+            kernel = trainer.engine.sharded_model.paths.kernel
+            train = trainer.recipe.train
             self.found |= {
                 "planned": dict(trainer.planned),
                 "precision": trainer.recipe.model.precision,
@@ -127,7 +129,7 @@ class Meter:
 
 
 def _verify_here(folder: Path, probes: Path, out: Path, gpu_room: int | None) -> None:
-    """In this process, so that the peak includes whatever training has failed to free."""
+    """Run the verifier in this process, so that the peak includes whatever training has failed to free."""
     verifier.main(folder, probes, out, gpu_room=gpu_room)
     gc.collect()  # as the end of its own process would
 
@@ -143,7 +145,7 @@ def _write_nothing(writer: tensors.Writer, *_: Any) -> None:
 
 
 def _leave_out_the_host(stack: ExitStack) -> None:
-    """Replace hashing, writing and judging values. None of that touches the GPU's memory."""
+    """Replace hashing, writing and comparing values. None of that touches the GPU's memory."""
     described = {"digest": "", "type": "bfloat16", "sketch": [0.0] * 4}
     is_finite = mock.Mock(isfinite=lambda _: True)
     replacements = [
@@ -172,11 +174,14 @@ def _compute_what_decides(stack: ExitStack) -> None:
 
     def computing(function: Callable[..., Any], elements: int) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            before, state.large_elements, state.is_dry = state.large_elements, elements, elements < _ALL
+            before = state.large_elements
+            state.large_elements = elements
+            state.is_dry = elements < _ALL
             try:
                 return function(*args, **kwargs)
             finally:
-                state.large_elements, state.is_dry = before, True
+                state.large_elements = before
+                state.is_dry = True
 
         return run
 

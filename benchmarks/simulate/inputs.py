@@ -1,4 +1,4 @@
-"""A model folder and data of a real size that take no time to write."""
+"""Writes a model folder and data of a real size, in next to no time."""
 
 import json
 import os
@@ -26,7 +26,8 @@ def write_recipe(folder: Path, case: Case, longest: int, overrides: dict[str, An
     Every token is a target, and no two samples begin alike. All that concerns memory is left to its default.
     """
     _write_model(folder / "model", case.config)
-    draw, vocabulary = random.Random(0), case.config["vocab_size"]
+    draw = random.Random(0)
+    vocabulary = case.config["vocab_size"]
     mixed = [longest, *(draw.randint(longest // 2, longest) for _ in range(BATCH - 1))]
     for name, lengths in {"train": mixed + [longest] * BATCH, "validation": [longest] * 4}.items():
         samples = [draw.choices(range(3, vocabulary), k=length) for length in lengths]
@@ -59,7 +60,7 @@ def _write_model(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def write_zeros(folder: Path, headers: dict[str, torch.Tensor]) -> None:
-    """Write safetensors files with tensors of those shapes and types, a few GB to a file so that each can be mapped."""
+    """Write safetensors files of zeros with those shapes and dtypes, a few GB to a file so each can be mapped."""
     files = {}
     for number, names in enumerate(shards.split_into_shards(headers).filename_to_tensors.values()):
         path = folder / f"model-{number}.safetensors"

@@ -28,6 +28,7 @@ def shell(name, script, share=1.0, **options):
 
 
 def says(kind, text, **figures):
+    """Return a shell command that reports a finding."""
     return f"echo '{json.dumps({'kind': kind, 'text': text, 'figures': figures})}' >>$0.jsonl"
 
 
@@ -43,7 +44,7 @@ def statuses(entries):
 
 
 def wait_until_dead(pid_file):
-    """A kill takes effect a moment later. If the process lives on, the test's timeout ends this."""
+    """Wait for a kill to take effect. If the process lives on, the test's timeout ends the wait."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(int(Path(pid_file).read_text()))
         while process.status() != psutil.STATUS_ZOMBIE:

@@ -10,6 +10,7 @@ GB = 10**9
 
 
 def found(peak=9 * GB, planned=10 * GB, notes=()):
+    """Return made-up measurements of one simulated case."""
     return {
         "card": 20 * GB,
         "planned": {"weights": planned, "runtime": GB},

@@ -1,4 +1,4 @@
-"""The real command, in real processes."""
+"""These tests run the real command, in real processes."""
 
 import shutil
 import signal
@@ -32,7 +32,7 @@ def test_flags_alone_train_export_and_verify(saved, chats, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_nproc_gives_one_voice_and_the_same_losses(saved, chats, tmp_path):
+def test_nproc_prints_once_and_gives_the_same_losses(saved, chats, tmp_path):
     alone = live.train(live.recipe(saved("llama"), chats, train__batch_size=5, optimizer__lr=0.01))
     done = live.command("train", alone.path / "recipe.yaml", "--output", "two", "--nproc", 2)
     assert (done.returncode, done.stderr) == (0, "")
@@ -95,7 +95,8 @@ def wait_for_a_step(process, run):
 def test_a_signal_saves_and_exits_75_and_any_checkpoint_can_be_exported(saved, chats, number, ranks):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     with live.start("train", *words, "--nproc", ranks) as process:
-        wait_for_a_step(process, run := Run("out"))
+        run = Run("out")
+        wait_for_a_step(process, run)
         if number == signal.SIGINT:
             process.stdout.close()  # as when the same Ctrl-C ends a `tee`
         process.send_signal(number)
@@ -129,7 +130,8 @@ def test_ranks_save_and_stop_when_torchrun_dies(saved, chats):
     words = ["--model.name", saved("llama"), "--data.train", chats, "--output", "out", "--train.steps", 10**6]
     torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     with live.start("train", *words, launcher=torchrun.split()) as process:
-        wait_for_a_step(process, run := Run("out"))
+        run = Run("out")
+        wait_for_a_step(process, run)
         process.send_signal(signal.SIGUSR1)
         errors = process.communicate()[1]
     assert f"step {run.metrics[-1]['step']} is saved" in errors

@@ -1,3 +1,5 @@
+"""`truetune data` shows what is trained on, and a run records how its data was prepared."""
+
 import json
 import shutil
 from pathlib import Path
@@ -53,7 +55,7 @@ def test_a_run_records_what_it_dropped(saved):
 @pytest.mark.parametrize("given", [None, "Hello " + tiny.CHATML])
 def test_the_export_carries_the_template_that_was_trained(chats, tmp_path, given):
     tiny.build("llama").save_pretrained(tmp_path / "base")
-    tiny.tokenizer(template=given and tiny.CHATML).save_pretrained(tmp_path / "base")
+    tiny.tokenizer(template=tiny.CHATML if given else None).save_pretrained(tmp_path / "base")
     run = live.train(live.recipe(tmp_path / "base", chats, data__chat_template=given))
     chat = tiny.chat("q")["messages"]
     prompt = AutoTokenizer.from_pretrained(run.export).apply_chat_template(
@@ -63,7 +65,7 @@ def test_the_export_carries_the_template_that_was_trained(chats, tmp_path, given
 
 
 @pytest.mark.long
-def test_tokens_that_the_base_never_trained_are_refused_with_cures_that_work(chats, tmp_path, capsys):
+def test_tokens_that_the_base_never_trained_are_refused_with_fixes_that_work(chats, tmp_path, capsys):
     model = tiny.build("qwen3")
     with torch.no_grad():
         model.lm_head.weight[1:4] = model.lm_head.weight[1]

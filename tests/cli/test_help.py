@@ -1,4 +1,4 @@
-"""`truetune train --help` and `--help-all`."""
+"""`truetune train --help` and `--help-all` list the recipe's keys, without importing torch."""
 
 import re
 import shlex

@@ -22,6 +22,8 @@ def trained(saved, tmp_path_factory):
 
 @pytest.fixture
 def data(saved, chats):
+    """Return a function that runs `truetune data --jsonl OUT` and returns its exit code and output."""
+
     def run(out, *words, train=chats, model=None):
         return live.invoke(
             "data", "--model.name", model or saved("llama"), "--data.train", train, "--jsonl", out, *words
@@ -32,7 +34,7 @@ def data(saved, chats):
 
 @pytest.fixture(params=["data", "report", "suite"])
 def write(request):
-    """Runs a command that writes to a path, and tells whether it did. Each `turn` has other content."""
+    """Return a function that runs a command with an output path and says if it wrote. Each `turn` has other content."""
 
     def run(out, turn=0):
         if request.param == "data":
@@ -150,7 +152,8 @@ def test_a_runs_own_report_keeps_edits_and_has_no_value_of_env(trained):
     report = shutil.copytree(trained, Path("copy")) / "report.html"
     assert live.invoke("report", "copy")[0] == 0
     assert "THING" in report.read_text() and "private" not in report.read_text()
-    report.write_text(edited := report.read_text().replace("<body>", "<body>mine"))
+    edited = report.read_text().replace("<body>", "<body>mine")
+    report.write_text(edited)
     assert live.invoke("report", "copy")[0] == 2
     assert live.invoke("verify", "copy")[0] == 0
     assert Path("copy/earlier-report-1.html").read_text() == edited != report.read_text()

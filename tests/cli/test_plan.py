@@ -1,11 +1,11 @@
-"""`truetune plan`. benchmarks/memory.py compares its memory with measured peaks."""
+"""`truetune plan` predicts a run. benchmarks/memory.py compares its memory with measured peaks."""
 
 import json
 
 import pytest
+from tests.monitor.test_flops import DENSE
 from transformers import AutoConfig
 
-from tests.monitor.test_flops import DENSE
 from tests.support import live, tiny
 from truetune import BadInput
 from truetune.cli.plan import show_plan
@@ -15,7 +15,7 @@ from truetune.training.forecast import forecast
 
 @pytest.fixture
 def large(tmp_path):
-    """A recipe for a model of 8B parameters, of which there is only the config."""
+    """Return a recipe for a model of 8B parameters, of which there is only the config."""
     AutoConfig.for_model("llama", max_position_embeddings=8192, **DENSE).save_pretrained(tmp_path / "8b")
     data = tiny.write_jsonl(tmp_path / "long.jsonl", tiny.token_rows([4096] * 32))
     return live.recipe(tmp_path / "8b", data, model__precision="auto", train__batch_size=32)
@@ -28,7 +28,8 @@ def planned(recipe, world=None, device=None):
 @pytest.mark.parametrize("keys", [{}, {"lora__rank": 4}])
 def test_it_says_what_the_run_then_does(saved, tokens, keys):
     recipe = live.recipe(saved("llama"), tokens, train__batch_size=3, train__steps=5, **keys)
-    plan, run = planned(recipe), live.train(recipe)
+    plan = planned(recipe)
+    run = live.train(recipe)
     assert (plan["steps"], plan["flops"]) == (5, sum(line["flops"] for line in run.metrics))
     assert updated(run.recipe, plan["keys"]) == run.recipe
     assert plan["memory"]["optimizer"] == 8 * plan["trained_parameters"]

@@ -1,3 +1,5 @@
+"""The HTML report of a run, and the comparison of several runs."""
+
 import errno
 import json
 import math
@@ -24,6 +26,7 @@ HOSTILE = "</pre><script>document.title='x'</script><img src=//127.0.0.1:9/a>\u2
 
 @pytest.fixture(scope="module")
 def runs(saved, tmp_path_factory):
+    """Return two finished runs with HTML in their data and paths. The second has a learning rate of 0."""
     home = tmp_path_factory.mktemp("runs")
     data = tiny.write_jsonl(home / "<b>.jsonl", [tiny.chat(HOSTILE, "it is <i>")])
     keys = {"data__validation": str(data), "train__steps": 12, "report__answers": 3}
@@ -35,13 +38,18 @@ def runs(saved, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def visit():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("TRUETUNE_REQUIRE_BROWSER") else pytest.skip)("needs chromium")
+    """Yield a function that opens a report in Chromium, and checks that it is self-contained, escaped and fits."""
+    chromium = shutil.which("chromium")
+    if not chromium:
+        if os.environ.get("TRUETUNE_REQUIRE_BROWSER"):
+            pytest.fail("needs chromium")
+        pytest.skip("needs chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
 
         def open_page(path, width):
-            page, asked = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+            page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+            asked = []
             page.on("request", lambda request: asked.append(request.url))
             page.goto(path.absolute().as_uri())
             assert asked == [page.url]
@@ -104,11 +112,14 @@ def test_a_failed_check_reaches_the_report_and_the_card(runs):
 
 
 def test_a_stopped_run_has_a_report_and_a_finished_one_ends_with_how_to_load_it(saved, tokens, capsys):
-    live.train_until(recipe := live.recipe(saved("llama"), tokens, output="run", train__batch_size=2), 1)
+    recipe = live.recipe(saved("llama"), tokens, output="run", train__batch_size=2)
+    live.train_until(recipe, 1)
     assert "the run was stopped" in Path("run/report.html").read_text()
-    run, said = live.train(recipe), capsys.readouterr().out
+    run = live.train(recipe)
+    said = capsys.readouterr().out
     assert " left\n" in said
-    exec("\n".join(line.strip() for line in said.partition(f"Model  {run.export}\n")[2].splitlines()), names := {})
+    names = {}
+    exec("\n".join(line.strip() for line in said.partition(f"Model  {run.export}\n")[2].splitlines()), names)
     assert names["model"].name_or_path == str(run.export)
 
 
@@ -127,7 +138,8 @@ def test_a_run_that_goes_on_loses_its_verdict_and_one_that_fails_says_why(runs, 
 
 
 def test_the_report_follows_a_run_that_is_going(saved, tokens, monkeypatch):
-    seen, take_step = [], loop.take_step
+    seen = []
+    take_step = loop.take_step
 
     def step(job, trainer, number):
         seen.append(re.search(r"(\d) of 4", Path("run/report.html").read_text())[1])
@@ -145,12 +157,15 @@ def test_a_report_that_cannot_be_made_is_only_a_note(runs, monkeypatch):
         raise OSError(errno.ESTALE, "Stale file handle")
 
     monkeypatch.setattr(truetune.Run, "metrics", property(stale))
-    reporting.refresh(runs[0], (notes := []).append)
+    notes = []
+    reporting.refresh(runs[0], notes.append)
     assert len(notes) == 1 and "Stale file handle" in notes[0]
 
 
 def test_two_ranks_may_record_an_ending_at_once(runs, monkeypatch):
-    run, notes, sync = truetune.Run(shutil.copytree(runs[0].path, Path("copy"))), [], durable.sync
+    run = truetune.Run(shutil.copytree(runs[0].path, Path("copy")))
+    notes = []
+    sync = durable.sync
 
     def with_a_peer(path):
         monkeypatch.setattr(durable, "sync", sync)
@@ -175,7 +190,8 @@ def test_missing_answers_are_made_up_for_and_damage_is_named(runs, capsys):
 
 
 def test_a_small_change_of_the_loss_fills_its_plot():
-    (curve,) = (plot := plots.plot("", {("", 0): [(0, 6.171), (9, 6.141)]}, from_zero=False)).curves
+    plot = plots.plot("", {("", 0): [(0, 6.171), (9, 6.141)]}, from_zero=False)
+    (curve,) = plot.curves
     assert curve.points[1][1] - curve.points[0][1] > (plots.BOTTOM - plots.TOP) / 2
     assert [label for _, label in plot.y_ticks] == ["6.14", "6.15", "6.16", "6.17", "6.18"]
 

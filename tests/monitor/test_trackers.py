@@ -1,4 +1,4 @@
-"""With the real clients, against stores on the disk and a server on loopback."""
+"""The trackers are tested with their real clients, against stores on the disk and a server on loopback."""
 
 import gzip
 import json
@@ -39,17 +39,20 @@ def mlflow_losses(run):
 
 
 def wandb_losses(run):
-    """Its log is LevelDB's: a header, then records with seven bytes of their own before them."""
+    """Return the steps and losses in wandb's offline log. Its header and each record's header have seven bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    files, found = sorted(run.path.glob("wandb/offline-run-*/*.wandb")), {}
+    files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
+    found = {}
     assert len({file.name for file in files}) == 1
     for data in (file.read_bytes()[7:] for file in files):
         while data:
             size = int.from_bytes(data[4:6], "little")
-            history, data = Record.FromString(data[7 : 7 + size]).history, data[7 + size :]
+            history = Record.FromString(data[7 : 7 + size]).history
+            data = data[7 + size :]
             values = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in history.item}
-            found |= {history.step.num: values["loss"]} if "loss" in values else {}
+            if "loss" in values:
+                found[history.step.num] = values["loss"]
     return sorted(found.items())
 
 
@@ -67,7 +70,8 @@ def test_a_resumed_run_continues_its_curves(saved, tokens, monkeypatch, tmp_path
         monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))
     keys = {"output": "run", "train__steps": 4, "checkpoint__every": 1, "optimizer__lr": 0.01}
     live.train_until(live.recipe(saved("llama"), tokens, **keys), 1)
-    live.train_until(recipe := live.recipe(saved("llama"), tokens, trackers={name: options}, **keys), 3)
+    recipe = live.recipe(saved("llama"), tokens, trackers={name: options}, **keys)
+    live.train_until(recipe, 3)
     shutil.rmtree("run/checkpoints/step-000003")
     run = live.train(recipe)
     assert losses(run) == [(line["step"], pytest.approx(line["loss"])) for line in run.metrics]
@@ -77,7 +81,7 @@ def test_a_resumed_run_continues_its_curves(saved, tokens, monkeypatch, tmp_path
 
 
 class WandBServer(BaseHTTPRequestHandler):
-    """As much of the service as its client needs. `server.runs` holds the logged lines of each run."""
+    """A mock of as much of wandb's service as its client needs. `server.runs` contains each run's logged lines."""
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -100,7 +104,8 @@ class WandBServer(BaseHTTPRequestHandler):
             return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
         if "createRunFiles" in request["query"]:
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}
-        if "RunResumeStatus" in request["query"] and (lines := self.server.runs.get(name)):
+        lines = self.server.runs.get(name)
+        if "RunResumeStatus" in request["query"] and lines:
             counts = {"historyLineCount": len(lines), "eventsLineCount": 0, "logLineCount": 0}
             tails = {"historyTail": json.dumps(lines[-1:]), "eventsTail": "[]", "summaryMetrics": lines[-1]}
             run = {"id": name, "name": name, "config": "{}", "wandbConfig": '{"t": 1}', **counts, **tails}
@@ -113,6 +118,7 @@ class WandBServer(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def wandb_runs(monkeypatch, tmp_path):
+    """Point wandb at a mock server on loopback, and yield the logged lines by run id."""
     import wandb
 
     with ThreadingHTTPServer(("127.0.0.1", 0), WandBServer) as server:
@@ -205,6 +211,7 @@ def test_a_folder_of_logs_is_not_taken_for_the_package(tmp_path, monkeypatch):
 
 
 def refusal(recipe):
+    """Return the message with which the recipe is refused before its first step."""
     with mock.patch.object(loop, "take_step", side_effect=AssertionError), pytest.raises(BadInput) as error:
         live.train(recipe)
     return str(error.value)
@@ -221,7 +228,8 @@ def test_a_tracker_that_cannot_start_is_refused_and_blocks_no_later_start(saved,
 
 def track(client, done=0):
     """Send one step to such a client in the place of wandb's, and return the notes."""
-    notes, recipe = [], live.recipe("m", "d", trackers__wandb=True)
+    notes = []
+    recipe = live.recipe("m", "d", trackers__wandb=True)
     with (
         mock.patch.dict(clients.CLIENTS, wandb=client),
         relay.tracking(Run("."), recipe, done, [], notes.append) as send,
@@ -231,6 +239,7 @@ def track(client, done=0):
 
 
 def working(**behaviour):
+    """Return a factory of mock clients that start without error."""
     return lambda *_: mock.Mock(id="known", last=-1, **behaviour)
 
 
@@ -272,7 +281,7 @@ def test_wandb_without_a_login_is_refused(wandb_runs, monkeypatch, tmp_path):
         track(clients.WandB)
 
 
-def test_wandb_that_the_user_has_disabled_is_no_fault(monkeypatch):
+def test_wandb_that_the_user_has_disabled_is_no_error(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     assert track(clients.WandB) == ["The tracker wandb gets nothing, since WANDB_MODE is disabled."]
 

@@ -1,3 +1,5 @@
+"""The suite of shipped recipes covers every example."""
+
 from pathlib import Path
 
 from truetune.suite.entries import read_suite

@@ -1,0 +1,1 @@
+"""Tiny models, reference implementations and tools that the tests share."""

@@ -7,7 +7,7 @@ from truetune.model.forward.kernels.layer import Visibility
 
 
 def row(layer, lengths, device, **mask):
-    """The row's visibility, and its query, key, value and sinks."""
+    """Return a packed row's visibility, and its random query, key, value and sinks."""
     prefixes = [0] * len(lengths)
     visibility = Visibility(Segments.of(lay_out(lengths, prefixes), prefixes, device), **mask)
     sizes = [(layer.heads, layer.size), (layer.key_heads, layer.size), (layer.key_heads, layer.value_size)]
@@ -17,7 +17,7 @@ def row(layer, lengths, device, **mask):
 
 
 def peak_during(work):
-    """The bytes of GPU memory that `work` takes at most."""
+    """Return the peak bytes of GPU memory that `work` allocates."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     work()
@@ -25,6 +25,6 @@ def peak_during(work):
 
 
 def peak_of(kernel, layer, lengths, device):
-    """The same for a forward and a backward pass, after one that compiles and makes the workspaces."""
+    """Return the peak bytes of a forward and backward pass, after one that compiles and allocates workspaces."""
     visibility, inputs = row(layer, lengths, device)
     return [peak_during(lambda: kernel(layer, visibility, *inputs).sum().backward()) for _ in range(2)][-1]

@@ -12,7 +12,7 @@ CARDS = ("h100", "4090", "t4")
 
 
 def why_unavailable():
-    """The reason why this machine cannot simulate a card, or None."""
+    """Return the reason why this machine cannot simulate a card, or None."""
     if sys.platform != "linux":
         return "the simulated GPU needs Linux"
     if not shutil.which("g++"):
@@ -23,13 +23,13 @@ def why_unavailable():
 
 
 def variables(card):
-    """What gives that card to a new process."""
+    """Return the environment variables that give the card to a new process."""
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != str(FOLDER)]
     return {"SIMULATED_CUDA": card, "PYTHONPATH": os.pathsep.join([str(FOLDER), *others])}
 
 
 def plug_in(card):
-    """Gives that card to this process, which has not imported torch yet, and to its children."""
+    """Give the card to this process, which must not have imported torch yet, and to its children."""
     os.environ.update(variables(card))
     if str(FOLDER) not in sys.path:  # else Python has run sitecustomize.py itself
         assert "torch" not in sys.modules, "torch looks for CUDA only once, as it is imported"
@@ -38,5 +38,5 @@ def plug_in(card):
 
 
 def simulated():
-    """The name of the card that this process simulates, or None."""
+    """Return the name of the card that this process simulates, or None."""
     return os.environ.get("SIMULATED_CUDA") or None

@@ -1,4 +1,4 @@
-"""Reading and editing what runs leave on the disk."""
+"""Reads and edits what runs leave on the disk."""
 
 import json
 
@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 
 def contents(path):
+    """Return the bytes and the modification time of every file under `path`."""
     return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in path.rglob("*") if file.is_file()}
 
 
@@ -21,7 +22,7 @@ TIMED = ("seconds", "tflops_per_second", "mfu", "memory_bytes")
 
 
 def figures(run):
-    """The metrics without the times and the memory."""
+    """Return the run's metrics without the times and the memory."""
     return [{key: value for key, value in line.items() if key not in TIMED} for line in run.metrics]
 
 
@@ -34,7 +35,8 @@ def edit_json(path, edit):
 
 def edit_tensors(folder, edit):
     (path,) = folder.glob("*.safetensors")
-    edit(tensors := weights(folder))
+    tensors = weights(folder)
+    edit(tensors)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 

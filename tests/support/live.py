@@ -1,4 +1,4 @@
-"""truetune's side of a comparison."""
+"""Runs truetune for the tests: a single step, a whole run, or a command."""
 
 import io
 import os
@@ -32,6 +32,8 @@ from truetune.verification import comparison
 
 
 class Notes(Terminal):
+    """A quiet terminal that collects its notes."""
+
     def __init__(self):
         super().__init__(quiet=True)
         self.notes = []
@@ -42,6 +44,8 @@ class Notes(Terminal):
 
 @dataclass
 class Step:
+    """What step 1 computed, up to its gradients."""
+
     loss: float
     balancing: float
     norm: float
@@ -52,11 +56,11 @@ class Step:
     splits: list
     notes: list
     micro_batches: int
-    borrowed: int
+    borrowed: int  # tokens of shared prefixes, which are not computed again
 
 
 def recipe(model, data, **keys):
-    """Keys are spelt with two underscores for the dot. Answers for the report would take seconds."""
+    """Return a recipe in fp32 without the report's slow answers. `keys` have two underscores for each dot."""
     overrides = {key.replace("__", "."): value for key, value in keys.items()}
     tree = {"model": {"name": str(model), "precision": "fp32"}, "data": {"train": str(data)}, "report": {"answers": 0}}
     return read.from_tree(tree, overrides)
@@ -64,7 +68,9 @@ def recipe(model, data, **keys):
 
 @contextmanager
 def assembled(recipe):
-    terminal, device = Notes(), rank_device()
+    """Yield the recipe's job, its trainer, and the list of notes."""
+    terminal = Notes()
+    device = rank_device()
     job = prepare_job(recipe, device, terminal)
     with join(recipe.parallel, device) as mesh, mesh.with_timeout(recipe.parallel.timeout_seconds):
         yield job, build_trainer(job, mesh, terminal), terminal.notes
@@ -84,8 +90,9 @@ def first_step(recipe, clip=None):
 
 
 def first_step_and_run(recipe):
-    """Both from one assembly. The run's notes are not collected."""
-    take_step, found = loop.take_step, []
+    """Return step 1 and the finished run, both from one trainer. The run's notes are not collected."""
+    take_step = loop.take_step
+    found = []
 
     def watched(job, trainer, step):
         if step == 1:
@@ -99,7 +106,7 @@ def first_step_and_run(recipe):
 
 
 def step_of(job, trainer, notes, clip=None):
-    """Step 1 up to its gradients. LoRA's B is made non-zero first, or A would get no gradient."""
+    """Run step 1 up to its gradients. LoRA's B is made non-zero first, or A would get no gradient."""
     engine = trainer.engine
     trained = {name: p for name, p in parameters(trainer).items() if p.requires_grad}
     for name in (name for name in trained if "lora_B" in name):
@@ -131,7 +138,7 @@ def step_of(job, trainer, notes, clip=None):
 
 @contextmanager
 def verifier_in_process(room=None):
-    """Saves the seconds that a fresh process spends on imports. The command's tests use the real one."""
+    """Run the verifier in this process, to save the seconds of its imports. The command's tests use the real one."""
 
     def run(export, probes, out, gpu_room=None):
         try:
@@ -151,7 +158,7 @@ def train(recipe, accept_changes=False):
 
 
 def train_until(recipe, last, number=signal.SIGTERM, accept_changes=False):
-    """The last rank alone gets a signal during step `last`."""
+    """Train until the last rank alone gets a signal during step `last`, and return the message of the stop."""
     take_step = loop.take_step
 
     def signalled(job, trainer, step):
@@ -174,8 +181,9 @@ def export(run, out, step=None, merge=False, dtype=None, trust_code=False):
 
 
 def invoke(*arguments, typed=""):
-    """The exit code and the output of a command, without the seconds that a process takes to start."""
-    words, output = ["truetune", *map(str, arguments)], io.StringIO()
+    """Run a command in this process, and return its exit code and its output."""
+    words = ["truetune", *map(str, arguments)]
+    output = io.StringIO()
     with (
         verifier_in_process(),
         redirect_stdout(output),
@@ -200,6 +208,7 @@ def start(*arguments, launcher=(), cwd=None):
 
 
 def command(*arguments, **options):
+    """Run `truetune` in a new process, and return the completed process."""
     with start(*arguments, **options) as process:
         output = process.communicate()
     return subprocess.CompletedProcess(process.args, process.returncode, *output)

@@ -1,4 +1,4 @@
-"""What the fork server does once for all ranks."""
+"""The fork server imports this module, so that the slow imports happen once for all ranks."""
 
 import gc
 import os

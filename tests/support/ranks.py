@@ -28,13 +28,13 @@ def skip_unless_supported(size):
 
 @contextmanager
 def server():
-    """Start processes inside this. The fork server does not inherit sys.path, and says nothing when a preload fails."""
+    """Yield the context to start processes in. The fork server lacks sys.path, and hides a failed preload."""
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         yield _CONTEXT
 
 
 def on_ranks(size, function, *args, detail=False, apart=False):
-    """Each rank's result. One is this process unless `apart`. `detail` compares collectives, and is slow."""
+    """Return each rank's result. One rank is this process unless `apart`. `detail` compares collectives, slowly."""
     if size == 1 and not apart:
         return [function(*args)]
     with _ended(size, function, args, dist.DebugLevel.DETAIL if detail else dist.DebugLevel.OFF) as (scratch, _):
@@ -44,25 +44,26 @@ def on_ranks(size, function, *args, detail=False, apart=False):
 
 
 def in_process(function, *args):
-    """The result, from a process without a process group."""
+    """Return the function's result from a new process that has no process group."""
     with server() as context, ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
 
 
 def exit_codes(size, function, *args):
-    """For ranks that may die. Once one has, the others are killed."""
+    """Return the exit codes of ranks that may die. Once one has, the others are killed."""
     with _ended(size, function, args, dist.DebugLevel.OFF) as (_, codes):
         return codes
 
 
 def each_to_its_end(size, function, *args):
-    """The exit codes. Nobody ends the others when one rank dies."""
+    """Return the ranks' exit codes. When one rank dies, the others are left to end by themselves."""
     with _ended(size, function, args, dist.DebugLevel.OFF, is_patient=True) as (_, codes):
         return codes
 
 
 @contextmanager
 def _ended(size, function, args, debug, is_patient=False):
+    """Run the ranks to their end, and yield the folder of their results and their exit codes."""
     skip_unless_supported(size)
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [

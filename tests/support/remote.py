@@ -170,7 +170,7 @@ QUIRKS = {
 
 
 def save(folder, *quirks, **parts):
-    """Returns the model that the folder ought to load as: its class without quirks, built and filled directly.
+    """Write a model folder, and return the model that it should load as: its class without quirks, filled directly.
 
     `parts` replace pieces of the code of both.
     """
@@ -178,9 +178,13 @@ def save(folder, *quirks, **parts):
     config |= {"torch_dtype": "float32", "vocab_size": tiny.VOCABULARY, "num_hidden_layers": 2, "eos_token_id": 2}
     config["auto_map"] = {"AutoConfig": "configuration_old.OldConfig"}
     config["auto_map"]["AutoModelForCausalLM"] = "modeling_old.OldForCausalLM"
-    own, reference, files, is_tied = _PLAIN | parts, _PLAIN | parts, {}, False
+    own = _PLAIN | parts
+    reference = _PLAIN | parts
+    files = {}
+    is_tied = False
     for quirk in (QUIRKS[name] if isinstance(name, str) else name for name in quirks):
-        config, files = config | quirk.get("config", {}), files | quirk.get("files", {})
+        config = config | quirk.get("config", {})
+        files = files | quirk.get("files", {})
         reference |= quirk.get("reference", {})
         is_tied |= quirk.get("is_tied", False) or config.get("tie_word_embeddings", False)
         for key in quirk.keys() & _PLAIN:
@@ -195,7 +199,8 @@ def save(folder, *quirks, **parts):
     module = types.ModuleType(__name__)
     text = _CONFIG.format(**reference) + _MODEL.format(**reference)
     exec(text.replace("from .configuration_old import OldConfig", ""), vars(module))
-    model, generator = module.OldForCausalLM(module.OldConfig()).eval(), torch.Generator().manual_seed(0)
+    model = module.OldForCausalLM(module.OldConfig()).eval()
+    generator = torch.Generator().manual_seed(0)
     if is_tied:
         model.lm_head.weight = model.model.embed_tokens.weight
     with torch.no_grad():

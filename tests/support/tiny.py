@@ -74,7 +74,7 @@ CONFIGS = {
 
 
 def build(kind, seed=0, **changes):
-    """Every parameter is random and large enough to matter, norms and biases too."""
+    """Return a tiny model whose every parameter is random and large enough to matter, norms and biases too."""
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**_COMMON, **CONFIGS[kind], **changes}))
     with torch.no_grad():
@@ -85,7 +85,8 @@ def build(kind, seed=0, **changes):
 
 def tokenizer(template=CHATML, eos="<|im_end|>", controls=(), **options):
     core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=300 + len(controls),
         special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", *controls],
@@ -107,7 +108,7 @@ def save(folder, kind, dtype=torch.float32, **changes):
 
 
 def token_rows(lengths, seed=0):
-    """Tokenised rows whose shares of targets differ widely."""
+    """Return tokenised rows whose shares of targets differ widely."""
     rng = random.Random(seed)
     rows = []
     for length in lengths:
@@ -118,11 +119,13 @@ def token_rows(lengths, seed=0):
 
 
 def related_rows(lengths, seed=0):
-    """Most begin like an earlier one, for all of its length or a part, targets or not. Some end in no target."""
-    rng, rows = random.Random(seed), token_rows(lengths, seed)
+    """Return rows of which most share a prefix with an earlier one, targets or not. Some end in no target."""
+    rng = random.Random(seed)
+    rows = token_rows(lengths, seed)
     for number, row in enumerate(rows[1:], 1):
         earlier = max(rng.sample(rows[:number], min(2, number)), key=lambda other: len(other["input_ids"]))["input_ids"]
-        ids, labels = row["input_ids"], row["labels"]
+        ids = row["input_ids"]
+        labels = row["labels"]
         common = round(min(len(ids), len(earlier)) * rng.choice([0, 0.3, 0.6, 0.8, 1]))
         ids[:common] = earlier[:common]
         labels[:] = [-100 if label == -100 else token for label, token in zip(labels, ids, strict=True)]
@@ -132,7 +135,7 @@ def related_rows(lengths, seed=0):
 
 
 def chat(*texts):
-    """Turns that alternate, beginning with the user's."""
+    """Return a chat whose turns alternate, beginning with the user's."""
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
 
 

@@ -91,7 +91,7 @@ TINY |= {"block_configs": [[2, 56], [4, 20], [0, 72], [8, 36]]}
 
 
 def describe(folder, sizes=TINY, code=CODE):
-    """All but the weights."""
+    """Write the model's code and config into a new folder, without weights."""
     folder.mkdir()
     (folder / "modeling_uneven.py").write_text(code)
     names = {"AutoConfig": "modeling_uneven.UnevenConfig", "AutoModelForCausalLM": "modeling_uneven.UnevenForCausalLM"}

@@ -13,9 +13,9 @@ from tests.support import tiny
 KINDS = ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3")
 _TEXT = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 9, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT |= tiny.CONFIGS["llama"] | {"tie_word_embeddings": False, "max_position_embeddings": 512}
-_TOWER = {"hidden_size": 24, "intermediate_size": 36, "patch_size": 4}
-_SQUARE = _TOWER | {"num_hidden_layers": 3, "num_attention_heads": 3, "image_size": 16}
-_GRID = _TOWER | {"depth": 3, "num_heads": 3, "out_hidden_size": 40}
+_ENCODER = {"hidden_size": 24, "intermediate_size": 36, "patch_size": 4}
+_SQUARE = _ENCODER | {"num_hidden_layers": 3, "num_attention_heads": 3, "image_size": 16}
+_GRID = _ENCODER | {"depth": 3, "num_heads": 3, "out_hidden_size": 40}
 _ROTARY = {"head_dim": 10, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 1]}}
 
 
@@ -37,12 +37,12 @@ def _llava():
     options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "patch_size": 4}
     tokenizer = tiny.tokenizer(None, controls=["<image>"], bos_token="<|endoftext|>", add_bos_token=True)
     processor = transformers.LlavaProcessor(images, tokenizer, chat_template=_template("<image>\\n"), **options)
-    tower = _SQUARE | {"model_type": "clip_vision_model"}
-    return processor, {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 3}
+    encoder = _SQUARE | {"model_type": "clip_vision_model"}
+    return processor, {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": encoder, "image_token_index": 3}
 
 
 def _processor_class(kind):
-    """Qwen's insist on a video processor, which needs torchvision."""
+    """Return the class that loads the processor. Qwen's loses its video processor, which needs torchvision."""
     if "qwen" not in kind:
         return AutoProcessor
     whole = transformers.Qwen3VLProcessor if kind == "qwen3_vl" else transformers.Qwen2_5_VLProcessor
@@ -54,10 +54,10 @@ def _qwen(kind):
     images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1200})
     template = _template("<|vision_start|><|image_pad|><|vision_end|>")
     processor = _processor_class(kind)(images, tiny.tokenizer(None, controls=tags), chat_template=template)
-    tower = {"window_size": 16, "fullatt_block_indexes": [1]}
-    tower = {"deepstack_visual_indexes": [1], "num_position_embeddings": 25} if kind == "qwen3_vl" else tower
+    encoder = {"window_size": 16, "fullatt_block_indexes": [1]}
+    encoder = {"deepstack_visual_indexes": [1], "num_position_embeddings": 25} if kind == "qwen3_vl" else encoder
     ids = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
-    return processor, {"text_config": _TEXT | _ROTARY, "vision_config": _GRID | tower, **ids}
+    return processor, {"text_config": _TEXT | _ROTARY, "vision_config": _GRID | encoder, **ids}
 
 
 def _gemma3():
@@ -71,16 +71,16 @@ def _gemma3():
 
 
 def _mllama():
-    """Some layers of its language model run only for an image."""
+    """Return the processor and config of Mllama, some of whose language layers run only for an image."""
     tokenizer = tiny.tokenizer(None, controls=["<|image|>", "<|python_tag|>"], bos_token="<|im_start|>")
     images = transformers.MllamaImageProcessorPil(size={"height": 16, "width": 16}, max_image_tiles=1)
     processor = transformers.MllamaProcessor(images, tokenizer, chat_template=_template("<|image|>"))
     text = _TEXT | {"head_dim": 10, "num_hidden_layers": 3, "cross_attention_layers": [1]}
-    tower = _TOWER | {"image_size": 16, "num_hidden_layers": 2, "num_global_layers": 1, "attention_heads": 3}
-    tower |= {"intermediate_layers_indices": [0], "vision_output_dim": 48, "max_num_tiles": 1}
+    encoder = _ENCODER | {"image_size": 16, "num_hidden_layers": 2, "num_global_layers": 1, "attention_heads": 3}
+    encoder |= {"intermediate_layers_indices": [0], "vision_output_dim": 48, "max_num_tiles": 1}
     return processor, {
         "text_config": text,
-        "vision_config": tower | {"supported_aspect_ratios": [[1, 1]]},
+        "vision_config": encoder | {"supported_aspect_ratios": [[1, 1]]},
         "image_token_index": 3,
     }
 
@@ -102,8 +102,9 @@ def image(seed, size=(24, 18)):
 
 
 def chats(folder, counts=(1, 0, 2, 0, 1, 0, 0)):
-    """With so many images each. A second image comes in a second turn. Those with one have the same question."""
-    rng, rows = random.Random(0), []
+    """Write chats of `counts` images, one in a turn, and return the path and rows. All ask the same question."""
+    rng = random.Random(0)
+    rows = []
     for number, count in enumerate(counts):
         messages = []
         for turn in range(max(1, count)):
@@ -124,13 +125,15 @@ def load(folder):
 
 
 def loss(model, folder, rows, home):
-    """The mean over all replies' tokens, one chat at a time, as the processor in `folder` writes it."""
-    processor, total, targets = _processor_class(model.config.model_type).from_pretrained(folder), 0, 0
+    """Return the mean loss of all replies' tokens, one chat at a time, as the processor in `folder` renders it."""
+    processor = _processor_class(model.config.model_type).from_pretrained(folder)
+    total = 0
+    targets = 0
 
     def inputs(messages, is_prompt):
-        text = processor.apply_chat_template(messages, add_generation_prompt=is_prompt).removesuffix(
-            "\n" * (not is_prompt)
-        )
+        text = processor.apply_chat_template(messages, add_generation_prompt=is_prompt)
+        if not is_prompt:
+            text = text.removesuffix("\n")
         images = [Image.open(home / p["image"]) for m in messages for p in m["content"] if p["type"] == "image"]
         return processor(text=[text], images=[images] if images else None, return_tensors="pt")
 

@@ -58,7 +58,7 @@ def _fill(results, values):
 
 
 def _listed(mask):
-    """The mask with a rule that does what the kernel does: it skips a block, asks the rule, or takes it whole."""
+    """Return the mask with a rule that acts as the kernel does: it skips a block, masks it, or takes it whole."""
 
     def dense(counts, blocks):
         is_listed = torch.arange(blocks.shape[-1], device=blocks.device) < counts[0, 0, :, None]
@@ -80,7 +80,7 @@ def _listed(mask):
 
 @contextmanager
 def _one_launch():
-    """Yields whether to compute. What happens inside takes no memory, and is not counted."""
+    """Count the block as one launch that takes no memory, and yield whether to compute."""
     kept = {name: getattr(state, name) for name, _ in state._fields_ if name != "allocated"}
     computes = not state.is_dry
     state.capacity, state.sync_mode = 1 << 62, 0
