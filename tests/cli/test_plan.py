@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from tests.monitor.test_flops import DENSE
 from transformers import AutoConfig
 
+from tests.estimate.test_flops import DENSE
 from tests.support import live, tiny
 from truetune import BadInput
 from truetune.cli.plan import show_plan
