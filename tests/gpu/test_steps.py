@@ -37,7 +37,7 @@ def rows():
 )
 def test_fp32_gradients_with_shared_prompts_are_the_reference_loops(saved, tokens, rows, kind, method):
     step = live.first_step(live.recipe(saved(kind), tokens, **METHODS[method]))
-    assert (step.kernels, step.notes, step.borrowed > 0) == ({FLEX}, [], True)
+    assert (step.kernels, step.notes, step.shared_tokens > 0) == ({FLEX}, [], True)
     assert_plain(step, saved(kind), rows)
 
 

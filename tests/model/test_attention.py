@@ -21,7 +21,7 @@ def test_long_samples_in_blocks_give_the_plain_gradients(saved, tmp_path, monkey
     monkeypatch.setattr(blockwise, "BLOCK_QUERIES", 7)
     rows = tiny.related_rows([23, 2, 47, 9, 31])
     step = live.first_step(live.recipe(saved(kind), tiny.write_jsonl(tmp_path / "d.jsonl", rows)))
-    assert step.borrowed
+    assert step.shared_tokens
     assert_plain(step, saved(kind), rows)
 
 

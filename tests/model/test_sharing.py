@@ -38,7 +38,7 @@ def computed(rows, members):
 def test_with_learned_positions_windows_chunks_and_sinks(saved, tokens, rows, kind, method):
     keys = {"lora__targets": "*attn.*"} if method == "lora" else {}
     step = live.first_step(live.recipe(saved(kind), tokens, **keys, **METHODS[method]))
-    assert step.borrowed > 60
+    assert step.shared_tokens > 60
     assert_plain(step, saved(kind), rows)
 
 
@@ -46,7 +46,7 @@ def test_long_samples_need_no_mask(saved, tokens, rows, monkeypatch):
     monkeypatch.setattr(blockwise, "SMALL_MASK", 0)
     for kind in ("llama", "gemma2"):
         step = live.first_step(live.recipe(saved(kind), tokens))
-        assert step.borrowed > 60
+        assert step.shared_tokens > 60
         assert_plain(step, saved(kind), rows)
 
 
@@ -54,14 +54,14 @@ def test_a_sample_that_comes_twice_counts_twice(saved, tmp_path):
     first, other = tiny.token_rows([20, 9])
     rows = [first, other, first, {"input_ids": first["input_ids"], "labels": first["input_ids"]}]
     step = live.first_step(live.recipe(saved("llama"), tiny.write_jsonl(tmp_path / "d.jsonl", rows)))
-    assert step.borrowed == 2 * 18
+    assert step.shared_tokens == 2 * 18
     assert_plain(step, saved("llama"), rows)
 
 
 @pytest.mark.long
 def test_with_tensor_context_and_the_balancing_loss(saved, tokens, rows):
     keys = matrix.layout_keys("tensor=2 sequence=1 context=2") | {"train__balancing_loss": 0.5}
-    assert matrix.compare(live.recipe(saved("qwen3_moe"), tokens, **keys), 4, rows)[1].borrowed > 60
+    assert matrix.compare(live.recipe(saved("qwen3_moe"), tokens, **keys), 4, rows)[1].shared_tokens > 60
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_with_tensor_context_and_the_balancing_loss(saved, tokens, rows):
 )
 def test_it_is_off_under_dropout(saved, tokens, config, keys):
     step = live.first_step(live.recipe(saved("llama", **config), tokens, **keys))
-    assert (step.paths.packed, step.borrowed) == (True, 0)
+    assert (step.paths.packed, step.shared_tokens) == (True, 0)
     assert "its own dropout" in step.notes[0]
 
 
@@ -82,7 +82,7 @@ def test_a_model_that_counts_places_instead_of_positions_is_packed_without_it(sa
 
     monkeypatch.setattr(rotary, "forward", by_place)
     step = live.first_step(live.recipe(saved("llama"), tokens))
-    assert (step.paths.packed, step.borrowed, step.notes[0][:14]) == (True, 0, "Sharing is off")
+    assert (step.paths.packed, step.shared_tokens, step.notes[0][:14]) == (True, 0, "Sharing is off")
     assert_plain(step, saved("llama"), rows)
 
 

@@ -56,7 +56,7 @@ class Step:
     splits: list
     notes: list
     micro_batches: int
-    borrowed: int  # tokens of shared prefixes, which are not computed again
+    shared_tokens: int  # tokens of shared prefixes, which are not computed again
 
 
 def recipe(model, data, **keys):
@@ -132,7 +132,7 @@ def step_of(job, trainer, notes, clip=None):
         splits=engine.sharded_model.plan.splits,
         notes=notes,
         micro_batches=len(batches),
-        borrowed=int(prefix_lengths.sum()),
+        shared_tokens=int(prefix_lengths.sum()),
     )
 
 

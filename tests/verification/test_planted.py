@@ -222,6 +222,7 @@ def test_no_false_alarm_though_the_verifier_uses_other_kernels(saved, tmp_path, 
     assert min(distances) > 0
 
 
-def test_the_manual_lists_every_fault():
+def test_the_manual_lists_every_cause():
     manual = (Path(__file__).parents[2] / "docs/verification.md").read_text().lower()
-    assert [fault.name for fault in FAULTS if f"| {fault.name.lower()} |" not in manual] == []
+    first_cells = " ".join(re.findall(r"(?m)^\| ([^|]+) \|", manual))
+    assert [fault.cause for fault in FAULTS if fault.cause not in first_cells] == []
