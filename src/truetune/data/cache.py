@@ -156,6 +156,7 @@ def _write(folder: Path, produce: Producer) -> None:
                     start,
                     len(sample),
                     sample.targets,
+                    sample.preference,
                     source,
                     row,
                     *offsets,
