@@ -28,6 +28,7 @@ from truetune.model.checks.reference_model import ReferenceModel
 from truetune.model.forward import forward
 from truetune.model.forward.forward import FastPaths
 from truetune.model.forward.head import CHUNK_LOGITS
+from truetune.model.forward.kernels.choice import Kernels
 from truetune.model.loading.quantised import is_ragged, quantisation_settings
 from truetune.model.loading.source import vocabulary
 from truetune.model.lora import lora
@@ -123,7 +124,7 @@ def _matches_training_weights(job: Job, dtypes: TensorDtypes) -> bool:
 def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceModel, dtypes: TensorDtypes) -> float:
     """Return the summed cross-entropy with the weights rounded to `dtypes`. Every rank must call this."""
     mesh = engine.mesh
-    paths = engine.sharded_model.plan.paths
+    paths = _unsplit(engine.sharded_model.paths)
     # Running a block all-gathers its weights, so all ranks must run the same blocks. Only samples with images run the
     # vision encoder. So if there are any, the samples are not divided among the ranks: every rank runs all of them.
     ranks = 1 if samples.has_images.any() else mesh.size
@@ -136,6 +137,12 @@ def _total_loss(samples: Samples, engine: Engine, reference_model: ReferenceMode
             batch_samples = [samples[index] for index in indices]
             total += _batch_loss(model, paths, collate(batch_samples, reference_model.device, batch_format))
     return sum(mesh.all_gather_object(total)[:ranks])
+
+
+def _unsplit(paths: FastPaths) -> FastPaths:
+    """Return the fast paths of training for the reference model, which is not split and may be on the CPU."""
+    kernel = Kernels() if paths.kernel else None  # Those that training chose may need a GPU.
+    return replace(paths, kernel=kernel, vocabulary=None, across=None)
 
 
 def _batch_loss(model: Model, paths: FastPaths, batch: MicroBatch) -> float:
