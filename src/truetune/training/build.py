@@ -36,8 +36,9 @@ from truetune.model.loading import audit, load
 from truetune.model.spec import ModelSpec
 from truetune.model.structure import Model
 from truetune.monitor.terminal import Terminal
+from truetune.objectives.choice import objective_of
+from truetune.objectives.kto import longest_mismatched
 from truetune.objectives.protocol import Objective
-from truetune.objectives.sft import Sft
 from truetune.parallel.engine import Engine
 from truetune.parallel.gathered import live_values
 from truetune.parallel.mesh import Mesh
@@ -65,6 +66,7 @@ class Trainer:
     recipe: Recipe  # with every value resolved, the memory settings too
     engine: Engine
     objective: Objective
+    compiled: Compiled | None
     optimizer: torch.optim.Optimizer
     reference_model: ReferenceModel  # an unsharded fp32 model that reads the live weights, for checks and the export
     prefetcher: Prefetcher
@@ -127,7 +129,8 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
     return Trainer(
         recipe=resolved,
         engine=engine,
-        objective=Sft(),
+        objective=objective_of(recipe, job.reference_logprobs),
+        compiled=compiled,
         optimizer=optimizer,
         reference_model=reference_model,
         prefetcher=Prefetcher(job.data.train, job.sampler, engine),
@@ -189,6 +192,9 @@ def _choose_memory_settings(
 def _max_lengths(job: Job, micro_batch_tokens: int) -> CheckInputs:
     """Return the longest sample and micro-batch of the run, which the start-up checks have to cover."""
     longest_sample = job.data.longest
+    if job.recipe.objective.name == "kto":
+        for samples in filter(None, (job.data.train, job.data.validation)):
+            longest_sample = max(longest_sample, longest_mismatched(samples, job.recipe.data.max_length))
     largest_set_tokens = max(int(samples.lengths.sum()) for samples in (job.data.train, job.data.validation) if samples)
     longest_batch = max(longest_sample, min(micro_batch_tokens, largest_set_tokens))
     return CheckInputs(longest_sample, longest_batch, _image_examples(job.data.with_images))
@@ -316,7 +322,7 @@ def _start_engine(
 
     token_ids = job.data.train[0].input_ids[:_TRIAL_TOKENS]
     trial_sample = check_inputs.images[0] if check_inputs.images else Sample(token_ids, token_ids)
-    engine = Engine(placed, mesh, micro_batch_tokens, trial_sample)
+    engine = Engine(placed, mesh, micro_batch_tokens, trial_sample, job.recipe.objective.group_size)
     _learn_from_trial(engine, placed.mixed, job.spec, trial_sample, note)
 
     if isinstance(kernels, Kernels) and mesh.device.type == "cuda":  # the trial pass has recorded the real layers
@@ -355,7 +361,7 @@ def _learn_from_trial(
     drew_random_numbers = not torch.equal(rng_before, _random_state(mesh.device))
     needs_casts, engine.has_dropout = mesh.any(bool(mixed.casts), drew_random_numbers)
     mixed.is_on = needs_casts or bool(_kept_in_fp32(spec))
-    if engine.has_dropout and sharded_model.paths.shared:
+    if engine.has_dropout and spec.recipe.objective.allows_dropout and sharded_model.paths.shared:
         sharded_model.paths = replace(sharded_model.paths, shared=False)
         note(f"{SHARING_IS_OFF}: each sample has to get its own dropout.")
 

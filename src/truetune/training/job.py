@@ -4,7 +4,7 @@ import datetime
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +31,13 @@ from truetune.model.lora.trainable import TrainableParameters, vision_modes
 from truetune.model.spec import ModelSpec, load_meta_model, require_full_model
 from truetune.model.structure import Model, returns_router_logits
 from truetune.monitor.terminal import Terminal
+from truetune.objectives.reference import ReferenceLogprobs
 from truetune.parallel.layout import SPLITTING, Layout, check_layout
 from truetune.parallel.mesh import world
 from truetune.parallel.refusal import LayoutRefused
+from truetune.recipe.objectives import TRAITS
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training import schedule
-
-DEFAULT_LR = {"full": 2e-5, "lora": 2e-4}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Job:
     sampler: BatchSampler  # the number of steps, and the samples of each
     asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
     predates_own_balance: bool  # the run began when train.balancing_loss defaulted to 0, not to the model's own
+    reference_logprobs: ReferenceLogprobs = field(default_factory=ReferenceLogprobs)  # filled by `reference_pass.py`
 
     @property
     def recipe(self) -> Recipe:
@@ -88,6 +89,7 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
         **accepted_patterns(given, earlier),
         **data_settings(given, info.config, earlier),
         **lr_and_alpha(given),
+        **objective_defaults(given),
     }
     recipe = updated(given, settings)
     recipe, trainable, data, sampler = prepare_data_and_trainable(recipe, digests, info, base, terminal)
@@ -174,11 +176,18 @@ def data_settings(recipe: Recipe, config: Any, earlier: Recipe | None = None) ->
 def lr_and_alpha(recipe: Recipe) -> dict[str, float]:
     """Return the learning rate and LoRA's alpha, whose defaults depend on what is trained."""
     is_lora_only = recipe.lora and "trained" not in (recipe.vision.tower, recipe.vision.language)
-    default_lr = DEFAULT_LR["lora" if is_lora_only else "full"]
+    traits = TRAITS[recipe.objective.name]
+    default_lr = traits.lora_lr if is_lora_only else traits.full_lr
     values = {"optimizer.lr": default_lr if recipe.optimizer.lr is None else recipe.optimizer.lr}
     if recipe.lora:
         values["lora.alpha"] = recipe.lora.alpha or 2.0 * recipe.lora.rank
     return values
+
+
+def objective_defaults(recipe: Recipe) -> dict[str, float | None]:
+    """Return the objective's own defaults for the keys that the recipe leaves unset."""
+    defaults = TRAITS[recipe.objective.name].keys
+    return {f"objective.{key}": value for key, value in defaults.items() if getattr(recipe.objective, key) is None}
 
 
 def compute_precision(recipe: Recipe, earlier: Recipe | None, device: torch.device) -> str:

@@ -17,7 +17,7 @@ from truetune.data.batching.packing import Batching
 from truetune.data.images.join import Positions
 from truetune.model import structure
 from truetune.model.forward import attention
-from truetune.model.forward.head import Head, VocabularyShard, cross_entropy, weighted_sum
+from truetune.model.forward.head import Head, VocabularyShard, cross_entropy, self_weighted_cross_entropy, weighted_sum
 from truetune.model.forward.kernels.layer import Kernel
 from truetune.model.structure import Model
 
@@ -77,10 +77,16 @@ def score(model: Model, paths: FastPaths, batch: MicroBatch, **options: Any) -> 
         full_logits = _select_scored(output.logits, batch).float()
         # `log_softmax` is too inexact on a CPU. See `head._softmax_in_place`.
         losses = full_logits.logsumexp(-1) - full_logits.gather(1, batch.targets[:, None])[:, 0]
-        return weighted_sum(losses, batch.weights), losses.detach(), output
+        weights = batch.weigh(losses.detach()) if batch.weigh else batch.weights
+        return weighted_sum(losses, weights), losses.detach(), output
     hidden, output = head_input(model, paths, batch, **options)
     layer = model.get_output_embeddings()
-    total, losses = cross_entropy(hidden, layer, paths.head, batch.targets, paths.vocabulary, batch.weights)
+    if batch.weigh:
+        total, losses = self_weighted_cross_entropy(
+            hidden, layer, paths.head, batch.targets, paths.vocabulary, batch.weigh
+        )
+    else:
+        total, losses = cross_entropy(hidden, layer, paths.head, batch.targets, paths.vocabulary, batch.weights)
     return total, losses, output
 
 
