@@ -95,7 +95,7 @@ def build_trainer(job: Job, mesh: Mesh, terminal: Terminal) -> Trainer:
 
     # 1. Build the model without weights, and choose the settings that depend on its size.
     model, meta_model, adapter_config = _build_meta_models(spec, mesh.device, note)
-    sizing = Sizing.of(model, spec.dtype, job.data, job.sampler)
+    sizing = Sizing.of(model, spec.dtype, job.data, job.sampler, recipe)
     memory_settings = _choose_memory_settings(recipe, sizing, mesh, note)
     check_inputs = _max_lengths(job, memory_settings.tokens)
     compiled = Compiled() if _should_try_compiling(recipe, sizing, mesh) else None
