@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 OLDEST_PYTHON ?= python3.12
 OLDEST := .venv-oldest
 
-.PHONY: demo test test-gpu simulate test-long test-oldest docs recipes zoo layouts lint setup
+.PHONY: demo test test-gpu test-4090 test-t4 simulate test-long test-oldest docs recipes zoo layouts lint setup
 
 demo: $(INSTALLED)
 	$(BIN)/truetune train examples/demo.yaml
@@ -12,10 +12,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (gpu or slow or long)'
-	SIMULATED_CUDA=h100 $(BIN)/pytest -q -rs -n 2 --dist worksteal -m 'gpu and not slow'
+	SIMULATED_CUDA=h100 $(BIN)/pytest -q -rs tests/gpu/test_whole_runs.py
 
 test-gpu: $(INSTALLED)
 	for card in h100 4090 t4; do SIMULATED_CUDA=$$card $(BIN)/pytest -q -rs -n 2 --dist worksteal -m gpu || exit; done
+
+test-4090: $(INSTALLED)
+	SIMULATED_CUDA=4090 $(BIN)/pytest -q -m 'rtx4090 and not long' tests/gpu
+
+test-t4: $(INSTALLED)
+	SIMULATED_CUDA=t4 $(BIN)/pytest -q -m 't4 and not long' tests/gpu
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m benchmarks.simulate

@@ -163,7 +163,9 @@ def test_a_frozen_rank_is_named_and_killed(end_of):
     assert ending.codes == [1, 1, -signal.SIGKILL]
 
 
-@pytest.mark.parametrize(("culprit", "machines"), [(1, 1), pytest.param(0, 3, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("culprit", "machines"), [pytest.param(1, 1, marks=pytest.mark.slow), pytest.param(0, 3, marks=pytest.mark.long)]
+)
 def test_a_killed_rank_is_named(end_of, culprit, machines):
     ending = end_of("killed", culprit=culprit, machines=machines)
     assert ending.verdict.startswith(f"rank {culprit} {'was killed' if machines == 1 else 'stopped'} at step 3 in back")

@@ -41,6 +41,7 @@ def errors():
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.t4
 def test_the_callers_settings_are_set_aside_and_restored(name):
     SETTINGS[name]()
     before = settings()

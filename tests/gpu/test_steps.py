@@ -53,6 +53,7 @@ def test_a_padded_batch_gets_our_kernels_too(saved, tmp_path, kind, keys):
     ("kind", "method", "kernel"),
     [("llama", "full", VARLEN), ("mistral", "lora", VARLEN), ("phi", "full", VARLEN), ("gemma2", "full", FLEX)],
 )
+@pytest.mark.t4
 def test_bf16_gradients_agree_to_their_own_rounding(saved, tokens, rows, kind, method, kernel):
     keys = {"model__precision": "bf16", "train__activation_checkpointing": True, **METHODS[method]}
     step = live.first_step(live.recipe(saved(kind), tokens, **keys))
@@ -82,6 +83,8 @@ def test_adapters_on_experts_get_the_reference_loops_gradients(saved, tokens, ro
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral"])
+@pytest.mark.t4
+@pytest.mark.rtx4090
 def test_a_pass_waits_for_the_device_only_to_read_the_experts_rows(saved, tokens, kind, method, request):
     recipe = live.recipe(saved(kind), tokens, model__precision="auto", **METHODS[method])
     with live.assembled(recipe) as (job, trainer, _):
@@ -104,6 +107,7 @@ def test_a_pass_waits_for_the_device_only_to_read_the_experts_rows(saved, tokens
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gpt2"])
+@pytest.mark.rtx4090
 def test_launches_do_not_grow_with_the_samples_in_a_row(saved, tmp_path, simulator, kind):
     data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.token_rows([12] * 20))
     folder = saved(kind, **{"gpt2": {"attn_pdrop": 0.1}, "gpt_oss": {"num_experts_per_tok": 3}}.get(kind, {}))

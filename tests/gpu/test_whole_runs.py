@@ -33,6 +33,7 @@ MODELS = {
     "hybrid": ("granitemoehybrid", ()),
     "images": ("idefics3", LORA),
 }
+OTHER_CARDS = {"experts": (pytest.mark.t4, pytest.mark.rtx4090)}
 
 
 def killed_in_step_3(words, environment):
@@ -62,8 +63,8 @@ def in_a_new_process(*words):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cases(slow=["dense", "experts", "sinks", "hybrid", "images"])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=OTHER_CARDS.get(name, ())) for name in MODELS])
 def test_the_whole_job(saved, chats, tmp_path, monkeypatch, name):
     """The dense model's commands run as real processes, and its verifier too."""
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
@@ -101,6 +102,8 @@ def test_the_whole_job(saved, chats, tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+@pytest.mark.t4
+@pytest.mark.rtx4090
 def test_a_default_run_ends_verified_and_chats(saved, chats, kind):
     code, output = live.invoke("train", "--model.name", saved(kind), "--data.train", chats, "--output", "out", *LORA)
     assert (code, torch.cuda.get_device_name() in output, "Verified" in output) == (0, True, True), output

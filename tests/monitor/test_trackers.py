@@ -60,7 +60,7 @@ def wandb_losses(run):
     ("name", "options", "losses"),
     [
         ("tensorboard", True, tensorboard_losses),
-        ("mlflow", {}, mlflow_losses),
+        pytest.param("mlflow", {}, mlflow_losses, marks=pytest.mark.slow),
         ("wandb", {"mode": "offline"}, wandb_losses),
     ],
 )

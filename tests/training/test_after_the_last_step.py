@@ -53,6 +53,7 @@ def failing_at_the_end(recipe, place):
     return str(raised.value)
 
 
+@pytest.mark.cases(usual=["export", "validation-gpu"], slow=["*"])
 @pytest.mark.parametrize(
     "place", [*PLACES, *(pytest.param(place, marks=pytest.mark.gpu, id=f"{place}-gpu") for place in ["validation"])]
 )
@@ -94,7 +95,7 @@ def killed_in_the_last_validation(recipe):
         live.train(recipe)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_kill_after_the_last_step_loses_no_step(recipe, monkeypatch, ranks):
     whole = live.train(recipe("whole"))
     assert exit_codes(ranks, killed_in_the_last_validation, recipe())[-1] == -signal.SIGKILL

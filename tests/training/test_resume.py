@@ -43,7 +43,7 @@ def interrupted_and_not(broken, whole):
     return message, live.train(broken), live.train(whole)
 
 
-@pytest.mark.cases(usual=["dropout-1", "dropout-2"], slow=["lora dropout-1"])
+@pytest.mark.cases(usual=["dropout-2"], slow=["dropout-1", "lora dropout-1"])
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     ("kind", "changes", "keys"),
@@ -101,6 +101,7 @@ def test_more_steps_extend_a_finished_run_where_no_past_rate_changes(recipe):
         live.train(recipe(train__steps=3, **keys))
 
 
+@pytest.mark.slow
 def test_an_extension_that_changes_past_rates_needs_permission(recipe):
     run = live.train(recipe(train__steps=3))
     with pytest.raises(BadInput, match=r"with 5 steps instead of 3, step 2 has the rate 0.009045, not 0.0075"):

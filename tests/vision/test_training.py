@@ -53,7 +53,7 @@ def assert_plain(folder, data, step):
     assert max(plain.floored_errors(step.gradients, gradients).values()) < 2e-5
 
 
-@pytest.mark.cases(usual=["gemma3-1", "qwen3_vl-1", "qwen2_5_vl-1"], slow=["llava-1", "idefics3-1", "gemma3-2"])
+@pytest.mark.cases(usual=["gemma3-1", "qwen2_5_vl-1"], slow=["qwen3_vl-1", "llava-1", "idefics3-1", "gemma3-2"])
 @pytest.mark.parametrize(("kind", "ranks"), [(kind, ranks) for ranks in (1, 2) for kind in reversed(vision.KINDS)])
 def test_the_gradients_are_the_plain_loops(saved, data, kind, ranks):
     """With one sample per micro-batch on two ranks, some micro-batches have images on one rank only."""
