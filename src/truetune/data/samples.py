@@ -79,6 +79,11 @@ class Sample:
         edges = np.flatnonzero(np.diff(self.labels != IGNORE, prepend=False, append=False))
         return [range(start, end) for start, end in edges.reshape(-1, 2)]
 
+    @property
+    def prompt_ids(self) -> Ids:
+        """Return the tokens before the first target."""
+        return self.input_ids[: np.argmax(self.labels != IGNORE)]
+
     def image_inputs(self) -> Tensors:
         """Return the model's image inputs, such as `pixel_values`, for a batch that contains only this sample."""
         if not self.sample_images:
@@ -112,7 +117,8 @@ _FIELDS = (
     "record_end",
     "values_end",  # `Samples.records[record_end:values_end]` contains its `values`
     *ImageSizes._fields,
-    "digest",  # a hash of its tokens and images, to find duplicates
+    "digest",  # a hash of its tokens, images and preference, to find duplicates
+    "prompt_digest",  # in preference data, a hash of its prompt and images, and otherwise zero
 )
 INDEX = np.dtype([(name, "<i8") for name in _FIELDS])
 

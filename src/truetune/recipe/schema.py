@@ -106,6 +106,9 @@ Role = Literal[
     "input_ids",
     "labels",
     "images",
+    "chosen",
+    "rejected",
+    "label",
 ]
 
 
