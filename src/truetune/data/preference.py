@@ -49,7 +49,10 @@ def render_rows(renderer: Renderer, rows: Sequence[Example | Answers | RowError]
     """Return the samples or the error of each row. All examples are tokenised in one batch."""
     examples: list[Example | RowError] = []
     for row in rows:
-        examples += row.examples if isinstance(row, Answers) else [row]
+        if isinstance(row, Answers):
+            examples.extend(row.examples)
+        else:
+            examples.append(row)
     results = iter(renderer.render_all(examples))
     return [
         _joined(row, [next(results) for _ in row.examples]) if isinstance(row, Answers) else next(results)

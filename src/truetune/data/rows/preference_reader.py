@@ -90,7 +90,7 @@ class PreferenceReader:
         """Return the row, with OpenAI's `input` parsed, and its mapping. Return None unless it is preference data."""
         names = tuple(row)
         if paths := self._answer_paths(names):
-            is_whole = any(_is_whole(value_at(row, path)) for path in paths)
+            is_whole = _are_whole([value_at(row, path) for path in paths])
             mapping = self._pair_mapping(names, is_whole)
             prompt = mapping.paths.get("prompt")
             if prompt and is_whole and not as_chat(value_at(row, prompt)):
@@ -148,7 +148,7 @@ class PreferenceReader:
             if is_absent(value) or is_empty_chat:
                 raise Empty(f"the {side} answer is empty or null")
         has_prompt = "prompt" in values or bool(mapping.template)
-        if any(_is_whole(values[side]) for side in _SIDES):
+        if _are_whole([values[side] for side in _SIDES]):
             if mapping.template:
                 raise RowFormatError("its answers are whole conversations, so data.prompt_template has no place")
             examples = self._from_conversations(mapping, values)
@@ -210,17 +210,18 @@ class PreferenceReader:
         return example._replace(completion=completion)
 
 
-def _is_whole(value: Any) -> bool:
-    """Return whether an answer's cell contains a whole conversation, which begins with the prompt."""
-    chat = as_chat(value)
-    return not is_reply(chat[0]) if chat else implicit_prompts.is_transcript(value)
+def _are_whole(answers: list[Any]) -> bool:
+    """Return whether the cells of a pair's answers contain whole conversations, which begin with the prompt."""
+    if all(map(implicit_prompts.is_transcript, answers)):
+        return True
+    return any(chat and not is_reply(chat[0]) for chat in map(as_chat, answers))
 
 
 def _is_plain_without_prompt(row: dict[str, Any], mapping: ColumnMapping) -> bool:
     """Return whether a row is a pair that has neither a prompt nor conversations as its answers."""
     if "chosen" not in mapping.paths or "prompt" in mapping.paths or mapping.template:
         return False
-    return not any(_is_whole(value_at(row, mapping.paths[side])) for side in _SIDES)
+    return not _are_whole([value_at(row, mapping.paths[side]) for side in _SIDES])
 
 
 def _with_openai_input(row: dict[str, Any], mapping: ColumnMapping) -> tuple[dict[str, Any], ColumnMapping]:
