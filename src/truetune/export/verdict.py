@@ -132,7 +132,8 @@ def _report(export: Path, reference_folder: Path, trust_code: bool, gpu_room: in
     report = compare_export(export, reference_folder, trust_code, gpu_room)
     recorded = reference.read(reference_folder)[0]
     report["rounding"] |= {key: recorded[key] for key in ("dtype", "rejected", "overflows_fp16") if key in recorded}
-    return report | {"validation_loss": recorded.get("validation_loss")}
+    validation = {key: value for key, value in recorded.items() if key.startswith(objective_metrics.VALIDATION)}
+    return report | {"validation_loss": None, **validation}
 
 
 def _moved_base_error(base: MovedBase, state: str) -> RunFailed:

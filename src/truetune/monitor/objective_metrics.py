@@ -57,11 +57,8 @@ def describe_outcome(lines: Sequence[Mapping[str, Any]]) -> str | None:
 
 
 def of_export(verdict: Mapping[str, Any]) -> dict[str, float]:
-    """Return the main validation metrics that verification.json has for the export itself, by their names."""
-    names = {"loss": "loss", "reward_accuracy": NAMES["reward_accuracy"]}
-    if verdict.get("validation_loss") is None:  # the whole loss of distillation would need the teacher
-        names["sft_loss"] = NAMES["sft_loss"]
-    values = {name: verdict.get(VALIDATION + key) for key, name in names.items()}
+    """Return the validation metrics that verification.json has for the export itself, by their names."""
+    values = {name: verdict.get(VALIDATION + key) for key, name in {"loss": "loss", **NAMES}.items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
