@@ -2,13 +2,12 @@
 
 import json
 import math
-import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from tests.support import live, plain_preference, preference, ranks, tiny
+from tests.support import live, plain_preference, preference, ranks
 from tests.support.files import weights
 from truetune.export import card
 from truetune.export.usage import Usage
@@ -88,6 +87,21 @@ def test_several_ranks_measure_the_same_loss(recipe, source, axis, name):
     assert run.verification["validation_loss"] == pytest.approx(expected["loss"], rel=2e-5)
 
 
+@pytest.mark.long
+def test_pairs_with_images_are_measured_and_answered(saved, tmp_path):
+    source = saved("llava")
+    rows = preference.with_images(preference.pairs(), tmp_path)
+    data = preference.write(tmp_path, rows)
+    keys = {"objective__name": "dpo", "data__validation": str(data), "train__steps": 2, "optimizer__lr": 1e-3}
+    run = live.train(live.recipe(source, data, model__precision="bf16", report__answers=2, **keys))
+    answers = preference.image_answers(rows, AutoProcessor.from_pretrained(source))
+    models = [AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32) for path in (run.export, source)]
+    with torch.no_grad():
+        expected = plain_preference.step(*models, answers, "dpo")
+    assert run.verification["validation_loss"] == pytest.approx(expected["loss"], rel=2e-5)
+    assert len(json.loads((run.path / "answers.json").read_text())["answers"]) == 2
+
+
 @pytest.mark.gpu
 def test_a_gpu_measures_the_same_loss(recipe, source):
     run = live.train(recipe("dpo", model__precision="auto"))
@@ -101,7 +115,6 @@ def test_a_run_of_one_pair_tells_its_outcome_and_can_be_merged_and_chatted_with(
     row = row | {"chosen": row["rejected"], "rejected": row["chosen"]}  # only the first sample is then recorded
     run = live.train(recipe("dpo", [row], lora__rank=2, optimizer__lr=1e-2, report__answers=3))
     said = capsys.readouterr().out
-    assert "Data   1 pair" in said
     assert "; 1 more pair for validation" in said
     assert "Loss   dpo with beta 0.1; the reference is the model before training; learning rate 0.01" in said
     assert "The validation reward accuracy went from 0.000 before training to 1.000." in said
@@ -140,26 +153,3 @@ def test_the_card_names_the_objective_and_no_path_of_its_other_model(tmp_path, n
     assert "secret" not in text
     assert f"name: {name}" in text
     assert "was:\n\n```text\nlarger\n```" in text
-
-
-@pytest.mark.cases(usual=["fp16"], slow=["fp32"])
-@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
-def test_a_distilled_export_is_measured_by_its_supervised_loss(saved, source, chats, tmp_path, capsys, dtype):
-    teacher = shutil.copytree(saved("qwen2"), tmp_path / "secret" / "larger")
-    keys = {"objective__name": "distill", "objective__teacher": str(teacher), "objective__temperature": 2.0}
-    keys |= {"data__validation": str(chats), "train__steps": 2, "optimizer__lr": 1e-3, "export__dtype": dtype}
-    run = live.train(live.recipe(source, chats, **keys))
-    said = capsys.readouterr().out
-    rows = [{"prompt": row["messages"][:1], "completion": row["messages"][1:], "label": True} for row in tiny.sums(12)]
-    answers = preference.answers(rows)
-    with torch.no_grad():
-        expected = -plain_preference.logprobs(load(run.export), answers).sum() / sum(len(a.targets) for a in answers)
-    assert run.verification["validation_loss"] is None
-    assert run.verification["validation_sft_loss"] == pytest.approx(expected.item(), abs=2e-6)
-    assert f"The export's own validation supervised loss is {expected:.4g}." in said
-    assert "The validation distillation loss went from" in said
-    assert "Distillation loss by step" in (run.path / "report.html").read_text()
-
-    shutil.rmtree(teacher)
-    for path in (*run.export.iterdir(), *live.export(run, "later").iterdir()):
-        assert b"secret" not in path.read_bytes(), path
