@@ -115,6 +115,7 @@ def test_a_run_of_one_pair_tells_its_outcome_and_can_be_merged_and_chatted_with(
     row = row | {"chosen": row["rejected"], "rejected": row["chosen"]}  # only the first sample is then recorded
     run = live.train(recipe("dpo", [row], lora__rank=2, optimizer__lr=1e-2, report__answers=3))
     said = capsys.readouterr().out
+    assert "Data   1 pair, " in said
     assert "; 1 more pair for validation" in said
     assert "Loss   dpo with beta 0.1; the reference is the model before training; learning rate 0.01" in said
     assert "The validation reward accuracy went from 0.000 before training to 1.000." in said

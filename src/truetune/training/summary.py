@@ -46,7 +46,7 @@ def print_run_summary(job: Job, trainer: Trainer, start: Start, terminal: Termin
     ]
     if spec.fp32:
         lines.append(f"fp32   {count(len(spec.fp32), 'tensor')}, never rounded: {fp32.summary(spec.fp32)}")
-    lines.append(f"Data   {summary(job.data.train)}{_held_out(job)}")
+    lines.append(f"Data   {summary(job.data.train, job.data.kind)}{_held_out(job)}")
     if recipe.objective.name != "sft":
         lines.append(f"Loss   {_objective_line(recipe)}")
     layout = f"; {mesh.layout}" if mesh.layout.splits_the_model else ""
