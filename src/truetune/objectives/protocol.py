@@ -6,6 +6,8 @@ log-probabilities, if `weight / divisor` is `-d loss / d log-probability`.
 
 An objective gives those weights in one of two ways. It returns them, which needs a forward pass of its own if they
 depend on the model. Or it returns a `SequenceLoss`, from which the engine derives them during the training pass.
+
+Distillation depends on all logits, and not only on the targets'. It has a chunked loss of its own, chosen by `teach`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +16,12 @@ from typing import Protocol
 
 import torch
 
+from truetune.data.batching.batch import MicroBatch
 from truetune.data.samples import Sample, Samples
+
+# Takes this rank's micro-batches, the samples of each, and the size of a micro-batch in tokens.
+# It runs a teacher on the samples, and returns the micro-batches with its outputs. Every rank must call it.
+Teach = Callable[[Sequence[MicroBatch], Sequence[Sequence[Sample]], int], list[MicroBatch]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Weighting:
     sequence_loss: SequenceLoss | None = None
     # How many values a metric is the mean of, where that is not `divisor`.
     metric_counts: Mapping[str, int] = field(default_factory=dict)
+    # If set, the loss is that of distillation. `divisor` is then the number of targets.
+    teach: Teach | None = None
 
 
 class Logprobs(Protocol):

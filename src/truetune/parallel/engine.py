@@ -19,7 +19,7 @@ from truetune.data.batching.batch import MicroBatch, send
 from truetune.data.samples import Ids, Indices, Sample, Samples
 from truetune.model.forward.forward import Losses
 from truetune.model.values import local
-from truetune.objectives.protocol import SequenceLoss, summed
+from truetune.objectives.protocol import SequenceLoss, Teach, summed
 from truetune.parallel.axes import data_parallel
 from truetune.parallel.axes.replicated import ReplicatedGradients
 from truetune.parallel.axes.schedule import LossFunction, Pipeline
@@ -31,6 +31,7 @@ from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 
 _CHUNK = 1024  # samples that an evaluation collates at a time
+_TAUGHT_BATCHES = 8  # micro-batches for each pipeline rank whose teacher states an evaluation keeps at a time
 _IMAGE_CHUNK = 16  # samples for each rank at a time, if they have images
 
 
@@ -68,7 +69,7 @@ class Engine:
         self.micro_batch_tokens = micro_batch_tokens
         self.group_size = group_size
         self.parameters = [parameter for parameter in self.sharded_model.parameters() if parameter.requires_grad]
-        self.has_dropout = False  # set by the trial pass in `training/build.py`
+        self.has_dropout = False  # set by the trial pass in `training/build_engine.py`
         self.largest_batch = 0  # the tokens in the largest micro-batch of the latest pass
         self._replicated = ReplicatedGradients(self.parameters, placed.stages, mesh)
         self._pipeline = Pipeline(self.sharded_model, mesh, sample) if self.sharded_model.stages else None
@@ -87,6 +88,15 @@ class Engine:
         batches = [self._collate(samples, members) for members in local_members]
         split = groups.split_groups(members_by_rank, self.group_size)
         return RankBatches(batches, prefix_lengths, local_members, split)
+
+    def prefix_lengths(self, samples: Sequence[Sample]) -> Indices:
+        """Return the length of the prefix that each sample shares with another in `logprobs`."""
+        batch_format = self.sharded_model.batch_format
+        sequences = [batch_format.inputs(sample) for sample in samples]
+        prefix_lengths = np.zeros(len(samples), np.int64)
+        for members in chain.from_iterable(self._distribute(sequences, self.mesh.layout.data)):
+            prefix_lengths[members] = batch_format.prefix_lengths([sequences[index] for index in members])
+        return prefix_lengths
 
     def rank_batches_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, RankBatches]]:
         """Yield consecutive slices of the samples with this rank's micro-batches, to collate only few at a time."""
@@ -128,6 +138,65 @@ class Engine:
         totals, batch_losses = self._forward_backward(batches, len(samples) // loss.group_size, dropout, sum(counts))
         balancing = totals[1].item() if self.sharded_model.balance else 0.0
         return summed(self._gather_logprobs(rank_batches, batch_losses, counts)), balancing
+
+    def forward_backward_distilling(
+        self, samples: Samples, rank_batches: RankBatches, teach: Teach, dropout: bool
+    ) -> torch.Tensor:
+        """Run the teacher, and accumulate the gradients of the distillation loss. Every rank must call this.
+
+        Return [loss, divergence term, cross-entropy, balancing loss], each a mean over the targets.
+        """
+        targets = int(samples.targets.sum())
+        batches = self._taught(list(samples), rank_batches.batches, rank_batches.members, teach)
+        totals, batch_losses = self._forward_backward(batches, targets, dropout, targets)
+        return torch.cat([totals[:1], self._sum_terms(batches, batch_losses) / targets, totals[1:]])
+
+    def distillation_losses(self, samples: Sequence[Sample], teach: Teach) -> torch.Tensor:
+        """Return [loss, divergence term, cross-entropy], summed over the targets. Every rank must call this."""
+        total = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
+        at_once = _TAUGHT_BATCHES * self.mesh.pipeline.size
+        for chunk, rank_batches in self.rank_batches_in_chunks(samples):
+            for start in range(0, len(rank_batches.batches), at_once):
+                part = slice(start, start + at_once)
+                batches = self._taught(samples[chunk], rank_batches.batches[part], rank_batches.members[part], teach)
+                batch_losses = self._evaluate(batches)
+                total += torch.cat([self._sum_losses(batch_losses)[:1], self._sum_terms(batches, batch_losses)])
+        return total
+
+    def _taught(
+        self, samples: Sequence[Sample], batches: Sequence[MicroBatch], members: Sequence[Sequence[int]], teach: Teach
+    ) -> list[MicroBatch]:
+        # Set now, so that the micro-batches also shrink if the teacher runs out of memory.
+        self.largest_batch = max(batch.input_ids.numel() for batch in batches)
+        batch_samples = [[samples[index] for index in indices] for indices in members]
+        return teach(batches, batch_samples, self.micro_batch_tokens)
+
+    def _sum_terms(self, batches: Sequence[MicroBatch], batch_losses: Sequence[Losses]) -> torch.Tensor:
+        """Return the two weighted terms of the distillation loss in fp64, summed over the targets of all ranks."""
+        total = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)
+        if self.mesh.tensor.rank == 0:  # tensor ranks all have the same terms
+            for batch, losses in zip(batches, batch_losses, strict=False):
+                terms = losses.per_target if batch.weights is None else losses.per_target * batch.weights[:, None]
+                total += terms.sum(0, dtype=torch.float64)
+        return self.mesh.sum(total)
+
+    def states(self, samples: Sequence[Sample]) -> list[torch.Tensor]:
+        """Return each sample's states, [targets, width] on the CPU, or an empty list before the last pipeline rank.
+
+        Every rank must call this, each data rank with samples of its own, or with none.
+        """
+        sequences = [self.sharded_model.batch_format.inputs(sample) for sample in samples]
+        batch_members = self._distribute(sequences, 1)[0] if samples else []
+        # Sharded ranks communicate in every micro-batch, so all need equally many.
+        batch_members += [[] for _ in range(self.mesh.largest(len(batch_members)) - len(batch_members))]
+        with self.sharded_model.returning_states():
+            outputs = self._evaluate([self._collate(samples, members) for members in batch_members])
+        by_sample: dict[int, torch.Tensor] = {}
+        for members, output in zip(batch_members, outputs, strict=False):
+            if members:
+                counts = [samples[index].targets for index in members]
+                by_sample.update(zip(members, output.per_target.split(counts), strict=True))
+        return [by_sample[index] for index in sorted(by_sample)]
 
     def _forward_backward(
         self, batches: Sequence[MicroBatch], divisor: int, dropout: bool, targets: int | None

@@ -4,7 +4,7 @@ import datetime
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ from truetune.parallel.refusal import LayoutRefused
 from truetune.recipe.objectives import TRAITS
 from truetune.recipe.schema import Recipe, exports_an_adapter, updated
 from truetune.training import schedule
+from truetune.training.second_model import SecondMetaModel, second_model_name
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Job:
     asked_warmup: int | str | None  # optimizer.warmup_steps before it was resolved
     predates_own_balance: bool  # the run began when train.balancing_loss defaulted to 0, not to the model's own
     reference_logprobs: ReferenceLogprobs = field(default_factory=ReferenceLogprobs)  # filled by `reference_pass.py`
+    second_model: ModelSpec | None = None  # the teacher, or the model that objective.reference names
 
     @property
     def recipe(self) -> Recipe:
@@ -92,7 +94,10 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
         **objective_defaults(given),
     }
     recipe = updated(given, settings)
+    second = _describe_second_model(recipe, info, run_info, device, terminal)
     recipe, trainable, data, sampler = prepare_data_and_trainable(recipe, digests, info, base, terminal)
+    if second:
+        second.require_data(data, info)
     recipe, asked_warmup = _resolve_warmup(recipe, sampler.steps, run_info, terminal)
 
     # Refuse now what would make the export fail or the training useless.
@@ -110,7 +115,24 @@ def prepare_job(given: Recipe, device: torch.device, terminal: Terminal) -> Job:
 
     samples_digest = hashlib.sha256(np.stack([data.train.index["digest"], data.train.targets]).data).hexdigest()
     identity = Identity(digests.named, samples_digest, source.name, source.revision, spec.file_digests(files.sources))
-    return Job(run, identity, spec, files, data, sampler, asked_warmup, predates_own_balance)
+    second_spec = second.spec(terminal.note) if second else None
+    if second_spec:
+        second_files = second_spec.file_digests(())
+        identity = replace(identity, second_revision=second_spec.info.source.revision, second_files=second_files)
+    return Job(run, identity, spec, files, data, sampler, asked_warmup, predates_own_balance, second_model=second_spec)
+
+
+def _describe_second_model(
+    recipe: Recipe, info: ModelInfo, run_info: RunInfo | None, device: torch.device, terminal: Terminal
+) -> SecondMetaModel | None:
+    """Return the teacher or the reference, if the recipe names one. A run that has begun keeps its hub revision."""
+    revision = None
+    if run_info and second_model_name(run_info.recipe) == second_model_name(recipe):
+        revision = run_info.identity.second_revision
+    second = SecondMetaModel.of(recipe, info, device, terminal.note, revision)
+    if second:
+        second.require_layout(Layout.of(recipe.parallel, world()[1]))
+    return second
 
 
 def prepare_data_and_trainable(

@@ -16,6 +16,7 @@ from truetune.data.samples import Samples
 from truetune.errors import RunFailed
 from truetune.model.seeds import seed_generators
 from truetune.monitor.record import Recorder
+from truetune.objectives import distill
 from truetune.objectives.protocol import Objective, Weighting, summed
 from truetune.parallel.engine import Engine, RankBatches
 from truetune.training.build import Trainer
@@ -128,6 +129,10 @@ def forward_backward(
         )
         loss, metrics = weighting.sequence_loss.summary(logprobs)
         return StepLoss(loss, balancing, metrics)
+    if weighting.teach:
+        means = engine.forward_backward_distilling(samples, rank_batches, weighting.teach, training_mode)
+        loss, *terms, balancing = means.tolist()
+        return StepLoss(loss, balancing, dict(zip(distill.METRICS, terms, strict=True)))
     batches = rank_batches.weighted(weighting.weights)
     losses = engine.forward_backward(batches, weighting.divisor, training_mode, int(samples.targets.sum()))
     cross_entropy, balancing = losses.tolist()
@@ -153,6 +158,9 @@ def validate(engine: Engine, objective: Objective, sets: Mapping[str | None, Sam
 
 def _summed_metrics(engine: Engine, samples: Samples, weighting: Weighting) -> dict[str, float]:
     """Return a validation set's loss and metrics as sums instead of means, so that several sets can be pooled."""
+    if weighting.teach:
+        totals = engine.distillation_losses(list(samples), weighting.teach).tolist()
+        return dict(zip(("loss", *distill.METRICS), totals, strict=True))
     loss = weighting.loss
     metrics = weighting.metrics
     if weighting.sequence_loss:
@@ -181,8 +189,9 @@ def _speed_and_memory(
     seconds = time.perf_counter() - started
     mesh.activity.enter("logging")  # so that a rank that waits here is known to be past the update
     memory = mesh.largest(_peak_memory(mesh.device))  # stages and experts differ, and the fullest rank is the limit
-    text_flops = trainer.flops.of(samples.lengths, targets, rank_batches.prefix_lengths)
-    flops = text_flops + trainer.flops.vision.of(samples.index)
+    flops = trainer.step_flops.of(samples, rank_batches.prefix_lengths)
+    if trainer.step_flops.mismatched and (mismatched := trainer.objective.scored(samples)[len(samples) :]):
+        flops += trainer.step_flops.of_mismatched(samples, mismatched, trainer.engine.prefix_lengths(mismatched))
     tflops_per_second = flops / seconds / mesh.size / 1e12  # of one rank
     metrics = {
         "tokens": int(samples.lengths.sum()),

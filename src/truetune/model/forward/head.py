@@ -121,7 +121,7 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = head.finish(products.linear(inputs, weight, bias).float())
             # The derivative of the soft cap is 1 - tanh(...)**2. The next line overwrites the logits that it needs.
             cap_slope = (logits / head.cap).square_().neg_().add_(1) if head.cap and any(needs_grad) else None
-            losses[chunk], row_scale = _softmax_in_place(logits, columns, in_shard[chunk], part)
+            losses[chunk], row_scale = softmax_in_place(logits, columns, in_shard[chunk], part)
             if not any(needs_grad):
                 continue
 
@@ -163,7 +163,7 @@ class _ChunkedLoss(torch.autograd.Function):
         return (*scaled, None, None, None, None, None)
 
 
-def _softmax_in_place(
+def softmax_in_place(
     logits: torch.Tensor, columns: torch.Tensor, in_shard: torch.Tensor, part: VocabularyShard | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Overwrite `logits` [targets, shard] with their unnormalized softmax, `exp(logits - row maximum)`.
