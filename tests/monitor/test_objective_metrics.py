@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import live, preference
 from truetune.monitor import objective_metrics
 from truetune.monitor.record import recording
 from truetune.monitor.report import page
@@ -117,3 +118,15 @@ def test_the_outcome_names_the_main_metric_that_was_validated(before, after, tex
 def test_the_settings_leave_out_what_has_no_effect():
     objective = Objective(name="kto", beta=0.1, sft_weight=0.0, desirable_weight=1.5, reference="a/b")
     assert objective_metrics.describe_settings(objective) == "kto with beta 0.1, desirable_weight 1.5"
+
+
+def test_a_tracker_gets_the_metrics_of_kto_at_the_steps_that_have_them(saved, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    data = preference.write(tmp_path, preference.labelled((True, True, False, True)))
+    keys = {"objective__name": "kto", "data__shuffle": False, "train__batch_size": 2, "train__steps": 2}
+    run = live.train(live.recipe(saved("llama"), data, data__validation=str(data), trackers__tensorboard=True, **keys))
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    for key, steps in {"chosen_logprob": [1, 2], "reward_margin": [2], "validation_rejected_logprob": [0, 2]}.items():
+        assert [event.step for event in events.Scalars(key)] == steps
+        assert events.Scalars(key)[-1].value == pytest.approx(run.metrics[-1][key])

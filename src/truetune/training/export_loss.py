@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 
+import numpy as np
 import torch
 
 from truetune.data.batching import packing
@@ -79,7 +80,9 @@ class _Fp32Logprobs:
         """Return each sample's log-probabilities, [targets] on the CPU. Every rank must make the same calls."""
         if not adapters:
             raise ValueError("An export cannot be run without its adapters.")
-        samples = list(samples)
+        return self._of(list(samples))
+
+    def _of(self, samples: list[Sample]) -> list[torch.Tensor]:
         mesh = self.engine.mesh
         paths = _unsplit(self.engine.sharded_model.paths)
         # Running a block all-gathers its weights, so all ranks must run the same blocks. Only samples with images run
@@ -88,7 +91,7 @@ class _Fp32Logprobs:
         max_tokens = min(self.engine.micro_batch_tokens, _MAX_MICRO_BATCH_TOKENS)
         rank_batches = packing.distribute(list(map(len, samples)), ranks, max_tokens, paths.batching)[mesh.rank % ranks]
         batch_format = BatchFormat(paths.pad, positions=paths.positions)
-        own = []
+        own: list[tuple[int, np.ndarray]] = []
         with self.model.on(paths, self.dtypes) as model:
             for indices in rank_batches:
                 batch = collate([samples[index] for index in indices], self.model.device, batch_format)
