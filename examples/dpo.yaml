@@ -5,6 +5,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 objective:
   name: dpo
+  sft_weight: 1  # the model has had no supervised tuning on such replies
 data:
   train: examples/answer_first.jsonl  # model-written, by make_dpo_data.py
   validation: examples/answer_first_validation.jsonl  # other kinds of question
@@ -13,4 +14,4 @@ lora:
 train:
   batch_size: 8  # pairs
 optimizer:
-  lr: 2e-4  # far above the default, since the run has only 12 steps
+  lr: 1e-3  # far above the default, since the run has only 12 steps
