@@ -1,13 +1,14 @@
-"""The export of a preference run keeps what was learned, and is measured by the objective's own loss."""
+"""The export of a preference or distillation run keeps what was learned, and is measured as its objective needs."""
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from tests.support import live, plain_preference, preference, ranks
+from tests.support import live, plain_preference, preference, ranks, tiny
 from tests.support.files import weights
 from truetune.export import card
 from truetune.export.usage import Usage
@@ -154,3 +155,34 @@ def test_the_card_names_the_objective_and_no_path_of_its_other_model(tmp_path, n
     assert "secret" not in text
     assert f"name: {name}" in text
     assert "was:\n\n```text\nlarger\n```" in text
+
+
+@pytest.mark.cases(usual=["fp16"], slow=["fp32"])
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_a_distilled_export_is_measured_by_its_supervised_loss(saved, source, chats, tmp_path, capsys, dtype):
+    teacher = shutil.copytree(saved("qwen3"), tmp_path / "secret" / "larger")
+    keys = {"objective__name": "distill", "objective__teacher": str(teacher), "objective__temperature": 2.0}
+    keys |= {"data__validation": str(chats), "train__steps": 2, "optimizer__lr": 1e-3, "export__dtype": dtype}
+    run = live.train(live.recipe(source, chats, **keys))
+    said = capsys.readouterr().out
+    rows = [{"prompt": row["messages"][:1], "completion": row["messages"][1:], "label": True} for row in tiny.sums(12)]
+    answers = preference.answers(rows)
+    with torch.no_grad():
+        expected = -plain_preference.logprobs(load(run.export), answers).sum() / sum(len(a.targets) for a in answers)
+    assert run.verification["validation_loss"] is None
+    assert run.verification["validation_sft_loss"] == pytest.approx(expected.item(), abs=2e-6)
+    assert f"The export's own validation supervised loss is {expected:.4g}." in said
+    assert "The validation distillation loss went from" in said
+    assert "Distillation loss by step" in (run.path / "report.html").read_text()
+
+    shutil.rmtree(teacher)
+    for path in (*run.export.iterdir(), *live.export(run, "later").iterdir()):
+        assert b"secret" not in path.read_bytes(), path
+
+
+@pytest.mark.slow
+def test_an_export_is_measured_against_a_named_reference(recipe, saved):
+    reference = saved("qwen3")
+    run = live.train(recipe("dpo", objective__reference=str(reference), optimizer__lr=1e-3, export__dtype="fp16"))
+    expected = plain_metrics(run.export, reference, preference.pairs(), "dpo")
+    assert run.verification["validation_loss"] == pytest.approx(expected["loss"], rel=2e-5)
