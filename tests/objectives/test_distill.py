@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.objectives.test_weights import AXES, LIMIT, LORA, assert_same_gradients, gradients_of, randomise_adapters
-from tests.support import live, plain, tiny
+from tests.support import live, plain, tiny, vision
 from tests.support.ranks import on_ranks
+from truetune.model.checks.fast_paths import FastPathChecks
 from truetune.model.forward import head
 from truetune.model.forward.distillation import OutputLayer, TeacherTargets, distillation_loss
 from truetune.training import loop
@@ -94,7 +95,49 @@ def test_the_gradients_on_one_rank(saved, tokens, rows, case, monkeypatch):
     assert_plain(run(recipe)[0], recipe, rows)
 
 
-@pytest.mark.cases(slow=["tensor", "pipeline"])
+@pytest.mark.long
+def test_a_teacher_without_the_chunked_loss_teaches_by_its_logits(saved, tokens, rows, monkeypatch):
+    def refuse(*_):
+        raise NotImplementedError("it does more to its logits than scale and cap them")
+
+    monkeypatch.setattr(FastPathChecks, "_measure_head", refuse)
+    recipe = recipe_of(saved("llama"), saved(OTHER[0], **OTHER[1]), tokens)
+    assert_plain(run(recipe)[0], recipe, rows)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_teacher_that_equals_the_student_has_nothing_to_teach_about_images(saved, tmp_path, precision):
+    data, _ = vision.chats(tmp_path)
+    with live.assembled(recipe_of(saved("llava"), saved("llava"), data, model__precision=precision)) as parts:
+        job, trainer, _ = parts
+        step = loop.forward_backward(trainer.engine, trainer.objective, job.data.train)
+    assert step.metrics["distill_loss"] == pytest.approx(0, abs=1e-5)
+    assert step.loss == pytest.approx(SFT_WEIGHT * step.metrics["sft_loss"], rel=LIMIT)
+    teacher = trainer.objective.teacher.engine.sharded_model
+    assert {(p.dtype, p.requires_grad) for p in teacher.parameters()} == {(job.spec.dtype, False)}
+
+
+@pytest.mark.long
+def test_the_balancing_loss_is_that_of_supervised_training(saved, tokens):
+    recipe = recipe_of(saved("mixtral"), saved("mixtral"), tokens, train__balancing_loss=0.5)
+    with live.assembled(recipe) as (job, trainer, _):
+        step = loop.forward_backward(trainer.engine, trainer.objective, job.data.train)
+        gradients = gradients_of(trainer)
+    # The teacher equals the student, so only the cross-entropy and the balancing loss have gradients.
+    supervised = live.first_step(live.recipe(saved("mixtral"), tokens, train__balancing_loss=0.5 / SFT_WEIGHT))
+    assert step.balancing == pytest.approx(supervised.balancing, rel=LIMIT)
+    expected = {name: SFT_WEIGHT * gradient for name, gradient in supervised.gradients.items()}
+    assert max(plain.floored_errors(gradients, expected).values()) < LIMIT
+
+
+@pytest.mark.long
+def test_a_teacher_with_experts_under_expert_parallelism(saved, tokens, rows):
+    recipe = recipe_of(saved("mixtral", num_local_experts=4), saved("qwen3_moe"), tokens, parallel__expert=2)
+    assert_plain(on_ranks(2, run, recipe)[0][0], recipe, rows)
+
+
+@pytest.mark.cases(slow=["tensor"])
 @pytest.mark.parametrize("axis", AXES)
 def test_the_gradients_on_two_ranks(saved, tokens, rows, axis):
     student = saved("mixtral", num_local_experts=4) if axis == "expert" else saved("llama")

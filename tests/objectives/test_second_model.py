@@ -1,6 +1,7 @@
 """A teacher or a named reference is refused if it does not suit the run, and is identified by its content."""
 
 import shutil
+import weakref
 from unittest import mock
 
 import pytest
@@ -93,3 +94,21 @@ def test_a_named_reference_gives_the_rewards_and_is_loaded_once(saved, tmp_path)
     with mock.patch.object(build, "build_engine", wraps=build.build_engine) as build_engine:
         runner.prepare(job, Mesh(CPU), Start(), live.Notes())
     assert build_engine.call_count == 1
+
+
+@pytest.mark.long
+def test_a_named_reference_is_freed_before_the_policy_loads(saved, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "what is it?", "chosen": " it", "rejected": " sum"}])
+    recipe = live.recipe(saved("llama"), data, objective__name="dpo", objective__reference=str(saved("phi")))
+    build_engine = build.build_engine
+    models = []
+
+    def build_once_the_others_are_freed(*arguments):
+        assert not any(model() for model in models)
+        engine, reference_model = build_engine(*arguments)
+        models.append(weakref.ref(engine.sharded_model.model))
+        return engine, reference_model
+
+    with mock.patch.object(build, "build_engine", build_once_the_others_are_freed):
+        build.build_trainer(prepare_job(recipe, CPU, live.Notes()), Mesh(CPU), live.Notes(), lambda _: None)
+    assert len(models) == 2
