@@ -15,6 +15,7 @@ from truetune.objectives.reference import ReferenceLogprobs
 from truetune.parallel.mesh import join, rank_device
 from truetune.rehearsal import gradients, selection, stages, table, truncated_model
 from truetune.training import loop
+from truetune.training.forecast import forecast
 from truetune.training.job import prepare_job
 
 SETTINGS = {
@@ -111,6 +112,23 @@ def test_a_large_teacher_is_truncated_with_the_student(recipe_for, saved, tmp_pa
 @pytest.mark.long
 def test_the_gradient_check_of_a_mixture_of_experts(recipe_for, saved, tmp_path):
     assert_passes(gradient_check(recipe_for("kto", saved("mixtral"), train__balancing_loss=0.1), tmp_path))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["dpo", "kto", "distill"])
+def test_the_plan_and_the_gradient_check_with_images(saved, tmp_path, name):
+    model = saved("qwen2_5_vl")
+    rows = preference.with_images(preference.pairs(), tmp_path)
+    keys = {"objective__name": name, "lora__rank": 4}
+    if name == "kto":
+        rows = preference.labelled_from(rows, [True, False, True, True, False])
+    if name == "distill":
+        rows = [{"messages": row["prompt"] + row["chosen"]} for row in rows]
+        keys["objective__teacher"] = str(model)
+    recipe = live.recipe(model, preference.write(tmp_path, rows), **keys)
+    plan = forecast(recipe, None, None, live.Notes())
+    assert (plan["reference_flops"] > 0) == (name != "distill")
+    assert_passes(gradient_check(recipe, tmp_path))
 
 
 def test_cut_pairs_stay_whole_and_keep_the_same_prompt(recipe_for, monkeypatch):
