@@ -61,7 +61,7 @@ def preference_weighting(
         values = _reward_metrics(settings, Answers(logprobs, *constants.unbind(1)))
         if sft_factor and chosen_targets:
             values["sft_loss"] = -(logprobs @ is_chosen).item() / chosen_targets
-        return values | other_metrics
+        return {**values, **other_metrics}
 
     chosen = int(is_chosen.sum())
     counts = {"sft_loss": chosen_targets}
