@@ -153,6 +153,9 @@ def validate(engine: Engine, objective: Objective, sets: Mapping[str | None, Sam
             if name:
                 by_set[f"validation_{key}/{name}"] = total / count
     overall = {f"validation_{key}": sum(totals) / counts[key] for key, totals in sums.items()}
+    if {"chosen_reward", "rejected_reward"} <= sums.keys():  # under KTO, a set may have only one kind of answer
+        margin = overall["validation_chosen_reward"] - overall["validation_rejected_reward"]
+        overall["validation_reward_margin"] = margin
     return overall | by_set
 
 
