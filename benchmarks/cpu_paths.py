@@ -35,7 +35,7 @@ def seconds_by_case(task: Task, rounds: int) -> dict[str, float]:
             for _ in range(1 + rounds):
                 for name, (skips, is_short) in CASES.items():
                     engine.sharded_model.paths = paths if skips else replace(paths, last_block=None)
-                    batches = engine.rank_batches(samples).batches
+                    batches = engine.batcher.rank_batches(samples).batches
                     started = time.perf_counter()
                     with mock.patch.object(short, "MOST_KEPT", short.MOST_KEPT if is_short else 0):
                         engine.forward_backward(batches, int(samples.targets.sum()))

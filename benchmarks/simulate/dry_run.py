@@ -138,7 +138,7 @@ class Meter:
         def measured(name: str, job: Any, trainer: Any, step: int) -> dict[str, Any]:
             with self.phase(name) as entry:
                 line = take_step(job, trainer, step)
-            batches = trainer.engine.rank_batches(job.data.train.select(job.sampler.samples(step))).batches
+            batches = trainer.engine.batcher.rank_batches(job.data.train.select(job.sampler.samples(step))).batches
             entry |= {"tokens": line["tokens"], "micro_batches": len(batches)}
             return line
 

@@ -97,10 +97,11 @@ def test_the_plan_knows_the_smallest_micro_batch_that_splits_no_pair(recipe_for,
     (sentence,) = (line for line in planned(recipe)["assumptions"] if "longest pair" in line)
     needed = int(sentence.split()[4])
     with live.assembled(recipe) as (job, trainer, _):
-        trainer.engine.micro_batch_tokens = needed
-        assert not len(trainer.engine.rank_batches(job.data.train).split)
-        trainer.engine.micro_batch_tokens = needed - 5  # A packed row leaves out the last two tokens of each sample.
-        assert len(trainer.engine.rank_batches(job.data.train).split)
+        batcher = trainer.engine.batcher
+        batcher.micro_batch_tokens = needed
+        assert not len(batcher.rank_batches(job.data.train).split)
+        batcher.micro_batch_tokens = needed - 5  # A packed row leaves out the last two tokens of each sample.
+        assert len(batcher.rank_batches(job.data.train).split)
 
 
 def test_auto_makes_room_for_the_longest_pair_unless_that_takes_recomputation(tokens):

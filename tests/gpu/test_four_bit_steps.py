@@ -33,7 +33,7 @@ def test_decoding_adds_no_wait_and_few_launches_in_bf16(saved, tokens, rows, sim
     counts = []
     for keys in ({"lora__rank": 4}, QLORA):
         with live.assembled(live.recipe(folder, tokens, model__precision="bf16", **keys)) as (job, trainer, _):
-            batches = trainer.engine.rank_batches(job.data.train).batches
+            batches = trainer.engine.batcher.rank_batches(job.data.train).batches
             syncs, launches = simulator.syncs, simulator.launches
             trainer.engine.forward_backward(batches, 1)
             counts.append((simulator.syncs - syncs, simulator.launches - launches))

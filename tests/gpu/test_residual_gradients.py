@@ -89,7 +89,7 @@ def test_a_pass_that_breaks_off_before_the_norm_leaves_nothing(saved, tokens, si
 
     with live.assembled(live.recipe(saved("llama"), tokens, **LORA)) as (job, trainer, _):
         engine = trainer.engine
-        batches = engine.rank_batches(job.data.train).batches
+        batches = engine.batcher.rank_batches(job.data.train).batches
         structure.blocks(engine.sharded_model)[1].input_layernorm.register_forward_pre_hook(run_out)
         gc.collect()
         before = simulator.allocated

@@ -66,7 +66,7 @@ def test_the_exports_validation_loss_builds_no_full_logits(saved, tmp_path, monk
 def test_measuring_the_noise_keeps_nothing_for_the_backward_pass(saved, tokens):
     with live.assembled(live.recipe(saved("llama", num_hidden_layers=12), tokens)) as (job, trainer, _):
         engine = trainer.engine
-        batches = engine.rank_batches(job.data.train).batches
+        batches = engine.batcher.rank_batches(job.data.train).batches
         plain = [peak_during(lambda: engine.forward_backward(batches, 1)) for _ in range(2)][-1]
         with noisy(engine.sharded_model, torch.float32, GPU):
             assert peak_during(lambda: engine.forward_backward(batches, 1)) < 1.1 * plain
@@ -100,7 +100,7 @@ def test_a_pass_that_runs_out_between_merged_products_leaves_no_activation_behin
 
         def work():
             allocated.append(torch.cuda.memory_allocated())
-            engine.forward_backward(engine.rank_batches(job.data.train).batches, 1)
+            engine.forward_backward(engine.batcher.rank_batches(job.data.train).batches, 1)
 
         last_norm.register_forward_hook(run_out_once)
         memory.release()
@@ -188,7 +188,7 @@ def test_start_up_checks_without_any_room_run_on_the_cpu(saved, tokens, rows, mo
 def test_evaluation_copies_no_expert_for_each_token(saved, tokens):
     with live.assembled(live.recipe(saved("mixtral", intermediate_size=512), tokens)) as (job, trainer, _):
         engine = trainer.engine
-        batches = engine.rank_batches(job.data.train).batches
+        batches = engine.batcher.rank_batches(job.data.train).batches
         training = [peak_during(lambda: engine.forward_backward(batches, 1)) for _ in range(2)][-1]
         assert peak_during(lambda: engine.total_loss(batches)) < training
 

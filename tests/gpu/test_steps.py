@@ -98,7 +98,7 @@ def test_a_pass_waits_for_the_device_only_to_read_the_experts_rows(saved, tokens
     recipe = live.recipe(saved(kind), tokens, model__precision="auto", **METHODS[method])
     with live.assembled(recipe) as (job, trainer, _):
         engine = trainer.engine
-        (batch,) = engine.rank_batches(job.data.train).batches
+        (batch,) = engine.batcher.rank_batches(job.data.train).batches
         if kind == "mixtral" and not has_grouped_kernel():
             simulator = request.getfixturevalue("simulator")
             before = simulator.syncs
@@ -123,7 +123,7 @@ def test_launches_do_not_grow_with_the_samples_in_a_row(saved, tmp_path, simulat
     with live.assembled(live.recipe(folder, data, model__precision="auto")) as (job, trainer, _):
         launches = []
         for samples in (4, 4, 20):  # the first pass also makes the gradients
-            batches = trainer.engine.rank_batches(job.data.train.select(list(range(samples)))).batches
+            batches = trainer.engine.batcher.rank_batches(job.data.train.select(list(range(samples)))).batches
             before = simulator.launches
             trainer.engine.forward_backward(batches, 1)
             launches.append(simulator.launches - before)
@@ -148,7 +148,7 @@ def test_compiled_blocks_serve_every_length(saved, tokens, rows, kind, keys):
         step = live.step_of(job, trainer, notes)
         engine = trainer.engine
         with torch.compiler.set_stance("fail_on_recompile"):
-            for engine.micro_batch_tokens in (21, 200):
-                engine.forward_backward(engine.rank_batches(job.data.train).batches, 1)
+            for engine.batcher.micro_batch_tokens in (21, 200):
+                engine.forward_backward(engine.batcher.rank_batches(job.data.train).batches, 1)
     assert (trainer.recipe.train.compile, [note for note in notes if "Compil" in note]) == (True, [])
     assert_plain(step, folder, rows, limit=0.05)

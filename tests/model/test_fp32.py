@@ -64,8 +64,8 @@ def seen_in_forward(recipe):
 
             stack.enter_context(module.register_forward_pre_hook(look))
         with Products() as products:
-            engine.total_loss(engine.rank_batches(job.data.train).batches)
-        engine.forward_backward(engine.rank_batches(job.data.train).batches, 1)
+            engine.total_loss(engine.batcher.rank_batches(job.data.train).batches)
+        engine.forward_backward(engine.batcher.rank_batches(job.data.train).batches, 1)
     return {name: None if is_shard else tensor for name, (is_shard, tensor) in seen.items()}, products.types
 
 

@@ -26,7 +26,7 @@ def test_full_logits_never_exist_in_training_or_validation(saved, tmp_path, monk
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 50 * tiny.VOCABULARY)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"input_ids": list(range(200))}] * 3)
     with live.assembled(live.recipe(saved("gemma2"), data)) as (job, trainer, _), LargestOverVocabulary() as largest:
-        batches = trainer.engine.rank_batches(job.data.train).batches
+        batches = trainer.engine.batcher.rank_batches(job.data.train).batches
         trainer.engine.forward_backward(batches, 1)
         trainer.engine.total_loss(batches)
     assert largest.rows == 50

@@ -45,7 +45,7 @@ def test_a_later_micro_batch_creates_no_matrix_of_the_vocabulary(saved, tokens):
     with live.assembled(live.recipe(saved("llama"), tokens)) as (job, trainer, _):
         engine = trainer.engine
         embedding = engine.sharded_model.model.get_input_embeddings()
-        batches = engine.rank_batches([min(job.data.train, key=len)]).batches
+        batches = engine.batcher.rank_batches([min(job.data.train, key=len)]).batches
         counts = []
         for is_exact in (True, True, False):  # the first pass creates the gradients
             with (

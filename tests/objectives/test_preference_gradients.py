@@ -81,14 +81,16 @@ def take(case, job, trainer):
     engine = trainer.engine
     recipe = updated(job.recipe, {"objective": {"name": case.name, **case.keys}})
     objective = objective_of(updated(recipe, objective_defaults(recipe)), job.reference_logprobs)
-    engine.group_size = recipe.objective.group_size
-    engine.micro_batch_tokens = case.micro_batch_tokens
+    engine.batcher.group_size = recipe.objective.group_size
+    engine.batcher.micro_batch_tokens = case.micro_batch_tokens
     samples = job.data.train
     if case.rows:
-        samples = samples.select(np.arange(len(samples)).reshape(-1, engine.group_size)[list(case.rows)].ravel())
+        samples = samples.select(
+            np.arange(len(samples)).reshape(-1, engine.batcher.group_size)[list(case.rows)].ravel()
+        )
     loss, balancing, metrics, _ = loop.forward_backward(engine, objective, samples)
     line = {"loss": loss, **metrics} | ({"balancing_loss": balancing} if recipe.train.balancing_loss else {})
-    step = Step(line, gathered(trainer, lambda p: p.grad), len(engine.rank_batches(samples).split) > 0)
+    step = Step(line, gathered(trainer, lambda p: p.grad), len(engine.batcher.rank_batches(samples).split) > 0)
     engine.clear_gradients()
     return step
 
@@ -99,7 +101,7 @@ def run_cases(pairs_recipe, kto_recipe, cases):
         engine = trainer.engine
         terminal = live.Notes()
         kto_job = prepare_job(kto_recipe, engine.mesh.device, terminal)
-        engine.group_size = 1
+        engine.batcher.group_size = 1
         missing = reference_pass.load_stored(kto_job, engine.mesh, 0, terminal.note)
         reference_pass.compute_missing(kto_job, missing, engine, terminal)
         move_away(trainer, kto_job.data.train)

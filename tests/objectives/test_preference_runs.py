@@ -90,7 +90,7 @@ def test_a_pair_that_fits_takes_one_pass_in_which_its_prompt_occurs_once(recipe)
         targets = sum(len(answer.targets) for answer in answers)
         assert targets < with_gradients <= targets + sum(len(answer.prompt) for answer in answers[::2])
 
-        trainer.engine.micro_batch_tokens = 85  # too few for the fourth pair alone
+        trainer.engine.batcher.micro_batch_tokens = 85  # too few for the fourth pair alone
         without_gradients, _ = embedded_tokens(job, trainer)
         assert 0 < without_gradients <= sum(len(answer.prompt + answer.targets) for answer in answers[6:8])
 

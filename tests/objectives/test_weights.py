@@ -15,7 +15,7 @@ from truetune.data.samples import WEIGHT, Sample
 from truetune.model.forward import head
 from truetune.model.loading import load
 from truetune.objectives.protocol import Weighting
-from truetune.parallel import engine as engine_module
+from truetune.parallel import batcher
 from truetune.parallel.gathered import GatheredTensors
 from truetune.training import loop
 from truetune.training.validation import validate
@@ -98,10 +98,10 @@ def run_weighted(*recipes):
             samples = job.data.train
             adapters = randomise_adapters(trainer)
             # In two chunks. The base model goes first, so that adapters left switched off would show.
-            with mock.patch.object(engine_module, "_CHUNK", 5):
+            with mock.patch.object(batcher, "_CHUNK", 5):
                 base_logprobs = engine.logprobs(samples, adapters=False) if recipe.lora else None
                 logprobs = engine.logprobs(samples)
-            share = engine.rank_batches(samples)
+            share = engine.batcher.rank_batches(samples)
             loss, _ = engine.forward_backward(share.weighted(signed_weights(samples.targets)), DIVISOR).tolist()
             paths = {engine.sharded_model.paths.batching, "chunked" if engine.sharded_model.paths.head else "unchunked"}
             if share.prefix_lengths.any():
@@ -191,7 +191,9 @@ def test_cached_weights_reach_the_loss_and_default_to_one(saved, tokens, rows):
                 weights[number] = torch.ones(sample.targets)
             else:
                 samples[number] = replace(sample, values={WEIGHT: weights[number].numpy()})
-        trainer.engine.forward_backward(trainer.engine.rank_batches(through_the_cache("weights", samples)).batches, 1)
+        trainer.engine.forward_backward(
+            trainer.engine.batcher.rank_batches(through_the_cache("weights", samples)).batches, 1
+        )
         gradients = gradients_of(trainer)
         with pytest.raises(ValueError, match="no LoRA adapters"):
             trainer.engine.logprobs(samples, adapters=False)

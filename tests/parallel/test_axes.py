@@ -87,7 +87,7 @@ def widest_gathered(recipe):
     ):
         engine = parts[1].engine
         samples = parts[0].data.train
-        engine.forward_backward(engine.rank_batches(samples).batches, 1)
+        engine.forward_backward(engine.batcher.rank_batches(samples).batches, 1)
         rows = len(local(engine.sharded_model.model.lm_head.weight))
         return rows, sum(call.args[1].numel() for call in spy.call_args_list) / samples.targets.sum()
 

@@ -123,8 +123,8 @@ def gathers_in_two_steps(recipe):
     with live.assembled(recipe) as (job, trainer, _):
         engine = trainer.engine
         found = []
-        for engine.micro_batch_tokens in (200, 10):
-            batches = engine.rank_batches(job.data.train).batches
+        for engine.batcher.micro_batch_tokens in (200, 10):
+            batches = engine.batcher.rank_batches(job.data.train).batches
             before = gathers()
             engine.forward_backward(batches, 1)
             found.append((len(batches), gathers() - before))

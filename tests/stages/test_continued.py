@@ -34,7 +34,9 @@ def first_gradients(recipe):
     with live.assembled(recipe) as (job, trainer, _):
         engine = trainer.engine
         samples = job.data.train.select(job.sampler.samples(1))
-        loss, _ = engine.forward_backward(engine.rank_batches(samples).batches, int(samples.targets.sum())).tolist()
+        loss, _ = engine.forward_backward(
+            engine.batcher.rank_batches(samples).batches, int(samples.targets.sum())
+        ).tolist()
         trained = {name: p.grad for name, p in live.parameters(trainer).items() if p.requires_grad}
         return loss, {name: value.clone() for name, value in live.GatheredTensors(trained, engine.mesh).items()}
 

@@ -145,7 +145,7 @@ def step_of(job, trainer, notes, clip=None):
         return {name: value.to("cpu", copy=True) for name, value in GatheredTensors(tensors, engine.mesh).items()}
 
     samples = job.data.train.select(job.sampler.samples(1))
-    batches, prefix_lengths, *_ = engine.rank_batches(samples)
+    batches, prefix_lengths, *_ = engine.batcher.rank_batches(samples)
     loss, balancing = engine.forward_backward(batches, int(samples.targets.sum())).tolist()
     norm = engine.gradient_norm().item()
     return Step(

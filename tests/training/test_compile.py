@@ -50,8 +50,8 @@ def test_the_plain_gradients_and_no_new_graph_for_a_length_or_a_block(saved, tok
         step = live.step_of(job, trainer, notes)
         graphs = backend.graphs
         for budget in (21, 200):
-            trainer.engine.micro_batch_tokens = budget
-            trainer.engine.forward_backward(trainer.engine.rank_batches(job.data.train).batches, 1)
+            trainer.engine.batcher.micro_batch_tokens = budget
+            trainer.engine.forward_backward(trainer.engine.batcher.rank_batches(job.data.train).batches, 1)
         validation.validate(trainer.engine, trainer.objective, {None: job.data.train})
     assert (trainer.recipe.train.compile, notes, step.micro_batches > 3) == (True, [], True)
     assert 1 < graphs == backend.graphs < 1 + 4 * 3  # one tries the compiler, and a block has four

@@ -25,7 +25,7 @@ def test_given_settings_are_kept_however_tight(saved, tokens, monkeypatch):
     monkeypatch.setattr(planner, "AUTO_SHARE", 1e-9)
     recipe = live.recipe(saved("llama"), tokens, train__activation_checkpointing=False, train__micro_batch_tokens=99)
     with live.assembled(recipe) as (_, trainer, _):
-        assert (trainer.recipe.train.activation_checkpointing, trainer.engine.micro_batch_tokens) == (False, 99)
+        assert (trainer.recipe.train.activation_checkpointing, trainer.engine.batcher.micro_batch_tokens) == (False, 99)
 
 
 @pytest.mark.parametrize(("owner", "name"), [(loop, "take_step"), (build, "build_engine")], ids=["step", "start"])

@@ -7,10 +7,12 @@ from tests.support import live
 
 def test_the_next_step_is_made_in_another_thread(saved, tokens, monkeypatch):
     with live.assembled(live.recipe(saved("llama"), tokens, train__batch_size=3)) as (job, trainer, _):
-        rank_batches = trainer.engine.rank_batches
+        rank_batches = trainer.engine.batcher.rank_batches
         threads = []
         monkeypatch.setattr(
-            trainer.engine, "rank_batches", lambda s: threads.append(threading.current_thread()) or rank_batches(s)
+            trainer.engine.batcher,
+            "rank_batches",
+            lambda s: threads.append(threading.current_thread()) or rank_batches(s),
         )
         taken = [trainer.prefetcher.take(step) for step in (1, 2, 3)]
     assert [thread is threading.current_thread() for thread in threads] == [True, False, False]

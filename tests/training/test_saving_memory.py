@@ -171,7 +171,7 @@ def test_an_mlp_runs_once_more_and_never_on_more_than_a_tile(saved, tokens, way)
         seen = []
         layer = trainer.engine.sharded_model.model.model.layers[0].mlp.up_proj
         layer.register_forward_hook(lambda _, args, __: seen.append(args[0].shape[1]))
-        (batch,) = trainer.engine.rank_batches(job.data.train).batches
+        (batch,) = trainer.engine.batcher.rank_batches(job.data.train).batches
         trainer.engine.forward_backward([batch], 1)
     assert (max(seen), sum(seen)) == (7, 2 * batch.input_ids.numel())
 

@@ -4,19 +4,16 @@ A data rank is a position on the data-parallel axis.
 Tensor, context and pipeline ranks that have the same data rank work on the same samples.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from truetune.data.batching import groups, packing
 from truetune.data.batching.batch import MicroBatch, send
-from truetune.data.samples import Ids, Indices, Sample, Samples
+from truetune.data.samples import Sample, Samples
 from truetune.model.forward.forward import Losses
 from truetune.model.forward.module_state import state_restored
 from truetune.model.forward.vocabulary_gradients import added_in_place
@@ -29,6 +26,7 @@ from truetune.parallel.axes.independent import independent_passes
 from truetune.parallel.axes.overlap import Overlap
 from truetune.parallel.axes.replicated import ReplicatedGradients
 from truetune.parallel.axes.schedule import LossFunction, Pipeline
+from truetune.parallel.batcher import Batcher, RankBatches
 from truetune.parallel.loss_scale import LossScale
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.norm import gradient_norm
@@ -37,28 +35,8 @@ from truetune.parallel.sequence_weights import weigher
 from truetune.standalone.precision import full_precision
 from truetune.standalone.stock_attention import bounded_attention
 
-_CHUNK = 1024  # samples that an evaluation collates at a time
 _TAUGHT_BATCHES = 8  # micro-batches for each pipeline rank whose teacher states an evaluation keeps at a time
-_IMAGE_CHUNK = 16  # samples for each rank at a time, if they have images
 T = TypeVar("T")
-
-
-class RankBatches(NamedTuple):
-    """This rank's micro-batches for a list of samples that all data ranks divide among themselves."""
-
-    batches: list[MicroBatch]
-    prefix_lengths: Indices  # for each sample on any rank, the length of the prefix that it shares with another
-    members: list[list[int]]  # for each micro-batch, the indices of its samples in the list
-    split: Indices  # the samples on any rank whose pair is spread over two micro-batches
-
-    def weighted(self, weights: Sequence[torch.Tensor] | None) -> list[MicroBatch]:
-        """Return the micro-batches with the given weights: one [targets] tensor for each sample on any rank."""
-        if weights is None:
-            return self.batches
-        return [
-            batch.with_weights([weights[index].float().numpy(force=True) for index in members])
-            for batch, members in zip(self.batches, self.members, strict=True)
-        ]
 
 
 class Engine:
@@ -74,8 +52,7 @@ class Engine:
         """
         self.sharded_model = placed.sharded_model
         self.mesh = mesh
-        self.micro_batch_tokens = micro_batch_tokens
-        self.group_size = group_size
+        self.batcher = Batcher(self.sharded_model, mesh, micro_batch_tokens, group_size)
         self.parameters = [parameter for parameter in self.sharded_model.parameters() if parameter.requires_grad]
         self.has_dropout = False  # set by the trial pass in `training/build_engine.py`
         # Returns samples with images as the checks run them. It is set in `training/build_engine.py` too.
@@ -87,41 +64,6 @@ class Engine:
         self._replicated = ReplicatedGradients(self.parameters, placed.stages, mesh)
         self.overlap = Overlap(self.sharded_model, mesh.device, placed.reduces_once)
         self._pipeline = Pipeline(self.sharded_model, mesh, self.overlap, sample) if self.sharded_model.stages else None
-
-    def rank_batches(self, samples: Iterable[Sample]) -> RankBatches:
-        """Split the samples over the data ranks, and collate this rank's. Every rank computes the same split."""
-        samples = list(samples)
-        batch_format = self.sharded_model.batch_format
-        sequences = [batch_format.inputs(sample) for sample in samples]
-        members_by_rank = self._distribute(sequences, self.mesh.layout.data)
-        prefix_lengths = np.zeros(len(samples), np.int64)
-        for rank_members in members_by_rank:
-            for members in rank_members:
-                prefix_lengths[members] = batch_format.prefix_lengths([sequences[index] for index in members])
-        local_members = members_by_rank[self.mesh.data_rank]
-        batches = [self._collate(samples, members) for members in local_members]
-        split = groups.split_groups(members_by_rank, self.group_size)
-        return RankBatches(batches, prefix_lengths, local_members, split)
-
-    def prefix_lengths(self, samples: Sequence[Sample]) -> Indices:
-        """Return the length of the prefix that each sample shares with another in `logprobs`."""
-        batch_format = self.sharded_model.batch_format
-        sequences = [batch_format.inputs(sample) for sample in samples]
-        prefix_lengths = np.zeros(len(samples), np.int64)
-        for members in chain.from_iterable(self._distribute(sequences, self.mesh.layout.data)):
-            prefix_lengths[members] = batch_format.prefix_lengths([sequences[index] for index in members])
-        return prefix_lengths
-
-    def rank_batches_in_chunks(self, samples: Sequence[Sample]) -> Iterator[tuple[slice, RankBatches]]:
-        """Yield consecutive slices of the samples with this rank's micro-batches, to collate only few at a time."""
-        if not samples:
-            return
-        has_images = any(sample.sample_images for sample in samples)
-        chunk_size = _IMAGE_CHUNK * self.mesh.size if has_images else _CHUNK
-        group_starts = np.arange(0, len(samples), self.group_size)
-        for starts in np.array_split(group_starts, math.ceil(len(samples) / chunk_size)):
-            chunk = slice(starts[0], starts[-1] + self.group_size)
-            yield chunk, self.rank_batches(samples[chunk])
 
     def forward_backward(
         self, batches: Sequence[MicroBatch], divisor: int, dropout: bool = True, targets: int | None = None
@@ -170,7 +112,7 @@ class Engine:
         """Return [loss, divergence term, cross-entropy], summed over the targets. Every rank must call this."""
         total = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
         at_once = _TAUGHT_BATCHES * self.mesh.pipeline.size
-        for chunk, rank_batches in self.rank_batches_in_chunks(samples):
+        for chunk, rank_batches in self.batcher.in_chunks(samples):
             for start in range(0, len(rank_batches.batches), at_once):
                 part = slice(start, start + at_once)
                 batches = self._taught(samples[chunk], rank_batches.batches[part], rank_batches.members[part], teach)
@@ -184,7 +126,7 @@ class Engine:
         # Set now, so that the micro-batches also shrink if the teacher runs out of memory.
         self.largest_batch = max(batch.input_ids.numel() for batch in batches)
         batch_samples = [[samples[index] for index in indices] for indices in members]
-        return teach(batches, batch_samples, self.micro_batch_tokens)
+        return teach(batches, batch_samples, self.batcher.micro_batch_tokens)
 
     def _sum_terms(self, batches: Sequence[MicroBatch], batch_losses: Sequence[Losses]) -> torch.Tensor:
         """Return the two weighted terms of the distillation loss in fp64, summed over the targets of all ranks."""
@@ -200,12 +142,11 @@ class Engine:
 
         Every rank must call this, each data rank with samples of its own, or with none.
         """
-        sequences = [self.sharded_model.batch_format.inputs(sample) for sample in samples]
-        batch_members = self._distribute(sequences, 1)[0] if samples else []
+        batch_members = self.batcher.on_one_rank(samples)
         # Sharded ranks communicate in every micro-batch, so all need equally many.
         batch_members += [[] for _ in range(self.mesh.largest(len(batch_members)) - len(batch_members))]
         with self.sharded_model.returning_states():
-            outputs = self._evaluate([self._collate(samples, members) for members in batch_members])
+            outputs = self._evaluate([self.batcher.collate(samples, members) for members in batch_members])
         by_sample: dict[int, torch.Tensor] = {}
         for members, output in zip(batch_members, outputs, strict=False):
             if members:
@@ -293,7 +234,7 @@ class Engine:
         samples = list(samples)
         logprobs: list[torch.Tensor] = []
         with nullcontext() if adapters else self.sharded_model.without_adapters():
-            for chunk, rank_batches in self.rank_batches_in_chunks(samples):
+            for chunk, rank_batches in self.batcher.in_chunks(samples):
                 counts = [sample.targets for sample in samples[chunk]]
                 logprobs += self._gather_logprobs(rank_batches, self._evaluate(rank_batches.batches), counts)
         return logprobs
@@ -303,7 +244,7 @@ class Engine:
 
         The micro-batches are those of a step on these samples, so the rounding is the same as in its training pass.
         """
-        rank_batches = self.rank_batches(samples)
+        rank_batches = self.batcher.rank_batches(samples)
         batch_losses = self._evaluate(rank_batches.batches)
         return summed(self._gather_logprobs(rank_batches, batch_losses, samples.targets.tolist()))
 
@@ -331,9 +272,8 @@ class Engine:
         Unlike in `logprobs`, every data rank runs all samples.
         One data rank then sees all choices of a mixture-of-experts router, and can record them.
         """
-        sequences = [self.sharded_model.batch_format.inputs(sample) for sample in samples]
-        batch_members = self._distribute(sequences, 1)[0]
-        batches = [self._collate(samples, members) for members in batch_members]
+        batch_members = self.batcher.on_one_rank(samples)
+        batches = [self.batcher.collate(samples, members) for members in batch_members]
         # Only the last pipeline rank computes losses. The others add these zeros.
         by_sample = [torch.zeros(sample.targets, device=self.mesh.device) for sample in samples]
         for members, batch, losses in zip(batch_members, batches, self._evaluate(batches), strict=False):
@@ -384,22 +324,6 @@ class Engine:
             for signature in casts.keys() - casts_before.keys():
                 del casts[signature]
             casts.update(casts_before)
-
-    def _collate(self, samples: Sequence[Sample], members: Sequence[int]) -> MicroBatch:
-        return self.sharded_model.collate([samples[index] for index in members])
-
-    def _distribute(self, sequences: Sequence[Ids], ranks: int) -> packing.BinsByRank:
-        """Pack the sequences into micro-batches, and return their indices as [data rank][micro-batch][sample].
-
-        A pipeline schedule needs a number of micro-batches that is a multiple of the pipeline's size.
-        So the sequences are packed for `ranks * pipeline size` virtual ranks.
-        Each real rank then interleaves the micro-batches of its virtual ranks.
-        """
-        virtual_ranks = ranks * self.mesh.pipeline.size
-        paths = self.sharded_model.paths
-        budget = self.micro_batch_tokens
-        packed = groups.distribute(sequences, self.group_size, virtual_ranks, budget, paths.batching, paths.shared)
-        return [list(chain.from_iterable(zip(*packed[rank::ranks], strict=True))) for rank in range(ranks)]
 
     def _run(self, batches: Sequence[MicroBatch], loss_fn: LossFunction | None) -> list[Losses]:
         """Run the forward passes, and with `loss_fn` the backward passes too.

@@ -29,7 +29,7 @@ class ShardedTeacher:
 
     def states(self, samples: Sequence[Sample], micro_batch_tokens: int) -> list[torch.Tensor]:
         """Return the states [targets, width] of this data rank's samples, on the CPU. Every rank must call this."""
-        self.engine.micro_batch_tokens = micro_batch_tokens  # the student's, which shrinks if memory runs out
+        self.engine.batcher.micro_batch_tokens = micro_batch_tokens  # the student's, which shrinks if memory runs out
         return self.engine.states(samples)
 
 

@@ -205,7 +205,8 @@ def _run_on_layout(job: Job, mesh: Mesh, samples: Samples) -> _LayoutResult:
             generator = torch.Generator().manual_seed(derive_seed(0, name))
             load.fill(trained[name], 0.01 * torch.randn(trained[name].shape, generator=generator))
     _shrink_trained_weights(trained, objective)
-    engine.micro_batch_tokens = min(engine.micro_batch_tokens, math.ceil(samples.lengths.sum() / (2 * mesh.size)))
+    batcher = engine.batcher
+    batcher.micro_batch_tokens = min(batcher.micro_batch_tokens, math.ceil(samples.lengths.sum() / (2 * mesh.size)))
     with ties:
         loop.forward_backward(engine, _WithoutDropout(trainer.objective), samples)
 

@@ -82,7 +82,7 @@ def build_trainer(
     optimizer = adam(engine.parameters, recipe.optimizer, mesh, note, may_offload)
     oom_recovery = memory_plan.OomRecovery(planner, memory_settings, engine, optimizer, compiled, note)
     if compiled:
-        batches = engine.rank_batches(job.data.train.select(job.sampler.samples(1))).batches
+        batches = engine.batcher.rank_batches(job.data.train.select(job.sampler.samples(1))).batches
         with engine.sharded_model.without_encoder_cache():
             compiling.switch_on(compiled, engine, batches, spec.dtype, recipe.train.compile == "auto", note)
 
@@ -97,7 +97,7 @@ def build_trainer(
         compiled=compiled,
         optimizer=optimizer,
         reference_model=reference_model,
-        prefetcher=Prefetcher(job.data.train, job.sampler, engine),
+        prefetcher=Prefetcher(job.data.train, job.sampler, engine.batcher),
         flops=sizing.flops,
         step_flops=sizing.step_flops,
         peak_tflops=recipe.train.peak_tflops or devices.peak_of(mesh.device, recipe.model.precision),

@@ -94,7 +94,7 @@ class Fp32Logprobs:
         # Running a block all-gathers its weights, so all ranks must run the same blocks. Only samples with images run
         # the vision encoder. So if there are any, the samples are not divided among the ranks: every rank runs all.
         ranks = 1 if any(sample.sample_images for sample in samples) else mesh.size
-        max_tokens = min(self.engine.micro_batch_tokens, _MAX_MICRO_BATCH_TOKENS)
+        max_tokens = min(self.engine.batcher.micro_batch_tokens, _MAX_MICRO_BATCH_TOKENS)
         rank_batches = packing.distribute(list(map(len, samples)), ranks, max_tokens, paths.batching)[mesh.rank % ranks]
         batch_format = BatchFormat(paths.pad, positions=paths.positions)
         own: list[tuple[int, np.ndarray]] = []

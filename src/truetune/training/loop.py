@@ -17,7 +17,8 @@ from truetune.model.seeds import seed_generators
 from truetune.monitor.record import Recorder
 from truetune.objectives import distill
 from truetune.objectives.protocol import Objective
-from truetune.parallel.engine import Engine, RankBatches
+from truetune.parallel.batcher import RankBatches
+from truetune.parallel.engine import Engine
 from truetune.training import fp16
 from truetune.training.build import Trainer
 from truetune.training.ending import Ending
@@ -139,7 +140,7 @@ def forward_backward(
 
     Give `rank_batches` if the samples have been collated already.
     """
-    rank_batches = rank_batches or engine.rank_batches(samples)
+    rank_batches = rank_batches or engine.batcher.rank_batches(samples)
     weighting = objective.weigh(samples, engine.logprobs)
     training_mode = objective.allows_dropout or not engine.has_dropout
     if weighting.sequence_loss:
@@ -178,7 +179,8 @@ def _speed_and_memory(
     memory = mesh.largest(_peak_memory(mesh.device))  # stages and experts differ, and the fullest rank is the limit
     flops = trainer.step_flops.of(samples, rank_batches.prefix_lengths)
     if trainer.step_flops.mismatched and (mismatched := trainer.objective.scored(samples)[len(samples) :]):
-        flops += trainer.step_flops.of_mismatched(samples, mismatched, trainer.engine.prefix_lengths(mismatched))
+        prefix_lengths = trainer.engine.batcher.prefix_lengths(mismatched)
+        flops += trainer.step_flops.of_mismatched(samples, mismatched, prefix_lengths)
     tflops_per_second = flops / seconds / mesh.size / 1e12  # of one rank
     metrics = {
         "tokens": int(samples.lengths.sum()),

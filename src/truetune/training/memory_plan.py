@@ -122,12 +122,12 @@ class OomRecovery:
         if self._compiled and self._compiled.is_on:
             self._compiled.is_on = False
             return "compilation is off"
-        failed_tokens = min(engine.micro_batch_tokens, engine.largest_batch)
+        failed_tokens = min(engine.batcher.micro_batch_tokens, engine.largest_batch)
         longest = self.planner.work.longest
         if self.planner.recipe.train.micro_batch_tokens == "auto" and failed_tokens > longest:
-            engine.micro_batch_tokens = max(longest, failed_tokens // 2)
-            self.settings = replace(self.settings, tokens=engine.micro_batch_tokens)
-            return f"micro-batches hold up to {engine.micro_batch_tokens:,} tokens"
+            engine.batcher.micro_batch_tokens = max(longest, failed_tokens // 2)
+            self.settings = replace(self.settings, tokens=engine.batcher.micro_batch_tokens)
+            return f"micro-batches hold up to {engine.batcher.micro_batch_tokens:,} tokens"
         failed = replace(self.settings, tokens=max(longest, failed_tokens))
         if settings := self.planner.more_frugal(failed):
             added = [phrase for phrase in settings.savings() if phrase not in failed.savings()]

@@ -137,5 +137,5 @@ def _total_loss(engine: Engine, samples: Samples, weights: Sequence[torch.Tensor
     """Return the sum of the targets' weighted cross-entropies. Every rank must call this."""
     return sum(
         engine.total_loss(rank_batches.weighted(None if weights is None else weights[chunk]))
-        for chunk, rank_batches in engine.rank_batches_in_chunks(list(samples))
+        for chunk, rank_batches in engine.batcher.in_chunks(list(samples))
     )
