@@ -12,10 +12,18 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support import live, tiny
-from truetune.training import job
+from truetune.stages import locator
+from truetune.training import runner
 
 SIZE = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 4}
-KEYS = {"train": {"steps": 4, "batch_size": 2}, "optimizer": {"lr": 0.01, "eps": 1e-4, "schedule": "constant"}}
+KEYS = {
+    "data__validation": "held.jsonl",
+    "train__steps": 4,
+    "train__batch_size": 2,
+    "train__validate_every": 1,
+    "optimizer": {"lr": 0.01, "eps": 1e-4, "schedule": "constant"},
+}
+SCORED = {"lora__rank": 2, "evaluate": {"metrics": ["f1"], "max_tokens": 4}, "export__step": "best"}
 
 
 def main(folder):
@@ -23,13 +31,17 @@ def main(folder):
     os.chdir(folder)
     tiny.save(Path("model"), "llama", **SIZE)
     tiny.write_jsonl(Path("chats.jsonl"), [tiny.chat(f"{n}?", "it is") for n in range(5)])
-    locate = job.locate
-    # A relative name for the base model, so that the runs open wherever they are.
-    with mock.patch.object(job, "locate", lambda name, _: replace(locate(name), name=name)):
-        live.train(live.recipe("model", "chats.jsonl", output="finished-lora", lora__rank=2, **KEYS))
+    tiny.write_jsonl(Path("held.jsonl"), [tiny.chat(f"{n}?", "it is") for n in range(5, 7)])
+    locate = locator.locate
+    with (
+        # A relative name for the base model, so that the runs open wherever they are.
+        mock.patch.object(locator, "locate", lambda name, *others: replace(locate(name, *others), name=name)),
+        mock.patch.object(runner, "Path", mock.Mock(cwd=lambda: "/home/user/project")),
+    ):
+        live.train(live.recipe("model", "chats.jsonl", output="finished-lora", **SCORED, **KEYS))
         live.train_until(live.recipe("model", "chats.jsonl", output="stopped-full", **KEYS), 2)
         whole = live.train(live.recipe("model", "chats.jsonl", output="whole", **KEYS))
-    Path("losses.json").write_text(json.dumps([line["loss"] for line in whole.metrics]))
+    Path("losses.json").write_text(json.dumps([line["loss"] for line in whole.metrics if "loss" in line]))
     shutil.rmtree(whole.path)
 
 

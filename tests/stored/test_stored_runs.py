@@ -19,12 +19,16 @@ def _stored(request, tmp_path):
     shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
 
 
+def losses(run):
+    return [line["loss"] for line in run.metrics if "loss" in line]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stopped_run_goes_on_as_it_would_have(ranks):
     before = Run("stopped-full").metrics
     run = on_ranks(ranks, live.train, Run("stopped-full").recipe)[0]
-    assert run.metrics[:2] == before
-    assert [line["loss"] for line in run.metrics] == pytest.approx(json.loads(Path("losses.json").read_text()), 1e-5)
+    assert run.metrics[: len(before)] == before
+    assert losses(run) == pytest.approx(json.loads(Path("losses.json").read_text()), 1e-5)
 
 
 def test_a_finished_run_is_recognised_verified_exported_and_extended():
@@ -40,4 +44,4 @@ def test_a_finished_run_is_recognised_verified_exported_and_extended():
     assert {check["name"] for check in run.verification["checks"]} >= stored_checks
 
     assert weight_bytes(live.export(run, "again")) == weight_bytes(run.export)
-    assert len(live.train(updated(run.recipe, {"train.steps": 6})).metrics) == 6
+    assert len(losses(live.train(updated(run.recipe, {"train.steps": 6})))) == 6
