@@ -32,7 +32,7 @@ def processor() -> str:
     """Return the processor's name, the threads, and the instructions that torch uses."""
     import torch  # not at the top, since it may read `AVX2` as it is imported
 
-    from truetune.training.cpu_precision import bf16_instructions
+    from truetune.model.forward.products import bf16_instructions
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "A processor")

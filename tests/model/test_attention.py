@@ -1,7 +1,7 @@
 """Attention in blocks, the model's own attention in blocks, and an embedding that is widened in parts."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from tests.parallel.test_gradients import assert_plain
 from tests.support import live, plain, tiny
 from tests.support.attention import row
 from truetune.model.checks import lazy_upcast
-from truetune.model.forward import attention
+from truetune.model.forward import attention, products
 from truetune.model.forward.kernels import blockwise, check, short
 from truetune.model.forward.kernels.layer import Layer
 from truetune.private import torch as private_torch
@@ -54,14 +54,37 @@ def test_attention_for_short_samples_is_the_formula(key_heads, value_size):
     assert check.check_kernel(lambda *inputs: short.attend(*inputs[:-1]), layer, CPU, with_chunks=True) is None
 
 
-def test_it_serves_only_where_its_softmax_takes_little_memory():
+def test_it_serves_only_where_its_softmax_takes_little_memory(monkeypatch):
     def serves(lengths, mask=None, **changes):
         layer = replace(Layer(torch.float32, 2, 1, 64, 64, 0.3), **changes)
         visibility, inputs = row(layer, lengths, CPU, **mask or {})
         return short.serves(layer, visibility, inputs[0])
 
     assert [serves([400, 90]), serves([500]), serves([500], {"window": 100})] == [True, False, True]
-    assert not any(serves([9], **change) for change in ({"dropout": 0.1}, {"cap": 5.0}, {"dtype": torch.bfloat16}))
+    assert not any(serves([9], **change) for change in ({"dropout": 0.1}, {"cap": 5.0}, {"dtype": torch.float16}))
+    for instructions, expected in [((), True), (("avx512_bf16",), True), (("avx512_bf16", "amx_bf16"), False)]:
+        monkeypatch.setattr(products, "bf16_instructions", lambda instructions=instructions: instructions)
+        assert serves([9], dtype=torch.bfloat16) == expected
+
+
+def test_in_bf16_it_rounds_no_score_and_keeps_only_bf16():
+    layer = Layer(torch.bfloat16, 4, 2, 8, 8, 0.3)
+    visibility, (query, key, value, _) = row(layer, [150, 40], CPU)
+    # A common offset, as from a bias, makes scores near 150. bf16 would round those to whole numbers.
+    inputs = [tensor.detach().requires_grad_() for tensor in (query + 8, key / 4 + 8, value)]
+    exact = [tensor.detach().float().requires_grad_() for tensor in inputs]
+    kept = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.add(tensor.dtype) or tensor, torch.detach):
+        output = short.attend(layer, visibility, *inputs)
+    assert kept == {output.dtype} == {torch.bfloat16}
+    samples = zip(*(tensor.split([150, 40], 2) for tensor in exact), strict=True)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=0.3, enable_gqa=True)
+    expected = torch.cat([attend(*sample) for sample in samples], 2).transpose(1, 2)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    actual = [output, *torch.autograd.grad(output, inputs, upstream)]
+    wanted = [expected, *torch.autograd.grad(expected, exact, upstream.float())]
+    errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(actual, wanted, strict=True)]
+    assert max(errors) < torch.finfo(torch.bfloat16).eps, errors
 
 
 def test_a_wrong_gradient_of_its_softmax_leaves_torchs_kernel_in_use(saved, tokens, rows, monkeypatch):

@@ -83,7 +83,7 @@ def test_the_instructions_are_torchs_own_names():
         pytest.skip("needs an x86 CPU, and a torch that lists its instructions")
     assert {"avx512_bf16", "amx_bf16"} <= capabilities.keys()
     with mock.patch.object(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": False}):
-        assert cpu_precision.bf16_instructions() == ["avx512_bf16"]
+        assert cpu_precision.bf16_instructions.__wrapped__() == ("avx512_bf16",)
 
 
 def test_a_model_that_fails_in_the_timing_stays_in_fp32(saved, tokens):

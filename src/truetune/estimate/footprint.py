@@ -86,7 +86,7 @@ def footprint(
 
     backward = _backward_bytes(profile, settings, device_type, tokens)
     activations = tokens * _kept_per_token(profile, layout, settings) + backward * layout.activation_share
-    if device_type == "cpu" and itemsize == 4 and settings.recompute is not True:
+    if device_type == "cpu" and settings.recompute is not True:
         activations += tokens * _kept_softmax_bytes(profile) * layout.activation_share
 
     logits = tokens / layout.context * profile.vocabulary
@@ -140,7 +140,8 @@ def _kept_softmax_bytes(profile: MemoryProfile) -> float:
     That kernel keeps a second copy of the output. A usual query is taken to be a third into the longest sample.
     """
     keys = profile.longest / 3 + short.BLOCK_QUERIES / 2
-    return sum(4 * heads * max(0, min(keys, short.MOST_KEPT * size) - size) for heads, size in profile.attention_heads)
+    scores = sum(heads * max(0, min(keys, short.MOST_KEPT * size) - size) for heads, size in profile.attention_heads)
+    return profile.itemsize * scores
 
 
 def _backward_bytes(profile: MemoryProfile, settings: MemorySettings, device_type: str, tokens: int) -> float:

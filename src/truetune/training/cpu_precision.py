@@ -9,6 +9,7 @@ from truetune.data.arrays import chunks
 from truetune.data.samples import Sample
 from truetune.errors import BadInput, one_line
 from truetune.estimate.planner import AUTO_SHARE
+from truetune.model.forward.products import bf16_instructions
 from truetune.monitor.terminal import Terminal
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Recipe
@@ -23,13 +24,6 @@ LEAST_SPEEDUP = 1.3
 _LEAST_PARAMETERS = 20e6
 _LEAST_FLOPS = 2e13
 _LEAST_STEP_MULTIPLE = 10  # The run has at least this many times the tokens that are timed.
-_BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last is ARM's
-
-
-def bf16_instructions() -> list[str]:
-    """Return the instruction sets with which this CPU multiplies in bf16. An older torch cannot tell, and has none."""
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return [name for name in _BF16_INSTRUCTIONS if capabilities.get(name)]
 
 
 def faster_job(job: Job, given: Recipe, mesh: Mesh, terminal: Terminal) -> Job:

@@ -11,7 +11,9 @@ from truetune.private import torch as private_torch
 
 SMALLEST = 1 << 24  # multiply-adds. oneDNN builds a kernel for each new shape, which smaller products do not repay.
 _ROWS = 2048
-_PART_ELEMENTS = 1 << 25
+# The most elements of a product that is added to a total of another dtype. A CPU first converts it in a copy.
+_PART_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 25}
+_BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last is ARM's
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -34,7 +36,7 @@ def add_outer(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> N
     elif left.dtype == total.dtype:
         total.addmm_(left.T, right)
     else:
-        part_rows = max(1, _PART_ELEMENTS // total.shape[1])
+        part_rows = max(1, _PART_ELEMENTS[total.device.type] // total.shape[1])
         for rows, columns in zip(total.split(part_rows), left.split(part_rows, 1), strict=True):
             rows += columns.T @ right
 
@@ -51,6 +53,13 @@ def is_amd() -> bool:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         return "AuthenticAMD" in lines.read(256)
     return False
+
+
+@cache
+def bf16_instructions() -> tuple[str, ...]:
+    """Return the instruction sets with which this CPU multiplies in bf16. An older torch cannot tell, and has none."""
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return tuple(name for name in _BF16_INSTRUCTIONS if capabilities.get(name))
 
 
 @cache

@@ -1,8 +1,11 @@
-"""Attention for a row of short samples on a CPU in fp32, from plain matrix products.
+"""Attention for a row of short samples on a CPU, from plain matrix products.
 
 torch's flash kernel computes hidden scores too, unless a whole run of 512 keys is hidden, and computes all scores again
 in the backward pass. Here a block of queries meets only the keys that it sees, the heads of a group share one product,
 and the softmax's result is kept. That is about half the work, and for short samples little memory.
+
+The products are in fp32 for bf16 inputs too, since a product in bf16 would round the scores. What is kept for the
+backward pass has the inputs' dtype.
 """
 
 import math
@@ -13,6 +16,7 @@ import numpy as np
 import torch
 
 from truetune.data.batching.batch import Segments
+from truetune.model.forward import products
 from truetune.model.forward.kernels.layer import Layer, Visibility
 from truetune.private import torch as private_torch
 
@@ -31,10 +35,15 @@ class _Block(NamedTuple):
 
 def serves(layer: Layer, visibility: Visibility, query: torch.Tensor) -> bool:
     """Return whether `attend` can compute this layer, and the row's samples are short enough for it."""
-    if not (query.is_cpu and layer.dtype == torch.float32 and layer.has_standard_softmax and not layer.dropout):
+    if not (query.is_cpu and _serves_dtype(layer.dtype) and layer.has_standard_softmax and not layer.dropout):
         return False
     mean_keys = visibility.cached("mean keys", partial(_mean_keys, visibility))
     return mean_keys <= MOST_KEPT * layer.size and _is_correct()
+
+
+def _serves_dtype(dtype: torch.dtype) -> bool:
+    """Return whether `attend` is meant for this dtype. torch's kernel keeps bf16 where it can multiply with AMX."""
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and "amx_bf16" not in products.bf16_instructions())
 
 
 def attend(
@@ -80,6 +89,11 @@ def _grouped(states: torch.Tensor, key_heads: int) -> torch.Tensor:
     return states.contiguous().view(key_heads, -1, states.shape[2])
 
 
+def _operands(key: torch.Tensor, value: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the scaled keys and the values in fp32."""
+    return key.float() * scale, value.float()
+
+
 class _Attention(torch.autograd.Function):
     """Takes [heads, tokens, size], and returns [tokens, heads, value size]."""
 
@@ -88,20 +102,19 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[_Block], scale: float
     ) -> torch.Tensor:
         heads, tokens, _ = query.shape
-        key = torch.mul(key, scale, out=key.new_empty(key.shape))
-        value = value.contiguous()
+        saved = [key.contiguous(), value.contiguous()]
+        key, value = _operands(saved[0], saved[1], scale)
         output = query.new_empty(tokens, heads, value.shape[2])
-        saved = []
         for block in blocks:
             queries = _grouped(query[:, block.queries], len(key))
-            scores = torch.bmm(queries, key[:, block.keys].mT)
+            scores = torch.bmm(queries.float(), key[:, block.keys].mT)
             rows, columns = block.bias.shape
             scores.view(heads, rows, -1)[:, :, -columns:].add_(block.bias)
             weights = torch.softmax(scores, -1, out=scores)
             output[block.queries] = torch.bmm(weights, value[:, block.keys]).view(heads, rows, -1).transpose(0, 1)
             if any(ctx.needs_input_grad):
-                saved += [queries, weights]
-        ctx.save_for_backward(key, value, *saved)
+                saved += [queries, weights.to(query.dtype)]
+        ctx.save_for_backward(*saved)
         ctx.blocks = blocks
         ctx.scale = scale
         return output
@@ -109,19 +122,24 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         key, value, *saved = ctx.saved_tensors
+        key, value = _operands(key, value, ctx.scale)
         tokens, heads, _ = grad_output.shape
         size = key.shape[2]
-        grad_query = key.new_empty(tokens, heads, size).transpose(0, 1)  # in the layout of the projection's output
+        grad_query = grad_output.new_empty(tokens, heads, size).transpose(0, 1)  # in the projection's layout
         grad_key = torch.zeros_like(key)
         grad_value = torch.zeros_like(value)
-        for block, queries, weights in zip(ctx.blocks, saved[::2], saved[1::2], strict=True):
-            grad_block = _grouped(grad_output[block.queries].transpose(0, 1), len(key))
+        for block, kept_queries, kept_weights in zip(ctx.blocks, saved[::2], saved[1::2], strict=True):
+            queries, weights = kept_queries.float(), kept_weights.float()
+            if kept_weights.dtype != weights.dtype:
+                # Unless the rounded weights add up to 1, what all keys have in common gets into the queries' gradient.
+                weights /= weights.sum(-1, keepdim=True)
+            grad_block = _grouped(grad_output[block.queries].transpose(0, 1), len(key)).float()
             grad_value[:, block.keys].add_(torch.bmm(weights.mT, grad_block))
             grad_scores = torch.bmm(grad_block, value[:, block.keys].mT)
             private_torch.softmax_backward_in_place(grad_scores, weights)
             grad_query[:, block.queries] = torch.bmm(grad_scores, key[:, block.keys]).view(heads, -1, size)
             grad_key[:, block.keys].add_(torch.bmm(grad_scores.mT, queries), alpha=ctx.scale)
-        return grad_query, grad_key, grad_value, None, None
+        return grad_query, grad_key.to(grad_query.dtype), grad_value.to(grad_query.dtype), None, None
 
 
 @cache
