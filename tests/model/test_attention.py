@@ -92,6 +92,7 @@ def test_a_wrong_gradient_of_its_softmax_leaves_torchs_kernel_in_use(saved, toke
     monkeypatch.setattr(short, "_is_correct", cache(short._is_correct.__wrapped__))
     assert_plain(live.first_step(live.recipe(saved("llama"), tokens)), saved("llama"), rows)
     assert short._is_correct.cache_info().currsize == 1
+    assert not short._is_correct(torch.bfloat16)
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])

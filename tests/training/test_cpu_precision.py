@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from unittest import mock
@@ -19,7 +20,8 @@ from truetune.model import structure
 from truetune.parallel.mesh import Mesh, join, world
 from truetune.rehearsal.stages import on_each_rank
 from truetune.training import cpu_precision, memory_plan, step_timing
-from truetune.training.job import prepare_job
+from truetune.training.forecast import forecast
+from truetune.training.job import how_to_go_on_in_fp32, prepare_job
 
 CPU = torch.device("cpu")
 
@@ -59,11 +61,19 @@ def test_bf16_must_be_clearly_faster_and_is_timed_once(saved, tokens, speedup, e
     with machine(speedup) as timing:
         precision, notes = decide(automatic(saved("llama"), tokens))
         assert precision == expected
-        assert [note for note in notes if "1.3 times as fast" in note] == notes
-        assert len(notes) == (expected == "bf16")
+        assert [note for note in notes if f"{speedup:.2f} times as fast" in note] == notes != []
         timing.return_value = [1.0, 1.0] if expected == "bf16" else [9.0, 1.0]
         assert decide(automatic(saved("llama"), tokens))[0] == expected
         assert timing.call_count == 1
+
+
+def test_only_settings_that_change_the_work_of_a_step_are_timed_again(saved, tokens):
+    same_work = {"seed": 5, "lora__alpha": 3, "optimizer__lr": 0.1, "parallel__timeout_seconds": 77}
+    same_work |= {"train__micro_batch_tokens": 64, "train__activation_checkpointing": True, "train__steps": 7}
+    with machine() as timing:
+        for keys, timings in [({}, 1), (same_work, 1), ({"lora__rank": 2}, 2), ({"train__batch_size": 1}, 3)]:
+            decide(automatic(saved("llama"), tokens, **{"lora__rank": 4} | keys))
+            assert timing.call_count == timings
 
 
 @pytest.mark.parametrize("limit", ["has_bf16", "_LEAST_PARAMETERS", "_LEAST_FLOPS", "_LEAST_STEP_MULTIPLE", "given"])
@@ -90,8 +100,17 @@ def test_a_model_that_fails_in_the_timing_stays_in_fp32(saved, tokens):
     with machine() as timing:
         timing.side_effect = RuntimeError("no such kernel")
         precision, (note,) = decide(automatic(saved("llama"), tokens))
-    assert precision == "fp32"
-    assert "no such kernel" in note
+        assert precision == "fp32"
+        assert "no such kernel" in note
+        timing.side_effect = None
+        assert decide(automatic(saved("llama"), tokens))[0] == "bf16"
+
+
+def test_a_timing_that_would_not_fit_into_memory_is_not_begun(saved, tokens):
+    job = prepare_job(automatic(saved("llama"), tokens), CPU, live.Notes())
+    one_model = 16 * job.spec.base.num_parameters()
+    with mock.patch.object(step_timing.host, "free_memory", lambda: one_model), pytest.raises(MemoryError, match="GB"):
+        step_timing.step_seconds(job.spec, *step_timing.samples_to_time(job, 1), ["fp32", "bf16"])
 
 
 def test_it_stays_in_fp32_if_only_that_fits(saved, tokens):
@@ -132,6 +151,9 @@ def decide_on_unlike_ranks(recipe, cache):
 def test_all_ranks_decide_alike(saved, tokens, tmp_path):
     recipe = automatic(saved("llama"), tokens)
     assert on_ranks(2, decide_on_unlike_ranks, recipe, str(tmp_path / "cache")) == [["fp32", "bf16"]] * 2
+    with machine(0.5) as timing:  # One rank takes the timing of two.
+        assert decide(recipe)[0] == "bf16"
+    timing.assert_not_called()
 
 
 @pytest.mark.cases(usual=["bf16"], slow=["fp32"])
@@ -142,6 +164,7 @@ def test_a_resumed_run_keeps_its_precision_and_its_folder(saved, tokens, began_i
     with machine(has_bf16=began_in == "bf16"):
         live.train_until(recipe, 1)
     assert require_run(Run(folder)).recipe.model.precision == began_in
+    assert forecast(recipe, 1, "cpu", live.Notes())["precision"] == began_in
     with machine(has_bf16=began_in != "bf16") as timing:
         run = live.train(recipe)
     timing.assert_not_called()
@@ -149,6 +172,21 @@ def test_a_resumed_run_keeps_its_precision_and_its_folder(saved, tokens, began_i
     assert require_run(run).recipe.model.precision == began_in
     assert [json.loads(line)["step"] for line in (folder / "metrics.jsonl").read_text().splitlines()] == [1, 2]
     assert ("This run keeps bf16" in "".join(capsys.readouterr())) == (began_in == "bf16")
+
+
+def test_the_advice_to_go_on_in_fp32_resumes_a_run_in_its_default_folder(saved, tokens, capsys):
+    keys = {"train__steps": 2, "train__batch_size": 3}
+    recipe = automatic(saved("llama"), tokens, **keys)
+    assert recipe.output is None
+    with machine():
+        live.train_until(recipe, 1)
+    *_, flag, output = shlex.split(how_to_go_on_in_fp32(prepare_job(recipe, CPU, live.Notes())).split("`")[1])
+    assert flag == "--output"
+    for given, first_step in [({"output": output}, 2), ({}, 1)]:
+        capsys.readouterr()
+        live.train(automatic(saved("llama"), tokens, model__precision="fp32", **keys, **given), accept_changes=True)
+        said = " ".join("".join(capsys.readouterr()).split())
+        assert ("step 1/2" in said) == ("--accept-changes has no effect" in said) == (first_step == 1)
 
 
 @pytest.mark.long

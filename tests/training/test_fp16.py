@@ -234,7 +234,7 @@ def test_a_forward_overflow_ends_the_run_at_once_and_its_fix_works(saved, tokens
         mock.patch.object(loop, "take_step", with_large_weights),
         mock.patch.object(loop, "forward_backward", wraps=loop.forward_backward) as passes,
         starting_at(256.0),
-        pytest.raises(RunFailed, match=rf"Step 3 .* {MLP}.down_proj overflows fp16 .* fp32 --accept-changes"),
+        pytest.raises(RunFailed, match=rf"Step 3 .* {MLP}.down_proj overflows fp16 .* fp32 --accept-changes --output"),
     ):
         live.train(live.recipe(saved("llama"), tokens, **keys, **FP16))
     assert passes.call_count == 3

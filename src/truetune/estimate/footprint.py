@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
+import torch
+
 from truetune.estimate.checks import check_bytes, least_for_the_verifier
 from truetune.estimate.profile import MemoryProfile, Size
 from truetune.model.forward.head import CHUNK_LOGITS
@@ -139,6 +141,8 @@ def _kept_softmax_bytes(profile: MemoryProfile) -> float:
 
     That kernel keeps a second copy of the output. A usual query is taken to be a third into the longest sample.
     """
+    if not short.serves_dtype(torch.float32 if profile.itemsize == 4 else torch.bfloat16):
+        return 0.0
     keys = profile.longest / 3 + short.BLOCK_QUERIES / 2
     scores = sum(heads * max(0, min(keys, short.MOST_KEPT * size) - size) for heads, size in profile.attention_heads)
     return profile.itemsize * scores

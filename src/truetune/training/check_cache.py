@@ -60,8 +60,14 @@ def remembered(
     `inputs` are all that the check depends on besides the model, the settings and the machine. Only rank 0 reads and
     writes the cache, so either all ranks run the check or none does.
     """
-    may_reuse = job.reuses_checks and os.environ.get(CHECK_ANEW, "0") in ("", "0")
-    keys = mesh.all_gather_object(check_key(job, spec, mesh, inputs) if may_reuse else "")
+    return remembered_by(lambda: check_key(job, spec, mesh, inputs) if job.reuses_checks else "", check, mesh, note)
+
+
+def remembered_by(
+    rank_key: Callable[[], str], check: Callable[[Checking], T], mesh: Mesh, note: Callable[[str], None]
+) -> T:
+    """Do as `remembered` does, with a function that gives this rank's digest. An empty one turns the cache off."""
+    keys = mesh.all_gather_object(rank_key() if os.environ.get(CHECK_ANEW, "0") in ("", "0") else "")
     if not all(keys):
         return check(Checking(mesh, note))
     key = hashlib.sha256("".join(keys).encode()).hexdigest()

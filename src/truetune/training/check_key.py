@@ -42,6 +42,7 @@ _VARIABLES = (
     *("MKL", "OMP", "KMP", "ONEDNN", "DNNL", "OPENBLAS", "TRANSFORMERS", "PEFT", "USE_", "DISABLE_", "LD_"),
 )
 _PER_LAUNCH_VARIABLES = ("TORCHELASTIC", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TRANSFORMERS_VERBOSITY")
+_INSTRUCTION_LIMITS = ("MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
 
 
@@ -57,6 +58,28 @@ def check_key(job: Job, spec: ModelSpec, mesh: Mesh, inputs: object) -> str:
         "machine": _machine(mesh.device),
         "flags": _flags(),
     }
+    return _digest(parts)
+
+
+def timing_key(job: Job) -> str:
+    """Return the digest under which the timing of bf16 against fp32 on this CPU is kept.
+
+    A timing is noisy, and it decides the precision. So this errs towards too little: runs that differ only in their
+    seed, their optimizer, their layout or their memory settings share one timing.
+    """
+    spec, recipe = job.spec, job.recipe
+    parts = {
+        "model": [spec.base.config.to_dict(), spec.fp32, spec.four_bit_names],
+        "adapters": [spec.trainable.layers, recipe.lora and recipe.lora.rank],
+        "step": [sorted(digest for _, digest in job.identity.data), recipe.train.batch_size, recipe.train.batch_tokens],
+        "libraries": set(_libraries()),  # The order of `sys.path` depends on the launcher.
+        "machine": _machine(torch.device("cpu")) | {"threads": None},
+        "instructions": list(map(os.environ.get, _INSTRUCTION_LIMITS)),
+    }
+    return _digest(parts)
+
+
+def _digest(parts: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(parts, default=_as_json).encode()).hexdigest()
 
 

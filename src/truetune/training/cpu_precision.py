@@ -1,12 +1,11 @@
 """Deciding whether `precision: auto` takes bf16 on a CPU. It does where a step is measured to be clearly faster."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from functools import partial
 
 import torch
 
 from truetune.data.arrays import chunks
-from truetune.data.samples import Sample
 from truetune.errors import BadInput, one_line
 from truetune.estimate.planner import AUTO_SHARE
 from truetune.model.forward.products import bf16_instructions
@@ -14,8 +13,9 @@ from truetune.monitor.terminal import Terminal
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Recipe
 from truetune.training import memory, memory_plan, step_timing
-from truetune.training.check_cache import remembered
-from truetune.training.job import Job, in_precision
+from truetune.training.check_cache import Checking, remembered_by
+from truetune.training.check_key import timing_key
+from truetune.training.job import Job, how_to_go_on_in_fp32, in_precision
 from truetune.training.rounded_start import require_earlier_training_kept
 from truetune.waiting import waiting_for
 
@@ -35,19 +35,17 @@ def faster_job(job: Job, given: Recipe, mesh: Mesh, terminal: Terminal) -> Job:
         return job
     if not all(mesh.all_gather_object(bool(bf16_instructions()))):
         return job
-    samples, step_tokens = step_timing.samples_to_time(job, mesh.layout.data)
-    speedup = remembered(
-        lambda checking: mesh.on_rank_zero(lambda: _speedup(job, samples, step_tokens, checking.note)),
-        ("bf16's speedup", [(len(sample), sample.targets) for sample in samples], step_tokens),
-        replace(job, reuses_checks=True),
-        job.spec,
-        mesh,
-        terminal.note,
+    timing = partial(_speedup, job, mesh.layout.data)
+    speedup = mesh.on_rank_zero(
+        lambda: remembered_by(partial(timing_key, job), timing, Mesh(mesh.device), terminal.note)
     )
+    if speedup is None:
+        return job
+    measured = f"A step in bf16 was measured to be {speedup:.2f} times as fast as in fp32"
     if speedup < LEAST_SPEEDUP:
+        terminal.note(f"{measured}, so this run is in fp32. `auto` takes bf16 from {LEAST_SPEEDUP} times.")
         return job
     in_bf16 = in_precision(job, given, "bf16", mesh.device)
-    measured = f"A step in bf16 was measured to be {speedup:.1f} times as fast as in fp32"
     if drawback := _drawback(job, in_bf16, given, mesh):
         terminal.note(f"{measured}, but this run stays in fp32, since {drawback}.")
         return job
@@ -64,7 +62,7 @@ def note_if_emulated(job: Job, given: Recipe, mesh: Mesh, terminal: Terminal) ->
     if is_inherited and mesh.device.type == "cpu" and _may_pay(job) and mesh.any(not bf16_instructions())[0]:
         terminal.note(
             "This run keeps bf16, which is several times slower than fp32 on a CPU without bf16 instructions. "
-            "`--model.precision fp32 --accept-changes` goes on in fp32."
+            f"{how_to_go_on_in_fp32(job)}"
         )
 
 
@@ -79,16 +77,18 @@ def _may_pay(job: Job) -> bool:
 
 
 @waiting_for("Timing a step in fp32 and in bf16")
-def _speedup(job: Job, samples: list[Sample], step_tokens: int, note: Callable[[str], None]) -> float:
-    """Return how many times as fast a step is in bf16, or 0 if the model does not run so."""
+def _speedup(job: Job, data_ranks: int, checking: Checking) -> float | None:
+    """Return how many times as fast a step is in bf16, or None if it cannot be timed."""
+    samples, step_tokens = step_timing.samples_to_time(job, data_ranks)
     try:
         fp32, bf16 = step_timing.step_seconds(job.spec, samples, step_tokens, ["fp32", "bf16"])
     except Exception as error:  # A model's code may raise anything, in bf16 or with fewer layers.
-        note(f"This run is in fp32, since a step in bf16 could not be timed: {one_line(error)}")
-        return 0.0
+        checking.is_repeatable = False
+        checking.note(f"This run is in fp32, since a step in bf16 could not be timed: {one_line(error)}")
+        return None
     finally:
         memory.release()
-    return fp32 / bf16
+    return math.floor(100 * fp32 / bf16) / 100  # as the notes give it
 
 
 def _drawback(job: Job, in_bf16: Job, given: Recipe, mesh: Mesh) -> str | None:

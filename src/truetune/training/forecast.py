@@ -38,6 +38,11 @@ def forecast(
     """
     target = Target.of(recipe, world, device, memory, allocation, ranks_per_node)
     workload = Workload.of(recipe, target, terminal)
+    if (kept := workload.kept_precision) not in (None, target.hardware.precision):
+        terminal.note(f"The run in {workload.output} has begun in {kept} and keeps that, so this plan does too.")
+        recipe = updated(recipe, {"model.precision": kept, "output": str(workload.output)})
+        target = Target.of(recipe, world, device, memory, allocation, ranks_per_node)
+        workload = Workload.of(recipe, target, Terminal(quiet=True))
     recipe = workload.recipe
     sizing = workload.sizing
     hardware = target.hardware

@@ -20,7 +20,7 @@ from truetune.parallel.engine import Engine
 from truetune.parallel.mesh import Mesh
 from truetune.recipe.schema import Recipe
 from truetune.training import memory
-from truetune.training.job import Job, in_precision
+from truetune.training.job import Job, how_to_go_on_in_fp32, in_precision
 from truetune.training.second_model import second_model_key
 from truetune.verification.recording import check_training, record_training_losses
 from truetune.waiting import waiting_for
@@ -29,7 +29,6 @@ _HEADROOM = 2  # other samples and later steps may have larger activations than 
 _ROW_TOKENS = 512
 _TOKENS = 2048  # in all rows together
 _MAX_ROWS = 32
-GO_ON_IN_FP32 = "Add --model.precision fp32 --accept-changes, which goes on from the last checkpoint if there is one"
 T = TypeVar("T")
 
 
@@ -161,7 +160,7 @@ def require_same_losses(
         )
     difference = f"differ from those in fp32 by {check.value:.1e} (tolerance {check.limit:.1e})"
     if problem := mesh.first_error(None if check.passed else difference):
-        advice = f"{GO_ON_IN_FP32}."
+        advice = how_to_go_on_in_fp32(job)
         if mesh.layout.splits_the_model:
             advice += f" That run also checks whether the layout, {mesh.layout}, is the cause."
         subject = second_model_key(job.recipe) if spec is job.second_model else "the model"
@@ -171,7 +170,7 @@ def require_same_losses(
         )
 
 
-def overflow_error(engine: Engine, samples: Samples, step: int, is_loss_finite: bool) -> RunFailed:
+def overflow_error(job: Job, engine: Engine, samples: Samples, step: int, is_loss_finite: bool) -> RunFailed:
     """Return the error for a step that no loss scale can save. Every rank must call this."""
     engine.clear_gradients()
     module = engine.mesh.first_error(
@@ -184,6 +183,6 @@ def overflow_error(engine: Engine, samples: Samples, step: int, is_loss_finite: 
     else:
         cause = "its loss is not finite in fp16, which no loss scale prevents"
     return RunFailed(
-        f"Step {step} stops the run before its update: {cause}. {GO_ON_IN_FP32}. "
+        f"Step {step} stops the run before its update: {cause}. {how_to_go_on_in_fp32(job)} "
         f"If the loss had been rising, lower optimizer.lr instead. The step contains {samples.rows()}."
     )

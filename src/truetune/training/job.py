@@ -1,6 +1,7 @@
 """Preparing a job: everything that can be resolved, or refused, before the ranks connect and the weights load."""
 
 import datetime
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -112,6 +113,12 @@ def in_precision(job: Job, given: Recipe, precision: str, device: torch.device) 
     """Return the job prepared again in another precision, for the same folder."""
     changed = updated(given, {"model.precision": precision, "output": job.recipe.output})
     return prepare_job(changed, device, Terminal(quiet=True))
+
+
+def how_to_go_on_in_fp32(job: Job) -> str:
+    """Return advice on how to resume in fp32. It names the folder, since another precision has another default."""
+    options = f"--model.precision fp32 --accept-changes --output {shlex.quote(str(job.recipe.output))}"
+    return f"Add `{options}`, which goes on from the last checkpoint if there is one."
 
 
 def draft_job(

@@ -114,7 +114,7 @@ def take_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
 
     if not (math.isfinite(loss) and math.isfinite(grad_norm)):  # both are the same on every rank
         if scale:
-            raise fp16.overflow_error(engine, samples, step, math.isfinite(loss))
+            raise fp16.overflow_error(job, engine, samples, step, math.isfinite(loss))
         raise RunFailed(
             f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, so the run stops before "
             f"its update. Look at its data, or lower optimizer.lr. The step contains {samples.rows()}."

@@ -36,9 +36,9 @@ from truetune.model.spec import ModelSpec
 from truetune.monitor.terminal import Terminal, duration
 from truetune.parallel.gathered import GatheredTensors
 from truetune.signals import StopRequest
-from truetune.training import fp16, memory
+from truetune.training import memory
 from truetune.training.build import Trainer
-from truetune.training.job import Job
+from truetune.training.job import Job, how_to_go_on_in_fp32
 from truetune.training.optimizer import allocate_state, optimizer_state
 from truetune.training.resume import Start
 from truetune.training.save_clock import SaveClock, job_end
@@ -202,7 +202,7 @@ class Checkpointer:
             self.saver.remove_unchecked(step)
             problem = f"After step {step} the model's loss is not finite, so it is not saved. Lower optimizer.lr."
             if trainer.engine.loss_scale:
-                problem += f" Or it has outgrown fp16. {fp16.GO_ON_IN_FP32}."
+                problem += f" Or it has outgrown fp16. {how_to_go_on_in_fp32(self._job)}"
             raise RunFailed(problem)
         return memory.with_cpu_fallback(
             partial(add_reference_outputs, live), trainer.reference_model, self._mesh, self._terminal.note

@@ -14,6 +14,7 @@ import torch
 
 from truetune.data.samples import IGNORE, Sample
 from truetune.estimate.footprint import MemorySettings
+from truetune.estimate.planner import AUTO_SHARE
 from truetune.model import structure
 from truetune.model.checks.dummy_weights import stand_in_values
 from truetune.model.forward import attention
@@ -30,6 +31,7 @@ from truetune.parallel.engine import Engine
 from truetune.parallel.mesh import Mesh
 from truetune.parallel.sharded_model import ParallelPlan
 from truetune.recipe.schema import updated
+from truetune.standalone import host
 from truetune.training.build_engine import build_meta_models, place_model
 from truetune.training.job import Job
 from truetune.training.optimizer import adam, update
@@ -37,6 +39,9 @@ from truetune.training.optimizer import adam, update
 TOKENS = 1024  # the most that are timed
 _LEAST_BLOCKS = 2
 _ROUNDS = 3  # The fastest counts. The first also builds the kernels and the optimizer's state.
+# Bytes for a parameter. A trained one has a gradient, Adam's two averages, and a cast or a temporary gradient.
+_FROZEN_BYTES = 4
+_TRAINED_BYTES = 20
 _CPU = torch.device("cpu")
 
 
@@ -67,6 +72,7 @@ def step_seconds(
     """
     with torch.random.fork_rng([]):
         small = scale_model(spec)
+        _require_room(small, len(precisions))
         tokens = vocabulary(small.base.config)
         samples = [_within(tokens, sample) for sample in samples]
         in_each = (updated(spec.recipe, {"model.precision": precision}) for precision in precisions)
@@ -89,6 +95,14 @@ def scale_model(spec: ModelSpec) -> ModelSpec:
     return replace(
         spec, base=base, trainable=trainable, four_bit_names=[n for n in spec.four_bit_names if n in tensors]
     )
+
+
+def _require_room(small: ModelSpec, copies: int) -> None:
+    """Raise MemoryError unless that many scale models fit together. The kernel would end a process that tried."""
+    per_parameter = _FROZEN_BYTES if small.recipe.lora else _TRAINED_BYTES
+    needed = copies * per_parameter * small.base.num_parameters()
+    if needed > AUTO_SHARE * host.free_memory():
+        raise MemoryError(f"the timing needs about {needed / 1e9:.3g} GB, which is too much of the free memory")
 
 
 def _within(tokens: int, sample: Sample) -> Sample:

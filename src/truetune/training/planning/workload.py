@@ -151,6 +151,12 @@ class Workload:
         """Return the run folder, which may not exist yet."""
         return Run(self.output) if self.output else None
 
+    @property
+    def kept_precision(self) -> str | None:
+        """Return what `precision: auto` has chosen, if the run has begun and not finished."""
+        begun = run_info_if_begun(self.run) if self.run and self.recipe.model.precision == "auto" else None
+        return begun.recipe.model.precision if begun and not begun.finished else None
+
     @cached_property
     def saved_steps(self) -> list[int]:
         """Return the steps that the run folder has checkpoints of, the newest first."""

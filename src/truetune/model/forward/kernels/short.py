@@ -35,13 +35,13 @@ class _Block(NamedTuple):
 
 def serves(layer: Layer, visibility: Visibility, query: torch.Tensor) -> bool:
     """Return whether `attend` can compute this layer, and the row's samples are short enough for it."""
-    if not (query.is_cpu and _serves_dtype(layer.dtype) and layer.has_standard_softmax and not layer.dropout):
+    if not (query.is_cpu and serves_dtype(layer.dtype) and layer.has_standard_softmax and not layer.dropout):
         return False
     mean_keys = visibility.cached("mean keys", partial(_mean_keys, visibility))
-    return mean_keys <= MOST_KEPT * layer.size and _is_correct()
+    return mean_keys <= MOST_KEPT * layer.size and _is_correct(layer.dtype)
 
 
-def _serves_dtype(dtype: torch.dtype) -> bool:
+def serves_dtype(dtype: torch.dtype) -> bool:
     """Return whether `attend` is meant for this dtype. torch's kernel keeps bf16 where it can multiply with AMX."""
     return dtype == torch.float32 or (dtype == torch.bfloat16 and "amx_bf16" not in products.bf16_instructions())
 
@@ -143,13 +143,13 @@ class _Attention(torch.autograd.Function):
 
 
 @cache
-def _is_correct() -> bool:
+def _is_correct(dtype: torch.dtype) -> bool:
     """Return whether the output and the gradients are the formula's, for grouped heads, a prefix and a window."""
     prefix, length, scale = 2, 19, 0.3
     visibility = Visibility(Segments.of([np.arange(length)], [prefix], _CPU), window=9)
     generator = torch.Generator().manual_seed(0)
     shapes = [(4, length - prefix, 8), (2, length, 8), (2, length, 6), (length - prefix, 4, 6)]
-    *inputs, grad_output = (torch.randn(shape, generator=generator) for shape in shapes)
+    *inputs, grad_output = (torch.randn(shape, generator=generator).to(dtype).float() for shape in shapes)
     # The first call may come from any pass, whose hooks on saved tensors must not see these.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
         query, key, value = (tensor.requires_grad_() for tensor in inputs)
@@ -158,8 +158,9 @@ def _is_correct() -> bool:
         exact = (weights @ value.repeat_interleave(2, 0)).transpose(0, 1)
         expected = [exact, *torch.autograd.grad(exact, inputs, grad_output)]
         try:
-            output = _Attention.apply(query, key, value, _blocks(visibility, 6), scale)
-            actual = [output, *torch.autograd.grad(output, inputs, grad_output)]
+            output = _Attention.apply(*(tensor.to(dtype) for tensor in inputs), _blocks(visibility, 6), scale)
+            actual = [output, *torch.autograd.grad(output, inputs, grad_output.to(dtype))]
         except (AttributeError, RuntimeError):
             return False
-    return all((ours - theirs).norm() <= 1e-5 * theirs.norm() for ours, theirs in zip(actual, expected, strict=True))
+    limit = max(1e-5, torch.finfo(dtype).eps)
+    return all((ours - theirs).norm() <= limit * theirs.norm() for ours, theirs in zip(actual, expected, strict=True))
