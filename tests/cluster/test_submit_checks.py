@@ -219,6 +219,10 @@ def test_bf16_is_refused_on_a_card_without_it(saved, tokens):
     assert_refused(done, "bf16, which a t4 does not have")
 
 
+def test_accepting_changes_in_an_empty_default_folder_gets_a_note(saved, tokens):
+    assert_accepted(dry_run(saved("llama"), tokens, "--accept-changes"), "--accept-changes has no effect")
+
+
 def test_a_full_disk_is_refused(saved, tokens, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
     assert_refused(dry_run(saved("llama"), tokens, "--output", "run", "--force"), "more on the disk")

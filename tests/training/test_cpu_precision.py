@@ -16,6 +16,7 @@ from tests.support import live, plain, stages, tiny
 from tests.support.ranks import on_ranks
 from truetune.checkpoint.folder import require_run
 from truetune.checkpoint.run import Run
+from truetune.errors import BadInput
 from truetune.model import structure
 from truetune.parallel.mesh import Mesh, join, world
 from truetune.rehearsal.stages import on_each_rank
@@ -172,6 +173,18 @@ def test_a_resumed_run_keeps_its_precision_and_its_folder(saved, tokens, began_i
     assert require_run(run).recipe.model.precision == began_in
     assert [json.loads(line)["step"] for line in (folder / "metrics.jsonl").read_text().splitlines()] == [1, 2]
     assert ("This run keeps bf16" in "".join(capsys.readouterr())) == (began_in == "bf16")
+
+
+def test_a_plan_keeps_bf16_only_for_a_run_with_steps_left(saved, tokens):
+    def recipe(steps):
+        return automatic(saved("llama"), tokens, output="run", train__steps=steps, train__batch_size=3)
+
+    with machine():
+        live.train(recipe(1))
+    assert forecast(recipe(1), 1, "t4", live.Notes())["precision"] == "fp16"
+    assert forecast(recipe(2), 1, "cpu", live.Notes())["precision"] == "bf16"
+    with pytest.raises(BadInput, match=r"has begun in bf16 .* no bf16\. Set model\.precision to fp16 or fp32"):
+        forecast(recipe(2), 1, "t4", live.Notes())
 
 
 def test_the_advice_to_go_on_in_fp32_resumes_a_run_in_its_default_folder(saved, tokens, capsys):

@@ -264,8 +264,9 @@ def test_fp16_is_refused_before_training_for_a_model_that_leaves_its_range(saved
     factors, cause = REFUSED[case]
     monkeypatch.setattr(loop, "take_step", None)
     folder = edited(saved("llama", torch.bfloat16), tmp_path / "model", factors)
-    with pytest.raises(BadInput, match=f"model.precision: .*{cause}.*fp32"):
+    with pytest.raises(BadInput, match=f"model.precision: .*{cause}.*fp32") as refusal:
         live.train(live.recipe(folder, tokens, **FP16, **LORA))
+    assert "--output" not in str(refusal.value)  # There is no checkpoint to go on from.
 
 
 def without_bf16():

@@ -57,6 +57,10 @@ _NOT_CONTENT = {
 }
 # Folders that truetune may create before run.json, each with a pattern for the names in it.
 _EARLY_FOLDERS = {WATCH: r"\d{4,}", SLURM: r"job-.*", ROWS: rf"\.?{FILE_NAME.pattern}(\.partial)?"}
+NOTHING_TO_GO_ON_WITH = (
+    "--accept-changes has no effect, and this run starts at step 1: other settings or data have another default "
+    "folder. To go on with an earlier run, give its folder as --output."
+)
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def submit_recipe(recipe: Recipe, options: Options) -> None:
     reach = Reach.of(recipe, objections)
     output, partition, findings = _check(recipe, reach, options, prepares, objections)
     plan = findings.plan
+    if options.accept_changes and not (recipe.output or manifest.saved_steps(Run(output))):
+        terminal.note(folder.NOTHING_TO_GO_ON_WITH)
     recipe = updated(recipe, {"output": str(output)})
     preparing = None
     if prepares:  # a chat template may write the date, and then each day has other tokens

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from truetune.errors import BadInput
 from truetune.estimate import advice
 from truetune.estimate.footprint import MemorySettings, fits_with_margin
 from truetune.estimate.hardware import Hardware
@@ -39,7 +40,10 @@ def forecast(
     target = Target.of(recipe, world, device, memory, allocation, ranks_per_node)
     workload = Workload.of(recipe, target, terminal)
     if (kept := workload.kept_precision) not in (None, target.hardware.precision):
-        terminal.note(f"The run in {workload.output} has begun in {kept} and keeps that, so this plan does too.")
+        keeps = f"The run in {workload.output} has begun in {kept} and keeps that"
+        if kept == "bf16" and target.is_gpu:  # `auto` is bf16 on every GPU that has it
+            raise BadInput(f"{keeps}, but a {target.hardware.name} has no bf16. Set model.precision to fp16 or fp32.")
+        terminal.note(f"{keeps}, so this plan does too.")
         recipe = updated(recipe, {"model.precision": kept, "output": str(workload.output)})
         target = Target.of(recipe, world, device, memory, allocation, ranks_per_node)
         workload = Workload.of(recipe, target, Terminal(quiet=True))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from truetune.checkpoint import manifest
 from truetune.data.samples import Samples
 from truetune.errors import BadInput, RunFailed
 from truetune.model.checks import fp16_range
@@ -160,7 +161,7 @@ def require_same_losses(
         )
     difference = f"differ from those in fp32 by {check.value:.1e} (tolerance {check.limit:.1e})"
     if problem := mesh.first_error(None if check.passed else difference):
-        advice = how_to_go_on_in_fp32(job)
+        advice = how_to_go_on_in_fp32(job) if manifest.saved_steps(job.run) else "Set model.precision to fp32."
         if mesh.layout.splits_the_model:
             advice += f" That run also checks whether the layout, {mesh.layout}, is the cause."
         subject = second_model_key(job.recipe) if spec is job.second_model else "the model"

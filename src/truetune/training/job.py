@@ -118,7 +118,7 @@ def in_precision(job: Job, given: Recipe, precision: str, device: torch.device) 
 def how_to_go_on_in_fp32(job: Job) -> str:
     """Return advice on how to resume in fp32. It names the folder, since another precision has another default."""
     options = f"--model.precision fp32 --accept-changes --output {shlex.quote(str(job.recipe.output))}"
-    return f"Add `{options}`, which goes on from the last checkpoint if there is one."
+    return f"Run it with `{options}`, which goes on from the last checkpoint if there is one."
 
 
 def draft_job(

@@ -54,11 +54,6 @@ from truetune.verification import verifier_process
 # That timeout is the last resort for a hang in native code, which can stop every rank's watchdog too.
 _BACKSTOP_SECONDS = 600
 
-_NOTHING_TO_GO_ON_WITH = (
-    "--accept-changes has no effect, and this run starts at step 1: other settings or data have another default "
-    "folder. To go on with an earlier run, give its folder as --output."
-)
-
 
 @dataclass(frozen=True)
 class Request:
@@ -92,7 +87,7 @@ def _run_rank(recipe: Recipe, request: Request, terminal: Terminal) -> Run:
                 mesh.on_rank_zero(partial(_track_finished_run, job, stack, terminal))
             else:
                 if request.accept_changes and not (recipe.output or start.checkpoint):
-                    terminal.note(_NOTHING_TO_GO_ON_WITH)
+                    terminal.note(folder.NOTHING_TO_GO_ON_WITH)
                 given = job.recipe if start.checkpoint else recipe  # a resumed run keeps what `auto` chose
                 was_checked = start.checkpoint and start.checkpoint.manifest.loss_scale and not start.is_other_model
                 if not was_checked:

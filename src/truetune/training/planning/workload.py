@@ -153,9 +153,9 @@ class Workload:
 
     @property
     def kept_precision(self) -> str | None:
-        """Return what `precision: auto` has chosen, if the run has begun and not finished."""
+        """Return what `precision: auto` has chosen, if the run has begun and has steps left."""
         begun = run_info_if_begun(self.run) if self.run and self.recipe.model.precision == "auto" else None
-        return begun.recipe.model.precision if begun and not begun.finished else None
+        return begun.recipe.model.precision if begun and (not begun.finished or self.steps > begun.steps) else None
 
     @cached_property
     def saved_steps(self) -> list[int]:
