@@ -87,6 +87,15 @@ def test_in_bf16_it_rounds_no_score_and_keeps_only_bf16():
     assert max(errors) < torch.finfo(torch.bfloat16).eps, errors
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_its_check_saves_no_tensor_in_the_pass_that_calls_it(dtype):
+    """A recomputed block must save what it saved at first, when the check ran."""
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, torch.detach):
+        assert short._is_correct.__wrapped__(dtype)
+    assert not kept
+
+
 def test_a_wrong_gradient_of_its_softmax_leaves_torchs_kernel_in_use(saved, tokens, rows, monkeypatch):
     monkeypatch.setattr(private_torch, "softmax_backward_in_place", lambda gradient, result: gradient.mul_(result))
     monkeypatch.setattr(short, "_is_correct", cache(short._is_correct.__wrapped__))

@@ -143,6 +143,7 @@ class _Attention(torch.autograd.Function):
 
 
 @cache
+@torch.no_grad()
 def _is_correct(dtype: torch.dtype) -> bool:
     """Return whether the output and the gradients are the formula's, for grouped heads, a prefix and a window."""
     prefix, length, scale = 2, 19, 0.3
