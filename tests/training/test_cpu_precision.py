@@ -137,7 +137,7 @@ def test_a_later_stage_stays_in_fp32_instead_of_being_refused(saved, tokens, tmp
 
 def decide_on_unlike_ranks(recipe, cache):
     """Only rank 0 finds bf16 faster. In the first decision, rank 1 also lacks the instructions."""
-    os.environ["TRUETUNE_CACHE"] = cache
+    os.environ.update(TRUETUNE_CACHE=cache, TRUETUNE_CHECK_ANEW="0")  # A rank has the variables of its fork server.
     is_first = world()[0] == 0
     job = prepare_job(recipe, CPU, live.Notes())
     found = []
